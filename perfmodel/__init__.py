@@ -1,0 +1,1 @@
+"""An analytical performance simulator for distributed machine learning."""

@@ -1,0 +1,132 @@
+"""What all configs share: field types that take values as people type them, and clear errors."""
+
+import reprlib
+from collections.abc import Mapping
+from typing import Annotated, Any, TypeVar, get_args
+
+import numpy as np
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic_core import ErrorDetails
+
+from perfmodel.errors import ConfigError, suggest
+
+MAX_DEVICES = 2**22
+MAX_LAYERS = 2**14
+MAX_COUNT = 2**40
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool | np.bool_):
+        raise ValueError("must be a number, not true or false")
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, str):
+        try:
+            return float(value)
+        except ValueError:
+            raise ValueError("must be a plain number, such as 8 or 1e3") from None
+    return value
+
+
+def _word(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _items(value: Any) -> Any:
+    if isinstance(value, str):
+        return [item.strip() for item in value.replace(";", ",").split(",") if item.strip()]
+    return value
+
+
+Number = BeforeValidator(_number)
+Word = BeforeValidator(_word)  # any letter case: Annotated[Literal["a", "b"], Word]
+Items = BeforeValidator(_items)  # a list, also written "a;b" or "a,b"
+
+Count = Annotated[int, Field(ge=1, le=MAX_COUNT), Number]
+Whole = Annotated[int, Field(ge=0, le=MAX_COUNT), Number]
+Degree = Annotated[int, Field(ge=1, le=MAX_DEVICES), Number]
+Depth = Annotated[int, Field(ge=1, le=MAX_LAYERS), Number]
+Positive = Annotated[float, Field(ge=1e-9, le=1e24), Number]
+Amount = Annotated[float, Field(ge=0, le=1e24), Number]
+Fraction = Annotated[float, Field(ge=1e-9, le=1), Number]
+Share = Annotated[float, Field(ge=0, le=1), Number]
+
+
+class Config(BaseModel):
+    """A frozen, checked set of keys. A field's docstring is its entry in the JSON Schema.
+
+    In a batch, numeric fields hold arrays: see `with_arrays`.
+    """
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        defer_build=True,
+    )
+
+    def given(self) -> dict[str, Any]:
+        """The keys that were set, as they would stand in a file."""
+        return self.model_dump(mode="json", exclude_unset=True)
+
+
+C = TypeVar("C", bound=BaseModel)
+
+
+def parse(schema: type[C], data: Mapping[str, Any], origin: str) -> C:
+    """Check `data` against a schema; `origin` names the file in any error."""
+    try:
+        return schema.model_validate(data)
+    except ValidationError as error:
+        faults = dict.fromkeys(_explain(schema, fault) for fault in error.errors()[:5])
+        raise ConfigError(f"{origin}: {'; '.join(faults)}") from None
+
+
+def with_arrays(config: C, values: Mapping[str, Any]) -> C:
+    """A batch: `config` with arrays of already checked values at some (dotted) numeric keys."""
+    update: dict[str, Any] = {}
+    for path, value in values.items():
+        key, _, rest = path.partition(".")
+        inner = update.get(key, getattr(config, key))
+        update[key] = with_arrays(inner, {rest: value}) if rest else value
+    return config.model_copy(update=update)
+
+
+def with_key(data: Mapping[str, Any], path: str, value: Any) -> dict[str, Any]:
+    """A copy of a config's keys with one (dotted) key set. A name grows into {"base": name}."""
+    key, _, rest = path.partition(".")
+    if not rest:
+        return {**data, key: value}
+    inner = data.get(key) or {}
+    return {
+        **data,
+        key: with_key(inner if isinstance(inner, dict) else {"base": inner}, rest, value),
+    }
+
+
+def _explain(schema: type[BaseModel], fault: ErrorDetails) -> str:
+    key = ".".join(str(step) for step in fault["loc"])
+    if fault["type"] == "missing":
+        return f"'{key}' is required"
+    if fault["type"] == "extra_forbidden":
+        known = _keys_at(schema, fault["loc"][:-1])
+        return f"unknown key '{key}'; {suggest(fault['loc'][-1], known)}"
+    rule = fault["msg"].removeprefix("Value error, ").replace("Input should", "must")
+    if fault["type"] == "literal_error":
+        choices = fault["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
+        rule = f"not a known value; {suggest(fault['input'], choices)}"
+    if not key or isinstance(fault["input"], dict):
+        return f"{key}: {rule}" if key else rule
+    return f"{key} = {reprlib.repr(fault['input'])}: {rule}"
+
+
+def _keys_at(annotation: Any, path: tuple[int | str, ...]) -> list[str]:
+    """The keys allowed at a place inside a schema."""
+    if not (isinstance(annotation, type) and issubclass(annotation, BaseModel)):
+        return [key for inner in get_args(annotation) for key in _keys_at(inner, path)]
+    fields = annotation.model_fields
+    steps = [step for step in path if isinstance(step, str)]
+    if steps and steps[0] in fields:
+        return _keys_at(fields[steps[0]].annotation, tuple(steps[1:]))
+    return list(fields)

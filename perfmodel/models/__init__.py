@@ -1,0 +1,1 @@
+"""Models describe work: blocks of layers, with no hardware and no schedule."""

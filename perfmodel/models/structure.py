@@ -1,0 +1,130 @@
+"""A model is a list of blocks; a block repeats a tuple of layers; a layer is made of parts."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal, TypeAlias
+
+from perfmodel.arrays import Num
+from perfmodel.models.parts import Part, Scores, part_params
+
+LayerKind: TypeAlias = Literal[
+    "attention", "mlp", "experts", "embedding", "tables", "convolution", "head"
+]
+LayerGroup: TypeAlias = Literal["emb", "mlp", "transformer"]
+
+
+@dataclass(frozen=True)
+class Layer:
+    """`core` is what tensor or expert parallelism spreads; `before` and `after` stay outside it.
+
+    A core that starts with a column-cut matrix needs the whole input on every rank, and one that
+    ends with a row-cut matrix leaves partial sums: that is where the collectives go.
+    """
+
+    kind: LayerKind
+    inputs: int  # elements per token that enter the core
+    outputs: int  # and that leave it
+    core: tuple[Part, ...]
+    before: tuple[Part, ...] = ()
+    after: tuple[Part, ...] = ()
+    experts: int = 1  # copies of the core
+    top_k: int = 1  # of which each token uses this many
+    joined: bool = False  # its output is summed with the next layer's: a shared expert
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return (*self.before, *self.core, *self.after)
+
+    @cached_property
+    def scores(self) -> Scores | None:
+        return next((part for part in self.core if isinstance(part, Scores)), None)
+
+    def count_params(self, copies: float) -> float:
+        """Parameters, with the core counted `copies` times."""
+        outside = sum(part_params(part) for part in (*self.before, *self.after))
+        return outside + copies * sum(part_params(part) for part in self.core)
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The size of one input. A task's keys of the same names override the model's defaults."""
+
+    seq_len: Num = 1
+    image_size: Num = 224
+    source: str = "speech"  # speech models: "speech" or "text" in
+    target: str = "text"  # and out
+    input_seconds: Num = 10.0
+    input_len: Num = 64
+    output_seconds: Num = 10.0
+    output_len: Num = 64
+
+
+Length: TypeAlias = Callable[[Sample], Num]
+
+
+def sequence(sample: Sample) -> Num:
+    return sample.seq_len
+
+
+def single(sample: Sample) -> Num:
+    return 1
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """Layers that repeat."""
+
+    name: str  # the module it belongs to; results time modules, and fine-tuning freezes them
+    layers: tuple[Layer, ...]
+    repeat: int = 1
+    group: LayerGroup = "transformer"  # whose strategy places it
+    depth: int = 0  # transformer layers in one repeat: what a pipeline deals out
+    tokens: Length = sequence  # positions per sample; zero where the task does not use the block
+    source_tokens: Length | None = None  # the positions that cross-attention reads
+    waits_for: tuple[str, ...] = ()  # side branches, by name, needed besides the block before
+    decodes: bool = False  # inference runs it one position at a time
+    training_only: bool = False  # multi-token prediction: not part of the deployed model
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """What a model type's function returns."""
+
+    blocks: tuple[Block, ...]
+    sample: Mapping[str, Any] = field(default_factory=dict)  # the Sample keys it reads: defaults
+    max_positions: int | None = None
+    precision: str | None = None  # where the model's file states them
+    embedding_dtype: str | None = None
+    # `load_model` fills in the rest.
+    name: str = ""
+    type: str = ""
+    config: Mapping[str, Any] = field(default_factory=dict)  # the keys as given
+    madmax_format: bool = False
+
+    @cached_property
+    def deployed(self) -> tuple[Block, ...]:
+        return tuple(block for block in self.blocks if not block.training_only)
+
+    @cached_property
+    def layers(self) -> tuple[Layer, ...]:
+        """Each distinct layer once."""
+        return tuple(dict.fromkeys(layer for block in self.blocks for layer in block.layers))
+
+    @cached_property
+    def params(self) -> int:
+        return self._count(lambda layer: layer.experts)
+
+    @cached_property
+    def active_params(self) -> int:
+        """Those that one token uses: routed experts count top-k times."""
+        return self._count(lambda layer: layer.top_k)
+
+    def _count(self, copies: Callable[[Layer], int]) -> int:
+        return round(
+            sum(
+                block.repeat * layer.count_params(copies(layer))
+                for block in self.deployed
+                for layer in block.layers
+            )
+        )

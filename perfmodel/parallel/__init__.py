@@ -1,0 +1,1 @@
+"""Which rank holds what, and who talks to whom."""

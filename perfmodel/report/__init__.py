@@ -1,0 +1,1 @@
+"""Text, figures, traces and launch flags."""

@@ -1,0 +1,1 @@
+"""Accelerators, clusters and their interconnect."""

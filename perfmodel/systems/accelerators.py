@@ -1,0 +1,108 @@
+"""Accelerators: the catalogue, and datasheets of new ones."""
+
+import tomllib
+from functools import cache
+from typing import Annotated, Any, Literal
+
+from pydantic import model_validator
+
+from perfmodel.arrays import Num
+from perfmodel.config import Config, Count, Degree, Positive, Word
+from perfmodel.errors import ConfigError, suggest
+from perfmodel.files import DATA
+
+Architecture = Literal[
+    "volta", "ampere", "ada", "hopper", "blackwell", "cdna2", "cdna3", "ascend", "other"
+]
+
+# The datasheet key of each type's peak, then the peaks that stand in where the chip lacks it.
+_PEAKS = {
+    "fp64": ("fp64_tflops",),
+    "fp32": ("fp32_tflops",),
+    "tf32": ("tf32_tflops", "fp32_tflops"),
+    "bf16": ("bf16_tflops",),
+    "fp16": ("bf16_tflops",),
+    "fp8": ("fp8_tflops",),
+    "int8": ("int8_tops",),
+    "fp4": ("fp4_tflops",),
+}
+
+
+@cache
+def catalogue() -> dict[str, dict[str, Any]]:
+    """The datasheet of every known GPU, by name."""
+    return tomllib.loads((DATA / "gpus.toml").read_text(encoding="utf-8"))
+
+
+class Accelerator(Config):
+    """A datasheet: dense peaks, and one-way rates per GPU. Write a catalogue name instead, or
+    {"base": name} with the keys that differ."""
+
+    name: str = "custom"
+    base: Annotated[str, Word] | None = None
+    """The catalogue GPU that supplies the keys left out, and its fitted kernel curves."""
+    architecture: Annotated[Architecture, Word] = "other"
+    """Picks the kernel curves of a GPU that has none of its own."""
+    fp64_tflops: Positive | None = None
+    fp32_tflops: Positive | None = None
+    tf32_tflops: Positive | None = None
+    bf16_tflops: Positive
+    """The 16-bit peak, bf16 or fp16."""
+    fp8_tflops: Positive | None = None
+    int8_tops: Positive | None = None
+    fp4_tflops: Positive | None = None
+    sm_count: Count = 108
+    """Multiprocessors: how many tiles of a kernel run at once."""
+    hbm_gib: Positive
+    """Memory, as the device reports it. `hbm_gb`, in decimal GB, may stand in its place."""
+    hbm_gbytes_per_s: Positive
+    scaleup_gbytes_per_s: Positive | None = None
+    """NVLink, xGMI or PCIe. Required once two GPUs share a node."""
+    scaleup_kind: Annotated[Literal["switch", "mesh", "pcie"], Word] = "switch"
+    scaleup_domain: Degree = 8
+    """The default for the system's `gpus_per_node`."""
+    default_nic_gbps: Positive = 400
+    """The default for the system's `nic_gbps_per_gpu`."""
+    tdp_w: Positive | None = None
+    """Board power, for the energy of a run."""
+    source: str = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_catalogue(cls, data: Any) -> Any:
+        data = {"base": data} if isinstance(data, str) else data
+        if not isinstance(data, dict):
+            return data
+        data = dict(data)
+        marketed_gb = data.pop("hbm_gb", None)
+        if isinstance(marketed_gb, int | float) and "hbm_gib" not in data:
+            data["hbm_gib"] = marketed_gb * 1e9 / 2**30
+        if data.get("base") is None:
+            return data
+        name = str(data["base"]).strip().lower().replace("_", "-").replace(" ", "-")
+        if name not in catalogue():
+            raise ValueError(f"not in the catalogue; {suggest(name, catalogue())}")
+        return {"name": name, **catalogue()[name], **data, "base": name}
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        """What fitted constants are keyed by, the most specific first."""
+        return (self.base, self.architecture) if self.base else (self.architecture,)
+
+    @property
+    def memory_bytes(self) -> Num:
+        return self.hbm_gib * 2.0**30
+
+    @property
+    def memory_bytes_per_s(self) -> Num:
+        return self.hbm_gbytes_per_s * 1e9
+
+    def supports(self, dtype: str) -> bool:
+        return any(getattr(self, key) is not None for key in _PEAKS.get(dtype, ()))
+
+    def peak_flops(self, dtype: str) -> Num:
+        for key in _PEAKS.get(dtype, ()):
+            if (tflops := getattr(self, key)) is not None:
+                return tflops * 1e12  # type: ignore[no-any-return]
+        usable = ", ".join(name for name in _PEAKS if self.supports(name))
+        raise ConfigError(f"precision {dtype}: {self.name} has no {dtype} rate; it has {usable}")

@@ -1,0 +1,1 @@
+"""Place a model's work, schedule it, and count its memory."""

@@ -1,0 +1,1 @@
+"""Score predictions against measurements, and fit the constants to them."""
