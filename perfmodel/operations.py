@@ -42,7 +42,7 @@ class Group:
 
     @cached_property
     def size(self) -> Num:
-        return math.prod(axis.size for axis in self.axes)  # type: ignore[type-var]
+        return math.prod(axis.size for axis in self.axes)
 
 
 @dataclass(frozen=True, eq=False)

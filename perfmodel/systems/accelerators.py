@@ -85,7 +85,7 @@ class Accelerator(Config):
         return {"name": name, **catalogue()[name], **data, "base": name}
 
     @property
-    def keys(self) -> tuple[str, ...]:
+    def curve_keys(self) -> tuple[str, ...]:
         """What fitted constants are keyed by, the most specific first."""
         return (self.base, self.architecture) if self.base else (self.architecture,)
 
