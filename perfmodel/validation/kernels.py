@@ -1,0 +1,241 @@
+"""Tables of kernel timings as log errors and weights, for fitting and scoring the kernel costs."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+import pandas as pd
+
+from perfmodel.arrays import Array, Num
+from perfmodel.config import parse
+from perfmodel.constants import Constants
+from perfmodel.costs.kernels import attention_s, gemm_s, lookup_s, matmul_s, memory_pass_s
+from perfmodel.errors import ConfigError, either
+from perfmodel.operations import DTYPE_BYTES, Attention, Gemm, Lookup, MemoryPass
+from perfmodel.systems.accelerators import Accelerator
+from perfmodel.validation.fitting import Residuals
+
+# Rows that share a GPU and their words: a word for each text column, an array for each size.
+Rows: TypeAlias = Mapping[str, Any]
+
+_DTYPES = {name: name for name in DTYPE_BYTES} | {"fp8_block": "fp8", "mxfp8": "fp8"}
+_KERNELS = {"fa1": "flash1", "fa2": "flash2"}  # any other is taken as the GPU's best
+_CHOICES: dict[str, tuple[object, ...]] = {
+    "dtype": tuple(_DTYPES),
+    "kv_dtype": tuple(_DTYPES),
+    "phase": ("prefill", "backward", "decode"),
+    "op": ("lookup", "update"),
+    "causal": (True, False),
+}
+# What a benchmark's time covers, by the start of its `source`.
+_PREQUANTISED = ("infersim", "aiter", "azure", "mleng")  # leaves out the input's cast
+_PAGED = ("aic-",)  # takes in the write to the KV cache
+_ROUTING_KERNELS = 4  # top-k, sort, scatter and combine
+_GROUP_WORTH = 20  # rows from one GPU in one regime err together: they count as this many at most
+_GROUP_ROWS = 250  # a fit sees at most this many of them
+
+
+def kernel_residuals(table: pd.DataFrame) -> Residuals:
+    """log(predicted / measured) for each row of a GEMM, attention, MLA, expert or lookup table."""
+    kind, table = _read(table)
+    groups = []
+    for words, index in table.groupby(["gpu", "source", *kind.words]).indices.items():
+        rows = dict(zip(["gpu", "source", *kind.words], words, strict=True))
+        rows |= {name: table[name].to_numpy(float)[index] for name in kind.sizes}
+        groups.append((index, rows, parse(Accelerator, {"base": rows["gpu"]}, "kernel table")))
+    measured_s = table["time_us"].to_numpy(float) * 1e-6
+
+    def residuals(constants: Constants) -> Array:
+        shape = np.broadcast_shapes(*map(np.shape, constants.values.values()), measured_s.shape)
+        predicted_s = np.empty(shape)
+        for index, rows, gpu in groups:
+            predicted_s[..., index] = kind.price(rows, gpu, constants)
+        return np.asarray(np.log(predicted_s / measured_s))
+
+    return residuals
+
+
+def weights(table: pd.DataFrame) -> Array:
+    """How many independent measurements each row counts as. GPUs, types and regimes count alike;
+    within each, the shapes and kernels that real models run count most."""
+    kind, table = _read(table)
+    regime, relevance = kind.weigh(table)
+    groups = [table["gpu"], table["dtype"].map(_DTYPES), regime]
+    rows = table["gpu"].groupby(groups)
+    kept = relevance * (rows.cumcount() % np.ceil(rows.transform("size") / _GROUP_ROWS) == 0)
+    totals = kept.groupby(groups).transform("sum")
+    return np.asarray(kept * np.minimum(1.0, _GROUP_WORTH / totals), float)
+
+
+def _gemm_s(rows: Rows, gpu: Accelerator, constants: Constants) -> Num:
+    price = matmul_s if rows["source"].startswith(_PREQUANTISED) else gemm_s
+    op = Gemm("gemm", rows["m"], rows["n"], rows["k"], _DTYPES[rows["dtype"]])
+    return price(op, gpu, constants)
+
+
+def _attention_s(rows: Rows, gpu: Accelerator, constants: Constants) -> Num:
+    decode, mla = rows["phase"] == "decode", "qk_head_dim" in rows
+    heads, length = rows["heads"], rows["seq_len"]
+    op = Attention(
+        "attention",
+        rows["phase"],
+        _KERNELS.get(rows["kernel"], "flash3"),
+        batch=rows["batch"],
+        queries=1.0 if decode else length,
+        keys=length,
+        heads=heads,
+        kv_heads=(1.0 if decode else heads) if mla else rows["kv_heads"],
+        qk_dim=rows["qk_head_dim" if mla else "head_dim"],
+        v_dim=rows["v_head_dim" if mla else "head_dim"],
+        causal=bool(rows["causal"]),
+        # MLA's kernels compute in the cache's type.
+        dtype=_DTYPES[rows["kv_dtype" if mla and gpu.supports("fp8") else "dtype"]],
+        kv_dtype=_DTYPES[rows["kv_dtype"]],
+        latent=mla and decode,
+    )
+    time_s = attention_s(op, gpu, constants)
+    if not rows["source"].startswith(_PAGED):
+        return time_s
+    new = op.batch * op.queries * op.kv_heads * (op.qk_dim + op.v_dim)
+    write = MemoryPass("cache", new * (2 + DTYPE_BYTES[op.kv_dtype]))
+    return time_s + memory_pass_s(write, gpu, constants)
+
+
+def _busiest_rank(rows: Rows, constants: Constants) -> tuple[Num, Num]:
+    """The experts that the busiest rank touches, and the tokens routed to them."""
+    tokens, topk, experts, ep = (rows[name] for name in ("tokens", "topk", "experts", "ep"))
+    local = experts / ep
+    load = tokens * topk / ep
+    if rows["routing"] == "balanced":
+        return np.clip(load, 1, local), np.maximum(load, 1)
+    skew = constants("expert_benchmark_skew")  # popularity is gamma-distributed, of this shape
+    excess = constants("expert_benchmark_imbalance") * np.sqrt(np.log(ep))
+    share = np.minimum(topk / experts, 1 - 1e-9)
+    idle = (1 - share) * (1 - (tokens - 1) * np.log1p(-share) / skew) ** -skew
+    touched = local * (1 - idle)
+    touched = np.clip(touched + excess * np.sqrt(touched * idle), 1, local)
+    load = load + excess * np.sqrt(load + load**2 / (skew * local))
+    return touched, np.clip(load, touched, tokens * np.minimum(topk, local))
+
+
+def _experts_s(rows: Rows, gpu: Accelerator, constants: Constants) -> Num:
+    """One rank's gated expert layer. Every rank sees all tokens and picks out its own."""
+    count, load = _busiest_rank(rows, constants)
+    hidden, width, dtype = rows["hidden"], rows["intermediate"] / rows["tp"], _DTYPES[rows["dtype"]]
+    up = Gemm("up", load / count, 2 * width, hidden, dtype, count=count, role="expert")
+    down = Gemm("down", load / count, hidden, width, dtype, count=count, role="expert")
+    activation = MemoryPass("activation", 2 * 3 * width * load)
+    moved = 2 * hidden * (3 * load + rows["tokens"])
+    permute = MemoryPass("permute", moved, "permute", _ROUTING_KERNELS)
+    gemms_s = gemm_s(up, gpu, constants) + gemm_s(down, gpu, constants)
+    return gemms_s + sum(memory_pass_s(op, gpu, constants) for op in (activation, permute))
+
+
+def _lookup_s(rows: Rows, gpu: Accelerator, constants: Constants) -> Num:
+    """Uniform rows of a table far larger than the cache, with 8-byte indices and offsets."""
+    batch, row_bytes = rows["batch"], rows["row_bytes"]
+    lookups = batch * rows["pooling"]
+    distinct = -np.expm1(-lookups / rows["rows"]) * rows["rows"] / lookups
+    other_bytes = batch * row_bytes + 8 * (lookups + batch)
+    op = Lookup(
+        "rows", lookups * row_bytes, other_bytes, row_bytes, rows["op"] == "update", distinct
+    )
+    return lookup_s(op, gpu, constants)
+
+
+def _weigh_gemm(table: pd.DataFrame) -> tuple[pd.Series, pd.Series]:
+    usual = table["n"].between(512, 32768) & table["k"].between(512, 32768)
+    # Where both are measured: Blackwell's engines run block-scaled fp8, older ones tensor-scaled.
+    blackwell = table["gpu"].map(_architectures(table)) == "blackwell"
+    rival = table["dtype"] == np.where(blackwell, "fp8", "fp8_block")
+    both = (table["dtype"] == "fp8").groupby(table["gpu"]).transform("any")
+    return table["m"] > 512, _favour(usual, 0.2) * _favour(~(rival & both), 0.2)
+
+
+def _weigh_attention(table: pd.DataFrame) -> tuple[pd.Series, pd.Series]:
+    decode = table["phase"] == "decode"
+    if "kv_heads" in table:
+        usual = ~decode | (table["heads"] <= 16 * table["kv_heads"])
+    else:  # engines run MLA on Ampere with FlashInfer, which the table lacks
+        usual = ~decode | (table["gpu"].map(_architectures(table)) != "ampere")
+    # TensorRT-LLM's prefill times also rotate the queries, which is a pass of its own elsewhere.
+    alone = decode | (table["kernel"] != "trtllm")
+    regime = table["phase"] + table["kernel"].map(_KERNELS).fillna("")
+    return regime, _favour(usual, 0.01) * _favour(alone, 0.2)
+
+
+def _weigh_experts(table: pd.DataFrame) -> tuple[pd.Series, pd.Series]:
+    usual = (table["intermediate"] >= 256 * table["tp"]) & (table["tp"] * table["ep"] <= 64)
+    return table["tokens"] > 512, 0.1 * _favour(usual, 0.2) * _favour(
+        table["routing"] == "balanced", 0.3
+    )
+
+
+def _weigh_lookups(table: pd.DataFrame) -> tuple[pd.Series, pd.Series]:
+    case = ["gpu", "op", "dtype", "row_bytes", "batch", "pooling"]
+    best = table["time_us"] == table.groupby(case)["time_us"].transform("min")
+    return table["op"], _favour(best, 0.1)  # recommenders run tuned kernels
+
+
+def _favour(chosen: pd.Series, others: float) -> pd.Series:
+    return others + (1 - others) * chosen
+
+
+def _architectures(table: pd.DataFrame) -> dict[str, str]:
+    names = table["gpu"].unique()
+    return {name: parse(Accelerator, {"base": name}, "kernel table").architecture for name in names}
+
+
+class _Kind(NamedTuple):
+    name: Literal["GEMM", "attention", "MLA", "expert", "lookup"]
+    words: tuple[str, ...]
+    sizes: tuple[str, ...]
+    price: Callable[[Rows, Accelerator, Constants], Num]
+    weigh: Callable[[pd.DataFrame], tuple[pd.Series, pd.Series]]  # each row's regime and relevance
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return ("gpu", *self.words, *self.sizes, "time_us")
+
+
+_ATTENTION_WORDS = ("kernel", "phase", "dtype", "kv_dtype", "causal")
+_ATTENTION_SIZES = ("batch", "seq_len", "heads", "kv_heads", "head_dim")
+_MLA_SIZES = ("batch", "seq_len", "heads", "qk_head_dim", "v_head_dim")
+_EXPERT_SIZES = ("tokens", "hidden", "intermediate", "experts", "topk", "tp", "ep")
+_LOOKUP_SIZES = ("rows", "row_bytes", "batch", "pooling")
+_KINDS = (
+    _Kind("GEMM", ("dtype",), ("m", "n", "k"), _gemm_s, _weigh_gemm),
+    _Kind("attention", _ATTENTION_WORDS, _ATTENTION_SIZES, _attention_s, _weigh_attention),
+    _Kind("MLA", _ATTENTION_WORDS, _MLA_SIZES, _attention_s, _weigh_attention),
+    _Kind("expert", ("dtype", "routing"), _EXPERT_SIZES, _experts_s, _weigh_experts),
+    _Kind("lookup", ("op", "dtype"), _LOOKUP_SIZES, _lookup_s, _weigh_lookups),
+)
+
+
+def is_kernel_table(table: pd.DataFrame) -> bool:
+    return any(set(kind.columns) <= set(table.columns) for kind in _KINDS)
+
+
+def _read(table: pd.DataFrame) -> tuple[_Kind, pd.DataFrame]:
+    """The kind of a table, and the table once checked, with numbers for sizes and a `source`."""
+    kind = min(_KINDS, key=lambda kind: len(set(kind.columns) - set(table.columns)))
+    if missing := [name for name in kind.columns if name not in table]:
+        raise ConfigError(
+            f"kernel table: no column {either(missing)}; "
+            f"a table of {kind.name} timings has {', '.join(kind.columns)}"
+        )
+    table = table.reset_index(drop=True)
+    for name in kind.columns:
+        given = table[name]
+        if name in (*kind.sizes, "time_us"):
+            table[name] = pd.to_numeric(given, errors="coerce")
+            good, rule = np.isfinite(table[name]) & (table[name] > 0), "a positive number"
+        elif name in _CHOICES:
+            good, rule = given.isin(_CHOICES[name]), either(_CHOICES[name])
+        else:
+            good, rule = given.notna(), "filled in"
+        if not good.all():
+            raise ConfigError(f"kernel table: {name} = {given[~good].iloc[0]}: must be {rule}")
+    return kind, table.assign(
+        source=table["source"].fillna("").astype(str) if "source" in table else ""
+    )
