@@ -1,0 +1,172 @@
+"""Constructors of the layer kinds. Every model type is put together from these."""
+
+from dataclasses import replace
+from typing import Literal, TypeAlias
+
+from perfmodel.models.parts import Embedding, Linear, Part, Pointwise, Scores, Table, Tables
+from perfmodel.models.structure import Layer
+
+NormKind: TypeAlias = Literal["rms_norm", "layer_norm"]
+Split: TypeAlias = Literal["column", "row", "none"]
+
+
+def norm(width: int, kind: NormKind = "rms_norm", *, bias: bool = True) -> Pointwise:
+    """A norm with a scale; a layer norm also has a shift, unless `bias` is false."""
+    return Pointwise(kind, width, params=width * (2 if kind == "layer_norm" and bias else 1))
+
+
+def residual(
+    layer: Layer, norm: Pointwise | None, *, dropout: bool = False, then: Pointwise | None = None
+) -> Layer:
+    """x + dropout(then(layer(norm(x))))."""
+    dropped = Pointwise("dropout", layer.outputs) if dropout else None
+    return replace(
+        layer,
+        before=_present(norm, *layer.before),
+        after=_present(*layer.after, then, dropped, Pointwise("residual", layer.outputs)),
+    )
+
+
+def attention(
+    hidden: int,
+    heads: int,
+    *,
+    kv_heads: int | None = None,
+    head_dim: int | None = None,
+    causal: bool = True,
+    window: int | None = None,
+    rotary: float = 0.0,
+    qk_norm: Literal["none", "head", "full"] = "none",
+    bias: bool = False,
+    output_bias: bool | None = None,
+    position_products: float = 0.0,
+    dropout: bool = False,
+) -> Layer:
+    """Self-attention, MHA or GQA. `rotary` is the share of each head that RoPE turns."""
+    kv_heads = kv_heads or heads
+    q = heads * head_dim if head_dim else hidden
+    kv = q * kv_heads // heads
+    dim = -(-q // heads)
+    scales = {"none": 0, "head": 2 * dim, "full": q + kv}[qk_norm]
+    fused = (("q", q), ("k", kv), ("v", kv))
+    scores = Scores(
+        heads, kv_heads, dim, dim, causal, window,
+        position_products=position_products, dropout=dropout,
+    )  # fmt: skip
+    core = _present(
+        Linear("qkv", hidden, q + 2 * kv, "column", bias, kv_outputs=2 * kv, fuses=fused),
+        Pointwise("rms_norm", q + kv, scales) if scales else None,
+        Pointwise("rope", rotary * (q + kv)) if rotary else None,
+        scores,
+        Linear("o", q, hidden, "row", bias if output_bias is None else output_bias),
+    )
+    return Layer("attention", hidden, hidden, core)
+
+
+def latent_attention(
+    hidden: int,
+    heads: int,
+    *,
+    q_rank: int | None,
+    kv_rank: int,
+    nope_dim: int,
+    rope_dim: int,
+    v_dim: int,
+    window: int | None = None,
+    bias: bool = False,
+    dropout: bool = False,
+) -> Layer:
+    """MLA: keys and values, and with `q_rank` queries too, pass through a narrow latent."""
+    qk_dim, latent, kv = nope_dim + rope_dim, kv_rank + rope_dim, heads * (nope_dim + v_dim)
+    q_down = (Linear("q_down", hidden, q_rank, bias=bias), norm(q_rank)) if q_rank else ()
+    scores = Scores(
+        heads, heads, qk_dim, v_dim,
+        window=window, latent_dim=latent, rope_dim=rope_dim, dropout=dropout,
+    )  # fmt: skip
+    core = (
+        Linear("q_up" if q_rank else "q", q_rank or hidden, heads * qk_dim, "column"),
+        Linear("kv_up", kv_rank, kv, "column", kv_outputs=kv),
+        Pointwise("rope", (heads + 1) * rope_dim),  # the heads share one rotary key
+        scores,
+        Linear("o", heads * v_dim, hidden, "row", bias),
+    )
+    before = (*q_down, Linear("kv_down", hidden, latent, bias=bias), norm(kv_rank))
+    return Layer("attention", (q_rank or hidden) + latent, hidden, core, before)
+
+
+def cross_attention(
+    hidden: int, heads: int, *, window: int | None = None, bias: bool = False, dropout: bool = False
+) -> Layer:
+    """Attention to the block's `source_tokens`."""
+    dim, kv, fused = hidden // heads, 2 * hidden, (("k", hidden), ("v", hidden))
+    core = (
+        Linear("q", hidden, hidden, "column", bias),
+        Linear("kv", hidden, kv, "column", bias, kv_outputs=kv, fuses=fused, on_source=True),
+        Scores(heads, heads, dim, dim, causal=False, window=window, cross=True, dropout=dropout),
+        Linear("o", hidden, hidden, "row", bias),
+    )
+    return Layer("attention", hidden, hidden, core)
+
+
+def mlp(hidden: int, width: int, *, gated: bool = False, bias: bool = False) -> Layer:
+    """A transformer's feed-forward layer: two matrices, or three if gated."""
+    fused = (("gate", width), ("up", width)) if gated else ()
+    core = (
+        Linear("up", hidden, 2 * width if gated else width, "column", bias, fuses=fused),
+        Pointwise("gate" if gated else "activation", width),
+        Linear("down", width, hidden, "row", bias),
+    )
+    return Layer("mlp", hidden, hidden, core)
+
+
+def dense(inputs: int, outputs: int, split: Split = "none", *, bias: bool = False) -> Layer:
+    """One matrix and its activation."""
+    core = (Linear("dense", inputs, outputs, split, bias), Pointwise("activation", outputs))
+    return Layer("mlp", inputs, outputs, core)
+
+
+def experts(
+    expert: Layer, count: int, top_k: int, *, router: bool = True, router_bias: bool = False
+) -> Layer:
+    """`count` copies of a layer's core, of which a router picks `top_k` for each token."""
+    gate = Linear("router", expert.inputs, count, bias=router_bias, quantised=False)
+    before = _present(*expert.before, gate if router else None)
+    return replace(expert, kind="experts", before=before, experts=count, top_k=top_k)
+
+
+def embedding(
+    vocab: int, hidden: int, *, positions: int = 0, tied: bool = False, dropout: bool = False
+) -> Layer:
+    """A word table, and a table of learned `positions` if there are any."""
+    core = _present(
+        Embedding(vocab, hidden, tied=tied),
+        Embedding(positions, hidden, split=False) if positions else None,
+    )
+    after = (Pointwise("dropout", hidden),) if dropout else ()
+    return Layer("embedding", 1, hidden, core, after=after)
+
+
+def head(hidden: int, vocab: int, norm: Pointwise | None, *, tied: bool = False) -> Layer:
+    """The final norm, the logits and their loss."""
+    logits = Linear("head", hidden, vocab, "column", tied=tied, quantised=False)
+    return Layer("head", hidden, vocab, (logits, Pointwise("loss", vocab)), _present(norm))
+
+
+def tables(*sparse: Table) -> Layer:
+    """A recommender's lookups: indices in, one pooled vector for each table out."""
+    lookups = round(sum(table.count * table.pooling for table in sparse))
+    pooled = sum(table.count * table.width for table in sparse)
+    return Layer("tables", lookups, pooled, (Tables(sparse),))
+
+
+def convolution(inputs: int, outputs: int, taps: int, *, rows_per_token: int = 1) -> Layer:
+    """A 1-d convolution and its activation, applied at `rows_per_token` places for each token."""
+    core = (
+        Linear("conv", inputs, outputs, bias=True, taps=taps, rows_per_token=rows_per_token),
+        Pointwise("activation", outputs * rows_per_token),
+    )
+    return Layer("convolution", inputs * rows_per_token, outputs * rows_per_token, core)
+
+
+def _present(*parts: Part | None) -> tuple[Part, ...]:
+    return tuple(part for part in parts if part is not None)

@@ -1,0 +1,145 @@
+"""The model types by name, and the loader that picks one for a config."""
+
+import copy
+import inspect
+import re
+import reprlib
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel
+
+from perfmodel.config import parse
+from perfmodel.errors import ConfigError
+from perfmodel.files import Source, read_config
+from perfmodel.models import huggingface
+from perfmodel.models.structure import Model
+
+Builder = TypeVar("Builder", bound=Callable[[Any], Model])
+
+_LABELS = ("type", "name", "note")  # allowed in every format, and not passed to a type's function
+_MADMAX_ONLY = {"bytes_per_nonemb_param", "bytes_per_emb_param", "entries_per_table", "mlp_dim"}
+
+
+@dataclass(frozen=True)
+class _ModelType:
+    name: str
+    build: Callable[[Any], Model]
+    schema: type[BaseModel] | None
+
+    @property
+    def keys(self) -> Collection[str]:
+        return self.schema.model_fields if self.schema else ()
+
+    def __call__(self, keys: Mapping[str, Any], origin: str) -> Model:
+        config = parse(self.schema, keys, origin) if self.schema else _Required(keys)
+        try:
+            model = self.build(config)
+        except ConfigError as error:
+            raise ConfigError(f"{origin}: {error}") from None
+        if not isinstance(model, Model) or not model.blocks:
+            raise ConfigError(f"model type '{self.name}' must return a Model with some blocks")
+        return replace(model, type=self.name)
+
+
+class _Required(dict[str, Any]):
+    """The keys of a type that has no schema: a missing one is the config's fault."""
+
+    def __missing__(self, key: str) -> Any:
+        raise ConfigError(f"'{key}' is required")
+
+
+_TYPES: dict[str, _ModelType] = {}  # by lower-case name
+_MADMAX_TYPES: dict[str, _ModelType] = {}
+
+
+def register_model(name: str) -> Callable[[Builder], Builder]:
+    """Decorate a function from a config to a `Model`, to serve configs with this `type`.
+
+    If its argument is annotated with a `Config` class, the keys are checked against that class.
+    Otherwise it gets them as a dict.
+    """
+    return _registrar(_TYPES, name)
+
+
+def register_madmax(name: str) -> Callable[[Builder], Builder]:
+    """The same for a type's MAD-Max format."""
+    return _registrar(_MADMAX_TYPES, name)
+
+
+def _registrar(table: dict[str, _ModelType], name: str) -> Callable[[Builder], Builder]:
+    if not isinstance(name, str) or not name.strip():
+        raise ConfigError('a model type needs a name: write @register_model("MyType")')
+
+    def register(build: Builder) -> Builder:
+        if name.strip().lower() in table:
+            raise ConfigError(f"model type '{name}' is already registered; choose another name")
+        arguments = list(inspect.signature(build, eval_str=True).parameters.values())
+        if not arguments:
+            raise ConfigError(f"the function of model type '{name}' must take the config")
+        hint = arguments[0].annotation
+        typed = isinstance(hint, type) and issubclass(hint, BaseModel)
+        table[name.strip().lower()] = _ModelType(name, build, hint if typed else None)
+        return build
+
+    return register
+
+
+def model_types() -> list[str]:
+    """The names that a config's `type` may take."""
+    return sorted(entry.name for entry in _TYPES.values())
+
+
+def load_model(source: Source | Model) -> Model:
+    """A model from a preset name, path or dict, in perfmodel, MAD-Max or Hugging Face format."""
+    if isinstance(source, Model):
+        return source
+    data, origin = read_config("model", source)
+    for label in ("name", "note"):
+        if not isinstance(data.get(label, ""), str):
+            raise ConfigError(f"{origin}: {label} = {reprlib.repr(data[label])}: must be text")
+    keys = {key: value for key, value in data.items() if key not in _LABELS}
+    if "type" in data:
+        model = _from_type(data["type"], keys, origin)
+    elif "model_type" in data:
+        model = _from_huggingface(keys, origin)
+    else:
+        raise ConfigError(
+            f"{origin}: needs 'type' (one of {', '.join(model_types())}) "
+            "or Hugging Face's 'model_type'"
+        )
+    name = data.get("name") or _file_name(source) or data.get("model_type") or model.type
+    return replace(model, name=name, config=copy.deepcopy({**data, "name": name}))
+
+
+def _from_type(name: object, keys: Mapping[str, Any], origin: str) -> Model:
+    spelled = str(name).strip().lower()
+    if spelled not in _TYPES:
+        raise ConfigError(
+            f"{origin}: type = {reprlib.repr(name)}: not a model type; "
+            f"choose from {', '.join(model_types())}"
+        )
+    if spelled in _MADMAX_TYPES and not _MADMAX_ONLY.isdisjoint(keys):
+        return replace(_MADMAX_TYPES[spelled](keys, origin), madmax_format=True)
+    return _TYPES[spelled](keys, origin)
+
+
+def _from_huggingface(config: Mapping[str, Any], origin: str) -> Model:
+    family = huggingface.find_family(config["model_type"], origin)
+    build = _TYPES[family.type.lower()]
+    keys, spellings = huggingface.translate(config, family, build.keys, origin)
+    try:
+        return build(keys, origin)
+    except ConfigError as error:  # name each key as the file does
+        fault = str(error).removeprefix(origin)
+        fault = re.sub(r"\w+", lambda word: spellings.get(word[0], word[0]), fault)
+        raise ConfigError(origin + fault) from None
+
+
+def _file_name(source: Source) -> str:
+    if isinstance(source, Mapping):
+        return ""
+    path = Path(source).absolute()
+    return path.parent.name if path.name == "config.json" else path.name.removesuffix(".json")

@@ -1,0 +1,7 @@
+"""One module for each model type. Every module here is imported, and so registers its types."""
+
+import importlib
+import pkgutil
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")
