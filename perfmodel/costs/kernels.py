@@ -6,12 +6,12 @@ time beats the roofline. docs/kernels.md gives the formulas and their measured e
 
 from perfmodel.arrays import Num, ceil, maximum, minimum, where
 from perfmodel.constants import Constants
-from perfmodel.operations import DTYPE_BYTES, Attention, Gemm, Lookup, MemoryPass
+from perfmodel.operations import DTYPE_BYTES, Attention, Gemm, Lookup, MemoryPass, mean_context
 from perfmodel.systems.accelerators import Accelerator
 
 _GEMM_TILE = 128 * 256  # outputs that one multiprocessor computes at a time
 _QUERY_TILE = 128  # the same in attention, in queries
-_QUERY_STEP = 64  # attention pads each sequence to a multiple of this
+_STEP = 64  # attention pads queries and keys to a multiple of this
 _ALIGNMENT = 8  # 16-bit elements in the 16-byte loads that the fast tensor-core kernels need
 _FLASH2_IS_BEST = ("volta", "ampere", "ada")
 
@@ -83,31 +83,30 @@ def attention_s(op: Attention, gpu: Accelerator, constants: Constants) -> Num:
 def _tiled_s(op: Attention, gpu: Accelerator, constants: Constants) -> Num:
     """Prefill and backward: each tile of queries walks over its keys."""
     keys, backward = gpu.curve_keys, op.phase == "backward"
-    kernel = op.kernel
-    if kernel == "flash3" and gpu.architecture in _FLASH2_IS_BEST:
-        kernel = "flash2"
     stem = "attention_backward" if backward else "attention"
-    dims = op.qk_dim + op.v_dim
-    efficiency = constants(f"{kernel}{'_backward' if backward else ''}_efficiency", *keys)
-    matmuls_s = (4 if backward else 2) * dims / (gpu.peak_flops(op.dtype) * efficiency)
-    softmax_s = constants(f"{stem}_softmax_flops", *keys) / gpu.peak_flops("bf16")
-    score_s = (matmuls_s**2 + softmax_s**2) ** 0.5
+    older = op.kernel == "flash3" and gpu.architecture in _FLASH2_IS_BEST
+    kernel = "flash2" if older else op.kernel
 
+    # Backward recomputes the scores: five matmuls against two.
+    flops = 2 * (3 * op.qk_dim + 2 * op.v_dim if backward else op.qk_dim + op.v_dim)
+    efficiency = constants(f"{kernel}{'_backward' if backward else ''}_efficiency", *keys)
+    score_s = _overlapped(
+        flops / (gpu.peak_flops(op.dtype) * efficiency),
+        constants(f"{stem}_softmax_flops", *keys) / gpu.peak_flops("bf16"),
+    )
     overhead = constants(f"{stem}_overhead_keys", kernel, *keys)
     if op.causal:
-        overhead = overhead + constants("attention_diagonal_keys", kernel, *keys)
-    longest = op.keys if op.window is None else minimum(op.keys, op.window)
+        overhead = overhead + constants(f"{stem}_diagonal_keys", kernel, *keys)
     heads = op.batch * op.heads
-    padding = ceil(op.queries / _QUERY_STEP) * _QUERY_STEP - op.queries
-    scores = heads * (
-        op.queries * op.context + padding * op.context + (op.queries + padding) * overhead
-    )
+    queries, length = (ceil(size / _STEP) * _STEP for size in (op.queries, op.keys))
+    scores = queries * (mean_context(queries, length, op.causal, op.window) + overhead)
+    longest = _within(op.keys, op.window)
     # The last tiles run on a GPU that is partly idle; with few heads they are all there is.
-    tail = constants("attention_tail_waves", stem) * gpu.sm_count * _QUERY_TILE * longest
-    compute_s = score_s * (scores + tail)
+    tail = constants(f"{stem}_tail_waves") * gpu.sm_count * _QUERY_TILE * longest
+    compute_s = score_s * (heads * scores + tail)
 
-    read = op.keys if op.window is None else minimum(op.keys, op.window + op.queries)
-    traffic = dims * DTYPE_BYTES[op.dtype] * heads * op.queries + _key_bytes(op) * read
+    query_bytes = (op.qk_dim + op.v_dim) * DTYPE_BYTES[op.dtype] * heads * op.queries
+    traffic = query_bytes + _key_bytes(op) * minimum(op.keys, longest + op.queries)
     rate = gpu.memory_bytes_per_s * constants("hbm_efficiency", *keys)
     memory_s = (2 if backward else 1) / rate * traffic  # backward moves each gradient too
     return constants(f"{stem}_floor_s", *keys) + _overlapped(compute_s, memory_s)
@@ -116,14 +115,21 @@ def _tiled_s(op: Attention, gpu: Accelerator, constants: Constants) -> Num:
 def _decode_s(op: Attention, gpu: Accelerator, constants: Constants) -> Num:
     """Decode streams the cache once, whatever the number of query heads that share it."""
     keys = gpu.curve_keys
-    efficiency = constants("latent_efficiency" if op.latent else "decode_efficiency", *keys)
-    compute_s = op.flops / (gpu.peak_flops(op.dtype) * efficiency)
-    rate = gpu.memory_bytes_per_s * constants("kv_efficiency", *keys)
-    read = op.keys if op.window is None else minimum(op.keys, op.window)
+    name, dtype = "latent_efficiency" if op.latent else "decode_efficiency", op.dtype
+    if op.latent and op.kv_dtype == "fp8" and gpu.supports("fp8"):
+        name, dtype = "latent_fp8_efficiency", "fp8"  # MLA's kernels compute in the cache's type
+    compute_s = op.flops / (gpu.peak_flops(dtype) * constants(name, *keys))
+    cache = "latent_kv_efficiency" if op.latent else "kv_efficiency"
+    rate = gpu.memory_bytes_per_s * constants(cache, *keys)
+    read = _within(op.keys, op.window)
     memory_s = _key_bytes(op) / rate * (read + constants("decode_overhead_keys", *keys))
     # The context is split over idle multiprocessors, then merged: at best, sqrt(context) steps.
     split_s = constants("decode_split_s", *keys) * read**0.5
     return constants("decode_floor_s", *keys) + split_s + _overlapped(compute_s, memory_s)
+
+
+def _within(keys: Num, window: int | None) -> Num:
+    return keys if window is None else minimum(keys, window)
 
 
 def _key_bytes(op: Attention) -> Num:
@@ -133,7 +139,8 @@ def _key_bytes(op: Attention) -> Num:
 
 
 def memory_pass_s(op: MemoryPass, gpu: Accelerator, constants: Constants) -> Num:
-    rate = gpu.memory_bytes_per_s * constants("pass_efficiency", op.kind)
+    name = "permute_efficiency" if op.kind == "permute" else "pass_efficiency"
+    rate = gpu.memory_bytes_per_s * constants(name, op.kind)
     floor_s = op.kernels * constants("kernel_floor_s", *gpu.curve_keys)
     return floor_s * (op.size_bytes > 0) + op.size_bytes / rate
 
@@ -150,9 +157,6 @@ def lookup_s(op: Lookup, gpu: Accelerator, constants: Constants) -> Num:
     return floor_s * (traffic > 0) + traffic / rate
 
 
-P = 3
-
-
-def _overlapped(compute_s: Num, memory_s: Num) -> Num:
-    """Arithmetic and memory traffic overlap, but imperfectly where they take equally long."""
-    return (compute_s**P + memory_s**P) ** (1 / P)
+def _overlapped(first_s: Num, second_s: Num) -> Num:
+    """Two units that work at once overlap, but imperfectly where they take equally long."""
+    return (first_s * first_s + second_s * second_s) ** 0.5

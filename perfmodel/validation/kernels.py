@@ -1,7 +1,7 @@
 """Tables of kernel timings as log errors and weights, for fitting and scoring the kernel costs."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -30,8 +30,9 @@ _CHOICES: dict[str, tuple[object, ...]] = {
 # What a benchmark's time covers, by the start of its `source`.
 _PREQUANTISED = ("infersim", "aiter", "azure", "mleng")  # leaves out the input's cast
 _PAGED = ("aic-",)  # takes in the write to the KV cache
+_LATENT_DIM = 576  # what DeepSeek's MLA caches for a token
 _ROUTING_KERNELS = 4  # top-k, sort, scatter and combine
-_GROUP_WORTH = 20  # rows from one GPU in one regime err together: they count as this many at most
+_GROUP_WORTH = 30  # rows from one GPU in one regime err together: they count as this many at most
 _GROUP_ROWS = 250  # a fit sees at most this many of them
 
 
@@ -42,7 +43,7 @@ def kernel_residuals(table: pd.DataFrame) -> Residuals:
     for words, index in table.groupby(["gpu", "source", *kind.words]).indices.items():
         rows = dict(zip(["gpu", "source", *kind.words], words, strict=True))
         rows |= {name: table[name].to_numpy(float)[index] for name in kind.sizes}
-        groups.append((index, rows, parse(Accelerator, {"base": rows["gpu"]}, "kernel table")))
+        groups.append((index, rows, _gpu(rows["gpu"])))
     measured_s = table["time_us"].to_numpy(float) * 1e-6
 
     def residuals(constants: Constants) -> Array:
@@ -62,9 +63,9 @@ def weights(table: pd.DataFrame) -> Array:
     regime, relevance = kind.weigh(table)
     groups = [table["gpu"], table["dtype"].map(_DTYPES), regime]
     rows = table["gpu"].groupby(groups)
-    kept = relevance * (rows.cumcount() % np.ceil(rows.transform("size") / _GROUP_ROWS) == 0)
-    totals = kept.groupby(groups).transform("sum")
-    return np.asarray(kept * np.minimum(1.0, _GROUP_WORTH / totals), float)
+    kept = rows.cumcount() % np.ceil(rows.transform("size") / _GROUP_ROWS) == 0
+    worth = np.minimum(1.0, _GROUP_WORTH / kept.groupby(groups).transform("sum"))
+    return np.asarray(relevance * kept * worth, float)
 
 
 def _gemm_s(rows: Rows, gpu: Accelerator, constants: Constants) -> Num:
@@ -88,16 +89,15 @@ def _attention_s(rows: Rows, gpu: Accelerator, constants: Constants) -> Num:
         qk_dim=rows["qk_head_dim" if mla else "head_dim"],
         v_dim=rows["v_head_dim" if mla else "head_dim"],
         causal=bool(rows["causal"]),
-        # MLA's kernels compute in the cache's type.
-        dtype=_DTYPES[rows["kv_dtype" if mla and gpu.supports("fp8") else "dtype"]],
+        dtype=_DTYPES[rows["dtype"]],
         kv_dtype=_DTYPES[rows["kv_dtype"]],
         latent=mla and decode,
     )
     time_s = attention_s(op, gpu, constants)
     if not rows["source"].startswith(_PAGED):
         return time_s
-    new = op.batch * op.queries * op.kv_heads * (op.qk_dim + op.v_dim)
-    write = MemoryPass("cache", new * (2 + DTYPE_BYTES[op.kv_dtype]))
+    cached = _LATENT_DIM if mla else op.kv_heads * (op.qk_dim + op.v_dim)
+    write = MemoryPass("cache", op.batch * op.queries * cached * (2 + DTYPE_BYTES[op.kv_dtype]))
     return time_s + memory_pass_s(write, gpu, constants)
 
 
@@ -146,29 +146,28 @@ def _lookup_s(rows: Rows, gpu: Accelerator, constants: Constants) -> Num:
 def _weigh_gemm(table: pd.DataFrame) -> tuple[pd.Series, pd.Series]:
     usual = table["n"].between(512, 32768) & table["k"].between(512, 32768)
     # Where both are measured: Blackwell's engines run block-scaled fp8, older ones tensor-scaled.
-    blackwell = table["gpu"].map(_architectures(table)) == "blackwell"
-    rival = table["dtype"] == np.where(blackwell, "fp8", "fp8_block")
+    rival = table["dtype"] == np.where(_architecture(table) == "blackwell", "fp8", "fp8_block")
     both = (table["dtype"] == "fp8").groupby(table["gpu"]).transform("any")
     return table["m"] > 512, _favour(usual, 0.2) * _favour(~(rival & both), 0.2)
 
 
 def _weigh_attention(table: pd.DataFrame) -> tuple[pd.Series, pd.Series]:
-    decode = table["phase"] == "decode"
-    if "kv_heads" in table:
-        usual = ~decode | (table["heads"] <= 16 * table["kv_heads"])
-    else:  # engines run MLA on Ampere with FlashInfer, which the table lacks
-        usual = ~decode | (table["gpu"].map(_architectures(table)) != "ampere")
-    # TensorRT-LLM's prefill times also rotate the queries, which is a pass of its own elsewhere.
-    alone = decode | (table["kernel"] != "trtllm")
-    regime = table["phase"] + table["kernel"].map(_KERNELS).fillna("")
-    return regime, _favour(usual, 0.01) * _favour(alone, 0.2)
+    decode, paged = table["phase"] == "decode", table["source"].str.startswith(_PAGED)
+    if "kv_heads" in table:  # TensorRT-LLM leaves the tensor cores for larger groups
+        usual = table["heads"] <= 16 * table["kv_heads"]
+    else:  # Ampere's rows time a fallback; engines use a kernel that the table lacks
+        usual = _architecture(table) != "ampere"
+    # Training kernels are timed alone. Engines' prefill times take in rotations and casts.
+    tiled = _favour(~paged, 0.5) * _favour(table["kernel"] != "trtllm", 0.25)
+    tiled *= _favour(~table["kv_dtype"].str.contains("fp8"), 0.1)
+    return table["phase"] + table["kernel"], tiled.where(~decode, 1.0 * usual)
 
 
 def _weigh_experts(table: pd.DataFrame) -> tuple[pd.Series, pd.Series]:
     usual = (table["intermediate"] >= 256 * table["tp"]) & (table["tp"] * table["ep"] <= 64)
-    return table["tokens"] > 512, 0.1 * _favour(usual, 0.2) * _favour(
-        table["routing"] == "balanced", 0.3
-    )
+    known_load = table["routing"] == "balanced"
+    # A row times seven kernels, so it says less about any one of them.
+    return table["tokens"] > 512, 0.5 * _favour(usual, 0.2) * _favour(known_load, 0.3)
 
 
 def _weigh_lookups(table: pd.DataFrame) -> tuple[pd.Series, pd.Series]:
@@ -181,13 +180,16 @@ def _favour(chosen: pd.Series, others: float) -> pd.Series:
     return others + (1 - others) * chosen
 
 
-def _architectures(table: pd.DataFrame) -> dict[str, str]:
-    names = table["gpu"].unique()
-    return {name: parse(Accelerator, {"base": name}, "kernel table").architecture for name in names}
+def _gpu(name: str) -> Accelerator:
+    return parse(Accelerator, {"base": name}, "kernel table")
+
+
+def _architecture(table: pd.DataFrame) -> pd.Series:
+    return table["gpu"].map({name: _gpu(name).architecture for name in table["gpu"].unique()})
 
 
 class _Kind(NamedTuple):
-    name: Literal["GEMM", "attention", "MLA", "expert", "lookup"]
+    name: str
     words: tuple[str, ...]
     sizes: tuple[str, ...]
     price: Callable[[Rows, Accelerator, Constants], Num]
@@ -236,6 +238,5 @@ def _read(table: pd.DataFrame) -> tuple[_Kind, pd.DataFrame]:
             good, rule = given.notna(), "filled in"
         if not good.all():
             raise ConfigError(f"kernel table: {name} = {given[~good].iloc[0]}: must be {rule}")
-    return kind, table.assign(
-        source=table["source"].fillna("").astype(str) if "source" in table else ""
-    )
+    source = table["source"].fillna("").astype(str) if "source" in table else ""
+    return kind, table.assign(source=source)
