@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import model_validator
 
 from perfmodel.arrays import Num
-from perfmodel.config import Config, Count, Degree, Positive, Word
+from perfmodel.config import Config, Count, Degree, Positive, Word, parse
 from perfmodel.errors import ConfigError, suggest
 from perfmodel.files import DATA
 
@@ -32,6 +32,17 @@ _PEAKS = {
 def catalogue() -> dict[str, dict[str, Any]]:
     """The datasheet of every known GPU, by name."""
     return tomllib.loads((DATA / "gpus.toml").read_text(encoding="utf-8"))
+
+
+class _Marketed(Config):
+    hbm_gb: Positive
+
+
+def _from_table_row(row: dict[str, Any]) -> dict[str, Any]:
+    """A row of a table of GPUs: `gpu` is its name, and an empty cell is unknown."""
+    data = {key: value for key, value in row.items() if str(value) not in ("", "nan", "None")}
+    name = str(data.pop("gpu", "custom"))
+    return {"name": name, **({"base": name} if name in catalogue() else {}), **data}
 
 
 class Accelerator(Config):
@@ -59,13 +70,19 @@ class Accelerator(Config):
     scaleup_gbytes_per_s: Positive | None = None
     """NVLink, xGMI or PCIe. Required once two GPUs share a node."""
     scaleup_kind: Annotated[Literal["switch", "mesh", "pcie"], Word] = "switch"
+    """A mesh joins `scaleup_domain` GPUs pair by pair; a larger node of them is switched."""
     scaleup_domain: Degree = 8
     """The default for the system's `gpus_per_node`."""
+    gpus_per_host: Degree | None = None
+    """GPUs under one operating system, where a scale-up domain spans several hosts."""
     default_nic_gbps: Positive = 400
     """The default for the system's `nic_gbps_per_gpu`."""
     tdp_w: Positive | None = None
     """Board power, for the energy of a run."""
     source: str = ""
+    hbm_gib_from: str = ""
+    """How `hbm_gib` is known, such as reported or estimate."""
+    note: str = ""
 
     @model_validator(mode="before")
     @classmethod
@@ -73,10 +90,10 @@ class Accelerator(Config):
         data = {"base": data} if isinstance(data, str) else data
         if not isinstance(data, dict):
             return data
-        data = dict(data)
+        data = _from_table_row(data) if "gpu" in data else dict(data)
         marketed_gb = data.pop("hbm_gb", None)
-        if isinstance(marketed_gb, int | float) and "hbm_gib" not in data:
-            data["hbm_gib"] = marketed_gb * 1e9 / 2**30
+        if marketed_gb is not None and "hbm_gib" not in data:
+            data["hbm_gib"] = parse(_Marketed, {"hbm_gb": marketed_gb}, "size").hbm_gb * 1e9 / 2**30
         if data.get("base") is None:
             return data
         name = str(data["base"]).strip().lower().replace("_", "-").replace(" ", "-")

@@ -1,14 +1,21 @@
 """A cluster: its accelerator, how many there are, and what joins them."""
 
-from typing import Annotated, Any, Literal
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_serializer
+import numpy as np
+from pydantic import Field, field_serializer, model_validator
 
-from perfmodel.arrays import Num
+from perfmodel.arrays import Num, maximum
 from perfmodel.config import Amount, Config, Degree, Fraction, Positive, Share, Word, parse
 from perfmodel.errors import ConfigError
 from perfmodel.files import Source, read_config
+from perfmodel.systems import madmax
 from perfmodel.systems.accelerators import Accelerator
+from perfmodel.systems.checks import check_fabric
+from perfmodel.systems.fabric import Fabric, devices_of_ranks
 from perfmodel.systems.network import Network
 
 
@@ -41,6 +48,16 @@ class System(Config):
     """Dollars."""
     utilisation: Utilisation | None = None
     """For the `madmax` cost model. A MAD-Max file brings its own."""
+    madmax_format: bool = False
+    """Whether the system came from a file in MAD-Max's format."""
+    note: str = ""
+
+    @model_validator(mode="after")
+    def _can_be_built(self) -> Self:
+        if min(self.num_devices, self.node_size) > 1 and self.network.graph is None:
+            _ = self.scaleup_bytes_per_s
+        check_fabric(self.fabric, self.network)
+        return self
 
     @field_serializer("gpu")
     def _name_or_changes(self, gpu: Accelerator) -> str | dict[str, Any]:
@@ -71,7 +88,58 @@ class System(Config):
     @property
     def slowest_gpu_speed(self) -> float:
         """The speed of the job's slowest GPU, as a share of a healthy one's."""
-        return 1.0
+        if not self.network.slow_gpus:
+            return 1.0
+        used = set(devices_of_ranks(self.plain_fabric).tolist())
+        return min((v for k, v in self.network.slow_gpus.items() if k in used), default=1.0)
+
+    @property
+    def fabric(self) -> Fabric:
+        """The interconnect's shape, with every default filled in."""
+        net, gpu, size = self.network, self.gpu, self.node_size
+        ports = net.radix / 2
+        filled = maximum(ports // size, 1) if net.topology == "fat_tree" else ports
+        leaf_nodes = _or(net.nodes_per_leaf, filled)
+        rails = size if net.topology == "rail" else 1  # leaves that a node has in its pod
+        # A node larger than the GPU's mesh needs switches.
+        mesh = gpu.scaleup_kind == "mesh" and size <= gpu.scaleup_domain
+        return Fabric(
+            topology=net.topology,
+            num_devices=self.num_devices,
+            node_size=size,
+            mesh_peers=mesh * (gpu.scaleup_domain - 1),
+            board_size=_or(net.gpus_per_board, 0),
+            board_oversubscription=net.board_oversubscription,
+            radix=net.radix,
+            tiers=_or(net.tiers, 0 if net.nodes_per_pod is None else 3),
+            leaf_nodes=leaf_nodes,
+            pod_nodes=_or(net.nodes_per_pod, leaf_nodes * maximum(ports // rails, 1)),
+            oversubscription=net.oversubscription,
+            spine_oversubscription=net.spine_oversubscription,
+            cluster_nodes=_or(net.cluster_nodes, 0),
+            scatter_seed=_or(net.scatter_seed, -1),
+            rank_to_device=net.rank_to_device or (),
+            graph_file=None if net.graph is None else (net.graph, _changed_at(net.graph)),
+            degraded=tuple(net.degraded.items()),
+            failed=net.failed,
+        )
+
+    @property
+    def plain_fabric(self) -> Fabric:
+        """The fabric of a batch's first row."""
+        row: list[Any] = [v.item(0) if isinstance(v, np.ndarray) else v for v in self.fabric]
+        return Fabric(*row)
+
+
+def _or(value: Num | None, default: Num) -> Num:
+    return default if value is None else value
+
+
+def _changed_at(path: str) -> int:
+    try:
+        return Path(path).stat().st_mtime_ns
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"network.graph = {path!r}: cannot be read: {error}") from None
 
 
 def load_system(source: Source | System) -> System:
@@ -81,4 +149,10 @@ def load_system(source: Source | System) -> System:
     data, origin = read_config("system", source)
     if "num_gpus" in data and "num_devices" not in data:
         data["num_devices"] = data.pop("num_gpus")
+    if not data.keys().isdisjoint(madmax.KEYS):
+        data = madmax.translated(data, origin)
+    network = data.get("network")
+    if isinstance(network, Mapping) and isinstance(network.get("graph"), str | os.PathLike):
+        folder = Path() if isinstance(source, Mapping) else Path(origin).parent
+        data["network"] = {**network, "graph": str((folder / network["graph"]).absolute())}
     return parse(System, data, origin)

@@ -1,0 +1,185 @@
+"""The algorithms that can run a collective, each as a curve of time against buffer size."""
+
+from typing import NamedTuple
+
+from perfmodel.arrays import Mask, Num, log2, maximum, minimum, some, where
+from perfmodel.constants import Constants
+from perfmodel.operations import Collective
+from perfmodel.systems.regular import ranks_within
+from perfmodel.systems.routing import Routes
+from perfmodel.systems.traffic import Pattern
+
+_IN_SWITCH = ("hopper", "blackwell")  # whose NVSwitches can reduce (NVLS)
+_NEVER_S = 1e30
+
+
+class Curve(NamedTuple):
+    """time = latency + ramp x sqrt(bytes) + slope x bytes, as for any pipeline of chunks."""
+
+    algorithm: str
+    pattern: Pattern
+    latency_s: Num
+    ramp: Num
+    slope: Num
+    scale_up: Num  # seconds that a byte of the buffer keeps the busiest link busy
+    scale_out: Num
+
+    def only(self, allowed: Mask) -> "Curve":
+        return self._replace(latency_s=where(allowed, self.latency_s, _NEVER_S))
+
+
+class Algorithms:
+    """Builds the curves of one domain's groups."""
+
+    def __init__(self, route: Routes, constants: Constants) -> None:
+        gpu = route.system.gpu
+        self.route, self.constants = route, constants
+        self.link = "pcie" if gpu.scaleup_kind == "pcie" else gpu.architecture
+        self.ranks, self.nodes, self.local = route.spread[:3]
+        self.crosses = some(route.crosses_nodes)
+        self.base_us = constants("collective_base_us", gpu.architecture)
+        self.hop_us = constants("link_hop_us", self.link)
+        self.efficiency = constants("link_efficiency", self.link)
+
+    def curves(self, op: Collective) -> list[Curve]:
+        """What the library may choose from. It picks the quickest for each size."""
+        if op.kind == "send_recv":
+            return [self._send("cycle" if op.ring else "chain")]
+        if op.kind == "all_to_all" and op.library in ("deepep", "deepep_low_latency"):
+            return [self._dispatch(op.library, op.copies)]
+        if op.kind == "all_to_all":
+            return [self._all_to_all()]
+        if op.kind != "all_reduce":
+            return [self._ring(1)]
+        curves = [self._ring(2)]
+        if self.crosses:
+            curves.append(self._tree().only(self.route.crosses_nodes))
+        if self.link in _IN_SWITCH:
+            switched = (self.local > 2) & (self.route.fabric.mesh_peers == 0)
+            if some(switched):
+                curves.append(self._in_switch().only(switched))
+        if op.library == "custom" and some(inside := self.nodes == 1):
+            curves.append(self._custom().only(inside))
+        return curves
+
+    def _ring(self, passes: int) -> Curve:
+        steps = passes * (self.ranks - 1)
+        latency_us = self.base_us + steps * self.hop_us
+        if self.crosses:
+            extra_us = self.constants("nic_hop_us") - self.hop_us
+            latency_us = latency_us + passes * (self.nodes - 1) * extra_us
+        sent = steps / self.ranks
+        return self._curve("ring", "ring", latency_us, sent, sent, own=1 / self.ranks)
+
+    def _tree(self) -> Curve:
+        """A chain inside each node, and two binary trees over the nodes."""
+        inside_us = self.base_us + 2 * (self.local - 1) * self.hop_us
+        latency_us = inside_us + self._tree_us()
+        return self._curve("tree", "ring", latency_us, 2 - 2 / self.local, self._tree_bytes())
+
+    def _in_switch(self) -> Curve:
+        """A rank sends its buffer to be summed, then its shard of the sum. Trees join nodes."""
+        constant = self.constants
+        latency_us = constant("in_switch_us", self.link)
+        if self.crosses:
+            latency_us = latency_us + self._tree_us()
+        return self._curve(
+            "in_switch",
+            "ring",
+            latency_us,
+            1 + 1 / self.local,
+            self._tree_bytes() if self.crosses else 0.0,
+            efficiency=constant("in_switch_efficiency", self.link),
+            ramp=constant("link_ramp", f"in_switch_{self.link}"),
+        )
+
+    def _tree_us(self) -> Num:
+        return 2 * self.constants("tree_hop_us") * log2(self.nodes)
+
+    def _tree_bytes(self) -> Num:
+        """Two nodes swap the buffer once. Of more, some pass on twice that, less smoothly."""
+        return where(self.nodes > 2, 2 / self.constants("tree_efficiency"), 1.0)
+
+    def _custom(self) -> Curve:
+        """Ranks read each other's memory directly: two steps, however many there are."""
+        constant = self.constants
+        latency_us = constant("custom_base_us", self.link)
+        latency_us = latency_us + constant("custom_peer_us", self.link) * (self.ranks - 1)
+        sent, ramp = 2 - 2 / self.ranks, constant("link_ramp", "custom")
+        return self._curve("custom", "ring", latency_us, sent, 0.0, own=1 / self.ranks, ramp=ramp)
+
+    def _all_to_all(self) -> Curve:
+        """A send and a receive for each peer; those on other hosts cost the most."""
+        near, host = self.local, self.route.system.gpu.gpus_per_host
+        if host is not None:
+            near = minimum(near, ranks_within(self.route.axes, host))
+        latency_us = self.base_us + self.constants("send_us")
+        latency_us = latency_us + (self.ranks - near) * self.constants("remote_peer_us")
+        own = 1 / maximum(self.local - 1, 1)
+        return self._curve("pairwise", "all_to_all", latency_us, 1.0, 1.0, own=own)
+
+    def _send(self, pattern: Pattern) -> Curve:
+        network_us = self.route.crosses_nodes * self.constants("tree_hop_us")
+        latency_us = self.base_us + self.constants("send_us") + network_us
+        return self._curve("direct", pattern, latency_us, 1.0, 1.0, key="send_recv")
+
+    def _dispatch(self, library: str, copies: int) -> Curve:
+        """Expert dispatch or combine. The buffer holds `copies` of each token, routed evenly."""
+        constant, keys = self.constants, (f"{library}_{self.link}", library)
+        latency_us = constant("dispatch_base_us", *keys)
+        if library == "deepep":
+            inside, between = reached(self.ranks, copies), reached(self.nodes, copies)
+            stages = log2(self.nodes)
+        else:  # each copy goes straight to its expert, and none is passed on
+            inside, between, stages = self.local / self.ranks, 1.0, self.route.crosses_nodes
+        return self._curve(
+            library,
+            "all_to_all",
+            latency_us + stages * constant("dispatch_network_us", library),
+            inside,
+            between,
+            efficiency=constant("dispatch_efficiency", *keys),
+            ramp=constant("link_ramp", "dispatch"),
+            key=library,
+        )
+
+    def _curve(
+        self,
+        algorithm: str,
+        pattern: Pattern,
+        latency_us: Num,
+        inside: Num,
+        between: Num,
+        *,
+        own: Num = 0.0,
+        efficiency: Num | None = None,
+        ramp: Num | None = None,
+        key: str | None = None,
+    ) -> Curve:
+        """A byte of the buffer puts `inside` bytes of the pattern on links in nodes and `between`
+        on the network. For `own` more, the same channels copy the rank's own shard."""
+        constant, busy = self.constants, self.route.busy(pattern)
+        per_byte = busy.scale_up / (self.efficiency if efficiency is None else efficiency)
+        scale_up = per_byte * inside
+        slope = scale_up + per_byte * own * constant("own_shard_cost")
+        ramp = constant("link_ramp", self.link) if ramp is None else ramp
+        filling = slope * (ramp * ramp)
+        scale_out: Num = 0.0
+        if self.crosses:
+            scale_out = busy.scale_out * between / constant("nic_efficiency", key or pattern)
+            filling = filling + scale_out * constant("nic_ramp") ** 2
+            slope = _slower(slope, scale_out)
+        latency_s = latency_us * 1e-6
+        ramp = (latency_s * filling) ** 0.5
+        return Curve(algorithm, pattern, latency_s, ramp, slope, scale_up, scale_out)
+
+
+def reached(targets: Num, copies: Num) -> Num:
+    """Distinct targets that a token's copies reach, per copy."""
+    return targets * (1 - (1 - 1 / targets) ** copies) / copies
+
+
+def _slower(a: Num, b: Num) -> Num:
+    """Two stages of a pipeline. The slower sets the pace; near a tie each also stalls the other."""
+    a, b = a * a, b * b
+    return ((a * a + b * b) ** 0.5) ** 0.5

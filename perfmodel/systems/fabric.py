@@ -1,0 +1,98 @@
+"""The shape of an interconnect, without its rates: its levels, and where each rank sits."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from perfmodel.arrays import Array, Mask, Num, some
+
+# Classes of link, each named for what it leads up from.
+SCALE_UP_LINKS = ("scale_up", "board")
+SCALE_OUT_LINKS = ("nic", "leaf", "spine")
+LINKS = SCALE_UP_LINKS + SCALE_OUT_LINKS
+
+
+class Fabric(NamedTuple):
+    """All that routing depends on. Numbers may be arrays; with none, it is a cache key."""
+
+    topology: str
+    num_devices: Num
+    node_size: Num
+    mesh_peers: Num  # direct links of a GPU; 0 behind a switch
+    board_size: Num  # 0 for one level of scale-up switch
+    board_oversubscription: Num
+    radix: Num
+    tiers: Num  # 0 for the fewest that the radix allows
+    leaf_nodes: Num
+    pod_nodes: Num
+    oversubscription: Num
+    spine_oversubscription: Num
+    cluster_nodes: Num  # 0 for those that the job needs
+    scatter_seed: Num  # -1 for none
+    rank_to_device: tuple[int, ...]
+    graph_file: tuple[str, int] | None  # the path, and when it last changed
+    degraded: tuple[tuple[str, float], ...]
+    failed: tuple[str, ...]
+
+    @property
+    def edited(self) -> bool:
+        """Whether only its graph describes it."""
+        return bool(self.graph_file or self.degraded or self.failed)
+
+    @property
+    def mapped(self) -> Mask:
+        """Whether rank r may be elsewhere than on device r."""
+        return bool(self.rank_to_device) or self.scatter_seed >= 0
+
+    @property
+    def nodes(self) -> int:
+        """Nodes of the whole cluster. The last one is whole, even if the job uses part of it."""
+        highest = max(self.rank_to_device, default=int(self.num_devices) - 1)
+        return max(int(self.cluster_nodes), highest // int(self.node_size) + 1)
+
+
+class Level(NamedTuple):
+    """A tier of switches whose uplinks can be the bottleneck."""
+
+    link: str
+    devices: Num  # consecutive devices under one switch, or under one switch for each rail
+    by_rail: bool
+    oversubscription: Num  # against the GPUs' own links
+
+    def switch_of(self, device: Array, node_size: int) -> Array:
+        block = device // int(self.devices)
+        return block * node_size + device % node_size if self.by_rail else block
+
+
+def levels(fabric: Fabric) -> dict[str, Level]:
+    """The tiers above the GPUs' own links. A pod's spines count as one switch."""
+    size, topology = fabric.node_size, fabric.topology
+    thinning = fabric.oversubscription * fabric.spine_oversubscription
+    found = (
+        Level("board", fabric.board_size, False, fabric.board_oversubscription),
+        Level("leaf", fabric.leaf_nodes * size, topology != "fat_tree", fabric.oversubscription),
+        Level("spine", fabric.pod_nodes * size, topology == "rail_only", thinning),
+    )
+    return {level.link: level for level in found}
+
+
+def thin_levels(fabric: Fabric) -> list[Level]:
+    """The oversubscribed tiers. No other is ever busier than the tier below it."""
+    ratios = fabric.board_oversubscription, fabric.oversubscription, fabric.spine_oversubscription
+    thin = [some(ratio > 1) for ratio in ratios]
+    if not any(thin):
+        return []
+    return [level for level, keep in zip(levels(fabric).values(), thin, strict=True) if keep]
+
+
+@lru_cache(maxsize=8)
+def devices_of_ranks(fabric: Fabric) -> Array:
+    """The device of each rank of the job."""
+    if fabric.rank_to_device:
+        return np.array(fabric.rank_to_device)
+    ranks, size = np.arange(int(fabric.num_devices)), int(fabric.node_size)
+    if fabric.scatter_seed < 0:
+        return ranks
+    nodes = np.random.default_rng(int(fabric.scatter_seed)).permutation(fabric.nodes)
+    return nodes[ranks // size] * size + ranks % size

@@ -1,0 +1,193 @@
+"""How a domain's rank groups load the links, for one layout or a batch.
+
+Aligned groups on a regular fabric take a closed form. Any other row is worked out once for each
+distinct shape: by counting flows, or on the graph if the fabric has been edited.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache, reduce
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from perfmodel.arrays import Mask, Num, maximum, scalar, some
+from perfmodel.config import MAX_DEVICES
+from perfmodel.operations import Axis, Group
+from perfmodel.systems import regular
+from perfmodel.systems.cluster import System
+from perfmodel.systems.fabric import LINKS, SCALE_OUT_LINKS, SCALE_UP_LINKS, Fabric, thin_levels
+from perfmodel.systems.traffic import Pattern, Shape, Spread
+
+
+class Busy(NamedTuple):
+    """Seconds of the busiest link at its full rate, for each byte of a pattern."""
+
+    scale_up: Num
+    scale_out: Num
+
+
+class Routes:
+    """The groups of one domain on one system."""
+
+    def __init__(self, group: Group, system: System) -> None:
+        self.system, self.fabric = system, system.fabric
+        # Illegal rows of a batch may hold zeros.
+        self.axes = [Axis(maximum(size, 1), maximum(stride, 1)) for size, stride in group.axes]
+        self.world = group.world
+        self._busy: dict[Pattern, Busy] = {}
+        self._uneven = self.fabric.edited or self.fabric.mapped | regular.misaligned(
+            self.axes, self.world, self.fabric.node_size
+        )
+        aligned = regular.aligned_spread(self.axes, self.fabric.node_size)
+        self.spread = Spread(*self._amended(aligned, self._uneven, _spread))
+        self.crosses_nodes: Mask = self.spread.nodes > 1
+
+    def busy(self, pattern: Pattern) -> Busy:
+        if pattern not in self._busy:
+            times = self.link_times(pattern)
+            planes = (SCALE_UP_LINKS, SCALE_OUT_LINKS)
+            self._busy[pattern] = Busy(
+                *(reduce(maximum, [times[k] for k in links if k in times]) for links in planes)
+            )
+        return self._busy[pattern]
+
+    def link_times(self, pattern: Pattern) -> dict[str, Num]:
+        """Seconds per byte for each class of link that could be the busiest."""
+        fabric = self.fabric
+        if fabric.edited:
+            found = self._amended([0.0] * 2 * len(LINKS), True, _routed, pattern)
+            loads, own_rates = found[: len(LINKS)], found[len(LINKS) :]
+            return {
+                link: maximum(self._seconds(link, load), seconds)
+                for link, load, seconds in zip(LINKS, loads, own_rates, strict=True)
+            }
+        exact = regular.closed_form(self.axes, self.spread, fabric, pattern)
+        thin = thin_levels(fabric)
+        rows = self._uneven if thin or fabric.topology == "rail_only" else fabric.mapped
+        for level in thin:
+            rows = rows | regular.misaligned(self.axes, self.world, level.devices)
+        loads = self._amended(list(exact.values()), rows, _counted, pattern, tuple(exact))
+        return {link: self._seconds(link, load) for link, load in zip(exact, loads, strict=True)}
+
+    def shape(self) -> Shape | None:
+        """The groups of a batch of one; None if they do not tile the ranks."""
+        return _shape([scalar(value) for value in self._numbers()], self.system.plain_fabric)
+
+    def _numbers(self) -> list[Num]:
+        return [self.world, *(value for axis in self.axes for value in axis)]
+
+    def _seconds(self, link: str, load: Num) -> Num:
+        if link in SCALE_OUT_LINKS:
+            return load / self.system.nic_bytes_per_s
+        return load / self.system.scaleup_bytes_per_s if some(load) else 0.0
+
+    def _amended(
+        self, values: Sequence[Num], rows: Mask, find: Callable[..., Sequence[Num]], *more: Any
+    ) -> Sequence[Num]:
+        """`values`, with what `find` gives for each distinct legal shape among `rows`."""
+        if not some(rows):
+            return values
+        inputs: list[Any] = [*self.fabric, *self._numbers()]
+
+        def solve(row: list[Any]) -> Sequence[Num] | None:
+            fabric = Fabric(*row[: len(self.fabric)])
+            shape = _shape(row[len(self.fabric) :], fabric)
+            return shape and find(shape, fabric, *more)
+
+        varied = [i for i, value in enumerate(inputs) if isinstance(value, np.ndarray)]
+        if not varied:
+            return solve(inputs) or values
+        chosen, *columns = np.broadcast_arrays(rows, *(inputs[i] for i in varied))
+        distinct, index = _distinct(np.stack([column[chosen] for column in columns]))
+        found = np.full((len(distinct), len(values)), np.nan)
+        for result, numbers in zip(found, distinct, strict=True):
+            for i, number in zip(varied, numbers, strict=True):
+                inputs[i] = number
+            result[:] = solve(inputs) or np.nan
+        table = np.full((len(values), *chosen.shape), np.nan)
+        table[:, chosen] = found[index].T
+        return [np.where(np.isnan(new), old, new) for new, old in zip(table, values, strict=True)]
+
+
+_ROUTES: WeakKeyDictionary[Group, Routes] = WeakKeyDictionary()
+
+
+def routes(group: Group, system: System) -> Routes:
+    """A group's routes on a system, kept while the group lives."""
+    known = _ROUTES.get(group)
+    if known is None or known.system is not system:
+        known = _ROUTES[group] = Routes(group, system)
+    return known
+
+
+def crosses_nodes(group: Group, system: System) -> Mask:
+    """Whether any of the groups spans more than one scale-up domain."""
+    return routes(group, system).crosses_nodes
+
+
+def busiest_link(group: Group, system: System, pattern: Pattern, scale_out: bool) -> str:
+    """For a batch of one: the class of the busiest link, and on an edited fabric its name."""
+    route, fabric = routes(group, system), system.plain_fabric
+    times = {link: scalar(time) for link, time in route.link_times(pattern).items()}
+    links = [link for link in (SCALE_OUT_LINKS if scale_out else SCALE_UP_LINKS) if link in times]
+    link = next(k for k in links if times[k] >= 0.999 * max(times[k] for k in links))
+    inside = "pcie" if system.gpu.scaleup_kind == "pcie" else "scale-up"
+    label = {"scale_up": "mesh" if fabric.mesh_peers else inside, "nic": "nic"}
+    name = label.get(link, f"{link} uplink")
+    if fabric.edited and (shape := route.shape()):
+        from perfmodel.systems.paths import busiest_of_class
+
+        return f"{name} {busiest_of_class(shape, system, pattern, link)}"
+    return name
+
+
+def _shape(numbers: Sequence[float], fabric: Fabric) -> Shape | None:
+    """From the world, then each axis's size and stride."""
+    limit = fabric.num_devices if fabric.edited or fabric.mapped else MAX_DEVICES
+    if not all(1 <= number <= MAX_DEVICES for number in numbers) or numbers[0] > limit:
+        return None
+    world, *rest = numbers
+    axes = sorted(
+        (stride, size) for size, stride in zip(rest[::2], rest[1::2], strict=True) if size > 1
+    )
+    span = 1.0
+    for stride, size in axes:
+        if stride % span or size % 1:
+            return None
+        span = stride * size
+    if world % span:
+        return None
+    return Shape(tuple((int(size), int(stride)) for stride, size in axes), int(world))
+
+
+def _distinct(columns: Any) -> tuple[list[list[float]], Any]:
+    """The distinct rows of a table given by columns, and the index of each row among them."""
+    order = np.lexsort(columns)
+    ordered = columns[:, order]
+    first = np.concatenate([[True], (ordered[:, 1:] != ordered[:, :-1]).any(axis=0)])
+    index = np.empty_like(order)
+    index[order] = np.cumsum(first) - 1
+    return ordered[:, first].T.tolist(), index
+
+
+@lru_cache(maxsize=2**14)
+def _spread(shape: Shape, fabric: Fabric) -> Spread:
+    if fabric.edited:
+        from perfmodel.systems.paths import routed_spread
+
+        return routed_spread(shape, fabric)
+    return regular.counted_spread(shape, fabric)
+
+
+@lru_cache(maxsize=2**14)
+def _counted(shape: Shape, fabric: Fabric, pattern: Pattern, links: tuple[str, ...]) -> list[float]:
+    loads = regular.counted(shape, fabric, pattern)
+    return [loads.get(link, 0.0) for link in links]
+
+
+@lru_cache(maxsize=2**14)
+def _routed(shape: Shape, fabric: Fabric, pattern: Pattern) -> list[float]:
+    from perfmodel.systems.paths import class_loads
+
+    return class_loads(shape, fabric, pattern)
