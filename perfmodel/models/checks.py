@@ -11,6 +11,7 @@ from perfmodel.errors import ConfigError, either
 MAX_WIDTH = 2**24
 
 Width = Annotated[int, Field(ge=1, le=MAX_WIDTH), Number]
+Size = Annotated[int, Field(ge=0, le=MAX_WIDTH), Number]  # a width that may be zero
 
 
 def check_divides(config: object, part: str, whole: str, way_out: str = "") -> None:

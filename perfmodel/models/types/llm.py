@@ -9,7 +9,7 @@ from pydantic import Field
 from perfmodel.config import MAX_LAYERS, Config, Count, Depth, Fraction, Items, Number, Share, Word
 from perfmodel.errors import ConfigError
 from perfmodel.models import layers
-from perfmodel.models.checks import MAX_WIDTH, Width, check_at_most, check_divides
+from perfmodel.models.checks import Size, Width, check_at_most, check_divides
 from perfmodel.models.parts import Linear, Pointwise
 from perfmodel.models.registry import register_model
 from perfmodel.models.structure import Block, Layer, Model
@@ -18,7 +18,6 @@ DEFAULT_SEQ_LEN = 4096
 MAX_PERIOD = 32  # the longest pattern of layers that is looked for
 
 Index = Annotated[int, Field(ge=0, le=MAX_LAYERS), Number]
-Size = Annotated[int, Field(ge=0, le=MAX_WIDTH), Number]
 AttentionType = Annotated[Literal["sliding_attention", "full_attention"], Word]
 T = TypeVar("T")
 

@@ -21,12 +21,12 @@ _PRECISIONS = {8: "fp64", 4: "tf32", 2: "bf16", 1: "fp8"}
 _TABLE_DTYPES = {8: "fp64", 4: "fp32", 2: "fp16", 1: "fp8"}
 
 
-class _Sizes(Config):
+class ByteSizes(Config):
     bytes_per_nonemb_param: ByteSize
     bytes_per_emb_param: ByteSize
 
 
-class _Transformer(_Sizes):
+class _Transformer(ByteSizes):
     num_transformer_layers: Depth
     num_transformer_heads: Width
     attention_dim: Width
@@ -38,7 +38,7 @@ class _Experts(Config):
     num_active_experts: Width
 
 
-class _DLRM(_Sizes):
+class _DLRM(ByteSizes):
     num_bot_mlp_layers: dlrm.MlpDepth
     num_top_mlp_layers: dlrm.MlpDepth
     mlp_dim: Width
@@ -110,14 +110,14 @@ def _vit(config: _ViT) -> Model:
         Block("emb", (lookup,), group="emb", tokens=tokens),
         replace(_transformer(config, _fc(config), causal=False), tokens=tokens),
     )
-    return _sized(config, Model(blocks, {"image_size": config.image_size}))
+    return with_byte_sizes(config, Model(blocks, {"image_size": config.image_size}))
 
 
 def _patches(patch: int, sample: Sample) -> Num:
     return ceil(sample.image_size / patch) ** 2
 
 
-def _sized(config: _Sizes, model: Model) -> Model:
+def with_byte_sizes(config: ByteSizes, model: Model) -> Model:
     return replace(
         model,
         precision=_PRECISIONS[config.bytes_per_nonemb_param],
@@ -144,7 +144,7 @@ def _language_model(config: _LLM, fc: Layer) -> Model:
         _transformer(config, fc, causal=True),
         Block("head", (head,), group="emb"),
     )
-    return _sized(config, Model(blocks, {"seq_len": seq}, seq))
+    return with_byte_sizes(config, Model(blocks, {"seq_len": seq}, seq))
 
 
 def _recommender(config: _DLRM, *middle: Block) -> Model:
@@ -156,4 +156,4 @@ def _recommender(config: _DLRM, *middle: Block) -> Model:
         *middle,
         dlrm.mlp_block("top_mlp", [config.mlp_dim] * (config.num_top_mlp_layers + 1), bias=False),
     )
-    return _sized(config, Model(blocks))
+    return with_byte_sizes(config, Model(blocks))
