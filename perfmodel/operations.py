@@ -157,11 +157,13 @@ class Collective:
 
 @dataclass(frozen=True, eq=False)
 class Host:
-    """Work of the CPU that drives a device: `count` things of one kind, such as kernel launches."""
+    """What the CPU does to keep a device busy."""
 
     name: str
-    count: Num
-    kind: str = "launch"
+    kernels: Num
+    collectives: Num = 0.0
+    routers: Num = 0.0  # expert layers, each of which waits to learn its token counts
+    experts: Num = 0.0  # matrices of grouped GEMMs
 
 
 Operation: TypeAlias = Gemm | Attention | MemoryPass | Lookup | Collective | Host

@@ -1,0 +1,164 @@
+"""The two cost models. Each prices an operation that has the device and the fabric to itself."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
+
+from perfmodel.arrays import Mask, Num, log2, maximum, where
+from perfmodel.constants import Constants
+from perfmodel.costs import kernels
+from perfmodel.costs.collectives import describe_collective, price_collective
+from perfmodel.costs.price import Transfer
+from perfmodel.operations import Attention, Collective, Gemm, Host, Lookup, MemoryPass
+from perfmodel.systems.cluster import System, Utilisation
+from perfmodel.systems.routing import crosses_nodes
+
+Kernel = Gemm | Attention | MemoryPass | Lookup
+
+
+class CostModel(Protocol):
+    def kernel_s(self, op: Kernel) -> Num: ...
+
+    def host_s(self, op: Host) -> Num: ...
+
+    def transfer(self, op: Collective) -> Transfer: ...
+
+    def describe(self, op: Collective) -> tuple[str, str]:
+        """The algorithm and the limiting link, in a batch of one."""
+
+    def stall(self, domain: str) -> Num:
+        """The share of a domain's overlapped time that compute loses all the same."""
+
+
+@dataclass(frozen=True, eq=False)
+class Software:
+    """What a job's prices depend on besides its operations and its hardware."""
+
+    workload: str  # whose run-level constants apply: training, serving or general
+    runtime: tuple[str, ...]  # the framework's keys
+    fusion: str
+    compiled: bool
+    expert_ranks: Num = 1  # that share the experts under real routing; 1 if routing is balanced
+
+
+@dataclass(frozen=True, eq=False)
+class Calibrated:
+    """Kernel and collective curves fitted to benchmarks, times what whole runs add to them."""
+
+    system: System
+    constants: Constants
+    software: Software
+
+    def _factor(self, name: str, *keys: str) -> Num:
+        return self.constants(f"{self.software.workload}.{name}", *keys)
+
+    @cached_property
+    def _slowest_rank(self) -> Num:
+        """All wait for the slowest GPU, and the more there are the slower that one is."""
+        doublings = log2(maximum(self.system.num_devices / 8, 1))
+        return (1 + self._factor("jitter") * doublings) / self.system.slowest_gpu_speed
+
+    @cached_property
+    def _sustained(self) -> Num:
+        return self._slowest_rank * self._factor("matmul", *self.system.gpu.curve_keys)
+
+    @cached_property
+    def _busiest_expert_rank(self) -> Num:
+        """The largest of n loads grows as the root of ln n."""
+        return 1 + self._factor("imbalance") * log2(self.software.expert_ranks) ** 0.5
+
+    def kernel_s(self, op: Kernel) -> Num:
+        gpu, constants = self.system.gpu, self.constants
+        if isinstance(op, Gemm):
+            factor = self._sustained
+            if op.role == "expert":
+                factor = factor * self._factor("experts") * self._busiest_expert_rank
+            elif op.role == "scores":
+                factor = factor * self._factor("scores")
+            if op.dtype == "fp8":
+                factor = factor * self._factor("fp8", *gpu.curve_keys)
+            return kernels.gemm_s(op, gpu, constants) * factor
+        if isinstance(op, Attention):
+            factor = self._factor("attention", "decode" if op.phase == "decode" else op.kernel)
+            return kernels.attention_s(op, gpu, constants) * (factor * self._sustained)
+        if isinstance(op, Lookup):
+            return (
+                kernels.lookup_s(op, gpu, constants)
+                * self._slowest_rank
+                * constants("lookup_factor", "update" if op.update else "read")
+            )
+        key = self.software.fusion if op.kind == "elementwise" else op.kind
+        factor = self._factor("memory", key) * self._slowest_rank
+        if op.kind == "permute":
+            factor = factor * self._busiest_expert_rank
+        return kernels.memory_pass_s(op, gpu, constants) * factor
+
+    def host_s(self, op: Host) -> Num:
+        runtime = self.software.runtime
+        time_s = op.kernels * self._factor("launch_s", *runtime)
+        time_s = time_s + op.collectives * self._factor("collective_launch_s", *runtime)
+        time_s = (
+            time_s + op.routers * self._factor("router_s") + op.experts * self._factor("expert_s")
+        )
+        return (
+            time_s * self._factor("compiled_launch", *runtime) if self.software.compiled else time_s
+        )
+
+    def transfer(self, op: Collective) -> Transfer:
+        alone = price_collective(op, self.system, self.constants)
+        factor = self._factor("collective", op.kind, *self.software.runtime)
+        factor = where(alone.crosses_nodes, factor * self._factor("network"), factor)
+        if op.domain == "ep":
+            factor = factor * self._busiest_expert_rank
+        return Transfer(
+            alone.time_s * factor, alone.scale_up_s, alone.scale_out_s, alone.crosses_nodes
+        )
+
+    def describe(self, op: Collective) -> tuple[str, str]:
+        return describe_collective(op, self.system, self.constants)
+
+    def stall(self, domain: str) -> Num:
+        return self._factor("stall", domain)
+
+
+@dataclass(frozen=True, eq=False)
+class MadMax:
+    """MAD-Max's flat rates: only weight GEMMs, lookups and bytes on links cost time."""
+
+    system: System
+
+    @cached_property
+    def _rates(self) -> Utilisation:
+        return self.system.utilisation or Utilisation()
+
+    def kernel_s(self, op: Kernel) -> Num:
+        gpu, speed = self.system.gpu, self.system.slowest_gpu_speed
+        if isinstance(op, Gemm) and op.role not in ("head", "scores"):
+            return op.flops / (gpu.peak_flops(op.dtype) * self._rates.flops_util * speed)
+        if isinstance(op, Lookup):
+            return op.size_bytes / (gpu.memory_bytes_per_s * self._rates.mem_bw_util * speed)
+        return 0.0
+
+    def host_s(self, op: Host) -> Num:
+        return 0.0
+
+    def _crosses(self, op: Collective) -> Mask:
+        if op.group.outermost is None:
+            return crosses_nodes(op.group, self.system)
+        return (self.system.num_devices > self.system.node_size) & op.group.outermost
+
+    def transfer(self, op: Collective) -> Transfer:
+        rates, crosses = self._rates, self._crosses(op)
+        inside = self.system.scaleup_bytes_per_s * rates.nvlink_util
+        across = self.system.nic_bytes_per_s * rates.ibroce_util
+        if op.kind not in ("all_to_all", "send_recv"):
+            across = rates.ar_perc_intra * inside + (1 - rates.ar_perc_intra) * across
+        halves = 2 if op.kind in ("all_gather", "reduce_scatter") else 1
+        time_s = op.size_bytes * (op.group.size > 1) / (where(crosses, across, inside) * halves)
+        return Transfer(time_s, 0.0, 0.0, crosses)
+
+    def describe(self, op: Collective) -> tuple[str, str]:
+        return "flat rate", "nic" if self._crosses(op) else "scale-up"
+
+    def stall(self, domain: str) -> Num:
+        return 0.0

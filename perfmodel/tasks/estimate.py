@@ -1,0 +1,236 @@
+"""The estimate of a step, for one layout or a batch: place, price, schedule, and count memory."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, reduce
+
+from perfmodel.arrays import Num, maximum, minimum, some, total, where
+from perfmodel.constants import Constants
+from perfmodel.costs.models import Calibrated, CostModel, MadMax, Software
+from perfmodel.models.counts import block_flops
+from perfmodel.tasks.job import Job, is_language_model
+from perfmodel.tasks.memory import Footprint, Memory, footprint, stage_memory
+from perfmodel.tasks.pipeline import Stage, deciding_stages, holding, pipeline_time_s, total_layers
+from perfmodel.tasks.pricing import PerLink, Pricing
+from perfmodel.tasks.programs import Programs
+from perfmodel.tasks.schedule import COMPUTE, Clocks, Program, Run, Scheduler, exposed, operations
+
+
+@dataclass(frozen=True, eq=False)
+class Passes:
+    """A stage's programs. Each but `update` runs one micro-batch."""
+
+    forward: Program
+    backward: Program
+    first_forward: Program
+    last_backward: Program
+    update: Program
+
+
+@dataclass(frozen=True, eq=False)
+class StageTime:
+    stage: Stage
+    forward: Clocks
+    backward: Clocks
+    first_forward: Clocks
+    last_backward: Clocks
+    update: Clocks
+
+    @cached_property
+    def microbatch_s(self) -> Num:
+        return (self.forward[COMPUTE] + self.backward[COMPUTE]) * (self.stage.weight > 0)
+
+    def over_a_step(self, key: str, microbatches: Num) -> Num:
+        """One of the clocks' totals, summed over a step."""
+        steady = self.forward.get(key, 0.0) + self.backward.get(key, 0.0)
+        edges = (self.first_forward, self.last_backward, self.update)
+        return total([(microbatches - 1) * steady, *(clocks.get(key, 0.0) for clocks in edges)])
+
+
+@dataclass(eq=False)
+class Estimate:
+    """Each figure is worked out when first read, in as many dimensions as it depends on."""
+
+    programs: Programs
+    cost_model: str
+    constants: Constants
+    priorities: Mapping[str, PerLink] = field(default_factory=dict)
+
+    @property
+    def job(self) -> Job:
+        return self.programs.job
+
+    @cached_property
+    def stages(self) -> list[Stage]:
+        return deciding_stages(self.job, [placed.block for placed in self.programs.blocks])
+
+    def passes(self, stage: Stage) -> Passes:
+        programs, vpp = self.programs, self.job.layout.vpp
+        forward = [programs.forward(stage, edge, vpp) for edge in (False, True)]
+        backward = [
+            programs.backward(stage, edge, vpp) + programs.finish(stage, edge)
+            for edge in (False, True)
+        ]
+        return Passes(forward[0], backward[0], forward[1], backward[1], programs.update(stage))
+
+    def runs(self, stage: Stage) -> Iterable[tuple[str, Run]]:
+        """Every operation of a stage, its pass, and how often it runs in a step."""
+        passes, steady = self.passes(stage), self.job.layout.microbatches - 1
+        for phase, program, times in (
+            ("forward", passes.first_forward, 1.0),
+            ("forward", passes.forward, steady),
+            ("backward", passes.backward, steady),
+            ("backward", passes.last_backward, 1.0),
+            ("update", passes.update, 1.0),
+        ):
+            for steps, count in program:
+                if some(repeats := times * count):
+                    for op, each in operations(steps):
+                        yield phase, Run(op, each * repeats)
+
+    @cached_property
+    def pricing(self) -> Pricing:
+        alone = Pricing(_cost_model(self.cost_model, self.job, self.constants))
+        if self.job.conventions.by_level:  # one stream: nothing overlaps, so nothing contends
+            return alone
+        blocks = [placed.block for placed in self.programs.blocks]
+        pp = self.job.layout.pp.size
+        whole = holding(blocks, 0, 0, total_layers(blocks), (True, True))
+        mean = Stage(
+            0, tuple(count / pp for count in whole.repeats), whole.layers / pp, False, False
+        )
+        runs = (run for _, run in self.runs(mean))
+        return alone.contended(runs, self.job.task.dp_overlap, self.priorities)
+
+    @cached_property
+    def scheduler(self) -> Scheduler:
+        return Scheduler(self.pricing)
+
+    def time_stage(self, stage: Stage) -> StageTime:
+        passes = self.passes(stage)
+        return StageTime(stage, *map(self.scheduler.run, vars(passes).values()))
+
+    @cached_property
+    def stage_times(self) -> list[StageTime]:
+        return [self.time_stage(stage) for stage in self.stages]
+
+    @cached_property
+    def slowest_microbatch_s(self) -> Num:
+        return reduce(maximum, (each.microbatch_s for each in self.stage_times))
+
+    @cached_property
+    def pipeline_s(self) -> Num:
+        layout = self.job.layout
+        together = total(each.microbatch_s * each.stage.weight for each in self.stage_times)
+        return pipeline_time_s(self.slowest_microbatch_s, together, layout.microbatches, layout.vpp)
+
+    @cached_property
+    def device_s(self) -> Num:
+        """The step, if the input pipeline keeps up."""
+        first = self.stage_times[0]
+        reducing, updating = [], []
+        for each in self.stage_times:
+            # A later stage ends its backward early, and reduces while the earlier ones finish.
+            slack = each.stage.index * first.backward[COMPUTE] / self.job.layout.vpp
+            present = each.stage.weight > 0
+            reducing.append(
+                (each.last_backward[COMPUTE] - each.backward[COMPUTE] - slack) * present
+            )
+            gathering = each.first_forward[COMPUTE] - each.forward[COMPUTE]
+            updating.append((each.update[COMPUTE] + gathering) * present)
+        return self.pipeline_s + reduce(maximum, reducing) + reduce(maximum, updating)
+
+    @cached_property
+    def step_time_s(self) -> Num:
+        task = self.job.task
+        if task.loader_workers is None or task.loader_samples_per_s is None:
+            return self.device_s
+        # Each replica's batch is read by the workers of the one rank that feeds it.
+        supplied_per_s = task.loader_workers * task.loader_samples_per_s * self.job.layout.dp
+        return maximum(self.device_s, self.job.global_batch / supplied_per_s)
+
+    def on_slowest_stage(self, values: list[Num]) -> Num:
+        """Of a value for each deciding stage, that of the stage which sets the pace."""
+        chosen = values[0]
+        for each, value in zip(self.stage_times[1:], values[1:], strict=True):
+            chosen = where(each.microbatch_s >= self.slowest_microbatch_s, value, chosen)
+        return chosen
+
+    def exposed_s(self, domain: str) -> Num:
+        microbatches = self.job.layout.microbatches
+        key = f"exposed {domain}"
+        return self.on_slowest_stage([t.over_a_step(key, microbatches) for t in self.stage_times])
+
+    @cached_property
+    def domains(self) -> list[str]:
+        """Those that some row of the batch waits for."""
+        clocks = [clocks for each in self.stage_times for clocks in list(vars(each).values())[1:6]]
+        return sorted({domain for each in clocks for domain in exposed(each)} - {"host"})
+
+    @cached_property
+    def exposed_comm_s(self) -> Num:
+        return total(self.exposed_s(domain) for domain in self.domains)
+
+    @cached_property
+    def bubble_s(self) -> Num:
+        """How long the slowest stage stands idle for want of the other stages."""
+        microbatches = self.job.layout.microbatches
+        busy = [each.over_a_step(COMPUTE, microbatches) for each in self.stage_times]
+        idle = maximum(self.device_s - self.on_slowest_stage(busy), 0)
+        return idle * (self.job.layout.pp.size > 1)
+
+    @cached_property
+    def footprints(self) -> list[Footprint]:
+        return [footprint(placed, self.job) for placed in self.programs.blocks]
+
+    def memory(self, stage: Stage) -> Memory:
+        return stage_memory(self.job, self.programs.blocks, self.footprints, stage, self.constants)
+
+    @cached_property
+    def memories(self) -> list[Memory]:
+        return [self.memory(stage) for stage in self.stages]
+
+    def _fullest(self, sizes: Iterable[Num]) -> Num:
+        present = (stage.weight > 0 for stage in self.stages)
+        return reduce(maximum, (size * here for size, here in zip(sizes, present, strict=True)))
+
+    @cached_property
+    def peak_memory_bytes(self) -> Num:
+        return self._fullest(memory.peak_bytes for memory in self.memories)
+
+    @cached_property
+    def allocated_bytes(self) -> Num:
+        return self._fullest(memory.allocated_bytes for memory in self.memories)
+
+    @cached_property
+    def reserved_bytes(self) -> Num:
+        """The allocator gives its cache back rather than fail, so that stops at the capacity."""
+        wanted = self._fullest(memory.reserved_bytes for memory in self.memories)
+        room = self.job.system.gpu.memory_bytes
+        return maximum(minimum(wanted, room), self.allocated_bytes)
+
+    @cached_property
+    def model_flops(self) -> Num:
+        """Useful FLOPs of a step: causal attention counts half, recomputation not at all."""
+        passes = {(False, False): 1, (True, False): 2, (True, True): 3}
+        per_sample = total(
+            placed.block.repeat
+            * block_flops(placed.block, self.job.sample)
+            * passes[placed.tuning.backward, placed.tuning.weights]
+            for placed in self.programs.blocks
+        )
+        return per_sample * self.job.global_batch
+
+
+def _cost_model(name: str, job: Job, constants: Constants) -> CostModel:
+    if name == "madmax":
+        return MadMax(job.system)
+    task = job.task
+    software = Software(
+        "training" if is_language_model(job.model) and task.trains else "general",
+        job.conventions.runtime,
+        job.recipe.fusion,
+        task.compiled,
+        task.ep if task.routing == "real" else 1,
+    )
+    return Calibrated(job.system, constants, software)

@@ -1,0 +1,176 @@
+"""What a stage runs: its blocks in order, with side branches, pipeline sends and the update."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from perfmodel.arrays import Num, some, total
+from perfmodel.operations import Collective, Host, MemoryPass
+from perfmodel.tasks.job import Job
+from perfmodel.tasks.pipeline import Stage
+from perfmodel.tasks.placement import SHARED_STREAM
+from perfmodel.tasks.schedule import Launch, Program, Repeat, Run, Step, Wait, scaled
+from perfmodel.tasks.sync import Sync
+from perfmodel.tasks.traffic import OPTIMIZERS
+from perfmodel.tasks.units import PlacedBlock, place_job, tied_params
+
+_UPDATE_KERNELS = 12  # norm, clip, step and zero, each over a few lists of tensors
+
+
+@dataclass(eq=False)
+class Programs:
+    """A job's work, placed. It holds no price and no fitted constant."""
+
+    job: Job
+    _steps: dict[tuple[int, bool, bool], list[Step]] = field(default_factory=dict)
+
+    @cached_property
+    def blocks(self) -> list[PlacedBlock]:
+        return place_job(self.job)
+
+    @cached_property
+    def sync(self) -> Sync:
+        return Sync(self.job, self.blocks)
+
+    def steps(self, index: int, backward: bool, edge: bool) -> list[Step]:
+        """One repeat of a block in one pass."""
+        key = index, backward, edge
+        if key not in self._steps:
+            placed = self.blocks[index]
+            wrap = self.sync.backward if backward else self.sync.forward
+            units = placed.units[::-1] if backward else placed.units
+            pieces = [wrap(unit, placed.plan.zero, edge) for unit in units]
+            if not backward:
+                pieces.append(self._sends(placed))
+            elif placed.block.repeat == 1:  # gradients go back as soon as they exist
+                pieces.append(self._returns(index))
+            self._steps[key] = [step for piece in pieces for step in piece]
+        return self._steps[key]
+
+    def forward(self, stage: Stage, edge: bool, chunks: Num) -> Program:
+        program = [Repeat(self._pipeline_sends(chunks))]
+        for index, placed in enumerate(self.blocks):
+            if branches := self._branches(index):
+                program.append(Repeat([Wait(each.block.name, "emb") for each in branches]))
+            program.append(Repeat(self.steps(index, False, edge), self._count(stage, index)))
+        return [*program, Repeat([Wait("pp", "pp")])]
+
+    def backward(self, stage: Stage, edge: bool, chunks: Num) -> Program:
+        """It may end with reductions still in flight: `finish` waits for them."""
+        if not self.job.task.trains:
+            return []
+        program = [Repeat(self._pipeline_sends(chunks))]
+        for index, placed in reversed(list(enumerate(self.blocks))):
+            if placed.layers[0].sends:
+                program.append(Repeat([Wait(placed.block.name, "emb")]))
+            program.append(Repeat(self.steps(index, True, edge), self._count(stage, index)))
+            if placed.block.repeat > 1:
+                program.append(Repeat(self._returns(index)))
+        return [*program, Repeat([Wait("pp", "pp")])]
+
+    def finish(self, stage: Stage, edge: bool) -> Program:
+        """The end of a backward pass."""
+        program = [Repeat(self.sync.drain())]
+        if not edge or not self.job.task.trains:
+            return program
+        for placed, repeats in zip(self.blocks, stage.repeats, strict=True):
+            zero = placed.plan.zero
+            late = [step for unit in placed.units for step in self.sync.deferred(unit, zero)]
+            program.append(Repeat(late, repeats))
+        return [*program, Repeat(self._tied_gradients, 1 * (stage.first | stage.last))]
+
+    def update(self, stage: Stage) -> Program:
+        """The optimizer's step, and any gather that must follow it."""
+        owned = total(
+            repeats * each.weights.trained / each.shards
+            for placed, repeats in zip(self.blocks, stage.repeats, strict=True)
+            for unit in placed.units
+            for each in unit.owned
+        )
+        if not some(owned):
+            return []
+        step = MemoryPass("optimizer", owned * self._update_bytes, "optimizer", _UPDATE_KERNELS)
+        program = [Repeat([Run(step), Run(Host("optimizer launch", _UPDATE_KERNELS))])]
+        for placed, repeats in zip(self.blocks, stage.repeats, strict=True):
+            gathers = [run for unit in placed.units for run in self.sync.traffic[unit].after_update]
+            program.append(Repeat(gathers, repeats))
+        return program
+
+    def _count(self, stage: Stage, index: int) -> Num:
+        return stage.repeats[index] * self.blocks[index].passes
+
+    @cached_property
+    def _update_bytes(self) -> float:
+        """Traffic per parameter: state read and written; the gradient measured, clipped, read and
+        zeroed; the new weight written."""
+        task = self.job.task
+        state = 4.0 if task.master_weights else 2.0
+        tensors = 1 + sum(OPTIMIZERS[task.optimizer])
+        return 2 * tensors * state + 5 * self.job.gradient_bytes + 2
+
+    def _branches(self, index: int) -> list[PlacedBlock]:
+        """The earlier blocks whose exchange this one waits for."""
+        named = {name for placed in self.blocks for name in placed.block.waits_for}
+        return [
+            placed
+            for position, placed in enumerate(self.blocks[:index])
+            if placed.layers[0].sends
+            and (
+                placed.block.name in self.blocks[index].block.waits_for
+                or (position == index - 1 and placed.block.name not in named)
+            )
+        ]
+
+    def _sends(self, placed: PlacedBlock) -> list[Step]:
+        rules = self.job.conventions
+        stream = SHARED_STREAM if rules.by_level else "emb"
+        return [
+            Launch(op, stream, signal=placed.block.name) if rules.overlaps_exchange else Run(op)
+            for op in placed.layers[0].sends
+        ]
+
+    def _returns(self, index: int) -> list[Step]:
+        trained = [placed for placed in self._branches(index) if placed.tuning.backward]
+        return [step for placed in trained for step in self._sends(placed)]
+
+    @cached_property
+    def _send(self) -> Collective | None:
+        """One micro-batch's activations, from a stage to the next. The ranks of a tp team each
+        send their share, and the receivers put it together."""
+        layout = self.job.layout
+        if not some(layout.pp.size > 1):
+            return None
+        body = next(placed for placed in self.blocks if placed.block.depth)
+        size_bytes = body.token_bytes / body.plan.tp.size
+        return Collective("stage output", "send_recv", "pp", layout.pp, size_bytes)
+
+    @cached_property
+    def _regather(self) -> list[Step]:
+        main = self.job.layout.main
+        if self._send is None or main.sequence_parallel or not some(main.tp.size > 1):
+            return []
+        size_bytes = self._send.size_bytes * main.tp.size * (self.job.layout.pp.size > 1)
+        return [Run(Collective("stage input", "all_gather", "tp", main.tp, size_bytes))]
+
+    def _pipeline_sends(self, chunks: Num) -> list[Step]:
+        """1F1B waits for its sends; the interleaved schedule has other chunks to get on with."""
+        if self._send is None:
+            return []
+        interleaved = self.job.layout.vpp > 1
+        steps = scaled(self._regather, chunks)
+        if some(interleaved ^ True):
+            steps.append(Run(self._send, chunks * (interleaved ^ True)))
+        if some(interleaved):
+            steps.append(Launch(self._send, "pp", chunks * interleaved))
+        return steps
+
+    @cached_property
+    def _tied_gradients(self) -> list[Step]:
+        """The first and last stage each hold the tied embedding, and add up its two gradients."""
+        pipeline = self.job.layout.pp
+        tied = total(tied_params(placed) for placed in self.blocks if placed.tuning.weights)
+        if not some(tied) or not some(pipeline.size > 1):
+            return []
+        size_bytes = tied * self.job.gradient_bytes
+        return [
+            Run(Collective("tied gradients", "send_recv", "pp", pipeline, size_bytes, ring=True))
+        ]

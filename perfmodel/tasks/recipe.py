@@ -1,0 +1,73 @@
+"""What placing a layer needs to know of a job, whichever kind of task it came from."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from perfmodel.arrays import Num
+from perfmodel.models.structure import Layer
+from perfmodel.operations import DTYPE_BYTES
+from perfmodel.tasks.conventions import Conventions
+
+
+class Format(NamedTuple):
+    """The number formats of a matrix."""
+
+    compute: str
+    stored: str
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    conventions: Conventions
+    matrices: Format
+    activation_dtype: str
+    attention: str  # the kernel
+    fusion: str
+    loss: str | None = None  # how it is computed; None where the job only predicts
+    formats: Mapping[str, Format] = field(default_factory=dict)  # layer kinds that differ
+    kv_dtype: str | None = None
+    recompute: str = "none"
+    cp_kind: str = "ring"
+    tp_overlap: bool = False
+    ep_overlap: bool = False
+    dispatcher: Literal["nccl", "deepep", "deepep_low_latency"] = "nccl"
+    dispatch_dtype: str | None = None
+    all_reduce: Literal["nccl", "custom"] = "nccl"
+    accumulation_bytes: Num = 0.0  # traffic per trained parameter to add up micro-batches
+    lora_rank: Num = 0
+    lora_targets: tuple[str, ...] = ()
+
+    @property
+    def activation_bytes(self) -> float:
+        return DTYPE_BYTES[self.activation_dtype]
+
+
+class Tuning(NamedTuple):
+    """What backward does in a block."""
+
+    backward: bool = False  # gradients flow through it
+    weights: bool = False  # its own weights are trained
+    adapters: bool = False
+
+
+class Sequences(NamedTuple):
+    """Sequences of one length in a batch: each has `queries` new positions, of `keys` in all."""
+
+    count: Num
+    queries: Num
+    keys: Num
+    phase: Literal["prefill", "decode"] = "prefill"
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """What one tensor-parallel team works on in one pass."""
+
+    tokens: Num
+    sequences: tuple[Sequences, ...]
+    source_len: Num = 0  # the positions that cross-attention reads, per sequence
+    source_tokens: Num = 0  # and in all
+    source_reuse: Num = 1.0  # passes that share the keys and values made from them
+    # How many of an expert layer's local experts get a token. Default: under uniform routing.
+    active_experts: Callable[[Layer, Num], Num] | None = None

@@ -1,0 +1,136 @@
+"""What a simulation returns."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, fields, is_dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from perfmodel.config import Config
+from perfmodel.models.structure import Model
+from perfmodel.operations import Group
+from perfmodel.parallel.qos import ParallelCommDomain, Qos
+from perfmodel.systems.cluster import System
+from perfmodel.tasks.breakdown import Domain
+from perfmodel.tasks.timeline import Timeline
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+FLOP_CONVENTION = "matmuls only; causal attention counts half; recomputation is not counted"
+_OPERATION_COLUMNS = (
+    *("name", "pass", "category", "count", "each_s", "time_s", "flops", "bytes"),
+    *("domain", "ranks", "algorithm", "link"),
+)
+
+
+@dataclass(frozen=True)
+class StageReport:
+    """One pipeline stage."""
+
+    layers: float
+    params: float  # on one GPU, before ZeRO shards them
+    microbatch_s: float
+    memory_bytes: dict[str, float]
+
+
+@dataclass(frozen=True, eq=False)
+class Details:
+    """The inputs, and the parts of a result that are worked out only on request."""
+
+    model: Model
+    system: System
+    task: Config  # with its defaults filled in
+    groups: dict[str, Group]  # by domain
+    operations: Callable[[], list[dict[str, Any]]]
+    timeline: Callable[[], Timeline]
+    stages: Callable[[], list[StageReport]]
+    comm_domains: Callable[[], list[ParallelCommDomain]]
+    qos: Qos | None = None
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Result:
+    """One prediction. Times and bytes are one GPU's, on the stage that sets the pace or the peak."""
+
+    model: str
+    system: str
+    task: str
+    cost_model: str
+    framework: str
+    precision: str
+    num_devices: int
+    layout: dict[str, Any]
+    params: int
+    active_params: int
+    params_per_device: float
+    global_batch: int
+
+    step_time_s: float
+    step_time_range_s: tuple[float, float] | None  # holds 80% of runs like it
+    samples_per_s: float
+    tokens_per_s: float | None = None
+    mfu: float  # of the peak at `precision`
+    flop_convention: str = FLOP_CONVENTION
+    bottleneck: str
+
+    serialized_s: dict[str, float]  # by category, as if nothing overlapped
+    breakdown_s: dict[str, float]  # what the step is made of: these add up to it
+    modules_s: dict[str, float] = field(default_factory=dict)  # serialized, by part of the model
+    domains: dict[str, Domain]
+    exposed_comm_s: float
+    bubble_s: float = 0.0
+    input_stall_s: float = 0.0
+    shard_imbalance: float = 0.0  # how far the largest tensor shard exceeds an even one
+    real_time_factor: float | None = None  # speech: seconds taken per second of audio
+    qos: dict[str, Any] | None = None
+
+    fits: bool
+    verdict: str  # fits, marginal or does not fit
+    peak_memory_bytes: float  # what must fit: the sum of `memory_bytes`
+    memory_bytes: dict[str, float]
+    allocated_bytes: float
+    reserved_bytes: float
+    capacity_bytes: float
+
+    dollars_per_step: float | None = None
+    energy_per_step_j: float | None = None
+    days: float | None = None
+    gpu_hours: float | None = None
+    dollars: float | None = None
+    energy_kwh: float | None = None
+
+    warnings: list[str]
+    details: Details = field(repr=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything but the tables, in plain types that `json.dumps` takes."""
+        names = [each.name for each in fields(self) if each.name != "details"]
+        return {name: _plain(getattr(self, name)) for name in names}
+
+    @cached_property
+    def operations(self) -> "pd.DataFrame":
+        """Each operation of a step: its count, time, FLOPs and bytes; its algorithm and link."""
+        import pandas as pd
+
+        return pd.DataFrame(self.details.operations(), columns=_OPERATION_COLUMNS)
+
+    @cached_property
+    def timeline(self) -> Timeline:
+        return self.details.timeline()
+
+    @cached_property
+    def stages(self) -> list[StageReport]:
+        return self.details.stages()
+
+    @cached_property
+    def comm_domains(self) -> list[ParallelCommDomain]:
+        """tp, dp, pp, ep and cp, each with its rank groups."""
+        return self.details.comm_domains()
+
+
+def _plain(value: Any) -> Any:
+    if is_dataclass(value) and not isinstance(value, type):
+        return asdict(value)
+    if isinstance(value, dict):
+        return {key: _plain(each) for key, each in value.items()}
+    return [_plain(each) for each in value] if isinstance(value, list | tuple) else value
