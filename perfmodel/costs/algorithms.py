@@ -7,7 +7,7 @@ from perfmodel.constants import Constants
 from perfmodel.operations import Collective
 from perfmodel.systems.regular import ranks_within
 from perfmodel.systems.routing import Routes
-from perfmodel.systems.traffic import Pattern
+from perfmodel.systems.traffic import Pattern, pattern_of
 
 _IN_SWITCH = ("hopper", "blackwell")  # whose NVSwitches can reduce (NVLS)
 _NEVER_S = 1e30
@@ -44,57 +44,69 @@ class Algorithms:
     def curves(self, op: Collective) -> list[Curve]:
         """What the library may choose from. It picks the quickest for each size."""
         if op.kind == "send_recv":
-            return [self._send("cycle" if op.ring else "chain")]
+            return [self._send(pattern_of(op))]
         if op.kind == "all_to_all" and op.library in ("deepep", "deepep_low_latency"):
             return [self._dispatch(op.library, op.copies)]
         if op.kind == "all_to_all":
             return [self._all_to_all()]
-        if op.kind != "all_reduce":
-            return [self._ring(1)]
-        curves = [self._ring(2)]
+        passes = 2 if op.kind == "all_reduce" else 1
+        curves = [self._ring(passes, "ll")]
         if self.crosses:
-            curves.append(self._tree().only(self.route.crosses_nodes))
+            curves.append(self._ring(passes, "simple").only(self.route.crosses_nodes))
+        if op.kind != "all_reduce":
+            return curves
+        if self.crosses:
+            curves += [self._tree(p).only(self.route.crosses_nodes) for p in ("ll", "simple")]
         if self.link in _IN_SWITCH:
-            switched = (self.local > 2) & (self.route.fabric.mesh_peers == 0)
+            # Up to four ranks, a ring is as quick; and boards of four have no switch.
+            switched = (self.local > 4) & (self.route.on_mesh ^ True)
             if some(switched):
                 curves.append(self._in_switch().only(switched))
         if op.library == "custom" and some(inside := self.nodes == 1):
             curves.append(self._custom().only(inside))
         return curves
 
-    def _ring(self, passes: int) -> Curve:
-        steps = passes * (self.ranks - 1)
-        latency_us = self.base_us + steps * self.hop_us
+    def _ring(self, passes: int, protocol: str) -> Curve:
+        latency_us = self.base_us + passes * (self.ranks - self.nodes) * self._hop_us(protocol)
         if self.crosses:
-            extra_us = self.constants("nic_hop_us") - self.hop_us
-            latency_us = latency_us + passes * (self.nodes - 1) * extra_us
-        sent = steps / self.ranks
-        return self._curve("ring", "ring", latency_us, sent, sent, own=1 / self.ranks)
+            latency_us = latency_us + (self.nodes - 1) * (
+                passes * self.constants("nic_hop_us", f"ring_{protocol}")
+            )
+        sent, key = passes - passes / self.ranks, f"ring_{protocol}"
+        return self._curve("ring", "ring", latency_us, sent, sent, key, own=1 / self.ranks)
 
-    def _tree(self) -> Curve:
+    def _tree(self, protocol: str) -> Curve:
         """A chain inside each node, and two binary trees over the nodes."""
-        inside_us = self.base_us + 2 * (self.local - 1) * self.hop_us
-        latency_us = inside_us + self._tree_us()
-        return self._curve("tree", "ring", latency_us, 2 - 2 / self.local, self._tree_bytes())
+        key = f"tree_{protocol}"
+        latency_us = self.base_us + 2 * (self.local - 1) * self._hop_us(protocol)
+        latency_us = latency_us + self._climb_us(key)
+        return self._curve("tree", "ring", latency_us, 2 - 2 / self.local, self._tree_bytes(), key)
 
     def _in_switch(self) -> Curve:
         """A rank sends its buffer to be summed, then its shard of the sum. Trees join nodes."""
         constant = self.constants
         latency_us = constant("in_switch_us", self.link)
         if self.crosses:
-            latency_us = latency_us + self._tree_us()
+            latency_us = latency_us + self._climb_us("hierarchical")
         return self._curve(
             "in_switch",
             "ring",
             latency_us,
             1 + 1 / self.local,
-            self._tree_bytes() if self.crosses else 0.0,
+            minimum(self.nodes - 1, 2),
+            "hierarchical",
             efficiency=constant("in_switch_efficiency", self.link),
             ramp=constant("link_ramp", f"in_switch_{self.link}"),
         )
 
-    def _tree_us(self) -> Num:
-        return 2 * self.constants("tree_hop_us") * log2(self.nodes)
+    def _hop_us(self, protocol: str) -> Num:
+        """One step inside a node."""
+        spanning_us = self.constants("spanning_hop_us", protocol)
+        return where(self.route.crosses_nodes, spanning_us, self.hop_us)
+
+    def _climb_us(self, key: str) -> Num:
+        """Up a tree of nodes and down again."""
+        return log2(self.nodes) * (2 * self.constants("nic_hop_us", key))
 
     def _tree_bytes(self) -> Num:
         """Two nodes swap the buffer once. Of more, some pass on twice that, less smoothly."""
@@ -106,7 +118,9 @@ class Algorithms:
         latency_us = constant("custom_base_us", self.link)
         latency_us = latency_us + constant("custom_peer_us", self.link) * (self.ranks - 1)
         sent, ramp = 2 - 2 / self.ranks, constant("link_ramp", "custom")
-        return self._curve("custom", "ring", latency_us, sent, 0.0, own=1 / self.ranks, ramp=ramp)
+        return self._curve(
+            "custom", "ring", latency_us, sent, 0.0, "", own=1 / self.ranks, ramp=ramp
+        )
 
     def _all_to_all(self) -> Curve:
         """A send and a receive for each peer; those on other hosts cost the most."""
@@ -116,12 +130,12 @@ class Algorithms:
         latency_us = self.base_us + self.constants("send_us")
         latency_us = latency_us + (self.ranks - near) * self.constants("remote_peer_us")
         own = 1 / maximum(self.local - 1, 1)
-        return self._curve("pairwise", "all_to_all", latency_us, 1.0, 1.0, own=own)
+        return self._curve("pairwise", "all_to_all", latency_us, 1.0, 1.0, "all_to_all", own=own)
 
     def _send(self, pattern: Pattern) -> Curve:
-        network_us = self.route.crosses_nodes * self.constants("tree_hop_us")
+        network_us = self.route.crosses_nodes * self.constants("nic_hop_us", "tree_ll")
         latency_us = self.base_us + self.constants("send_us") + network_us
-        return self._curve("direct", pattern, latency_us, 1.0, 1.0, key="send_recv")
+        return self._curve("direct", pattern, latency_us, 1.0, 1.0, "send_recv")
 
     def _dispatch(self, library: str, copies: int) -> Curve:
         """Expert dispatch or combine. The buffer holds `copies` of each token, routed evenly."""
@@ -138,9 +152,9 @@ class Algorithms:
             latency_us + stages * constant("dispatch_network_us", library),
             inside,
             between,
+            library,
             efficiency=constant("dispatch_efficiency", *keys),
             ramp=constant("link_ramp", "dispatch"),
-            key=library,
         )
 
     def _curve(
@@ -150,14 +164,15 @@ class Algorithms:
         latency_us: Num,
         inside: Num,
         between: Num,
+        key: str,
         *,
         own: Num = 0.0,
         efficiency: Num | None = None,
         ramp: Num | None = None,
-        key: str | None = None,
     ) -> Curve:
         """A byte of the buffer puts `inside` bytes of the pattern on links in nodes and `between`
-        on the network. For `own` more, the same channels copy the rank's own shard."""
+        on the network. For `own` more, the same channels copy the rank's own shard. `key` picks
+        the NIC's efficiency."""
         constant, busy = self.constants, self.route.busy(pattern)
         per_byte = busy.scale_up / (self.efficiency if efficiency is None else efficiency)
         scale_up = per_byte * inside
@@ -166,7 +181,7 @@ class Algorithms:
         filling = slope * (ramp * ramp)
         scale_out: Num = 0.0
         if self.crosses:
-            scale_out = busy.scale_out * between / constant("nic_efficiency", key or pattern)
+            scale_out = busy.scale_out * between / constant("nic_efficiency", key)
             filling = filling + scale_out * constant("nic_ramp") ** 2
             slope = _slower(slope, scale_out)
         latency_s = latency_us * 1e-6

@@ -1,6 +1,5 @@
 """The rules that tie a network's keys to the size of its cluster."""
 
-import math
 from collections import Counter
 
 from perfmodel.arrays import divisors
@@ -88,14 +87,8 @@ def _check_switches(fabric: Fabric) -> None:
             f"network.nodes_per_pod = {fabric.pod_nodes}: must be a multiple of the "
             f"{fabric.leaf_nodes:.0f} nodes under a leaf, such as {nearest:.0f}"
         )
-    if fabric.tiers == 2 and (leaves := leaves_to_join(fabric)) > fabric.radix:
+    if fabric.tiers == 2 and (leaves := fabric.leaves_to_join) > fabric.radix:
         raise ConfigError(
             f"network.tiers = 2: a spine of radix {fabric.radix} cannot join {leaves} leaves; "
             "set tiers to 3, or raise network.radix"
         )
-
-
-def leaves_to_join(fabric: Fabric) -> int:
-    """The leaves that must reach each other: all, or those of one rail where rails stay apart."""
-    rails = int(fabric.node_size) if fabric.topology == "rail" else 1
-    return math.ceil(fabric.nodes / fabric.leaf_nodes) * rails

@@ -1,5 +1,6 @@
 """The shape of an interconnect, without its rates: its levels, and where each rank sits."""
 
+import math
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -51,6 +52,22 @@ class Fabric(NamedTuple):
         highest = max(self.rank_to_device, default=int(self.num_devices) - 1)
         return max(int(self.cluster_nodes), highest // int(self.node_size) + 1)
 
+    @property
+    def leaves_to_join(self) -> int:
+        """The leaves that must reach each other: those of one rail where rails stay apart."""
+        rails = int(self.node_size) if self.topology == "rail" else 1
+        return math.ceil(self.nodes / self.leaf_nodes) * rails
+
+    @property
+    def pods(self) -> "Level":
+        """The sets of spines. In two tiers, one pod holds every leaf."""
+        level = levels(self)["spine"]
+        fewest = 3 if self.spine_oversubscription > 1 or self.leaves_to_join > self.radix else 2
+        if (self.tiers or fewest) == 3:
+            return level
+        nodes = math.ceil(self.nodes / self.leaf_nodes) * self.leaf_nodes
+        return level._replace(devices=nodes * self.node_size)
+
 
 class Level(NamedTuple):
     """A tier of switches whose uplinks can be the bottleneck."""
@@ -63,6 +80,10 @@ class Level(NamedTuple):
     def switch_of(self, device: Array, node_size: int) -> Array:
         block = device // int(self.devices)
         return block * node_size + device % node_size if self.by_rail else block
+
+    def uplink_share(self, node_size: int) -> float:
+        """The rate of all of a switch's uplinks, as a multiple of one GPU's link."""
+        return float(self.devices / (node_size if self.by_rail else 1) / self.oversubscription)
 
 
 def levels(fabric: Fabric) -> dict[str, Level]:

@@ -95,8 +95,7 @@ def counted(shape: Shape, fabric: Fabric, pattern: Pattern) -> dict[str, float]:
     def busiest(flows: Flows, level: Level) -> float:
         switch = level.switch_of(device, size)
         most = float(np.max(crossing(flows, switch, int(switch.max()) + 1)))
-        ports = level.devices / size if level.by_rail else level.devices
-        return float(most * level.oversubscription / ports)
+        return most / level.uplink_share(size)
 
     own = [Level("scale_up", 1, False, 1), Level("nic", 1, False, 1)]
     loads = {

@@ -43,6 +43,15 @@ class Routes:
         self.spread = Spread(*self._amended(aligned, self._uneven, _spread))
         self.crosses_nodes: Mask = self.spread.nodes > 1
 
+    @property
+    def on_mesh(self) -> Mask:
+        """Whether the GPUs of a node are joined directly, with no switch."""
+        if self.fabric.graph_file:
+            from perfmodel.systems.paths import wiring
+
+            return wiring(self.system.plain_fabric).mesh
+        return self.fabric.mesh_peers > 0
+
     def busy(self, pattern: Pattern) -> Busy:
         if pattern not in self._busy:
             times = self.link_times(pattern)
@@ -133,7 +142,7 @@ def busiest_link(group: Group, system: System, pattern: Pattern, scale_out: bool
     links = [link for link in (SCALE_OUT_LINKS if scale_out else SCALE_UP_LINKS) if link in times]
     link = next(k for k in links if times[k] >= 0.999 * max(times[k] for k in links))
     inside = "pcie" if system.gpu.scaleup_kind == "pcie" else "scale-up"
-    label = {"scale_up": "mesh" if fabric.mesh_peers else inside, "nic": "nic"}
+    label = {"scale_up": "mesh" if some(route.on_mesh) else inside, "nic": "nic"}
     name = label.get(link, f"{link} uplink")
     if fabric.edited and (shape := route.shape()):
         from perfmodel.systems.paths import busiest_of_class

@@ -5,11 +5,19 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from perfmodel.arrays import Array, Num
+from perfmodel.operations import Collective
 from perfmodel.systems.flows import Flows, cliques, pairs, together
 
 # Per rank: a byte round a ring of many channels; a byte shared among all; a byte to the next rank,
 # without and with a send from the last rank to the first.
 Pattern: TypeAlias = Literal["ring", "all_to_all", "chain", "cycle"]
+
+
+def pattern_of(op: Collective) -> Pattern:
+    """The pattern that stands for a collective on the links. Trees use the same ones as rings."""
+    if op.kind == "send_recv":
+        return "cycle" if op.ring else "chain"
+    return "all_to_all" if op.kind == "all_to_all" else "ring"
 
 
 class Shape(NamedTuple):

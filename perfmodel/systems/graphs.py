@@ -1,0 +1,215 @@
+"""The interconnect as a networkx graph: generated, read from a file, or written to one.
+
+A vertex has a `kind`, and a GPU its `device` number. A link carries its rate each way at once:
+`gbytes_per_s`, or else `share` times the system's rate for one GPU.
+"""
+
+import itertools
+import json
+import math
+import os
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, TypeAlias
+from xml.etree.ElementTree import ParseError
+
+import networkx as nx
+import numpy as np
+
+from perfmodel.config import Config, Positive, Whole, parse
+from perfmodel.errors import ConfigError, suggest
+from perfmodel.files import read_json, read_text
+from perfmodel.systems.fabric import Fabric, levels
+
+Graph: TypeAlias = Any  # networkx has no types
+
+KINDS = ("gpu", "board", "switch", "nic", "leaf", "spine", "core")
+SCALE_UP_KINDS = KINDS[:3]
+MAX_GRAPH_DEVICES = 2**15
+MAX_GRAPH_LINKS = 2**20
+LINK_MARK = "--"
+
+
+def link_class(kind_a: str, kind_b: str) -> str:
+    """One of `fabric.LINKS`, from the kinds of a link's two ends."""
+    kinds = {kind_a, kind_b}
+    if kinds.issubset(SCALE_UP_KINDS):
+        return "scale_up" if "gpu" in kinds else "board"
+    if kinds.isdisjoint((*SCALE_UP_KINDS, "nic")):
+        return "leaf" if "leaf" in kinds else "spine"
+    return "nic"
+
+
+def devices_in(graph: Graph) -> list[str]:
+    """The names of the GPUs, by device number."""
+    gpus = {data["device"]: name for name, data in graph.nodes(data=True) if data["kind"] == "gpu"}
+    return [gpus[device] for device in range(len(gpus))]
+
+
+@lru_cache(maxsize=2)
+def working_graph(fabric: Fabric) -> Graph:
+    """The fabric without its failed links, and with the `speed` left to degraded ones. Read only."""
+    graph = _read(Path(fabric.graph_file[0])) if fabric.graph_file else _generate(fabric)
+    for name, speed in fabric.degraded:
+        for a, b in _links_of(graph, name, "degraded"):
+            graph[a][b]["speed"] = graph[a][b].get("speed", 1.0) * speed
+    graph.remove_edges_from([e for name in fabric.failed for e in _links_of(graph, name, "failed")])
+    return graph
+
+
+def write_graph(graph: Graph, path: str | os.PathLike[str]) -> None:
+    """Save as GraphML (.graphml) or node-link JSON (.json)."""
+    path = Path(path)
+    try:
+        if _is_json(path):
+            path.write_text(json.dumps(nx.node_link_data(graph, edges="edges")), encoding="utf-8")
+        else:
+            nx.write_graphml_xml(graph, path)
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}") from None
+
+
+def _is_json(path: Path) -> bool:
+    if path.suffix.lower() not in (".json", ".graphml"):
+        raise ConfigError(f"{path}: a graph's file must end in .graphml or .json")
+    return path.suffix.lower() == ".json"
+
+
+def _links_of(graph: Graph, name: str, key: str) -> list[tuple[str, str]]:
+    """The link of this name, or all those of the NIC or switch."""
+    if name in graph:
+        if graph.nodes[name]["kind"] == "gpu":
+            raise ConfigError(
+                f"network.{key}: '{name}' is a GPU; name one of its links, such as "
+                f"'{name}{LINK_MARK}{next(iter(graph[name]), '...')}', or use network.slow_gpus"
+            )
+        return list(graph.edges(name))
+    a, _, b = name.partition(LINK_MARK)
+    if graph.has_edge(a, b):
+        return [(a, b)]
+    if a in graph:
+        known = [f"{a}{LINK_MARK}{other}" for other in itertools.islice(graph[a], 8)]
+    else:
+        known = list({kind: vertex for vertex, kind in graph.nodes(data="kind")}.values())
+    raise ConfigError(
+        f"network.{key}: the fabric has no part '{name}'; "
+        f"{'its links include' if a in graph else 'the last of each kind are'} {', '.join(known)}"
+    )
+
+
+def _generate(fabric: Fabric) -> Graph:
+    size = int(fabric.node_size)
+    devices = fabric.nodes * size
+    _check_size(devices, devices * (size - 1) // 2 if fabric.mesh_peers else 0)
+    graph = nx.Graph()
+    graph.add_nodes_from((f"gpu{i}", {"kind": "gpu", "device": i}) for i in range(devices))
+    if size > 1:
+        _add_scale_up(graph, fabric)
+    if fabric.nodes > 1:
+        _add_network(graph, fabric)
+    for name, data in graph.nodes(data=True):
+        data["kind"] = name.rstrip("0123456789")
+    return graph
+
+
+def _add_scale_up(graph: Graph, fabric: Fabric) -> None:
+    size, board = int(fabric.node_size), int(fabric.board_size)
+    for node in range(fabric.nodes):
+        devices = range(node * size, (node + 1) * size)
+        if fabric.mesh_peers:
+            gpus = [f"gpu{i}" for i in devices]
+            graph.add_edges_from(itertools.combinations(gpus, 2), share=1 / fabric.mesh_peers)
+        elif board:
+            graph.add_edges_from((f"gpu{i}", f"board{i // board}") for i in devices)
+            uplinks = [(f"board{i // board}", f"switch{node}") for i in devices[::board]]
+            graph.add_edges_from(uplinks, share=board / fabric.board_oversubscription)
+        else:
+            graph.add_edges_from((f"gpu{i}", f"switch{node}") for i in devices)
+
+
+def _add_network(graph: Graph, fabric: Fabric) -> None:
+    """Leaves, spines and cores. Parallel cables between two switches are one link."""
+    size, half = int(fabric.node_size), fabric.radix / 2
+    device = np.arange(fabric.nodes * size)
+    leaf_level, pod_level = levels(fabric)["leaf"], fabric.pods
+    leaf_of, pod_of = (level.switch_of(device, size).tolist() for level in (leaf_level, pod_level))
+    for i, leaf in enumerate(leaf_of):
+        graph.add_edges_from([(f"gpu{i}", f"nic{i}"), (f"nic{i}", f"leaf{leaf}")])
+
+    leaf_up, pod_up = (level.uplink_share(size) for level in (leaf_level, pod_level))
+    pod_of_leaf = dict(zip(leaf_of, pod_of, strict=True))
+    trees = size if fabric.topology == "rail_only" else 1
+    if len(pod_of_leaf) == trees:
+        return
+    pods = max(pod_of) + 1
+    down_ports = half if pods > trees else fabric.radix
+    spines = int(min(math.ceil(pod_up * fabric.spine_oversubscription / down_ports), half))
+    cores = int(min(math.ceil(pods / trees * pod_up / spines / fabric.radix), half))
+    _check_size(len(device), spines * (len(pod_of_leaf) + pods * cores))
+    for (leaf, pod), i in itertools.product(pod_of_leaf.items(), range(spines)):
+        graph.add_edge(f"leaf{leaf}", f"spine{pod * spines + i}", share=leaf_up / spines)
+    for pod, i, j in itertools.product(range(pods * (pods > trees)), range(spines), range(cores)):
+        core = (pod % trees * spines + i) * cores + j
+        graph.add_edge(f"spine{pod * spines + i}", f"core{core}", share=pod_up / spines / cores)
+
+
+def _check_size(devices: int, links: int) -> None:
+    if devices > MAX_GRAPH_DEVICES or links > MAX_GRAPH_LINKS:
+        raise ConfigError(
+            f"network: a fabric of {devices:,} GPUs is too large for a graph, which faults, files "
+            f"and figures need; the limit is {MAX_GRAPH_DEVICES:,} GPUs and {MAX_GRAPH_LINKS:,} links"
+        )
+
+
+class _Numbers(Config):
+    device: Whole | None = None
+    gbytes_per_s: Positive | None = None
+
+
+def _read(path: Path) -> Graph:
+    given = _parsed(path)
+    if given.is_directed():
+        raise ConfigError(f"{path}: the graph must be undirected; a link runs both ways")
+    graph = nx.Graph()
+    gpus: list[int | None] = []
+    for vertex, data in given.nodes(data=True):
+        if (kind := data.get("kind")) not in KINDS:
+            raise ConfigError(f"{path}: '{vertex}' has kind {kind!r}; {suggest(kind, KINDS)}")
+        graph.add_node(str(vertex), kind=kind)
+        if kind == "gpu":
+            numbers = parse(
+                _Numbers, {"device": data.get("device", len(gpus))}, f"{path}: {vertex}"
+            )
+            graph.nodes[str(vertex)]["device"] = numbers.device
+            gpus.append(numbers.device)
+    _check_size(len(gpus), given.number_of_edges())
+    if set(gpus) != set(range(len(gpus))) or len(graph) < len(given):
+        raise ConfigError(
+            f"{path}: names must differ, and the GPUs' 'device' numbers be 0 to {len(gpus) - 1}"
+        )
+    for a, b, rate in given.edges(data="gbytes_per_s"):
+        _add_link(graph, str(a), str(b), rate, f"{path}: link {a}{LINK_MARK}{b}")
+    return graph
+
+
+def _add_link(graph: Graph, a: str, b: str, given: object, origin: str) -> None:
+    """Parallel links add up."""
+    rate = parse(_Numbers, {"gbytes_per_s": given}, origin).gbytes_per_s
+    key, amount = ("share", 1.0) if rate is None else ("gbytes_per_s", rate)
+    known = graph.get_edge_data(a, b, {key: 0.0})
+    if a == b:
+        raise ConfigError(f"{origin}: joins a vertex to itself; remove it")
+    if key not in known:
+        raise ConfigError(f"{origin}: give gbytes_per_s for all parallel links or for none")
+    graph.add_edge(a, b, **{key: known[key] + amount})
+
+
+def _parsed(path: Path) -> Graph:
+    content: Any = read_json(path) if _is_json(path) else read_text(path)
+    try:
+        if isinstance(content, str):
+            return nx.parse_graphml(content)
+        return nx.node_link_graph(content, edges="links" if "links" in content else "edges")
+    except (nx.NetworkXError, ParseError, KeyError, TypeError, ValueError, AttributeError) as error:
+        form = "GraphML" if isinstance(content, str) else "node-link JSON with nodes and edges"
+        raise ConfigError(f"{path}: not {form}: {error}") from None

@@ -1,0 +1,210 @@
+"""Route flows on the graph, split evenly at each hop among the links on shortest paths."""
+
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from scipy.sparse import csr_array
+from scipy.sparse.csgraph import connected_components, dijkstra
+
+from perfmodel.arrays import Array, scalar
+from perfmodel.systems.cluster import System
+from perfmodel.systems.fabric import LINKS, SCALE_UP_LINKS, Fabric, devices_of_ranks
+from perfmodel.systems.flows import Flows, crossing, relay, together, without_local
+from perfmodel.systems.graphs import LINK_MARK, devices_in, link_class, working_graph
+from perfmodel.systems.traffic import Pattern, Shape, Spread, spread_of, traffic
+
+_TREE_DEPTH = 4  # GPU, NIC, leaf and one more: deeper trees are routed like any other part
+_DETOUR = 64  # hops that a network path would rather take than pass through a GPU
+_BLOCK = 2**21  # destinations x links worked on at once
+
+
+class Plane:
+    """The scale-up links, or the network's. Arcs are links in one direction.
+
+    Most of a fabric is trees that hang from a small core: a GPU on its NIC on its leaf. All that
+    leaves a subtree takes its one uplink, so only the core needs shortest paths.
+    """
+
+    def __init__(self, tail: Array, head: Array, hops: Array, gpus: Array, vertices: int) -> None:
+        self.tail, self.head, self.vertices = tail, head, vertices
+        self.twin = np.roll(np.arange(len(tail)), len(tail) // 2)
+        part = connected_components(self._matrix(np.arange(len(tail)), hops), directed=False)[1]
+        self.part_of = np.unique(part[gpus], return_inverse=True)[1]
+
+        self.layers: list[tuple[Array, Array]] = []  # each device's subtree; the subtrees' uplinks
+        self.core, self.root_of = np.arange(len(tail)), gpus
+        for _ in range(_TREE_DEPTH):
+            self._prune()
+        self.hops, self.costs = hops[self.core], self._matrix(self.core, hops)
+        # Parts do not meet, so one column of the traffic matrix serves a destination in each.
+        self.roots = np.unique(self.root_of)
+        self.column_of = np.zeros(vertices, dtype=int)
+        self.column_of[self.roots] = _places(part[self.roots])
+        self._distances: dict[int, Array] = {}
+
+    def loads(self, flows: Flows) -> Array:
+        """Bytes on each arc."""
+        loads = np.zeros(len(self.tail))
+        if not len(flows.senders.device):
+            return loads
+        for subtree_of, uplinks in self.layers:
+            leaving, arriving = crossing(flows, subtree_of, self.vertices)
+            loads[uplinks] = leaving[self.tail[uplinks]]
+            loads[self.twin[uplinks]] = arriving[self.tail[uplinks]]
+        if len(self.core):
+            loads[self.core] = self._core_loads(flows)
+        return loads
+
+    def _matrix(self, arcs: Array, values: Array) -> Any:
+        return csr_array((values[arcs], (self.tail[arcs], self.head[arcs])), (self.vertices,) * 2)
+
+    def _prune(self) -> None:
+        """Fold each vertex that has one link into its neighbour."""
+        tail, head = self.tail[self.core], self.head[self.core]
+        degree = np.bincount(tail, minlength=self.vertices)
+        uplinks = self.core[(degree[tail] == 1) & ((degree[head] > 1) | (tail < head))]
+        if len(uplinks):
+            self.layers.append((self.root_of, uplinks))
+            parent = np.arange(self.vertices)
+            parent[self.tail[uplinks]] = self.head[uplinks]
+            self.root_of = parent[self.root_of]
+            self.core = np.setdiff1d(self.core, [uplinks, self.twin[uplinks]])
+
+    def _core_loads(self, flows: Flows) -> Array:
+        senders, receivers = flows
+        size = (flows.bundles, self.vertices)
+        sent = csr_array((senders.weight, (senders.bundle, self.root_of[senders.device])), size)
+        column = self.column_of[self.root_of[receivers.device]]
+        wanted = csr_array((receivers.weight, (receivers.bundle, column)), size).tocsc()
+
+        used, ends = np.unique([self.tail[self.core], self.head[self.core]], return_inverse=True)
+        tail, head = ends.reshape(2, -1)
+        arcs = np.arange(len(tail))
+        out_of, into = (
+            csr_array((np.ones(len(arcs)), (end, arcs)), (len(used), len(arcs)))
+            for end in (tail, head)
+        )
+        sent, loads = sent[:, used].T, np.zeros(len(arcs))
+        columns = np.unique(column)
+        for block in np.array_split(
+            columns, min(1 + len(columns) * len(arcs) // _BLOCK, len(columns))
+        ):
+            distance = np.stack([self._distance(c, used) for c in block.tolist()], axis=1)
+            onward = distance[tail] == distance[head] + self.hops[:, None]
+            share = onward / np.maximum(out_of @ onward, 1)[tail]
+            waiting = (sent @ wanted[:, block]).toarray()
+            while (moving := waiting[tail] * share).any():
+                loads += moving.sum(axis=1)
+                waiting = into @ moving
+        return loads
+
+    def _distance(self, column: int, used: Array) -> Array:
+        """Hops from each vertex of the core to this column's destination; -1 if it has none."""
+        if column not in self._distances:
+            targets = self.roots[self.column_of[self.roots] == column]
+            hops = dijkstra(self.costs, indices=targets, min_only=True)[used]
+            self._distances[column] = np.where(np.isfinite(hops), hops, -1).astype(np.int32)
+        return self._distances[column]
+
+
+class Wiring:
+    """A graph as arrays."""
+
+    def __init__(self, fabric: Fabric) -> None:
+        graph = working_graph(fabric)
+        self.names = list(graph)
+        self.kinds = [kind for _, kind in graph.nodes(data="kind")]
+        index = {name: i for i, name in enumerate(self.names)}
+        links = list(graph.edges(data=True))
+        self.ends = np.array([(index[a], index[b]) for a, b, _ in links], dtype=int).reshape(-1, 2)
+        classes = [link_class(self.kinds[a], self.kinds[b]) for a, b in self.ends.tolist()]
+        self.classes = np.array(classes, dtype=str)
+        self.scale_up = np.isin(self.classes, SCALE_UP_LINKS)
+        self.own_rate = np.array(["gbytes_per_s" in data for *_, data in links], dtype=bool)
+        self.speed = np.array([data.get("speed", 1.0) for *_, data in links])
+        # Bytes per second for a link with its own rate, else a multiple of the system's rate.
+        self.capacity = self.speed * [
+            data["gbytes_per_s"] * 1e9 if "gbytes_per_s" in data else data.get("share", 1.0)
+            for *_, data in links
+        ]
+
+        self.gpus = np.array([index[name] for name in devices_in(graph)])
+        at_gpu = np.isin(self.ends, self.gpus)
+        self.mesh = bool(at_gpu.all(axis=1).any())
+        hops = np.where(at_gpu.any(axis=1) & ~self.scale_up, _DETOUR, 1)
+        self.inside, self.between = (self._plane(m, hops) for m in (self.scale_up, ~self.scale_up))
+        self.node_of = self.inside.part_of
+        self.rail_of = _places(self.node_of)
+        island = self.between.part_of
+        reached = np.bincount(np.unique([island, self.node_of], axis=1)[0])
+        self.island_of = np.where(reached > 1, np.cumsum(reached > 1) - 1, -1)[island]
+
+    def _plane(self, chosen: Array, hops: Array) -> Plane:
+        a, b = self.ends[chosen].T
+        tail, head = np.concatenate([a, b]), np.concatenate([b, a])
+        return Plane(tail, head, np.tile(hops[chosen], 2), self.gpus, len(self.names))
+
+    def bytes_per_s(self, system: System) -> Array:
+        """Each link's rate."""
+        rates = np.where(self.own_rate, 1.0, scalar(system.nic_bytes_per_s))
+        if (relative := self.scale_up & ~self.own_rate).any():
+            rates[relative] = scalar(system.scaleup_bytes_per_s)
+        return np.asarray(rates * self.capacity)
+
+    def link_name(self, link: int) -> str:
+        return LINK_MARK.join(self.names[end] for end in self.ends[link])
+
+
+@lru_cache(maxsize=2)
+def wiring(fabric: Fabric) -> Wiring:
+    return Wiring(fabric)
+
+
+@lru_cache(maxsize=32)
+def link_loads(shape: Shape, fabric: Fabric, pattern: Pattern) -> Array:
+    """Bytes on each link, per byte of the pattern: a row for each direction."""
+    wires = wiring(fabric)
+    members = devices_of_ranks(fabric)[shape.members()]
+    inside, between = traffic(members, pattern, wires.node_of, wires.rail_of, wires.mesh)
+    if between.bundles:
+        if wires.island_of.any():
+            relayed, between = relay(between, wires.node_of, wires.island_of)
+            inside = together(inside, relayed)
+        between = without_local(between, wires.node_of)
+    loads = np.zeros((2, len(wires.ends)))
+    loads[:, wires.scale_up] = wires.inside.loads(inside).reshape(2, -1)
+    loads[:, ~wires.scale_up] = wires.between.loads(between).reshape(2, -1)
+    loads[loads < 1e-12] = 0  # what is left where bundles cancel
+    return loads
+
+
+def routed_spread(shape: Shape, fabric: Fabric) -> Spread:
+    return spread_of(wiring(fabric).node_of[devices_of_ranks(fabric)[shape.members()]])
+
+
+def class_loads(shape: Shape, fabric: Fabric, pattern: Pattern) -> list[float]:
+    """For each class, the worst load of links at the system's rates; then, for each, the worst
+    seconds per byte of links with rates of their own."""
+    wires = wiring(fabric)
+    strain = link_loads(shape, fabric, pattern).max(axis=0) / wires.capacity
+    return [
+        float(strain.max(where=(wires.classes == link) & (wires.own_rate == own), initial=0))
+        for own in (False, True)
+        for link in LINKS
+    ]
+
+
+def busiest_of_class(shape: Shape, system: System, pattern: Pattern, link: str) -> str:
+    """The name of the link that is busy the longest."""
+    wires = wiring(system.plain_fabric)
+    busy = link_loads(shape, system.plain_fabric, pattern).max(axis=0) / wires.bytes_per_s(system)
+    return wires.link_name(int(np.argmax(busy * (wires.classes == link))))
+
+
+def _places(labels: Array) -> Array:
+    """For each entry, how many before it have the same label."""
+    order = np.argsort(labels, kind="stable")
+    places = np.empty_like(order)
+    places[order] = np.arange(len(order)) - np.searchsorted(labels[order], labels[order])
+    return places
