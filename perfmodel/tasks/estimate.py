@@ -127,18 +127,19 @@ class Estimate:
     @cached_property
     def device_s(self) -> Num:
         """The step, if the input pipeline keeps up."""
-        first = self.stage_times[0]
-        reducing, updating = [], []
+        first, vpp = self.stage_times[0], self.job.layout.vpp
+        gathering, reducing, updating = [], [], []
         for each in self.stage_times:
-            # A later stage ends its backward early, and reduces while the earlier ones finish.
-            slack = each.stage.index * first.backward[COMPUTE] / self.job.layout.vpp
-            present = each.stage.weight > 0
-            reducing.append(
-                (each.last_backward[COMPUTE] - each.backward[COMPUTE] - slack) * present
-            )
-            gathering = each.first_forward[COMPUTE] - each.forward[COMPUTE]
-            updating.append((each.update[COMPUTE] + gathering) * present)
-        return self.pipeline_s + reduce(maximum, reducing) + reduce(maximum, updating)
+            # A later stage starts late and ends early, and has its other chunks to hide traffic.
+            index, present = each.stage.index, each.stage.weight > 0
+            idle = (index + (vpp - 1) * self.job.task.dp_overlap) / vpp if some(index) else 0.0
+            before_s = each.first_forward[COMPUTE] - each.forward[COMPUTE]
+            after_s = each.last_backward[COMPUTE] - each.backward[COMPUTE]
+            gathering.append((before_s - idle * first.forward[COMPUTE]) * present)
+            reducing.append((after_s - idle * first.backward[COMPUTE]) * present)
+            updating.append(each.update[COMPUTE] * present)
+        edges = (reduce(maximum, times) for times in (gathering, reducing, updating))
+        return total([self.pipeline_s, *edges])
 
     @cached_property
     def step_time_s(self) -> Num:
@@ -156,10 +157,20 @@ class Estimate:
             chosen = where(each.microbatch_s >= self.slowest_microbatch_s, value, chosen)
         return chosen
 
-    def exposed_s(self, domain: str) -> Num:
+    def _over_a_step(self, key: str) -> Num:
         microbatches = self.job.layout.microbatches
-        key = f"exposed {domain}"
         return self.on_slowest_stage([t.over_a_step(key, microbatches) for t in self.stage_times])
+
+    def exposed_s(self, domain: str) -> Num:
+        waited_s = self._over_a_step(f"exposed {domain}")
+        if domain != "dp" or len(self.stages) == 1:
+            return waited_s
+        # What a stage waits for while the pipeline fills or drains costs the step nothing.
+        return maximum(waited_s - maximum(self.bubble_s - self._idle_s, 0), 0)
+
+    @cached_property
+    def _idle_s(self) -> Num:
+        return self.device_s - self._over_a_step(COMPUTE)
 
     @cached_property
     def domains(self) -> list[str]:
@@ -174,10 +185,11 @@ class Estimate:
     @cached_property
     def bubble_s(self) -> Num:
         """How long the slowest stage stands idle for want of the other stages."""
-        microbatches = self.job.layout.microbatches
-        busy = [each.over_a_step(COMPUTE, microbatches) for each in self.stage_times]
-        idle = maximum(self.device_s - self.on_slowest_stage(busy), 0)
-        return idle * (self.job.layout.pp.size > 1)
+        if len(self.stages) == 1:
+            return 0.0
+        layout = self.job.layout
+        filling_s = self.pipeline_s - layout.microbatches * self.slowest_microbatch_s
+        return maximum(filling_s, self._idle_s) * (layout.pp.size > 1)
 
     @cached_property
     def footprints(self) -> list[Footprint]:

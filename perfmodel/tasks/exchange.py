@@ -18,7 +18,7 @@ _REVERSED: dict[str, CollectiveKind] = {
 
 @dataclass(frozen=True, eq=False)
 class Exchange:
-    """`enter` and `leave` run in forward; backward runs `leave_back` first and `enter_back` last."""
+    """Forward runs `enter` and `leave` round the core; backward, `leave_back` and `enter_back`."""
 
     group: Group  # that cuts the core's matrices
     tokens: Num  # that the core sees, each routed copy counted

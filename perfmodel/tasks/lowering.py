@@ -174,7 +174,7 @@ def _scores(part: Scores, site: Site) -> Lowered:
             f"attention {sequences.phase}" if len(site.batch.sequences) > 1 else "attention",
             sequences.phase,
             recipe.attention,
-            sequences.count,
+            sequences.batch,
             sequences.queries,
             site.batch.source_len if part.cross else sequences.keys,
             heads,

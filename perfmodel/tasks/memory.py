@@ -82,7 +82,9 @@ def footprint(placed: PlacedBlock, job: Job) -> Footprint:
     stored = largest([total(each.weights.stored_bytes for each in unit.owned) for unit in units])
     trained = largest([total(each.weights.trained for each in unit.owned) for unit in units])
     return Footprint(
-        *state,
+        weights=state[0],
+        gradients=state[1],
+        optimizer=state[2],
         kept=used * total(layer.kept_bytes for layer in placed.layers) + placed.kv_cache_bytes,
         working=used * (largest(working) + (0.0 if job.task.trains else 2 * placed.token_bytes)),
         logits=used * total(layer.logits_bytes for layer in placed.layers),
@@ -130,7 +132,8 @@ def stage_memory(
         return total(getattr(each, name) * repeats for each, repeats in held)
 
     def largest(name: str) -> Num:
-        return reduce(maximum, (getattr(each, name) * (repeats > 0) for each, repeats in held))
+        sizes: list[Num] = [getattr(each, name) * (repeats > 0) for each, repeats in held]
+        return reduce(maximum, sizes)
 
     live: Num = 1.0
     if job.task.trains:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from perfmodel.arrays import Mask, Num, ceil, clip, floor, maximum, minimum, scalar, some, where
 from perfmodel.models.counts import block_flops
@@ -92,7 +92,7 @@ def chunk_layers(job: Job, blocks: Sequence[Block]) -> list[int]:
         return list(given)
     edges = [int(scalar(layers_before(job, blocks, stage))) for stage in range(pp)]
     edges.append(total_layers(blocks))
-    held = given or [stop - start for start, stop in zip(edges, edges[1:], strict=False)]
+    held = given or [stop - start for start, stop in pairwise(edges)]
     # The first stage's thin chunk is its first, beside the embedding; the others' is their last.
     return [
         (held[stage] + (chunk if stage == 0 else vpp - 1 - chunk)) // vpp

@@ -50,7 +50,6 @@ class Placed:
     logits_bytes: Num = 0.0
     local_experts: Num = 0.0
     imbalance: Num = 0.0  # how far its largest shard exceeds an even one
-    looked_up_bytes: Num = 0.0
     sends: Sequence[Collective] = field(default=())  # a side branch's output, to its consumers
 
 
@@ -176,20 +175,24 @@ def _elementwise(name: str, parts: Iterable[Lowered], backward: bool) -> list[St
     return [Run(MemoryPass(name, size, kernels=sum(row.kernels for row, _ in counted)))]
 
 
+def blocking(op: Collective, recipe: Recipe) -> list[Step]:
+    if recipe.conventions.by_level:  # it queues behind whatever else is on the one stream
+        return [Launch(op, SHARED_STREAM), Wait(SHARED_STREAM, op.domain)]
+    return [Run(op)]
+
+
 def _around(
     ops: Sequence[Collective], beside: Sequence[Step], recipe: Recipe, overlap: bool
 ) -> tuple[list[Step], list[Step]]:
     """Collectives that block, and `beside` with those that may run under it."""
-    blocking: list[Step] = []
+    waited: list[Step] = []
     launched: list[Step] = []
     for op in ops:
-        if recipe.conventions.by_level:
-            blocking += [Launch(op, SHARED_STREAM), Wait(SHARED_STREAM, op.domain)]
-        elif overlap and op.domain == "tp" and beside:
+        if overlap and op.domain == "tp" and beside and not recipe.conventions.by_level:
             launched.append(Launch(op, "tp"))
         else:
-            blocking.append(Run(op))
-    return blocking, [*launched, *beside, *([Wait("tp", "tp")] if launched else ())]
+            waited += blocking(op, recipe)
+    return waited, [*launched, *beside, *([Wait("tp", "tp")] if launched else ())]
 
 
 def _through_core(

@@ -1,4 +1,4 @@
-"""Prices as the scheduler sees them: each operation once, slowed by traffic that shares its links."""
+"""Prices as the scheduler sees them: each found once, and raised where traffic shares a link."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -8,6 +8,7 @@ from perfmodel.arrays import Num, maximum, minimum, some, total
 from perfmodel.costs.models import CostModel
 from perfmodel.costs.price import Transfer
 from perfmodel.operations import Collective, Host, Operation
+from perfmodel.parallel.qos import overlap_in_time
 from perfmodel.tasks.schedule import Run, domain_of
 
 
@@ -56,7 +57,7 @@ class Pricing:
         """Prices once the domains of a step's `runs` share their links.
 
         A transfer meets another domain's traffic for the share of the step that this keeps the link
-        busy. At equal priority the two then take turns; otherwise the lower one does all the waiting.
+        busy. At equal priority the two take turns; otherwise the lower one does all the waiting.
         """
         wire: dict[str, list[tuple[Transfer, Num]]] = {}
         computing = []
@@ -65,8 +66,7 @@ class Pricing:
                 wire.setdefault(op.domain, []).append((self.transfer(op), times))
             elif not isinstance(op, Host):
                 computing.append(self.time_s(op) * times)
-        roaming = {"pp", "dp"} if dp_overlap else {"pp"}  # these overlap with all the others
-        if len(wire) < 2 or not roaming & set(wire):
+        if not any(overlap_in_time(one, other, dp_overlap) for one in wire for other in wire):
             return self
         window_s = maximum(total(computing), 1e-12)
         busy = {
@@ -82,7 +82,7 @@ class Pricing:
             return total(
                 busy[other][link] * (1 * (theirs >= own) + 1 * (theirs > own))
                 for other in busy
-                if other != domain and roaming & {domain, other} and some(busy[other][link])
+                if overlap_in_time(domain, other, dp_overlap) and some(busy[other][link])
                 for theirs in [priorities.get(other, _EQUAL)[link]]
             )
 

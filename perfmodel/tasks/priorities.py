@@ -21,7 +21,7 @@ _GROUPS = {
     "etp": ("ep-tp", "tp"),
     "emb": ("embd",),
 }
-_LEVELS = PerLink((2, 4, 6), (3, 4, 5))  # type: ignore[arg-type]
+_LEVELS = (2, 4, 6), (3, 4, 5)  # low, middle and high, on scale-up and scale-out links
 
 
 @dataclass(frozen=True)
@@ -65,13 +65,13 @@ def choose_qos(plain: Estimate, mode: str) -> Qos:
 
 
 def _best(plain: Estimate, auto: Qos) -> Qos:
-    """Try every assignment on one kind of link, then on the other, from the better of two starts."""
+    """From the better of two starts, try every assignment on each kind of link in turn."""
     active = [name for name in DOMAINS if name in plain.domains]
     best = min((Qos({}, {}), auto), key=lambda qos: scalar(with_qos(plain, qos).step_time_s))
     if len(active) < 2:
         return best
     for link in (1, 0, 1):
-        tried = np.array(list(product(_LEVELS[link], repeat=len(active))))  # type: ignore[call-overload]
+        tried = np.array(list(product(_LEVELS[link], repeat=len(active))))
         current = with_qos(plain, best)
         priorities = dict(current.priorities)
         for name, values in zip(active, tried.T, strict=True):

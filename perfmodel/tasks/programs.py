@@ -1,5 +1,6 @@
 """What a stage runs: its blocks in order, with side branches, pipeline sends and the update."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -11,7 +12,7 @@ from perfmodel.tasks.placement import SHARED_STREAM
 from perfmodel.tasks.schedule import Launch, Program, Repeat, Run, Step, Wait, scaled
 from perfmodel.tasks.sync import Sync
 from perfmodel.tasks.traffic import OPTIMIZERS
-from perfmodel.tasks.units import PlacedBlock, place_job, tied_params
+from perfmodel.tasks.units import PlacedBlock, Unit, place_job, tied_params
 
 _UPDATE_KERNELS = 12  # norm, clip, step and zero, each over a few lists of tensors
 
@@ -43,12 +44,17 @@ class Programs:
                 pieces.append(self._sends(placed))
             elif placed.block.repeat == 1:  # gradients go back as soon as they exist
                 pieces.append(self._returns(index))
+            if backward and index and self.blocks[index - 1].block.name in self._side_branches:
+                pieces[-2] = _without_last_wait(pieces[-2])
             self._steps[key] = [step for piece in pieces for step in piece]
         return self._steps[key]
 
     def forward(self, stage: Stage, edge: bool, chunks: Num) -> Program:
         program = [Repeat(self._pipeline_sends(chunks))]
-        for index, placed in enumerate(self.blocks):
+        if edge and some(stage.index):
+            gathers = self._each_unit(stage, lambda unit: self.sync.in_bubble(unit, False))
+            program, edge = [*gathers, Repeat([Wait("gathered", "dp")]), *program], False
+        for index in range(len(self.blocks)):
             if branches := self._branches(index):
                 program.append(Repeat([Wait(each.block.name, "emb") for each in branches]))
             program.append(Repeat(self.steps(index, False, edge), self._count(stage, index)))
@@ -58,25 +64,27 @@ class Programs:
         """It may end with reductions still in flight: `finish` waits for them."""
         if not self.job.task.trains:
             return []
-        program = [Repeat(self._pipeline_sends(chunks))]
+        program, reductions = [Repeat(self._pipeline_sends(chunks))], []
+        if edge and some(stage.index):
+            reductions = self._each_unit(stage, lambda unit: self.sync.in_bubble(unit, True))
+            edge = False
         for index, placed in reversed(list(enumerate(self.blocks))):
             if placed.layers[0].sends:
                 program.append(Repeat([Wait(placed.block.name, "emb")]))
             program.append(Repeat(self.steps(index, True, edge), self._count(stage, index)))
             if placed.block.repeat > 1:
                 program.append(Repeat(self._returns(index)))
-        return [*program, Repeat([Wait("pp", "pp")])]
+        return [*program, Repeat([Wait("pp", "pp")]), *reductions]
 
     def finish(self, stage: Stage, edge: bool) -> Program:
         """The end of a backward pass."""
+        if not self.job.task.trains:
+            return []
         program = [Repeat(self.sync.drain())]
-        if not edge or not self.job.task.trains:
-            return program
-        for placed, repeats in zip(self.blocks, stage.repeats, strict=True):
-            zero = placed.plan.zero
-            late = [step for unit in placed.units for step in self.sync.deferred(unit, zero)]
-            program.append(Repeat(late, repeats))
-        return [*program, Repeat(self._tied_gradients, 1 * (stage.first | stage.last))]
+        if edge:
+            program += self._each_unit(stage, self.sync.deferred)
+            program.append(Repeat(self._tied_gradients, 1 * (stage.first | stage.last)))
+        return program
 
     def update(self, stage: Stage) -> Program:
         """The optimizer's step, and any gather that must follow it."""
@@ -89,11 +97,16 @@ class Programs:
         if not some(owned):
             return []
         step = MemoryPass("optimizer", owned * self._update_bytes, "optimizer", _UPDATE_KERNELS)
-        program = [Repeat([Run(step), Run(Host("optimizer launch", _UPDATE_KERNELS))])]
-        for placed, repeats in zip(self.blocks, stage.repeats, strict=True):
-            gathers = [run for unit in placed.units for run in self.sync.traffic[unit].after_update]
-            program.append(Repeat(gathers, repeats))
-        return program
+        gathers = self._each_unit(stage, lambda unit: self.sync.traffic[unit].after_update)
+        return [Repeat([Run(step), Run(Host("optimizer launch", _UPDATE_KERNELS))]), *gathers]
+
+    def _each_unit(self, stage: Stage, steps: Callable[[Unit], Sequence[Step]]) -> Program:
+        """Some steps for each of a stage's units. They only queue up, so need no walk each."""
+        return [
+            Repeat(scaled((step for unit in placed.units for step in steps(unit)), repeats))
+            for placed, repeats in zip(self.blocks, stage.repeats, strict=True)
+            if some(repeats)
+        ]
 
     def _count(self, stage: Stage, index: int) -> Num:
         return stage.repeats[index] * self.blocks[index].passes
@@ -107,16 +120,19 @@ class Programs:
         tensors = 1 + sum(OPTIMIZERS[task.optimizer])
         return 2 * tensors * state + 5 * self.job.gradient_bytes + 2
 
+    @cached_property
+    def _side_branches(self) -> set[str]:
+        return {name for placed in self.blocks for name in placed.block.waits_for}
+
     def _branches(self, index: int) -> list[PlacedBlock]:
         """The earlier blocks whose exchange this one waits for."""
-        named = {name for placed in self.blocks for name in placed.block.waits_for}
         return [
             placed
             for position, placed in enumerate(self.blocks[:index])
             if placed.layers[0].sends
             and (
                 placed.block.name in self.blocks[index].block.waits_for
-                or (position == index - 1 and placed.block.name not in named)
+                or (position == index - 1 and placed.block.name not in self._side_branches)
             )
         ]
 
@@ -172,5 +188,11 @@ class Programs:
             return []
         size_bytes = tied * self.job.gradient_bytes
         return [
-            Run(Collective("tied gradients", "send_recv", "pp", pipeline, size_bytes, ring=True))
+            Run(Collective("tied gradients", "send_recv", "dp", pipeline, size_bytes, ring=True))
         ]
+
+
+def _without_last_wait(steps: list[Step]) -> list[Step]:
+    """Nothing needs the gradient of the model's own input, so nothing waits for its reduction."""
+    waits = [i for i, step in enumerate(steps) if isinstance(step, Wait) and step.domain == "tp"]
+    return [step for i, step in enumerate(steps) if i not in waits[-1:]]

@@ -54,7 +54,7 @@ class Tuning(NamedTuple):
 class Sequences(NamedTuple):
     """Sequences of one length in a batch: each has `queries` new positions, of `keys` in all."""
 
-    count: Num
+    batch: Num
     queries: Num
     keys: Num
     phase: Literal["prefill", "decode"] = "prefill"

@@ -50,7 +50,7 @@ class Details:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Result:
-    """One prediction. Times and bytes are one GPU's, on the stage that sets the pace or the peak."""
+    """One prediction. Times and bytes are one GPU's, on the slowest or the fullest stage."""
 
     model: str
     system: str

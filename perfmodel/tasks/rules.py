@@ -154,7 +154,7 @@ def cuttable(layers: list[Layer], ranks: Num, conventions: Conventions) -> Mask:
     legal: Mask = True
     for layer in layers:
         units = cut_units(layer)
-        if conventions.shards == "fractional" or units == 1 and not layer.scores:
+        if conventions.shards == "fractional" or (units == 1 and not layer.scores):
             continue
         legal = legal & (divides(ranks, units) if conventions.shards == "even" else ranks <= units)
         if layer.scores and conventions.shards == "even":

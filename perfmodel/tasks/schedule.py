@@ -30,6 +30,7 @@ class Launch(NamedTuple):
     after: str = COMPUTE  # and once this clock has been reached
     signal: str | None = None  # a clock set to its end, for a later Wait
     held: bool = False  # it joins the queue only at the stream's next Release
+    in_bubble: bool = False  # it runs while the stage is idle, so takes nothing from compute
 
 
 class Wait(NamedTuple):
@@ -66,7 +67,7 @@ Step: TypeAlias = Run | Launch | Wait | Mark | Release | Work
 
 class Repeat(NamedTuple):
     steps: Sequence[Step]
-    count: Num = 1
+    times: Num = 1
 
 
 Program: TypeAlias = list[Repeat]
@@ -205,7 +206,7 @@ class Scheduler:
             clocks[step.signal] = clocks[stream]
         if events is not None:
             events.append(Event(step.op, stream, float(begin), float(clocks[stream])))
-        if some(stall := self.prices.stall(step.op)):
+        if not step.in_bubble and some(stall := self.prices.stall(step.op)):
             clocks[COMPUTE] = clocks[COMPUTE] + (lost := stall * time)
             _expose(clocks, domain_of(step.op), lost)
 

@@ -210,7 +210,7 @@ class Stepped:
             and "seq_len" in model.sample
             and job.sample.seq_len > model.max_positions
         ):
-            yield f"seq_len {job.sample.seq_len} is past the model's {model.max_positions} positions"
+            yield f"seq_len {job.sample.seq_len} exceeds the {model.max_positions} model positions"
         for name, key in SAMPLE_KEYS.items():
             if getattr(job.task, key) is not None and name not in model.sample:
                 yield f"{key} has no effect on a model of type {model.type}"

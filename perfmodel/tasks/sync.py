@@ -7,7 +7,7 @@ from perfmodel.operations import Collective, CollectiveKind, Group, MemoryPass
 from perfmodel.parallel.layout import degree
 from perfmodel.tasks.job import Job
 from perfmodel.tasks.placement import SHARED_STREAM
-from perfmodel.tasks.schedule import Launch, Mark, Release, Run, Step, Wait, scaled
+from perfmodel.tasks.schedule import COMPUTE, Launch, Mark, Release, Run, Step, Wait, scaled
 from perfmodel.tasks.units import Owned, PlacedBlock, Unit
 
 _REPLICAS_PER_BUCKET = 40  # past this many, Megatron's buckets grow with the replicas
@@ -48,7 +48,7 @@ class Sync:
         gathers = self._due(traffic.regathers, True, False) if unit.backward else []
         reductions = self._due(traffic.reductions, zero >= 2, edge)
         if not self.overlap:
-            return [*gathers, *unit.backward, *(reductions if zero >= 2 else ())]
+            return [*gathers, *unit.backward, *(() if edge else reductions)]
         hold = bool(gathers) and self.job.model.type not in self.conventions.gathers_late
         steps = [*self._prefetched(gathers), *unit.backward]
         # Reductions inside the tp level are issued before that level's own blocking collectives.
@@ -59,9 +59,22 @@ class Sync:
         at = _after_last_kernel(steps) if inner else len(steps)
         return [*steps[:at], *self._launched(reductions, hold and not inner), *steps[at:]]
 
-    def deferred(self, unit: Unit, zero: int) -> list[Step]:
+    def in_bubble(self, unit: Unit, backward: bool) -> list[Step]:
+        """A later stage's once-a-step traffic: it gathers while the pipeline fills, and reduces
+        while it drains."""
+        traffic = self.traffic[unit]
+        runs = traffic.gathers if not backward else traffic.reductions if self.overlap else []
+        after = COMPUTE if backward else "start"
+        return [
+            Launch(run.op, self.stream, run.times, after, "gathered", in_bubble=True)
+            if isinstance(run.op, Collective)
+            else run
+            for run in runs
+        ]
+
+    def deferred(self, unit: Unit) -> list[Step]:
         """Reductions that wait until the last backward has ended."""
-        return [] if self.overlap or zero >= 2 else [*self.traffic[unit].reductions]
+        return [] if self.overlap else [*self.traffic[unit].reductions]
 
     def drain(self) -> list[Step]:
         return [Release(self.stream), Wait(self.stream, "dp"), Wait("replicas", "dp")]
@@ -107,13 +120,6 @@ class Sync:
             if some(owned.weights.trained):
                 self._add_reductions(traffic, owned)
         if placed.tables and placed.tuning.weights:
-            # Replicas of a sparse table exchange the rows that they touched; small ones, all rows.
-            touched = unit.layers[0].looked_up_bytes
-            for level in placed.plan.levels:
-                if level.strategy == "ddp":
-                    traffic.reductions += _run(
-                        "table gradients", "all_reduce", level.group, touched
-                    )
             whole = placed.tables.replicated_params * self.job.recipe.activation_bytes
             traffic.reductions += _run("replicated tables", "all_reduce", placed.plan.mp, whole)
         return traffic

@@ -11,7 +11,7 @@ from perfmodel.arrays import Num, exp, minimum, some, total
 from perfmodel.models.parts import Table
 from perfmodel.operations import DTYPE_BYTES, Collective, Lookup
 from perfmodel.parallel.layout import Plan
-from perfmodel.tasks.placement import Placed
+from perfmodel.tasks.placement import Placed, blocking
 from perfmodel.tasks.recipe import Recipe, Tuning
 from perfmodel.tasks.schedule import Run, Step
 from perfmodel.tasks.traffic import OPTIMIZERS
@@ -139,7 +139,7 @@ def hold(
 def place_tables(
     tables: tuple[Table, ...], held: Holding, plan: Plan, recipe: Recipe, tuning: Tuning
 ) -> Placed:
-    """Each rank looks up its tables for the whole batch, then sends each sample's owner its part."""
+    """Each rank looks up its tables for the whole batch, and sends each sample to its owner."""
     batch, ranks = plan.micro_batch, plan.mp.size
     looked_up = held.looked_up_bytes * batch
     pooled = held.pooled * batch * recipe.activation_bytes
@@ -155,11 +155,16 @@ def place_tables(
     update = Run(Lookup("update tables", looked_up, other + state, row_bytes, True, distinct))
     sent = 2 * looked_up / ranks if recipe.conventions.sparse_embeddings else pooled
     send = Collective("embedding exchange", "all_to_all", "emb", plan.mp, sent)
+    # Replicas of the tables add up the rows that they touched before they apply them.
+    backward: list[Step] = []
+    for strategy, group in plan.levels:
+        if strategy == "ddp":
+            rows = Collective("table gradients", "all_reduce", "dp", group, looked_up)
+            backward += blocking(rows, recipe)
     return Placed(
         forward,
-        [update] if tuning.weights else [],
+        [*backward, update] if tuning.weights else [],
         kept_bytes=outputs * batch / ranks,
         widest_bytes=pooled * (ranks > 1),
-        looked_up_bytes=looked_up,
         sends=[send] if some(ranks > 1) else [],
     )

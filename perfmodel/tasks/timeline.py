@@ -143,9 +143,7 @@ def timeline(estimate: Estimate) -> Timeline:
                 start_s = max(scalar(clocks[stage][COMPUTE]), ready_s)
                 edge = microbatch == (0 if phase == "forward" else microbatches - 1)
                 program = _pass(estimate, chunks[stage][chunk], phase, edge)
-                start = {**clocks[stage], COMPUTE: start_s}
-                if phase == "backward" or microbatch:
-                    start["ahead"] = start["host"] = start_s
+                start = {**clocks[stage], **dict.fromkeys((COMPUTE, "ahead", "host"), start_s)}
                 clocks[stage], events = write_out(program, estimate.scheduler, start)
                 ends[phase, place, microbatch] = end_s = scalar(clocks[stage][COMPUTE])
                 slots.append(Slot(stage, chunk, microbatch, phase, start_s, end_s, events))

@@ -32,9 +32,10 @@ def verdict(peak_bytes: float, capacity_bytes: float) -> str:
 
 def shortfall(peak_bytes: float, capacity_bytes: float) -> str:
     close = " (a close call)" if peak_bytes < (1 + MARGIN) * capacity_bytes else ""
+    needed, room = peak_bytes / GIB, capacity_bytes / GIB
     return (
-        f"does not fit: it needs {peak_bytes / GIB:,.1f} GiB of each GPU's "
-        f"{capacity_bytes / GIB:,.1f}, so is {(peak_bytes - capacity_bytes) / GIB:,.1f} GiB short{close}"
+        f"does not fit: it needs {needed:,.1f} GiB of each GPU's {room:,.1f}, "
+        f"so is {needed - room:,.1f} GiB short{close}"
     )
 
 
