@@ -59,6 +59,8 @@ class Stepped:
             "bubble_s": estimate.bubble_s,
             "fits": estimate.peak_memory_bytes <= gpu.memory_bytes,
             "peak_memory_bytes": estimate.peak_memory_bytes,
+            "allocated_bytes": estimate.allocated_bytes,
+            "reserved_bytes": estimate.reserved_bytes,
             "capacity_bytes": gpu.memory_bytes,
         }
         tokens = job.global_batch * (job.sample.seq_len if is_language_model(job.model) else 1)
@@ -116,8 +118,6 @@ class Stepped:
             qos=self._qos_report(),
             verdict=verdicts.verdict(figures["peak_memory_bytes"], figures["capacity_bytes"]),
             memory_bytes=memory.itemised(),
-            allocated_bytes=scalar(estimate.allocated_bytes),
-            reserved_bytes=scalar(estimate.reserved_bytes),
             warnings=list(self._warnings(figures)),
             details=self._details(counted),
         )

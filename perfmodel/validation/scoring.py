@@ -1,0 +1,123 @@
+"""Score predictions of runs. A row's error is |predicted / measured - 1|, at most 100%."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from perfmodel.arrays import Array
+from perfmodel.tasks.job import has_experts
+from perfmodel.tasks.verdicts import likely_range
+from perfmodel.validation.runs import Runs
+
+
+@dataclass(frozen=True, eq=False)
+class Validation:
+    """How a table of runs was predicted."""
+
+    kind: str  # training, serving, dlrm or vit
+    rows: pd.DataFrame  # id, each predicted_<column>, the reason if there is none, and the errors
+    families: pd.DataFrame  # scored rows, mean error and bias of each family
+    scores: dict[str, float]  # those that the table has measurements for
+
+
+def families(runs: Runs) -> Array:
+    return runs.column("family", "runs").astype(str)
+
+
+def scored(runs: Runs) -> Array:
+    return runs.column("scored", True).astype(bool)
+
+
+def metric(runs: Runs, columns: Mapping[str, Array]) -> Array:
+    """Of some columns, the one that each row is scored on: its `metric`, or the first measured."""
+    names = runs.kind.measured if runs.kind.name == "serving" else runs.kind.measured[:1]
+    wanted = runs.column("metric", "")
+    chosen = np.full_like(columns[names[0]], np.nan)
+    for name in names[::-1]:
+        applies = (wanted == name) | ((wanted == "") & np.isfinite(runs.numbers(name)))
+        chosen = np.where(applies, columns[name], chosen)
+    return chosen
+
+
+def measurements(runs: Runs) -> dict[str, Array]:
+    return {name: runs.numbers(name) for name in runs.kind.measured}
+
+
+def job_kinds(runs: Runs) -> Array:
+    """The kind of job whose range applies to each row."""
+    if runs.kind.name != "training":
+        return np.full(len(runs.table), runs.kind.name)
+    return np.array(["moe" if case and has_experts(case.model) else "dense" for case in runs.cases])
+
+
+def error(predicted: Array, measured: Array) -> Array:
+    """NaN where nothing was measured; 100% where nothing was predicted."""
+    capped = np.minimum(np.nan_to_num(np.abs(predicted / measured - 1), nan=1.0), 1)
+    return np.where(np.isfinite(measured), capped, np.nan)
+
+
+def family_mean(rows: pd.DataFrame, column: str = "error") -> float:
+    return float(rows[rows["scored"]].groupby("family")[column].mean().mean())
+
+
+def score(runs: Runs, predicted: Mapping[str, Array]) -> Validation:
+    """`predicted` has one value per row for each measurement column."""
+    measured = measurements(runs)
+    ids = [row + 1 if name is None else name for row, name in enumerate(runs.column("id"))]
+    rows = pd.DataFrame({"id": ids, **{f"predicted_{k}": v for k, v in predicted.items()}})
+    rows["reason"], rows["family"], rows["scored"] = runs.reasons, families(runs), scored(runs)
+    rows["job"] = job_kinds(runs)
+    rows["measured"], rows["predicted"] = metric(runs, measured), metric(runs, predicted)
+    rows["error"] = error(rows["predicted"].to_numpy(), rows["measured"].to_numpy())
+    scores = {
+        "rows": len(rows),
+        "predicted": int((rows["reason"] == "").sum()),
+        "error": family_mean(rows),
+        "in_range": _in_range(rows),
+    }
+    if "oom" in predicted:
+        rows["predicted_oom"] = [None if np.isnan(x) else bool(x > 1) for x in predicted["oom"]]
+        rows["memory_error"] = error(predicted["peak_mem_gib"], measured["peak_mem_gib"])
+        scores |= _training_scores(runs, rows, measured["oom"])
+    if "ttft_ms" in predicted:
+        loaded = (runs.column("mode") == "concurrency") & scored(runs)
+        ratios = pd.Series(predicted["ttft_ms"] / measured["ttft_ms"])
+        scores["ttft_within_2x"] = ratios[loaded & (measured["ttft_ms"] > 0)].between(0.5, 2).mean()
+    known = {name: value for name, value in scores.items() if np.isfinite(value)}
+    return Validation(runs.kind.name, rows, _by_family(rows), known)
+
+
+def _by_family(rows: pd.DataFrame) -> pd.DataFrame:
+    kept = rows[rows["scored"]].assign(bias=lambda each: each["predicted"] / each["measured"] - 1)
+    means = {name: (name, "mean") for name in ("error", "bias", "memory_error") if name in kept}
+    table = kept.groupby("family").agg(rows=("error", "count"), **means).reset_index()
+    return table[table.iloc[:, 2:].notna().any(axis=1)]
+
+
+def _in_range(rows: pd.DataFrame) -> float:
+    timed = rows[rows["scored"] & rows["measured"].notna()]
+    ranges = [likely_range(job, 1.0) for job in timed["job"]]
+    ratios = timed["measured"] / timed["predicted"]
+    inside = [low <= ratio <= high for ratio, (low, high) in zip(ratios, ranges, strict=True)]
+    return float(pd.Series(inside, dtype=float).mean())
+
+
+def _training_scores(runs: Runs, rows: pd.DataFrame, oom: Array) -> dict[str, float]:
+    said = rows["predicted_oom"]
+    completed = rows["measured"].notna() & (oom != 1)
+    timed = rows.assign(sweep=runs.column("sweep")).dropna(
+        subset=["sweep", "measured", "predicted"]
+    )
+    regrets = [
+        each["measured"][each["predicted"].idxmin()] / each["measured"].min() - 1
+        for _, each in timed.groupby("sweep")
+    ]
+    return {
+        "moe_error": family_mean(rows[rows["job"] == "moe"]),
+        "memory_error": family_mean(rows, "memory_error"),
+        "oom_caught": said[oom == 1].eq(True).mean(),
+        "completed_fit": said[completed].eq(False).mean(),
+        "regret": pd.Series(regrets, dtype=float).mean(),
+    }
