@@ -82,7 +82,7 @@ def _check_switches(fabric: Fabric) -> None:
             f"use {either(divisors(size))}"
         )
     if fabric.pod_nodes % fabric.leaf_nodes:
-        nearest = max(round(fabric.pod_nodes / fabric.leaf_nodes), 1) * fabric.leaf_nodes
+        nearest = max(int(fabric.pod_nodes / fabric.leaf_nodes + 0.5), 1) * fabric.leaf_nodes
         raise ConfigError(
             f"network.nodes_per_pod = {fabric.pod_nodes}: must be a multiple of the "
             f"{fabric.leaf_nodes:.0f} nodes under a leaf, such as {nearest:.0f}"

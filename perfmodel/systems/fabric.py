@@ -36,6 +36,9 @@ class Fabric(NamedTuple):
     degraded: tuple[tuple[str, float], ...]
     failed: tuple[str, ...]
 
+    def __hash__(self) -> int:
+        return hash(self[:])
+
     @property
     def edited(self) -> bool:
         """Whether only its graph describes it."""

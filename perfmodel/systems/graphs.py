@@ -48,7 +48,7 @@ def devices_in(graph: Graph) -> list[str]:
 
 @lru_cache(maxsize=2)
 def working_graph(fabric: Fabric) -> Graph:
-    """The fabric without its failed links, and with the `speed` left to degraded ones. Read only."""
+    """The fabric less its failed links, with the `speed` left to degraded ones. Do not edit it."""
     graph = _read(Path(fabric.graph_file[0])) if fabric.graph_file else _generate(fabric)
     for name, speed in fabric.degraded:
         for a, b in _links_of(graph, name, "degraded"):
@@ -88,7 +88,8 @@ def _links_of(graph: Graph, name: str, key: str) -> list[tuple[str, str]]:
     if graph.has_edge(a, b):
         return [(a, b)]
     if a in graph:
-        known = [f"{a}{LINK_MARK}{other}" for other in itertools.islice(graph[a], 8)]
+        alike = sorted(graph[a], key=lambda other: other[:3] != b[:3])
+        known = [f"{a}{LINK_MARK}{other}" for other in alike[:4]]
     else:
         known = list({kind: vertex for vertex, kind in graph.nodes(data="kind")}.values())
     raise ConfigError(
@@ -157,7 +158,8 @@ def _check_size(devices: int, links: int) -> None:
     if devices > MAX_GRAPH_DEVICES or links > MAX_GRAPH_LINKS:
         raise ConfigError(
             f"network: a fabric of {devices:,} GPUs is too large for a graph, which faults, files "
-            f"and figures need; the limit is {MAX_GRAPH_DEVICES:,} GPUs and {MAX_GRAPH_LINKS:,} links"
+            f"and figures need; the limit is {MAX_GRAPH_DEVICES:,} GPUs and "
+            f"{MAX_GRAPH_LINKS:,} links"
         )
 
 

@@ -46,15 +46,16 @@ def closed_form(
     """Exact for any groups on a non-blocking fabric, and else for aligned ones."""
     shares, crosses = spread.most > 1, spread.nodes > 1
     inside: Num
+    between: Num
     if pattern == "ring":
-        inside, between = shares * 1.0, crosses / spread.fewest
+        inside, between = shares * 1.0, where(crosses, 1 / spread.fewest, 0.0)
     elif pattern == "all_to_all":
         inside, between = 1 - 1 / spread.most, 1 - spread.fewest / spread.ranks
     else:
         inside, between = shares * 1.0, crosses * 1.0
     if some(fabric.mesh_peers):
         links = {"ring": spread.fewest_sharing - 1, "all_to_all": spread.fewest_sharing}
-        direct = shares * fabric.mesh_peers / links.get(pattern, 1)
+        direct = where(shares, fabric.mesh_peers / links.get(pattern, 1), 0.0)
         inside = where(fabric.mesh_peers > 0, direct, inside)
     uplinks = {level.link: _uplink(axes, spread, level, pattern) for level in thin_levels(fabric)}
     return {"scale_up": inside, "nic": between, **uplinks}

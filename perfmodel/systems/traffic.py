@@ -72,7 +72,7 @@ class _Seating(NamedTuple):
     group: Array
     team: Array
     start: Array  # of each team
-    count: Array  # of each team
+    size: Array  # of each team
     lane: Array  # equal for the members of one group on one rail
     on_rails: Array  # whether the member's group holds the same rails on each of its nodes
 
@@ -104,7 +104,7 @@ def _seat(devices: Array, node_of: Array, rail_of: Array) -> _Seating:
 
 
 def _ring_inside(seats: _Seating, mesh: bool) -> Flows:
-    local, start = seats.count[seats.team], seats.start[seats.team]
+    local, start = seats.size[seats.team], seats.start[seats.team]
     if mesh:  # the channels go round in different orders, and so use every direct link
         return cliques(seats.team, seats.device, 1 / np.maximum(local - 1, 1))
     following = start + (np.arange(len(local)) - start + 1) % local
@@ -114,7 +114,7 @@ def _ring_inside(seats: _Seating, mesh: bool) -> Flows:
 def _ring_between(seats: _Seating) -> Flows:
     """A channel for each NIC of the group's smallest team, from each node to the next."""
     _, first, teams = np.unique(seats.group[seats.start], return_index=True, return_counts=True)
-    channels = np.minimum.reduceat(seats.count, first)[seats.group]
+    channels = np.minimum.reduceat(seats.size, first)[seats.group]
     first, teams = first[seats.group], teams[seats.group]
     channel = np.arange(len(channels)) - seats.start[seats.team]
     used = (channel < channels) & (teams > 1)
@@ -124,7 +124,7 @@ def _ring_between(seats: _Seating) -> Flows:
 
 def _all_to_all(seats: _Seating, ranks: int) -> tuple[Flows, Flows]:
     """Under PXN a rank hands each neighbour all that is bound for that neighbour's rail."""
-    local = seats.count[seats.team]
+    local = seats.size[seats.team]
     used = local < ranks
     bundle = np.where(seats.on_rails, seats.lane, len(local) + seats.group)
     size = np.where(seats.on_rails, local, 1) / ranks

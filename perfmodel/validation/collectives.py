@@ -2,7 +2,6 @@
 
 import math
 import os
-
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
