@@ -1,1 +1,31 @@
-"""The command line."""
+"""The command line. Each command is one function in a file of its own, listed here."""
+
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from perfmodel.cli.listing import list_names
+from perfmodel.cli.run import run
+from perfmodel.errors import ConfigError
+from perfmodel.report.words import printable
+
+app = typer.Typer(
+    help="Predict the time, memory and cost of distributed machine learning.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+app.command()(run)
+app.command("list")(list_names)
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    """Run one command and exit: with 2 for bad input, or for a file that cannot be written."""
+    try:
+        app(args, prog_name="perfmodel")
+    except (ConfigError, OSError) as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        raise SystemExit(2) from None

@@ -1,0 +1,46 @@
+"""`perfmodel list`: the names that configs may use."""
+
+import textwrap
+from collections import defaultdict
+from typing import Annotated, Literal
+
+from typer import Argument
+
+from perfmodel.cli.options import JsonOption
+from perfmodel.cli.output import print_json, show
+from perfmodel.files import Kind, presets
+from perfmodel.models.registry import model_types
+from perfmodel.systems.accelerators import catalogue
+
+Topic = Literal["models", "systems", "tasks", "gpus", "model_types"]
+
+
+def list_names(
+    topic: Annotated[Topic | None, Argument(help="Default: all.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """List the presets, GPUs and model types."""
+    topics = {
+        "models": _by_folder("model"),
+        "systems": _by_folder("system"),
+        "tasks": _by_folder("task"),
+        "gpus": {"": list(catalogue())},
+        "model_types": {"": model_types()},
+    }
+    chosen = {topic: topics[topic]} if topic else topics
+    if as_json:
+        print_json({key: [n for g in groups.values() for n in g] for key, groups in chosen.items()})
+        return
+    for key, groups in chosen.items():
+        show(key)
+        for folder, names in groups.items():
+            first = f"  {folder:<18}" if folder else "  "
+            lines = textwrap.wrap(", ".join(names), 80 - len(first), break_on_hyphens=False)
+            show(first + f"\n{' ' * len(first)}".join(lines))
+
+
+def _by_folder(kind: Kind) -> dict[str, list[str]]:
+    folders = defaultdict(list)
+    for name, path in presets(kind).items():
+        folders[path.parent.name].append(name)
+    return folders

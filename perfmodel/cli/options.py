@@ -1,0 +1,126 @@
+"""The options that commands share, and the loading of configs with `--set` applied."""
+
+import json
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar, cast, get_args
+
+from typer import Option
+
+from perfmodel.config import with_key
+from perfmodel.errors import ConfigError
+from perfmodel.files import MAX_NESTING, Kind, Source, read_config
+from perfmodel.models.registry import load_model
+from perfmodel.models.structure import Model
+from perfmodel.systems.cluster import System, load_system
+from perfmodel.tasks.simulate import AnyTask, load_task
+
+# MAD-Max's defaults. Where no such file exists, the path names a preset.
+DEFAULT_MODEL = "model_cfgs/dlrm/dlrm_a.json"
+DEFAULT_SYSTEM = "system_cfgs/zionex/zionex_128.json"
+DEFAULT_TASK = "task_cfgs/dlrm/dlrm_train.json"
+DEFAULT_FIGURES_DIR = Path("figures")
+
+
+def _config_option(kind: Kind, help: str) -> Any:
+    return Option(f"--{kind}-cfg-file", f"-{kind[0]}", metavar=kind.upper(), help=help)
+
+
+ModelOption = Annotated[
+    str, _config_option("model", "A preset, a JSON file, or a folder with config.json.")
+]
+SystemOption = Annotated[str, _config_option("system", "A preset or a JSON file.")]
+TaskOption = Annotated[str, _config_option("task", "A preset or a JSON file.")]
+SetOption = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="Change one key, as in task.tp=8. May be repeated."),
+]
+CostModelOption = Annotated[
+    str | None,
+    Option(
+        "--cost-model",
+        metavar="calibrated|madmax",
+        help="Default: madmax if all three configs are in MAD-Max's format, else calibrated.",
+    ),
+]
+CalibrationOption = Annotated[
+    Path | None,
+    Option("--calibration", metavar="FILE", help="Constants from `perfmodel calibrate`."),
+]
+JsonOption = Annotated[bool, Option("--json", help="Print JSON, and nothing else.")]
+OutOption = Annotated[
+    Path | None, Option("--out", metavar="FILE", help="Write the table, as .csv or .parquet.")
+]
+FiguresDirOption = Annotated[Path, Option("--figures-dir", metavar="DIR", help="Where figures go.")]
+NoFiguresOption = Annotated[bool, Option("--no-figures", help="Draw nothing.")]
+FormatOption = Annotated[
+    Literal["png", "pdf", "svg"], Option("--format", case_sensitive=False, help="Of the figures.")
+]
+
+T = TypeVar("T")
+
+
+def parse_value(text: str) -> Any:
+    """A value as typed: JSON where it is valid JSON, else plain text."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+
+
+def parse_settings(settings: Iterable[str] | None) -> dict[Kind, dict[str, Any]]:
+    """The value of each dotted key that `--set` gives, by kind of config."""
+    changes: dict[Kind, dict[str, Any]] = {kind: {} for kind in get_args(Kind)}
+    for setting in settings or ():
+        path, equals, text = setting.partition("=")
+        kind, _, key = path.strip().partition(".")
+        if kind not in changes or not key or not equals or key.count(".") > MAX_NESTING:
+            raise ConfigError(
+                f"--set {setting}: write model.KEY=VALUE, system.KEY=VALUE or task.KEY=VALUE, "
+                "as in task.tp=8"
+            )
+        key = "num_devices" if key == "num_gpus" else key
+        changes[cast(Kind, kind)][key] = text if key in ("name", "note") else parse_value(text)
+    return changes
+
+
+def load_changed(
+    load: Callable[[Source], T], kind: Kind, source: Source, changes: dict[str, Any]
+) -> T:
+    """One config, as if its file had been edited."""
+    if not changes:
+        return load(source)
+    data, origin = read_config(kind, source)
+    data = _without_file(kind, data, Path(origin))
+    for key, value in changes.items():
+        data = with_key(data, key, value)
+    try:
+        return load(data)
+    except ConfigError as error:
+        fault = str(error).removeprefix(f"{kind}: ")
+        raise ConfigError(f"{origin} with --set: {fault}") from None
+
+
+def load_configs(
+    model: Source, system: Source, task: Source, settings: Iterable[str] | None = None
+) -> tuple[Model, System, AnyTask]:
+    """The three configs, with the values of `--set`."""
+    changes = parse_settings(settings)
+    return (
+        load_changed(load_model, "model", model, changes["model"]),
+        load_changed(load_system, "system", system, changes["system"]),
+        load_changed(load_task, "task", task, changes["task"]),
+    )
+
+
+def _without_file(kind: Kind, data: dict[str, Any], file: Path) -> dict[str, Any]:
+    """Write in what a config takes from its file's place: a name, and the folder of a graph."""
+    if kind == "model" and not data.get("name"):
+        file = file.absolute()
+        named = file.parent if file.name == "config.json" else file
+        return {**data, "name": named.name.removesuffix(".json")}
+    if kind == "system" and "num_gpus" in data and "num_devices" not in data:
+        data["num_devices"] = data.pop("num_gpus")
+    if isinstance(network := data.get("network"), dict) and isinstance(network.get("graph"), str):
+        return with_key(data, "network.graph", str(file.parent / network["graph"]))
+    return data

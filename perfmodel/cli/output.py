@@ -1,0 +1,74 @@
+"""How commands print and write. Notes go to standard error, so standard output can be piped."""
+
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Console, RenderableType
+
+from perfmodel.errors import ConfigError
+from perfmodel.report.style import save_figure
+from perfmodel.report.tables import frame_table, spreadsheet_safe
+from perfmodel.report.words import printable
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.axes import Axes
+
+_WIDEST = 10_000  # columns; no table is cut to fit a terminal
+
+
+def _console(width: int | None = None) -> Console:
+    return Console(markup=False, emoji=False, highlight=False, width=width)
+
+
+def show(renderable: RenderableType) -> None:
+    """Print text or a rich object. Text is never read as markup."""
+    _console().print(printable(renderable) if isinstance(renderable, str) else renderable)
+
+
+def note(text: str) -> None:
+    print(printable(text), file=sys.stderr)
+
+
+def print_json(data: Any) -> None:
+    print(json.dumps(data, indent=2, allow_nan=False))
+
+
+def print_frame(frame: "pd.DataFrame", *, as_json: bool = False, rows: int | None = None) -> None:
+    """Print a table's first `rows` rows, or all of it as a JSON list of objects."""
+    if as_json:
+        print_json(frame.astype(object).where(frame.notna(), None).to_dict("records"))
+        return
+    _console(_WIDEST).print(frame_table(frame if rows is None else frame.head(rows)))
+    if rows is not None and len(frame) > rows:
+        show(f"... and {len(frame) - rows:,} more rows")
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[Path]:
+    """Make a file's folder, turn a failure to write into a ConfigError, and say what was done."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield path
+    except OSError as error:
+        cause = error.strerror or error
+        raise ConfigError(f"{path}: cannot be written: {cause}; choose another path") from None
+    note(f"wrote {path}")
+
+
+def write_table(frame: "pd.DataFrame", path: Path) -> None:
+    """Write Parquet for a name that ends in .parquet, else CSV that no spreadsheet will run."""
+    with writing(path):
+        if path.suffix.lower() == ".parquet":
+            frame.to_parquet(path, index=False)
+        else:
+            spreadsheet_safe(frame).to_csv(path, index=False)
+
+
+def write_figure(ax: "Axes", path: Path) -> None:
+    with writing(path):
+        save_figure(ax, path)

@@ -1,0 +1,145 @@
+"""The one style of every figure. It is set on each axes, so matplotlib's settings stay the user's.
+
+A figure is `ax = axes(ax)`, some drawing, `finish(ax, ...)` and `legend(ax)`. Colours are from
+Paul Tol's colour-blind-safe schemes: cool for kernels, warm for traffic, grey for waiting.
+"""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from perfmodel.errors import ConfigError, either
+from perfmodel.report.words import shorten
+
+if TYPE_CHECKING:
+    from matplotlib.artist import Artist
+    from matplotlib.axes import Axes
+
+COLUMN_IN, PAGE_IN = 3.5, 7.2  # the widths of a two-column paper
+FONT_PT, SMALL_PT = 8, 7
+INK, GRID, MUTED, ALERT = "#222222", "#e6e6e6", "#bbbbbb", "#cc3311"
+COLOUR_MAP = "cividis"
+FORMATS = ("png", "pdf", "svg")
+
+# For series that are no category or domain, such as runs or families.
+SERIES = ("#4477aa", "#ee6677", "#228833", "#ccbb44", "#66ccee", "#aa3377", "#777777")
+MARKERS = ("o", "s", "^", "D", "v", "P")
+
+COLOURS = {
+    # kernels
+    "gemm": "#332288",
+    "attention": "#88ccee",
+    "embedding": "#117733",
+    "elementwise": "#44aa99",
+    "optimizer": "#0077bb",
+    # collectives
+    "all_reduce": "#cc6677",
+    "all_gather": "#ddcc77",
+    "reduce_scatter": "#882255",
+    "all_to_all": "#ee7733",
+    "send_recv": "#999933",
+    # domains
+    "tp": "#cc3311",
+    "dp": "#ffaabb",
+    "pp": "#666633",
+    "cp": "#ddaa33",
+    "ep": "#aa4499",
+    "etp": "#663333",
+    "emb": "#ffbb88",
+    # waits
+    "bubble": "#dddddd",
+    "host": "#888888",
+    "input": "#444444",
+    # passes
+    "forward": "#4477aa",
+    "backward": "#ddaa33",
+    "update": "#aa3377",
+    # memory; `optimizer` is above
+    "weights": "#332288",
+    "gradients": "#88ccee",
+    "activations": "#ddcc77",
+    "kv_cache": "#44aa99",
+}
+
+
+def colour(name: str) -> str:
+    """The colour of a category, a domain, a pass or a kind of memory."""
+    return COLOURS.get(name, MUTED)
+
+
+def series(index: int) -> dict[str, Any]:
+    """The colour and marker of the n-th series, as keywords of `Axes.plot`."""
+    return {"color": SERIES[index % len(SERIES)], "marker": MARKERS[index % len(MARKERS)]}
+
+
+def plain(text: object, width: int = 60) -> str:
+    """Users' text for a figure: one short line that is not read as mathtext."""
+    return shorten(str(text), width).replace("$", r"\$")
+
+
+def axes(ax: "Axes | None", width_in: float = COLUMN_IN, height_in: float = 2.6) -> "Axes":
+    """The axes given, or those of a new figure of this size, in the common style."""
+    if ax is None:
+        from matplotlib import pyplot
+
+        ax = pyplot.figure(figsize=(width_in, height_in), layout="constrained").add_subplot()
+    ax.spines[["top", "right"]].set_visible(False)
+    ax.spines[:].set(color=INK, linewidth=0.6)
+    ax.tick_params(which="both", labelsize=SMALL_PT, colors=INK, width=0.6)
+    ax.tick_params(length=2.5)
+    ax.set_axisbelow(True)
+    return ax
+
+
+def finish(
+    ax: "Axes",
+    xlabel: str = "",
+    ylabel: str = "",
+    title: str = "",
+    grid: Literal["x", "y", "both"] | None = None,
+) -> "Axes":
+    """Label the axes. The labels may hold users' text."""
+    ax.set_xlabel(plain(xlabel, 100), fontsize=FONT_PT, color=INK)
+    ax.set_ylabel(plain(ylabel), fontsize=FONT_PT, color=INK)
+    ax.set_title(plain(title, 100), fontsize=FONT_PT, color=INK, loc="left")
+    for axis in (ax.xaxis, ax.yaxis):
+        axis.get_offset_text().set_fontsize(SMALL_PT)
+    if grid:
+        ax.grid(axis=grid, color=GRID, linewidth=0.6)
+    return ax
+
+
+def legend(ax: "Axes", entries: "Mapping[str, Artist] | None" = None, beside: bool = True) -> None:
+    """A key to `entries`, or else to the labelled artists: beside the axes, or inside them."""
+    if entries is None:
+        handles, labels = ax.get_legend_handles_labels()
+        entries = dict(zip(labels, handles, strict=True))
+    if not entries:
+        return
+    ax.legend(
+        list(entries.values()),
+        [plain(label, 32) for label in entries],
+        loc="upper left" if beside else "best",
+        bbox_to_anchor=(1.01, 1) if beside else None,
+        fontsize=SMALL_PT,
+        frameon=False,
+        handlelength=1.1,
+        handletextpad=0.5,
+        labelspacing=0.3,
+        borderaxespad=0 if beside else 0.3,
+    )
+
+
+def save_figure(ax: "Axes", path: str | os.PathLike[str], dpi: int = 200) -> None:
+    """Write the figure that holds `ax` as PNG, PDF or SVG, and close it."""
+    from matplotlib import pyplot, rc_context
+
+    if Path(path).suffix.lower()[1:] not in FORMATS:
+        raise ConfigError(f"{path}: a figure's name must end in {either(FORMATS)}")
+    figure = ax.figure.figure
+    try:
+        with rc_context({"pdf.fonttype": 42}):  # publishers refuse Type 3 fonts
+            figure.savefig(path, dpi=dpi, bbox_inches="tight", pad_inches=0.04)
+    finally:
+        pyplot.close(figure)
