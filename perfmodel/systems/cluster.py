@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -86,12 +87,19 @@ class System(Config):
         return self.gpu.scaleup_gbytes_per_s * 1e9
 
     @property
-    def slowest_gpu_speed(self) -> float:
+    def slowest_gpu_speed(self) -> Num:
         """The speed of the job's slowest GPU, as a share of a healthy one's."""
         if not self.network.slow_gpus:
             return 1.0
-        used = set(devices_of_ranks(self.plain_fabric).tolist())
-        return min((v for k, v in self.network.slow_gpus.items() if k in used), default=1.0)
+        fabric, slow = self.fabric, self.network.slow_gpus
+        arrays = {k: v for k, v in fabric._asdict().items() if isinstance(v, np.ndarray)}
+
+        @cache
+        def slowest(*row: Any) -> float:
+            devices = devices_of_ranks(fabric._replace(**dict(zip(arrays, row, strict=True))))
+            return min((slow[d] for d in np.intersect1d(devices, list(slow))), default=1.0)
+
+        return np.vectorize(slowest, [float])(*arrays.values()) if arrays else slowest()
 
     @property
     def fabric(self) -> Fabric:

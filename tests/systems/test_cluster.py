@@ -1,10 +1,11 @@
 import csv
 import json
 
+import numpy as np
 import pytest
 
 from perfmodel import systems
-from perfmodel.config import with_key
+from perfmodel.config import with_arrays, with_key
 from perfmodel.errors import ConfigError
 from perfmodel.files import presets
 from perfmodel.systems.accelerators import catalogue
@@ -77,6 +78,9 @@ def test_only_a_slow_gpu_of_the_job_counts():
     network = {"slow_gpus": {"5": 0.8, "9": 0.9, "70": 0.1}, "cluster_nodes": 16}
     assert load_system({**H100, "network": network}).slowest_gpu_speed == 0.8
     assert load_system(H100).slowest_gpu_speed == 1
+    sizes = {"num_devices": np.array([4, 8, 128])}
+    batch = with_arrays(load_system({**H100, "network": network}), sizes)
+    assert batch.slowest_gpu_speed.tolist() == [1, 0.8, 0.1]
 
 
 def test_seats_agree_with_the_graph():
