@@ -90,6 +90,8 @@ def _tiled_s(op: Attention, gpu: Accelerator, constants: Constants) -> Num:
     # Backward recomputes the scores: five matmuls against two.
     flops = 2 * (3 * op.qk_dim + 2 * op.v_dim if backward else op.qk_dim + op.v_dim)
     efficiency = constants(f"{kernel}{'_backward' if backward else ''}_efficiency", *keys)
+    if backward and op.dtype == "fp8":
+        efficiency = efficiency * constants("attention_backward_fp8_factor")
     score_s = _overlapped(
         flops / (gpu.peak_flops(op.dtype) * efficiency),
         constants(f"{stem}_softmax_flops", *keys) / gpu.peak_flops("bf16"),

@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -11,8 +9,6 @@ from perfmodel.operations import Gemm
 from perfmodel.systems.accelerators import Accelerator
 from perfmodel.validation.fitting import fit
 from perfmodel.validation.kernels import is_kernel_table, kernel_residuals, weights
-
-OWN = Path(__file__).parents[2] / "measurements"
 
 
 def gemms(**changes):
@@ -42,6 +38,17 @@ def test_residuals_are_log_errors_in_the_order_of_the_rows():
         for row in table.itertuples()
     ]
     assert np.exp(kernel_residuals(table)(shipped())) * 1e-4 == pytest.approx(predicted_s)
+
+
+def test_a_lookup_row_is_priced_by_its_bytes():
+    shape = {"rows": 1e15, "row_bytes": 256, "batch": 1e6, "pooling": 10, "time_us": 1e6}
+    table = pd.DataFrame({"gpu": "h100-sxm", "op": ["lookup", "update"], "dtype": "fp16"} | shape)
+    plain = {"efficiency": 1.0, "row_overhead_bytes": 0.0, "kernels": 0.0}
+    values = {f"lookup_{k}.{op}": v for k, v in plain.items() for op in ("gather", "update")}
+    moved = np.exp(kernel_residuals(table)(unfitted().updated(values))) * 3350e9
+    # 2.56 GB of rows, once or twice; 256 MB of outputs; 88 MB of indices and offsets.
+    assert moved == pytest.approx([2.904e9, 5.464e9])
+    assert weights(table).tolist() == [1, 1]
 
 
 def test_a_fit_recovers_a_known_constant():
