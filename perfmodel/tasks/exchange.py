@@ -9,6 +9,7 @@ from perfmodel.operations import DTYPE_BYTES, Collective, CollectiveKind, Group
 from perfmodel.parallel.layout import ALONE, Plan, split
 from perfmodel.tasks.recipe import Recipe
 
+_CHOICE_BYTES = 4  # a router's weight, or the index of the expert that it picked
 _REVERSED: dict[str, CollectiveKind] = {
     "all_gather": "reduce_scatter",
     "reduce_scatter": "all_gather",
@@ -109,6 +110,10 @@ def _tensor(
     wide = teams > 1
     peers = split(group, plan.tp.size)[1]
     enter = _present(Collective(f"{name} input", "all_gather", "tp", peers, inward * teams))
+    if layer.kind == "experts" and not recipe.loss:  # engines route first, then gather
+        choices = tokens * teams * rows * (layer.top_k * _CHOICE_BYTES)
+        parts = ("expert weights", "expert ids")
+        enter += _present(*(Collective(x, "all_gather", "tp", peers, choices) for x in parts))
     scatter = outward * group.size * wide
     leave = _present(Collective(f"{name} output", "reduce_scatter", "tp", group, scatter))
     return Exchange(

@@ -17,10 +17,14 @@ from perfmodel.tasks.job import make_job
 from perfmodel.tasks.programs import Programs
 from perfmodel.tasks.result import Result
 from perfmodel.tasks.rules import Rule, enforce
+from perfmodel.tasks.serving.config import ALIASES, SERVING_KEYS, ServingTask
+from perfmodel.tasks.serving.cycle import Cycle
+from perfmodel.tasks.serving.deployment import Deployment
+from perfmodel.tasks.serving.served import Served
 from perfmodel.tasks.stepped import Stepped
 
 COST_MODELS = ("calibrated", "madmax")
-AnyTask = Task
+AnyTask = Task | ServingTask
 
 
 class Evaluation(Protocol):
@@ -37,31 +41,46 @@ class Evaluation(Protocol):
 
 
 def load_task(source: Source | AnyTask) -> AnyTask:
-    """A task from a preset name, a path or a dict. A null leaves its key to the default."""
-    if isinstance(source, Task):
+    """A task from a preset name, a path or a dict. A null leaves its key to the default.
+
+    An inference task with any serving key, such as `mode` or `input_len`, is a `ServingTask`.
+    """
+    if isinstance(source, AnyTask):
         return source
     data, origin = read_config("task", source)
-    return parse(Task, {key: value for key, value in data.items() if value is not None}, origin)
+    given = {key: value for key, value in data.items() if value is not None}
+    infers = str(given.get("type", "inference")).strip().lower() == "inference"
+    if not infers or SERVING_KEYS.isdisjoint(data):
+        return parse(Task, given, origin)
+    renamed = {old: new for old, new in ALIASES.items() if new not in given}
+    return parse(ServingTask, {renamed.get(key, key): given[key] for key in given}, origin)
 
 
 def choose_cost_model(model: Model, system: System, task: AnyTask, asked: str | None) -> str:
     """`madmax` is the default when all three configs are in MAD-Max's format."""
     if asked is None:
-        theirs = model.madmax_format and system.madmax_format and task.madmax_format
-        return "madmax" if theirs else "calibrated"
+        theirs = isinstance(task, Task) and task.madmax_format
+        return "madmax" if theirs and model.madmax_format and system.madmax_format else "calibrated"
     if (name := str(asked).strip().lower()) not in COST_MODELS:
         raise ConfigError(f"cost model '{asked}' is not known; {suggest(asked, COST_MODELS)}")
+    if name == "madmax" and isinstance(task, ServingTask):
+        raise ConfigError(
+            "cost model 'madmax' cannot price serving: it has no KV cache and no cost for reading "
+            "weights; use 'calibrated'"
+        )
     return name
 
 
 def batchable(task: AnyTask) -> bool:
     """Whether a task's numeric keys may be arrays. QoS that is chosen per layout rules it out."""
-    return task.qos not in ("auto", "best")
+    return isinstance(task, ServingTask) or task.qos not in ("auto", "best")
 
 
 def evaluate(
     model: Model, system: System, task: AnyTask, cost_model: str, constants: Constants
 ) -> Evaluation:
+    if isinstance(task, ServingTask):
+        return Served(Cycle(Deployment(model, system, task), constants))
     job = make_job(model, system, task, "madmax" if cost_model == "madmax" else None)
     return Stepped(Estimate(Programs(job), cost_model, constants))
 

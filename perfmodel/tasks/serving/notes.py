@@ -1,0 +1,67 @@
+"""The warnings of a serving result."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from perfmodel.arrays import scalar
+from perfmodel.tasks import verdicts
+from perfmodel.tasks.job import has_experts
+from perfmodel.tasks.serving.cycle import Cycle
+from perfmodel.tasks.serving.deployment import Deployment
+from perfmodel.tasks.serving.layouts import smallest_that_fits
+from perfmodel.tasks.serving.rules import as_dist_config
+
+TTFT_NOTE = "TTFT under load is a factor-of-two estimate: it depends on how requests arrive"
+
+
+def warnings(cycle: Cycle, figures: Mapping[str, Any]) -> Iterator[str]:
+    deployment = cycle.deployment
+    yield from _memory(cycle, figures)
+    yield from as_dist_config(deployment.task).warnings
+    yield from _without_effect(deployment)
+    gpus = round(scalar(deployment.replica_gpus))
+    if idle := deployment.system.num_devices % gpus:
+        yield f"{idle} of the GPUs stand idle: a replica takes {gpus}"
+    positions, length = deployment.model.max_positions, cycle.budget.longest
+    if positions and length > positions:
+        yield f"a request's {length} tokens exceed the {positions} model positions"
+    yield from verdicts.unmeasured_gpu(deployment.system)
+    if cycle.mode in ("concurrency", "offline"):
+        yield TTFT_NOTE
+
+
+def _memory(cycle: Cycle, figures: Mapping[str, Any]) -> Iterator[str]:
+    held = (
+        f"the KV cache holds {figures['max_batch']:,} of the {figures['global_batch']:,} requests"
+    )
+    if not figures["fits"]:
+        shortfall = verdicts.shortfall(figures["peak_memory_bytes"], figures["capacity_bytes"])
+        if figures["max_batch"]:
+            yield f"{shortfall}; {held}, so they are timed in waves"
+        else:
+            yield f"{shortfall}; {smallest_that_fits(cycle.deployment, cycle.constants)}"
+    elif cycle.mode == "concurrency" and cycle.admitted < cycle.scheduled:
+        yield f"{held}; the others queue, which TTFT includes"
+
+
+def _without_effect(deployment: Deployment) -> Iterator[str]:
+    task, experts = deployment.task, has_experts(deployment.model)
+    drafts = task.speculative_tokens > 0 and task.mode != "prefill"
+    needs = {
+        "enable_microbatch": (deployment.dispatches, "ep and dp above 1"),
+        "enable_eplb": (task.ep > 1, "ep above 1"),
+        "redundant_experts": (task.enable_eplb, "enable_eplb"),
+        "expert_load": (task.ep > 1, "ep above 1"),
+        "expert_weights": (experts, "experts"),
+        "moe_tp": (
+            task.dp == 1 or task.moe_tp == 1 or (experts and task.ep == 1),
+            "experts at ep 1",
+        ),
+        "acceptance_rate": (drafts, "speculative_tokens and a decode phase"),
+        "draft_layers": (drafts, "speculative_tokens and a decode phase"),
+        "prefix_hit_rate": (task.mode != "decode", "a prefill phase"),
+    }
+    changed = task.model_dump(exclude_defaults=True)
+    for key, (acts, what) in needs.items():
+        if key in changed and not acts:
+            yield f"{key} has no effect without {what}"
