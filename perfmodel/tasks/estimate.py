@@ -89,8 +89,12 @@ class Estimate:
                         yield phase, Run(op, each * repeats)
 
     @cached_property
+    def uncontended(self) -> Pricing:
+        return Pricing(_cost_model(self.cost_model, self.job, self.constants))
+
+    @cached_property
     def pricing(self) -> Pricing:
-        alone = Pricing(_cost_model(self.cost_model, self.job, self.constants))
+        alone = self.uncontended
         if self.job.conventions.by_level:  # one stream: nothing overlaps, so nothing contends
             return alone
         blocks = [placed.block for placed in self.programs.blocks]
@@ -244,5 +248,6 @@ def _cost_model(name: str, job: Job, constants: Constants) -> CostModel:
         job.recipe.fusion,
         task.compiled,
         task.ep if task.routing == "real" else 1,
+        (task.pp > 1) & (job.system.num_devices > job.system.node_size),
     )
     return Calibrated(job.system, constants, software)

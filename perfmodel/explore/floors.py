@@ -1,0 +1,51 @@
+"""A floor under a layout's step, which lets a search skip layouts without losing the best.
+
+It is the pipeline of the layers' own kernels and blocking collectives, each with the links to
+itself. What it leaves out only adds time: data-parallel traffic, sends, contention, the update.
+"""
+
+from collections.abc import Mapping
+from functools import reduce
+
+import numpy as np
+
+from perfmodel.arrays import Num, maximum, minimum, total, where
+from perfmodel.tasks.estimate import Estimate
+from perfmodel.tasks.pipeline import pipeline_time_s
+from perfmodel.tasks.schedule import COMPUTE, Run, Scheduler, Work, exposed
+from perfmodel.tasks.stepped import IDLE_POWER
+
+
+def floor_parts(estimate: Estimate) -> dict[str, Num]:
+    """What `floor_s` and `energy_floor_s` need. None of it depends on vpp or shard_degree."""
+    scheduler = Scheduler(estimate.uncontended)
+    block_s, kernels_s = [], []
+    for placed in estimate.programs.blocks:
+        steps = [step for unit in placed.units for step in (*unit.forward, *unit.backward)]
+        clocks = scheduler.walk([s for s in steps if isinstance(s, Run | Work)], {COMPUTE: 0.0})
+        block_s.append(clocks[COMPUTE] * placed.passes)
+        kernels_s.append((clocks[COMPUTE] - total(exposed(clocks).values())) * placed.passes)
+
+    def by_stage(times_s: list[Num]) -> list[tuple[Num, Num]]:
+        return [
+            (total(t * n for t, n in zip(times_s, stage.repeats, strict=True)), stage.weight)
+            for stage in estimate.stages
+        ]
+
+    stages = by_stage(block_s)
+    lightest_s = reduce(minimum, (where(n > 0, t, np.inf) for t, n in by_stage(kernels_s)))
+    return {
+        "slowest_s": reduce(maximum, (time_s * (count > 0) for time_s, count in stages)),
+        "all_stages_s": total(time_s * count for time_s, count in stages),
+        "kernels_s": lightest_s * estimate.job.layout.microbatches,
+        "microbatches": estimate.job.layout.microbatches,
+    }
+
+
+def floor_s(parts: Mapping[str, Num], vpp: Num) -> Num:
+    return pipeline_time_s(parts["slowest_s"], parts["all_stages_s"], parts["microbatches"], vpp)
+
+
+def energy_floor_s(parts: Mapping[str, Num], vpp: Num) -> Num:
+    """In seconds at full power."""
+    return IDLE_POWER * floor_s(parts, vpp) + (1 - IDLE_POWER) * parts["kernels_s"]
