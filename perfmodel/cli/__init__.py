@@ -5,8 +5,11 @@ from collections.abc import Sequence
 
 import typer
 
+from perfmodel.cli.compare import compare
+from perfmodel.cli.inspect import inspect
 from perfmodel.cli.listing import list_names
 from perfmodel.cli.run import run
+from perfmodel.cli.topology import topology
 from perfmodel.errors import ConfigError
 from perfmodel.report.words import printable
 
@@ -19,6 +22,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 app.command()(run)
+app.command()(compare)
+app.command()(topology)
+app.command()(inspect)
 app.command("list")(list_names)
 
 

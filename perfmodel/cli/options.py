@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar, cast, get_args
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from typer import Option
 
@@ -80,7 +80,7 @@ def parse_settings(settings: Iterable[str] | None) -> dict[Kind, dict[str, Any]]
                 "as in task.tp=8"
             )
         key = "num_devices" if key == "num_gpus" else key
-        changes[cast(Kind, kind)][key] = text if key in ("name", "note") else parse_value(text)
+        changes[kind][key] = text if key in ("name", "note") else parse_value(text)
     return changes
 
 

@@ -21,13 +21,12 @@ if TYPE_CHECKING:
 _WIDEST = 10_000  # columns; no table is cut to fit a terminal
 
 
-def _console(width: int | None = None) -> Console:
-    return Console(markup=False, emoji=False, highlight=False, width=width)
-
-
-def show(renderable: RenderableType) -> None:
+def show(renderable: RenderableType, width: int | None = None) -> None:
     """Print text or a rich object. Text is never read as markup."""
-    _console().print(printable(renderable) if isinstance(renderable, str) else renderable)
+    console = Console(markup=False, emoji=False, highlight=False, width=width)
+    with console.capture() as printed:
+        console.print(printable(renderable) if isinstance(renderable, str) else renderable)
+    print("\n".join(line.rstrip() for line in printed.get().splitlines()))
 
 
 def note(text: str) -> None:
@@ -43,7 +42,7 @@ def print_frame(frame: "pd.DataFrame", *, as_json: bool = False, rows: int | Non
     if as_json:
         print_json(frame.astype(object).where(frame.notna(), None).to_dict("records"))
         return
-    _console(_WIDEST).print(frame_table(frame if rows is None else frame.head(rows)))
+    show(frame_table(frame if rows is None else frame.head(rows)), _WIDEST)
     if rows is not None and len(frame) > rows:
         show(f"... and {len(frame) - rows:,} more rows")
 

@@ -1,8 +1,25 @@
 """`perfmodel run`: one simulation."""
 
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
 from perfmodel.cli import options
-from perfmodel.cli.output import print_json, show
+from perfmodel.cli.output import note, print_json, show, write_figure, writing
+from perfmodel.report import plot_breakdown, plot_memory, write_trace
+from perfmodel.report.launch import TARGETS, launch_flags
+from perfmodel.report.text import text_report
+from perfmodel.report.timeline import plot_step
 from perfmodel.tasks.simulate import simulate
+
+TraceOption = Annotated[
+    Path | None, Option("--trace", metavar="FILE", help="Write a Chrome trace, for Perfetto.")
+]
+EmitOption = Annotated[
+    str | None,
+    Option("--emit", metavar="FRAMEWORK", help=f"Print launch flags for {', '.join(TARGETS)}."),
+]
 
 
 def run(
@@ -13,11 +30,28 @@ def run(
     cost_model: options.CostModelOption = None,
     calibration: options.CalibrationOption = None,
     as_json: options.JsonOption = False,
+    trace: TraceOption = None,
+    emit: EmitOption = None,
+    figures_dir: options.FiguresDirOption = options.DEFAULT_FIGURES_DIR,
+    no_figures: options.NoFiguresOption = False,
+    figure_format: options.FormatOption = "png",
 ) -> None:
     """Predict one job: its time, memory and cost."""
     configs = options.load_configs(model, system, task, settings)
     result = simulate(*configs, cost_model=cost_model, calibration=calibration)
+    launch = None if emit is None else launch_flags(result, emit)
     if as_json:
-        print_json(result.to_dict())
+        print_json(result.to_dict() | ({"launch_flags": launch.args} if launch else {}))
+    elif launch:
+        print(launch)
     else:
-        show(f"{result.step_time_s * 1e3:.2f} ms")
+        show(text_report(result))
+    for line in (*launch.notes, *result.warnings) if launch else ():
+        note(f"note: {line}")
+    if trace is not None:
+        with writing(trace):
+            write_trace(result, trace)
+    if not no_figures:
+        write_figure(plot_breakdown(result), figures_dir / f"overall.{figure_format}")
+        write_figure(plot_step(result), figures_dir / f"timeline.{figure_format}")
+        write_figure(plot_memory(result), figures_dir / f"memory.{figure_format}")

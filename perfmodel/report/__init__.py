@@ -1,1 +1,28 @@
-"""Text, figures, traces and launch flags."""
+"""Figures, traces and launch flags. Each `plot_` function takes and returns matplotlib axes."""
+
+from perfmodel.report.breakdown import plot_breakdown, plot_memory, plot_roofline
+from perfmodel.report.html import html_report
+from perfmodel.report.launch import launch_flags
+from perfmodel.report.studies import plot_accuracy, plot_heatmap, plot_pareto, plot_scaling
+from perfmodel.report.style import save_figure
+from perfmodel.report.timeline import plot_pipeline, plot_timeline
+from perfmodel.report.trace import write_trace
+from perfmodel.report.traffic import plot_fabric, plot_traffic
+
+__all__ = [
+    "html_report",
+    "launch_flags",
+    "plot_accuracy",
+    "plot_breakdown",
+    "plot_fabric",
+    "plot_heatmap",
+    "plot_memory",
+    "plot_pareto",
+    "plot_pipeline",
+    "plot_roofline",
+    "plot_scaling",
+    "plot_timeline",
+    "plot_traffic",
+    "save_figure",
+    "write_trace",
+]

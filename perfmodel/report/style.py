@@ -4,13 +4,14 @@ A figure is `ax = axes(ax)`, some drawing, `finish(ax, ...)` and `legend(ax)`. C
 Paul Tol's colour-blind-safe schemes: cool for kernels, warm for traffic, grey for waiting.
 """
 
+import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from perfmodel.errors import ConfigError, either
-from perfmodel.report.words import shorten
+from perfmodel.report.words import amount, shorten
 
 if TYPE_CHECKING:
     from matplotlib.artist import Artist
@@ -60,6 +61,9 @@ COLOURS = {
     "gradients": "#88ccee",
     "activations": "#ddcc77",
     "kv_cache": "#44aa99",
+    "logits": "#cc6677",
+    "gathered": "#117733",
+    "buffers": "#882255",
 }
 
 
@@ -68,9 +72,22 @@ def colour(name: str) -> str:
     return COLOURS.get(name, MUTED)
 
 
-def series(index: int) -> dict[str, Any]:
+def in_order(names: Iterable[str]) -> list[str]:
+    """Distinct names, in the order in which every figure stacks them."""
+    rank = {name: index for index, name in enumerate(COLOURS)}
+    return sorted(dict.fromkeys(names), key=lambda name: rank.get(name, len(rank)))
+
+
+def fill(name: str, hatched: bool = False) -> dict[str, Any]:
+    """The keywords of a bar. Hatching marks a domain's exposed time."""
+    hatch = "////" if hatched else None
+    return {"facecolor": colour(name), "edgecolor": "white", "linewidth": 0, "hatch": hatch}
+
+
+def series(index: int, **changes: Any) -> dict[str, Any]:
     """The colour and marker of the n-th series, as keywords of `Axes.plot`."""
-    return {"color": SERIES[index % len(SERIES)], "marker": MARKERS[index % len(MARKERS)]}
+    own = {"color": SERIES[index % len(SERIES)], "marker": MARKERS[index % len(MARKERS)]}
+    return {**own, "markersize": 3.5, "linewidth": 1.2, **changes}
 
 
 def plain(text: object, width: int = 60) -> str:
@@ -129,6 +146,37 @@ def legend(ax: "Axes", entries: "Mapping[str, Artist] | None" = None, beside: bo
         labelspacing=0.3,
         borderaxespad=0 if beside else 0.3,
     )
+
+
+def annotate(
+    ax: "Axes", text: str, at: tuple[float, float], offset_pt: tuple[float, float], **how: Any
+) -> None:
+    """Small text beside a point. It may be the user's."""
+    how = {"fontsize": SMALL_PT, "color": INK, "textcoords": "offset points", **how}
+    ax.annotate(plain(text), at, offset_pt, **how)
+
+
+def some_of(count: int, most: int) -> range:
+    """At most `most` of the indices below `count`, a power of two apart, for ticks."""
+    return range(0, count, 2 ** max(math.ceil(math.log2(count / most)), 0))
+
+
+def plain_log_ticks(ax: "Axes") -> None:
+    """Label logarithmic axes 0.1, 20 and 5 k; with 2 and 5 only where the range is short."""
+    from matplotlib.ticker import LogLocator, NullFormatter
+
+    for axis in (ax.xaxis, ax.yaxis):
+        if axis.get_scale() == "log":
+            low, high = axis.get_view_interval()
+            axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
+            axis.set_major_formatter(lambda value, _: tick(value))
+            axis.set_minor_formatter(NullFormatter())
+
+
+def tick(value: float) -> str:
+    """A number in few characters."""
+    digits, _, prefix = amount(value).partition(" ")
+    return f"{float(digits.replace(',', '')):g} {prefix}".strip()
 
 
 def save_figure(ax: "Axes", path: str | os.PathLike[str], dpi: int = 200) -> None:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Container
 
 GIB = 2**30
 
@@ -50,3 +51,12 @@ def parameters(count: float) -> str:
 
 def gib(size_bytes: float) -> str:
     return f"{size_bytes / GIB:,.1f} GiB"
+
+
+def dollars(value: float) -> str:
+    return "$" + amount(value).replace("G", "B")
+
+
+def part_name(name: str, domains: Container[str] = ()) -> str:
+    """A part of a step. A domain's part is the time that it leaves exposed."""
+    return f"exposed {name}" if name in domains else name.replace("_", "-")

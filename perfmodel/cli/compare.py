@@ -1,0 +1,76 @@
+"""`perfmodel compare`: runs side by side."""
+
+import re
+from typing import Annotated
+
+from typer import Argument
+
+from perfmodel.cli import options
+from perfmodel.cli.output import note, print_json, show, write_figure
+from perfmodel.errors import ConfigError
+from perfmodel.report import plot_breakdown
+from perfmodel.report.compare import comparison
+from perfmodel.report.text import grid_table
+from perfmodel.tasks.simulate import simulate
+
+MAX_RUNS = 12
+_NEXT_CHANGE = re.compile(r"[\s,]+(?=(?:model|system|task)[\w.]*=)")
+
+RunsArgument = Annotated[
+    list[str],
+    Argument(
+        metavar="RUN...",
+        help="What a run changes: 'task.tp=8 task.pp=2', or a whole config, as in system=b200-64. "
+        "'base' changes nothing.",
+    ),
+]
+
+
+def compare(
+    runs: RunsArgument,
+    model: options.ModelOption = options.DEFAULT_MODEL,
+    system: options.SystemOption = options.DEFAULT_SYSTEM,
+    task: options.TaskOption = options.DEFAULT_TASK,
+    settings: options.SetOption = None,
+    cost_model: options.CostModelOption = None,
+    calibration: options.CalibrationOption = None,
+    as_json: options.JsonOption = False,
+    figures_dir: options.FiguresDirOption = options.DEFAULT_FIGURES_DIR,
+    no_figures: options.NoFiguresOption = False,
+    figure_format: options.FormatOption = "png",
+) -> None:
+    """Set variants of a job side by side. One alone is set beside the base."""
+    if len(runs) > MAX_RUNS:
+        raise ConfigError(f"{len(runs)} runs are past the limit of {MAX_RUNS}; use perfmodel sweep")
+    results = {}
+    for run in ["base", *runs] if len(runs) == 1 else runs:
+        sources, changes = _split(run, {"model": model, "system": system, "task": task})
+        try:
+            configs = options.load_configs(**sources, settings=[*(settings or ()), *changes])
+            results[run] = simulate(*configs, cost_model=cost_model, calibration=calibration)
+        except ConfigError as error:
+            raise ConfigError(f"run '{run}': {error}") from None
+    labels = [re.sub(r"\b(model|system|task)[.=]", "", run) for run in results]
+    short = dict(zip(labels, results.values(), strict=True))
+    named = short if len(short) == len(results) else results
+    if as_json:
+        print_json([{"run": run, **result.to_dict()} for run, result in results.items()])
+    else:
+        show(grid_table(comparison(named)))
+        for label, result in named.items():
+            for warning in result.warnings:
+                note(f"warning: {label}: {warning}")
+    if not no_figures:
+        write_figure(plot_breakdown(named), figures_dir / f"compare.{figure_format}")
+
+
+def _split(run: str, base: dict[str, str]) -> tuple[dict[str, str], list[str]]:
+    """A run's three configs, and its changes to their keys."""
+    sources, changes = dict(base), []
+    for change in [] if run == "base" else _NEXT_CHANGE.split(run.strip()):
+        kind, equals, source = change.partition("=")
+        if equals and kind in sources:
+            sources[kind] = source
+        else:
+            changes.append(change)
+    return sources, changes

@@ -1,0 +1,37 @@
+"""`perfmodel inspect`: what follows from a model alone."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from perfmodel.cli.options import JsonOption
+from perfmodel.cli.output import print_json, show
+from perfmodel.models.counts import inspect_model
+from perfmodel.models.registry import load_model
+from perfmodel.report.text import facts_table
+from perfmodel.report.words import amount, parameters, shorten
+
+
+def inspect(
+    model: Annotated[str, Argument(help="A preset, a JSON file, or a folder with config.json.")],
+    seq_len: Annotated[
+        int | None, Option("--seq-len", metavar="N", help="Default: the model's.")
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Count a model's parameters, FLOPs and KV cache."""
+    counts = inspect_model(load_model(model), seq_len)
+    if as_json:
+        print_json(counts)
+        return
+    sample = ", ".join(f"{key} {value}" for key, value in counts["sample"].items())
+    flops, unmasked = (amount(counts[f"forward_flops{end}"], "FLOP") for end in ("", "_unmasked"))
+    facts = {
+        "Model": f"{shorten(counts['name'], 50)} ({counts['type']})",
+        "Parameters": f"{parameters(counts['params'])} ({counts['params']:,})",
+        "Active": f"{parameters(counts['active_params'])} ({counts['active_params']:,})",
+        "KV cache": f"{counts['kv_bytes_per_token']:,} bytes a token, in bf16",
+        "Sample": sample,
+        "Forward": f"{flops} a sample; {unmasked} with attention unmasked",
+    }
+    show(facts_table({label: line for label, line in facts.items() if line}))

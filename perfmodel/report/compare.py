@@ -1,0 +1,44 @@
+"""Several results side by side."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from perfmodel.report import style, summary
+from perfmodel.report.words import amount, dollars, duration, gib, number, part_name, shorten
+from perfmodel.tasks.result import Result
+
+# For each row: the result's field, and how to write it.
+_ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "GPUs": ("num_devices", "{:,}".format),
+    "batch": ("global_batch", "{:,}".format),
+    "cost model": ("cost_model", str),
+    "first token": ("ttft_ms", lambda ms: duration(ms / 1e3, 3)),
+    "each token": ("tpot_ms", lambda ms: duration(ms / 1e3, 3)),
+    "output tokens/s": ("output_tokens_per_s", amount),
+    "tokens/s": ("tokens_per_s", amount),
+    "samples/s": ("samples_per_s", amount),
+    "MFU": ("mfu", "{:.1%}".format),
+    "memory": ("peak_memory_bytes", gib),
+    "verdict": ("verdict", str),
+    "days": ("days", lambda days: number(days, 3)),
+    "cost of the run": ("dollars", dollars),
+    "cost of 1 M tokens": ("dollars_per_million_tokens", dollars),
+    "step": ("step_time_s", duration),
+}
+
+
+def comparison(results: Mapping[str, Result]) -> summary.Grid:
+    """A column for each result, and a row for each figure that any of them has."""
+    runs = list(results.values())
+    rows: list[tuple[str, ...]] = []
+    for label, (field, write) in _ROWS.items():
+        values = [getattr(run, field, None) for run in runs]
+        if any(value is not None for value in values):
+            rows.append((label, *("-" if value is None else write(value) for value in values)))
+    domains = {name for run in runs for name in run.domains}
+    for name in style.in_order(name for run in runs for name in run.breakdown_s):
+        times = (duration(run.breakdown_s.get(name, 0.0), 3) for run in runs)
+        rows.append((f"  {part_name(name, domains)}", *times))
+    speedups = (f"{run.samples_per_s / runs[0].samples_per_s:.2f}x" for run in runs)
+    rows.append(("relative rate", *speedups))
+    return summary.Grid(("", *(shorten(label, 80) for label in results)), rows)

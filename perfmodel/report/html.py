@@ -1,0 +1,42 @@
+"""A result as tables in a notebook."""
+
+from collections.abc import Iterable
+from html import escape
+
+from perfmodel.report import summary
+from perfmodel.report.words import printable
+from perfmodel.tasks.result import Result, to_html
+
+# These classes keep MathJax from reading what lies between two prices as a formula.
+_FRAME = '<div class="tex2jax_ignore mathjax_ignore">{}</div>'
+_SIDE_BY_SIDE = '<div style="display:flex;flex-wrap:wrap;gap:2em;align-items:start">{}</div>'
+
+
+@to_html.register
+def html_report(result: Result) -> str:
+    facts = (
+        f"<tr>{_cells('th', [label], 'left')}{_cells('td', [line], 'left')}</tr>"
+        for label, line in summary.facts(result).items()
+    )
+    grids = (summary.time_grid(result), summary.domain_grid(result), summary.qos_grid(result))
+    parts = [
+        f"<p><b>{_text(summary.title(result))}</b></p>",
+        f"<table>{''.join(facts)}</table>",
+        f"<p>{_text(result.bottleneck)}</p>",
+        _SIDE_BY_SIDE.format("".join(_table(grid) for grid in grids if grid.rows)),
+        *(f"<p><b>Warning:</b> {_text(warning)}</p>" for warning in result.warnings),
+    ]
+    return _FRAME.format("".join(parts))
+
+
+def _table(grid: summary.Grid) -> str:
+    rows = "".join(f"<tr>{_cells('td', row)}</tr>" for row in grid.rows)
+    return f"<table><thead><tr>{_cells('th', grid.header)}</tr></thead>{rows}</table>"
+
+
+def _cells(tag: str, texts: Iterable[str], align: str = "right") -> str:
+    return "".join(f'<{tag} style="text-align:{align}">{_text(text)}</{tag}>' for text in texts)
+
+
+def _text(text: str) -> str:
+    return escape(printable(text))

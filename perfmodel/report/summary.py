@@ -1,0 +1,195 @@
+"""What a report says about a result, in plain words. `text` and `html` lay it out."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from perfmodel.report.words import (
+    GIB,
+    amount,
+    dollars,
+    duration,
+    gib,
+    number,
+    parameters,
+    part_name,
+    shorten,
+    time_unit,
+)
+from perfmodel.tasks.result import Result
+from perfmodel.tasks.serving.result import ServingResult
+
+_LONGEST_NAME = 40
+_SMALLEST_SHARE = 0.0005  # of a step; less is not listed
+
+
+class Grid(NamedTuple):
+    """A small table. Its first column holds names."""
+
+    header: tuple[str, ...]
+    rows: list[tuple[str, ...]]
+
+
+def title(result: Result) -> str:
+    model, system = (shorten(name, _LONGEST_NAME) for name in (result.model, result.system))
+    return f"{model} on {system}"
+
+
+def facts(result: Result) -> dict[str, str]:
+    """Short lines, by label."""
+    gpu = result.details.system.gpu.name
+    gpus = "GPUs" if gpu == "custom" else f"x {shorten(gpu, _LONGEST_NAME)}"
+    software = f"{result.task} in {result.precision}"
+    if result.framework != result.cost_model:
+        software += f" with {result.framework}"
+    lines = {
+        "Job": f"{_size(result)} parameters on {result.num_devices:,} {gpus}",
+        "Task": f"{software}; {result.cost_model} cost model",
+        "Layout": layout(result),
+        **(_serving(result) if isinstance(result, ServingResult) else _stepping(result)),
+        "Memory": f"{result.verdict}: {_memory(result)}",
+        "Modules": _modules(result),
+        "Cost": ", ".join(_costs(result)),
+        "QoS": _qos_change(result),
+    }
+    return {label: line for label, line in lines.items() if line}
+
+
+def layout(result: Result) -> str:
+    """The layout without the keys that do nothing, and the batch."""
+    keys = dict(result.layout)
+    count, size = keys.pop("microbatches", 1), keys.pop("micro_batch", None)
+    if keys.get("ep", 1) == 1 and keys.get("etp") == keys.get("tp"):
+        keys.pop("etp", None)
+    idle = {"zero": 0, "recompute": "none", "etp": keys.get("tp")}
+    shown = [
+        key if value is True else f"{key} {value}"
+        for key, value in keys.items()
+        if value is True or value not in (idle.get(key, 1), None, False)
+    ]
+    batch = f"batch {result.global_batch:,}"
+    if count > 1:
+        batch += f" in {count:,} micro-batches of {size:,}"
+    return f"{', '.join(shown) or 'one GPU'}; {batch}"
+
+
+def _size(result: Result) -> str:
+    active = f" ({parameters(result.active_params)} active)"
+    return parameters(result.params) + active * (result.active_params < result.params)
+
+
+def _stepping(result: Result) -> dict[str, str]:
+    rates = [f"{amount(result.samples_per_s)} samples/s", f"MFU {result.mfu:.1%}"]
+    if result.tokens_per_s is not None:
+        rates.insert(0, f"{amount(result.tokens_per_s)} tokens/s")
+    if result.real_time_factor is not None:
+        rates.append(f"real-time factor {number(result.real_time_factor, 3)}")
+    step = duration(result.step_time_s) + _likely(result.step_time_range_s)
+    return {"Step": step, "Rate": ", ".join(rates)}
+
+
+def _serving(result: ServingResult) -> dict[str, str]:
+    times = {"TTFT": ("ttft_ms", 1e-3), "TPOT": ("tpot_ms", 1e-3), "Latency": ("e2e_s", 1.0)}
+    lines = {
+        "Load": f"{result.mode}, {result.input_len:,} tokens in and {result.output_len:,} out; "
+        f"{result.running_batch:,.0f} run at once, and the cache holds {result.max_batch:,}"
+    }
+    for label, (field, unit_s) in times.items():
+        if time_s := getattr(result, field) * unit_s:
+            low, high = result.ranges[field]
+            lines[label] = duration(time_s, 3) + _likely((low * unit_s, high * unit_s))
+    lines["Rate"] = (
+        f"{amount(result.output_tokens_per_s)} output tokens/s, "
+        f"{amount(result.tokens_per_s_per_gpu)} a GPU, "
+        f"{amount(result.tokens_per_s_per_user)} a user, MFU {result.mfu:.1%}"
+    )
+    return lines
+
+
+def _likely(range_s: tuple[float, float] | None) -> str:
+    if range_s is None:
+        return ""
+    return f" (80% of such runs take {duration(range_s[0], 3)} to {duration(range_s[1], 3)})"
+
+
+def _memory(result: Result) -> str:
+    parts = sorted(result.memory_bytes.items(), key=lambda part: -part[1])
+    items = [f"{name} {size / GIB:,.1f}" for name, size in parts if size >= 0.05 * GIB]
+    peak = f"{result.peak_memory_bytes / GIB:,.1f} of {gib(result.capacity_bytes)}"
+    return f"{peak} ({', '.join(items)})"
+
+
+def _modules(result: Result) -> str:
+    """Only speech models have modules that their users tell apart."""
+    if "input_seconds" not in result.details.model.sample:
+        return ""
+    return ", ".join(f"{name} {duration(s, 3)}" for name, s in result.modules_s.items())
+
+
+def _costs(result: Result) -> Iterator[str]:
+    if isinstance(result, ServingResult) and result.dollars_per_million_tokens is not None:
+        yield f"{dollars(result.dollars_per_million_tokens)} a million output tokens"
+        return
+    if result.days is not None and result.gpu_hours is not None:
+        yield f"{number(result.days, 3)} days"
+        yield f"{amount(result.gpu_hours)} GPU-hours"
+        if result.dollars is not None:
+            yield dollars(result.dollars)
+        if result.energy_kwh is not None:
+            yield amount(result.energy_kwh * 1e3, "Wh")
+        return
+    if result.dollars_per_step is not None:
+        yield f"{dollars(result.dollars_per_step)} a step"
+    if result.energy_per_step_j is not None:
+        yield f"{amount(result.energy_per_step_j, 'J')} a step"
+
+
+def _qos_change(result: Result) -> str:
+    if result.qos is None:
+        return ""
+    if not (change_s := result.qos["step_time_change_s"]):
+        return "the step takes as long as with no QoS"
+    share = change_s / (result.step_time_s - change_s)
+    way = "longer" if change_s > 0 else "shorter"
+    return f"the step is {duration(abs(change_s), 3)} {way} than with no QoS ({share:+.2%})"
+
+
+def time_grid(result: Result) -> Grid:
+    """What the step is made of, largest first."""
+    size, unit = time_unit(result.step_time_s)
+    whole_s = sum(result.breakdown_s.values())
+    rows: list[tuple[str, ...]] = [
+        (part_name(name, result.domains), _in(time_s, size, whole_s), f"{time_s / whole_s:.1%}")
+        for name, time_s in sorted(result.breakdown_s.items(), key=lambda part: -part[1])
+        if time_s >= _SMALLEST_SHARE * whole_s
+    ]
+    return Grid(("mean step" if isinstance(result, ServingResult) else "time", unit, "share"), rows)
+
+
+def domain_grid(result: Result) -> Grid:
+    size, unit = time_unit(step_s := result.step_time_s)
+    rows: list[tuple[str, ...]] = [
+        (
+            f"{name} {domain.size:,}",
+            amount(domain.bytes, "B"),
+            _in(domain.time_s, size, step_s),
+            _in(domain.exposed_s, size, step_s),
+            domain.link,
+        )
+        for name, domain in sorted(result.domains.items(), key=lambda each: -each[1].exposed_s)
+    ]
+    return Grid(("domain", "sent", unit, "exposed", "link"), rows)
+
+
+def qos_grid(result: Result) -> Grid:
+    """Each busy domain's `hccl_config`, which holds its two priorities."""
+    domains: Mapping[str, dict[str, dict[str, int]]] = result.qos["domains"] if result.qos else {}
+    configs = {name: each["hccl_config"] for name, each in domains.items()}
+    busy = {name: config for name, config in configs.items() if name in result.domains}
+    keys = next(iter(busy.values()), {})
+    return Grid(("hccl_config", *keys), [(k, *map(str, v.values())) for k, v in busy.items()])
+
+
+def _in(time_s: float, unit_s: float, step_s: float) -> str:
+    """A time with as many decimals as the step's own has."""
+    decimals = len(number(step_s / unit_s).partition(".")[2])
+    return f"{time_s / unit_s:,.{decimals}f}"
