@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, fields, is_dataclass
-from functools import cached_property
+from functools import cached_property, singledispatch
 from typing import TYPE_CHECKING, Any
 
 from perfmodel.config import Config
@@ -126,6 +126,15 @@ class Result:
     def comm_domains(self) -> list[ParallelCommDomain]:
         """tp, dp, pp, ep and cp, each with its rank groups."""
         return self.details.comm_domains()
+
+    def _repr_html_(self) -> str | None:
+        return to_html(self)
+
+
+@singledispatch
+def to_html(result: object) -> str | None:
+    """How a notebook shows a result. `perfmodel.report` registers the tables."""
+    return None
 
 
 def _plain(value: Any) -> Any:
