@@ -33,6 +33,8 @@ def _word(value: Any) -> Any:
 
 
 def _items(value: Any) -> Any:
+    if isinstance(value, int | float):
+        return [value]
     if isinstance(value, str):
         return [item.strip() for item in value.replace(";", ",").split(",") if item.strip()]
     return value

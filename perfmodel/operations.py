@@ -162,8 +162,13 @@ class Host:
     name: str
     kernels: Num
     collectives: Num = 0.0
+    peers: Num = 0.0  # ranks in the groups of those collectives
     routers: Num = 0.0  # expert layers, each of which waits to learn its token counts
     experts: Num = 0.0  # matrices of grouped GEMMs
+
+    @property
+    def counts(self) -> tuple[Num, ...]:
+        return self.kernels, self.collectives, self.peers, self.routers, self.experts
 
 
 Operation: TypeAlias = Gemm | Attention | MemoryPass | Lookup | Collective | Host

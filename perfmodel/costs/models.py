@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
 
-from perfmodel.arrays import Mask, Num, log2, maximum, where
+from perfmodel.arrays import Mask, Num, log2, maximum, some, total, where
 from perfmodel.constants import Constants
 from perfmodel.costs import kernels
 from perfmodel.costs.collectives import describe_collective, price_collective
 from perfmodel.costs.price import Transfer
-from perfmodel.operations import Attention, Collective, Gemm, Host, Lookup, MemoryPass
+from perfmodel.operations import DTYPE_BYTES, Attention, Collective, Gemm, Host, Lookup, MemoryPass
 from perfmodel.systems.cluster import System, Utilisation
 from perfmodel.systems.routing import crosses_nodes
 
@@ -39,6 +39,7 @@ class Software:
     fusion: str
     compiled: bool
     expert_ranks: Num = 1  # that share the experts under real routing; 1 if routing is balanced
+    pipelined: Mask = False  # across nodes
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,12 +75,12 @@ class Calibrated:
             if op.role == "expert":
                 factor = factor * self._factor("experts") * self._busiest_expert_rank
             elif op.role == "scores":
-                factor = factor * self._factor("scores")
-            if op.dtype == "fp8":
-                factor = factor * self._factor("fp8", *gpu.curve_keys)
+                factor = factor * self._scores(op)
+            factor = factor * self._factor("precision", f"{op.dtype}-{gpu.architecture}", op.dtype)
             return kernels.gemm_s(op, gpu, constants) * factor
         if isinstance(op, Attention):
-            factor = self._factor("attention", "decode" if op.phase == "decode" else op.kernel)
+            kernel = "decode" if op.phase == "decode" else op.kernel
+            factor = self._factor("attention", f"{kernel}-{gpu.architecture}", kernel)
             return kernels.attention_s(op, gpu, constants) * (factor * self._sustained)
         if isinstance(op, Lookup):
             return (
@@ -93,20 +94,38 @@ class Calibrated:
             factor = factor * self._busiest_expert_rank
         return kernels.memory_pass_s(op, gpu, constants) * factor
 
+    def _scores(self, op: Gemm) -> Num:
+        """A sequence that is not a multiple of 8, as with a class token, rules out the aligned
+        16-bit kernels."""
+        unaligned = self.constants("unaligned_scores", self.system.gpu.architecture)
+        odd = (maximum(op.n, op.k) % 8 > 0) & (op.m > 1) & (DTYPE_BYTES[op.dtype] == 2)
+        return self._factor("scores") * where(odd, unaligned, 1.0)
+
     def host_s(self, op: Host) -> Num:
+        return total(
+            count * each_s
+            for count, each_s in zip(op.counts, self._host_s, strict=True)
+            if some(count)
+        )
+
+    @cached_property
+    def _host_s(self) -> list[Num]:
+        """The host's time for one of each thing that `Host.counts` lists."""
         runtime = self.software.runtime
-        time_s = op.kernels * self._factor("launch_s", *runtime)
-        time_s = time_s + op.collectives * self._factor("collective_launch_s", *runtime)
-        time_s = (
-            time_s + op.routers * self._factor("router_s") + op.experts * self._factor("expert_s")
-        )
-        return (
-            time_s * self._factor("compiled_launch", *runtime) if self.software.compiled else time_s
-        )
+        per_peer = self.constants("pipeline_peer_s", *runtime) * self.software.pipelined
+        each = [
+            self._factor("launch_s", *runtime),
+            self._factor("collective_launch_s", *runtime),
+            per_peer,
+            self._factor("router_s"),
+            self._factor("expert_s"),
+        ]
+        share = self._factor("compiled_launch", *runtime) if self.software.compiled else 1.0
+        return [time_s * share for time_s in each]
 
     def transfer(self, op: Collective) -> Transfer:
         alone = price_collective(op, self.system, self.constants)
-        factor = self._factor("collective", op.kind, *self.software.runtime)
+        factor = self._factor("collective", *self.software.runtime, op.kind)
         factor = where(alone.crosses_nodes, factor * self._factor("network"), factor)
         if op.domain == "ep":
             factor = factor * self._busiest_expert_rank
@@ -118,7 +137,7 @@ class Calibrated:
         return describe_collective(op, self.system, self.constants)
 
     def stall(self, domain: str) -> Num:
-        return self._factor("stall", domain)
+        return self._factor("stall", *(f"{domain}-{key}" for key in self.software.runtime), domain)
 
 
 @dataclass(frozen=True, eq=False)

@@ -25,7 +25,7 @@ Strategies = Annotated[tuple[Annotated[Literal["ddp", "fsdp", "tp"], Word], ...]
 Degrees = Annotated[tuple[Degree, ...], Items]
 Optimizer = Annotated[Literal["adam", "adagrad", "rowwise_adagrad", "sgd"], Word]
 Recompute = Literal["none", "attention", "modules", "moe", "per_op", "half", "full"]
-Sharding = Literal["auto", "table_wise", "column_wise", "row_wise", "replicated"]
+Sharding = Literal["auto", "table_wise", "column_wise", "row_wise", "table_row_wise", "replicated"]
 
 LAYER_GROUPS = ("emb", "mlp", "transformer")
 # Keys of a layout written in degrees, and the value at which each does nothing.
@@ -108,7 +108,8 @@ class Task(Config):
     routing: Annotated[Literal["balanced", "real"], Word] = "balanced"
     """Benchmarks force balance; real routing makes all wait for the busiest rank."""
     sharding: Annotated[Sharding, Word] = "auto"
-    """DLRM: how the embedding tables are spread."""
+    """DLRM: how the tables are spread. table_row_wise deals them to nodes, and cuts them by row
+    inside each."""
     qos: Name | None = None
     """Traffic priorities: auto, best, or a list such as {tp:low,pp:high}."""
 

@@ -20,9 +20,11 @@ class Conventions:
     # Kernels
     fusion: str = "fused"  # eager; fused (hand-written or compiled); epilogue (into the GEMMs)
     loss: str = "fused"  # fused (in place), fp32 (on a full-precision copy), eager
+    compiles_loss: bool = True  # compiling the model fuses an eager loss too
     fused_accumulation: bool = True  # the weight-gradient GEMM adds into the gradient itself
     fused_permute: bool = True  # sorting tokens by expert is one kernel each way
     keeps_fp8_inputs: bool = True  # under fp8, matmul inputs are kept for backward in fp8
+    longest_fused: int | None = None  # past this many positions, attention is unfused by default
     dropout: bool = True  # applied where the model's config asks for it
     uniform_precision: bool = False  # weights, gradients and activations all take `precision`
 
@@ -48,10 +50,11 @@ class Conventions:
 
     # Pipelines
     whole_groups: bool = False  # interleaving needs micro-batches in multiples of pp
-    keeps_logits: bool = False  # a micro-batch's logits live until the next one's are made
 
     # Embeddings
     overlaps_exchange: bool = True
+    pipelines_batches: bool = False  # so the exchange also has the interaction to hide under
+    sends_table_dtype: bool = False  # pooled vectors are narrowed only after the exchange
     sparse_embeddings: bool = False  # traffic counts the rows looked up, not the pooled vectors
     centralised: tuple[str, ...] = ()  # modules that one rank runs for the whole batch
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from perfmodel.arrays import Num, maximum, minimum, where
+from perfmodel.arrays import Num, maximum, minimum, some, where
 from perfmodel.models.parts import Tables
 from perfmodel.models.structure import Block, Model, Sample
 from perfmodel.operations import DTYPE_BYTES, Axis, Group
@@ -125,7 +125,9 @@ class Job:
         # Training keeps 16-bit weights, and casts them for each fp8 matmul.
         stored = task.quantize or (activations if task.trains else precision)
         compiles = task.compiled and rules.fusion == "eager"
-        loss = "compiled" if compiles and rules.loss == "eager" else rules.loss
+        loss = (
+            "compiled" if compiles and rules.compiles_loss and rules.loss == "eager" else rules.loss
+        )
         return Recipe(
             rules,
             Format(precision, stored),
@@ -178,9 +180,16 @@ def make_job(model: Model, system: System, task: Task, framework: str | None = N
     precision = task.precision if "precision" in task.model_fields_set else model.precision
     if precision == "fp16" and not rules.shards_are_master:
         defaults["grad_dtype"] = "fp16"
+    if precision in ("fp32", "tf32", "fp64"):  # the fused kernels are 16-bit
+        defaults["attention"] = "unfused"
     if "optimizer" not in task.model_fields_set:
         defaults["emb_optimizer"] = "rowwise_adagrad"
     if not task.master_weights:
         defaults["grad_dtype"] = "bf16"
     unset = {key: value for key, value in defaults.items() if key not in task.model_fields_set}
-    return Job(model, system, task.model_copy(update=unset), rules)
+    job = Job(model, system, task.model_copy(update=unset), rules)
+    if rules.longest_fused and "attention" not in task.model_fields_set:
+        lengths = (block.tokens(job.sample) for block in model.blocks if block.depth)
+        if any(some(length > rules.longest_fused) for length in lengths):
+            return replace(job, task=job.task.model_copy(update={"attention": "unfused"}))
+    return job

@@ -17,7 +17,7 @@ from perfmodel.operations import (
 )
 from perfmodel.tasks.recipe import Batch, Format, Recipe, Tuning
 from perfmodel.tasks.schedule import Launch, Run, Step, Wait, scaled
-from perfmodel.tasks.traffic import LOSS, POINTWISE, Traffic
+from perfmodel.tasks.traffic import BIAS, EXPERT_BIAS, LOSS, POINTWISE, Traffic
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,9 +103,10 @@ def _linear(part: Linear, site: Site) -> Lowered:
     computes_wgrad = tuning.weights or recipe.conventions.frozen_backward
     lowered.backward = _with_gradients(gemm, computes_wgrad)
     inputs = rows * (k * part.groups / part.taps)
-    if compute == "fp8":  # backward's GEMMs need transposed copies too
-        size = inputs + rows * n
-        lowered.backward.append(Run(MemoryPass(f"{part.name} fp8 transpose", size, "cast", 2)))
+    if part.bias and site.experts is not None:
+        lowered.traffic, lowered.unit_bytes = EXPERT_BIAS, lowered.output_bytes
+    elif part.bias and tuning.weights:
+        lowered.traffic, lowered.unit_bytes = BIAS, lowered.output_bytes
     adapted = tuning.adapters and _add_adapters(part, site, gemm, lowered)
     if tuning.weights or adapted:
         in_fp8 = compute == "fp8" and recipe.conventions.keeps_fp8_inputs

@@ -151,11 +151,11 @@ def stage_memory(
     }
     churned = activations + logits + tensors["gathered"]
     keys = rules.runtime
+    cached = constants("allocator_cache", *keys) * churned
     return Memory(
         tensors,
-        constants("allocator_cache", *keys) * churned
-        + constants("allocator_base_gib", *keys) * GIB,
-        constants("fragmentation", *keys) * churned + constants("runtime_gib", *keys) * GIB,
+        cached + constants("allocator_base_gib", *keys) * GIB,
+        constants("fragmentation") * cached + constants("runtime_gib") * GIB,
     )
 
 

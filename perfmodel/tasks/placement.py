@@ -157,7 +157,8 @@ def _kv_regather(layer: Layer, plan: Plan, site: Site) -> list[Step]:
 
 
 def _permutation(layer: Layer, route: Exchange, site: Site) -> Lowered:
-    traffic = PERMUTE[site.recipe.conventions.fused_permute]
+    fused = "fused" if site.recipe.dispatcher == "nccl" else "deepep"
+    traffic = PERMUTE[fused if site.recipe.conventions.fused_permute else "unfused"]
     size_bytes = route.tokens * layer.inputs * site.recipe.activation_bytes
     passes = [
         MemoryPass("permute", size_bytes * moved, "permute", traffic.kernels)

@@ -126,6 +126,9 @@ class Programs:
 
     def _branches(self, index: int) -> list[PlacedBlock]:
         """The earlier blocks whose exchange this one waits for."""
+        if self.job.conventions.pipelines_batches:
+            last = index == len(self.blocks) - 1
+            return [placed for placed in self.blocks if placed.layers[0].sends and last]
         return [
             placed
             for position, placed in enumerate(self.blocks[:index])

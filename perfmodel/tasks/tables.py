@@ -2,15 +2,16 @@
 
 import heapq
 import math
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from functools import lru_cache
 
 import numpy as np
 
-from perfmodel.arrays import Num, exp, minimum, some, total
+from perfmodel.arrays import Array, Num, exp, maximum, minimum, some, total
 from perfmodel.models.parts import Table
-from perfmodel.operations import DTYPE_BYTES, Collective, Lookup
-from perfmodel.parallel.layout import Plan
+from perfmodel.operations import DTYPE_BYTES, Collective, Lookup, MemoryPass
+from perfmodel.parallel.layout import Plan, split
+from perfmodel.systems.cluster import System
 from perfmodel.tasks.placement import Placed, blocking
 from perfmodel.tasks.recipe import Recipe, Tuning
 from perfmodel.tasks.schedule import Run, Step
@@ -19,6 +20,7 @@ from perfmodel.tasks.traffic import OPTIMIZERS
 _NARROWEST = 32  # columns of a shard; narrower rows waste most of each memory transaction
 _TABLE_MEMORY = 0.85  # of a GPU that a plan fills; TorchRec's planner reserves 15% too
 _INDEX_BYTES = 8
+_SENT_COST = 16  # a 2-byte value, on a link about 8 times slower than memory
 
 
 @dataclass(frozen=True)
@@ -31,24 +33,23 @@ class Holding:
     weight_bytes: Num = 0.0
     state_bytes: Num = 0.0
     replicated_params: Num = 0.0  # in tables that every rank holds, and trains as dense weights
+    team: Num = 1.0  # ranks of a node that cut its tables by row, and add up their partial sums
 
 
-def _shard(table: Table, optimizer: str, columns: int = 1, rows: int = 1) -> Holding:
-    """One piece of a table cut both ways. Each row piece pools a partial sum of full width."""
-    width, height = table.width / columns, table.rows / rows
+def _shard(table: Table, optimizer: str, columns: int = 1, rows: int = 1) -> Array:
+    """One piece of a table cut both ways, as the first fields of a Holding. Each row piece pools a
+    partial sum of full width."""
+    width, height, lookups = table.width / columns, table.rows / rows, table.pooling / rows
     states, row_states = OPTIMIZERS[optimizer]
-    element = DTYPE_BYTES[table.dtype]
-    return Holding(
-        table.pooling / rows * width * element,
-        table.pooling / rows,
-        width,
-        height * width * element,
-        height * (width * states + row_states) * 4,
+    row_bytes, state_bytes = width * DTYPE_BYTES[table.dtype], (width * states + row_states) * 4
+    return np.array(
+        [lookups * row_bytes, lookups, width, height * row_bytes, height * state_bytes, 0]
     )
 
 
-def _cuts(table: Table, sharding: str, ranks: int, excess: float) -> tuple[int, int]:
-    """Column and row pieces of a table that is `excess` times what a piece should be."""
+def _cuts(table: Table, sharding: str, ranks: int, excess: float, heavy: float) -> tuple[int, int]:
+    """Column and row pieces of a table whose load is `excess` times a rank's fair share, and whose
+    lookups or size alone are `heavy` times it. A row cut lessens those but not what is sent."""
     most_columns = min(max(table.width // _NARROWEST, 1), ranks)
     if sharding == "row_wise":
         return 1, ranks
@@ -56,42 +57,55 @@ def _cuts(table: Table, sharding: str, ranks: int, excess: float) -> tuple[int, 
         return most_columns, 1
     if sharding == "table_wise":
         return 1, 1
-    columns = min(most_columns, math.ceil(excess))
-    return columns, min(math.ceil(excess / columns), max(ranks // columns, 1))
+    columns = min(most_columns, math.ceil(max(excess, heavy)))
+    return columns, min(math.ceil(heavy / columns), max(ranks // columns, 1))
 
 
 @lru_cache(maxsize=4096)
 def plan_tables(
-    tables: tuple[Table, ...], sharding: str, optimizer: str, ranks: int, batch: float, room: float
+    tables: tuple[Table, ...],
+    how: tuple[str, str],
+    ranks: int,
+    node: int,
+    batch: float,
+    room: float,
 ) -> Holding:
-    """Deal the tables' pieces to the least loaded rank that has `room` bytes for them."""
+    """Deal the tables' pieces to the least loaded rank that has `room` bytes for them. `how` is the
+    sharding and the optimizer."""
+    sharding, optimizer = how
+    automatic = sharding in ("auto", "table_row_wise")
     local = np.zeros(6)
     spread = []
     for table in tables:
-        whole = np.array(astuple(_shard(table, optimizer)))
+        whole = _shard(table, optimizer)
         # Reducing a table's gradient moves less than exchanging its vectors, if it has few rows.
-        if sharding == "replicated" or (sharding == "auto" and 2 * table.rows <= batch / ranks):
+        if sharding == "replicated" or (automatic and 2 * table.rows <= batch / ranks):
             own = whole * (1 / ranks, 1 / ranks, 0, 1, 1, 0)
             own[5] = table.rows * table.width
             local += table.count * own
         else:
             spread.append((table, whole))
+    # With more ranks than tables, whole nodes share a table, so that all their NICs send it.
+    scarce = sharding == "auto" and sum(table.count for table, _ in spread) < ranks
+    shares = (scarce or sharding == "table_row_wise") and ranks > node and ranks % node == 0
+    team = node if shares else 1
+    ranks, room = ranks // team, room * team
     fair_load = sum(table.count * _load(whole) for table, whole in spread) / ranks
     pieces = []
     for table, whole in spread:
-        excess = max(_load(whole) / fair_load, 2 * (whole[3] + whole[4]) / room)
-        columns, rows = _cuts(table, sharding, ranks, excess)
-        piece = np.array(astuple(_shard(table, optimizer, columns, rows)))
+        heavy = max(whole[0] / fair_load, 2 * (whole[3] + whole[4]) / room)
+        columns, rows = _cuts(table, sharding, ranks, 2 * _load(whole) / fair_load, heavy)
+        piece = _shard(table, optimizer, columns, rows)
         pieces.append((piece, table.count * columns * rows))
-    return Holding(*(local + _deal(pieces, ranks, room)).tolist())
+    return Holding(*(local + _deal(pieces, ranks, room) / team).tolist(), team)
 
 
-def _load(piece: np.ndarray) -> float:
-    """Bytes that a piece moves per sample: rows read, and pooled values sent in fp32."""
-    return float(piece[0] + 4 * piece[2])
+def _load(piece: Array) -> float:
+    """What a piece costs per sample, in bytes of memory traffic: rows read and values sent."""
+    return float(piece[0] + _SENT_COST * piece[2])
 
 
-def _deal(pieces: list[tuple[np.ndarray, int]], ranks: int, room: float) -> np.ndarray:
+def _deal(pieces: list[tuple[Array, int]], ranks: int, room: float) -> Array:
     """The worst rank's totals. Whole rounds go to all ranks alike; the rest go greedily."""
     common = sum((piece * (count // ranks) for piece, count in pieces), np.zeros(6))
     rest = [piece for piece, count in pieces for _ in range(count % ranks)]
@@ -115,20 +129,20 @@ def _deal(pieces: list[tuple[np.ndarray, int]], ranks: int, room: float) -> np.n
 
 
 def hold(
-    tables: tuple[Table, ...], plan: Plan, recipe: Recipe, how: tuple[str, str], memory_bytes: Num
+    tables: tuple[Table, ...], plan: Plan, recipe: Recipe, how: tuple[str, str], system: System
 ) -> Holding:
-    """`plan_tables` once for each distinct case of a batch. `how` is sharding and optimizer."""
-    sharding, optimizer = how
+    """`plan_tables`, once for each distinct case of a batch."""
     ranks = plan.mp.size
     if recipe.conventions.shards == "fractional":
-        whole = sum(table.count * np.array(astuple(_shard(table, optimizer))) for table in tables)
-        return Holding(*(value / ranks for value in np.asarray(whole).tolist()))
-    keys = np.broadcast_arrays(ranks, plan.micro_batch, memory_bytes * _TABLE_MEMORY)
-    cases, index = np.unique(np.stack(keys, -1).reshape(-1, 3), axis=0, return_inverse=True)
+        whole = np.sum([table.count * _shard(table, how[1]) for table in tables], axis=0)
+        return Holding(*(value / ranks for value in whole.tolist()))
+    room = system.gpu.memory_bytes * _TABLE_MEMORY
+    keys = np.broadcast_arrays(ranks, system.node_size, plan.micro_batch, room)
+    cases, index = np.unique(np.stack(keys, -1).reshape(-1, 4), axis=0, return_inverse=True)
     found = np.array(
         [
-            astuple(plan_tables(tables, sharding, optimizer, max(int(n), 1), batch, room))
-            for n, batch, room in cases.tolist()
+            astuple(plan_tables(tables, how, int(ranks), int(node), batch, room))
+            for ranks, node, batch, room in cases.tolist()
         ]
     )
     if keys[0].ndim == 0:
@@ -140,31 +154,53 @@ def place_tables(
     tables: tuple[Table, ...], held: Holding, plan: Plan, recipe: Recipe, tuning: Tuning
 ) -> Placed:
     """Each rank looks up its tables for the whole batch, and sends each sample to its owner."""
-    batch, ranks = plan.micro_batch, plan.mp.size
-    looked_up = held.looked_up_bytes * batch
-    pooled = held.pooled * batch * recipe.activation_bytes
-    outputs = sum(table.count * table.width for table in tables) * recipe.activation_bytes
+    batch, ranks, width = plan.micro_batch, plan.mp.size, recipe.activation_bytes
+    looked_up, pooled = held.looked_up_bytes * batch, held.pooled * batch * width
+    received = sum(table.count * table.width for table in tables) * batch / ranks * width
     lookups = sum(table.count * table.pooling for table in tables)
     row_bytes = sum(t.count * t.pooling * t.width * DTYPE_BYTES[t.dtype] for t in tables) / lookups
     distinct = total(t.count * t.rows * (1 - exp(-batch * t.pooling / t.rows)) for t in tables)
     distinct = minimum(distinct / (batch * lookups), 1)
 
-    other = pooled + held.lookups * batch * _INDEX_BYTES
+    # Only a fused library pools straight into the activations' type and the exchange's buffer.
+    fused = recipe.fusion == "epilogue"
+    widening = 1.0 if fused else max(DTYPE_BYTES[tables[0].dtype] / width, 1)
+    written = maximum(pooled * held.team, received) * widening
+    other = written + held.lookups * batch * _INDEX_BYTES
     state = 2 * looked_up * distinct * (held.state_bytes / held.weight_bytes)
     forward: list[Step] = [Run(Lookup("lookup", looked_up, other, row_bytes, False, distinct))]
-    update = Run(Lookup("update tables", looked_up, other + state, row_bytes, True, distinct))
-    sent = 2 * looked_up / ranks if recipe.conventions.sparse_embeddings else pooled
-    send = Collective("embedding exchange", "all_to_all", "emb", plan.mp, sent)
-    # Replicas of the tables add up the rows that they touched before they apply them.
     backward: list[Step] = []
+    moved = (written + written / widening) * (widening > 1) + 2 * (pooled + received) * (ranks > 1)
+    if not fused and some(moved):
+        forward.append(Run(MemoryPass("arrange vectors", moved, kernels=2)))
+        backward.append(forward[-1])
+
+    inside, across = split(plan.mp, held.team)
+    if some(held.team > 1):
+        partial = pooled * held.team
+        forward.append(
+            Run(Collective("add partial sums", "reduce_scatter", "emb", inside, partial))
+        )
+        backward.append(Run(Collective("share gradients", "all_gather", "emb", inside, partial)))
+    # Replicas of the tables add up the rows that they touched before they apply them.
     for strategy, group in plan.levels:
         if strategy == "ddp":
-            rows = Collective("table gradients", "all_reduce", "dp", group, looked_up)
-            backward += blocking(rows, recipe)
+            backward += blocking(
+                Collective("table gradients", "all_reduce", "dp", group, looked_up), recipe
+            )
+    backward.append(
+        Run(Lookup("update tables", looked_up, other + state, row_bytes, True, distinct))
+    )
+
+    sent = pooled * widening if recipe.conventions.sends_table_dtype else pooled
+    if recipe.conventions.sparse_embeddings:
+        sent = 2 * looked_up / ranks
+    peers = replace(across, outermost=plan.mp.outermost)
+    send = Collective("embedding exchange", "all_to_all", "emb", peers, sent)
     return Placed(
         forward,
-        [*backward, update] if tuning.weights else [],
-        kept_bytes=outputs * batch / ranks,
-        widest_bytes=pooled * (ranks > 1),
+        backward if tuning.weights else [],
+        kept_bytes=received,
+        widest_bytes=written,
         sends=[send] if some(ranks > 1) else [],
     )

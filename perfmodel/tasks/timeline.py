@@ -10,7 +10,18 @@ from perfmodel.operations import Operation
 from perfmodel.tasks.breakdown import category
 from perfmodel.tasks.estimate import Estimate
 from perfmodel.tasks.pipeline import Stage, all_chunks, merged, warm_up
-from perfmodel.tasks.schedule import COMPUTE, Clocks, Event, Program, Scheduler, Step, Work, scaled
+from perfmodel.tasks.schedule import (
+    COMPUTE,
+    Clocks,
+    Event,
+    Program,
+    Release,
+    Repeat,
+    Scheduler,
+    Step,
+    Work,
+    scaled,
+)
 
 MAX_BLOCK_PASSES = 60_000  # a longer step is written out with fewer micro-batches
 _MOST_REPEATS = 2048  # of one block in one pass; more, as in a long decode, are drawn merged
@@ -162,7 +173,8 @@ def _pass(estimate: Estimate, chunk: Stage, phase: str, edge: bool) -> Program:
     programs = estimate.programs
     if phase == "forward":
         return programs.forward(chunk, edge, 1.0)
-    return programs.backward(chunk, edge, 1.0) + ([] if edge else programs.finish(chunk, False))
+    ending = [Repeat([Release(programs.sync.stream)])] if edge else programs.finish(chunk, False)
+    return programs.backward(chunk, edge, 1.0) + ending
 
 
 def _updates(

@@ -51,9 +51,20 @@ LOSS = {
     None: Traffic(1, 0, 1),  # picking the next token
 }
 
-# Per routed copy of a token, for sorting by expert and back again: once round the exchange and
-# once round the local experts. Unfused, the scaling by the router's weights is a further pass.
-PERMUTE = {True: Traffic(6, 6, 0, 8), False: Traffic(14, 18, 1, 24)}
+# A bias is added in its GEMM's epilogue, but its gradient is a reduction of its own. In training a
+# grouped GEMM has no such epilogue: each expert's bias is scaled by the router's fp32 weights,
+# added, concatenated and narrowed again.
+BIAS = Traffic(0, 1, 0, 0.5)
+EXPERT_BIAS = Traffic(14, 20, 0, 4)
+
+# Per routed copy of a token, for sorting by expert and back again. An all-to-all needs that once
+# round the exchange and once round the local experts; DeepEP does the first itself. Unfused, each
+# sort is a gather and a scatter-add, and the router's weights are applied in a further pass.
+PERMUTE = {
+    "deepep": Traffic(3, 3, 0, 8),
+    "fused": Traffic(6, 6, 0, 8),
+    "unfused": Traffic(14, 18, 1, 24),
+}
 
 
 class Optimizer(NamedTuple):

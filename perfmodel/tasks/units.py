@@ -69,10 +69,10 @@ def _place_block(block: Block, tuning: Tuning, job: Job) -> PlacedBlock:
 
     if tables := _sparse_tables(block, plan, job):
         how = job.task.sharding, job.task.emb_optimizer or job.task.optimizer
-        held = hold(tables, plan, recipe, how, job.system.gpu.memory_bytes)
+        held = hold(tables, plan, recipe, how, job.system)
         layer = place_tables(tables, held, replace(plan, micro_batch=batch.tokens), recipe, tuning)
         unit = make_unit([layer], (), recipe, runs_ahead=True)
-        return PlacedBlock(block, plan, tuning, (unit,), passes, token_bytes, held)
+        return PlacedBlock(block, plan, tuning, (unit,), passes, token_bytes / plan.mp.size, held)
 
     # The host can run ahead of the device, but gains nothing by that in a stack of like layers.
     runs_ahead = block.repeat == 1 and not (block.decodes and not job.task.trains)
@@ -186,10 +186,11 @@ def _under_another_microbatch(steps: list[Step]) -> list[Step]:
 
 
 def _host_work(steps: list[Step]) -> Host:
-    kernels, collectives, routers, experts = [], [], [], []
+    kernels, collectives, peers, routers, experts = [], [], [], [], []
     for op, times in operations(steps):
         if isinstance(op, Collective):
             collectives.append(times * ((op.group.size > 1) & (op.size_bytes > 0)))
+            peers.append(collectives[-1] * op.group.size)
         elif isinstance(op, MemoryPass):
             kernels.append(times * op.kernels * (op.size_bytes > 0))
             routers.append(times * (op.kind == "permute"))
@@ -198,4 +199,4 @@ def _host_work(steps: list[Step]) -> Host:
             experts.append(times * op.count if op.role == "expert" else 0.0)
         else:
             kernels.append(times)
-    return Host("launch", total(kernels), total(collectives), total(routers), total(experts))
+    return Host("launch", *map(total, (kernels, collectives, peers, routers, experts)))

@@ -16,7 +16,7 @@ from perfmodel.validation.runs import Runs
 FAMILY_WEIGHT = 10.0
 _MOST_PER_ROW = 2.0
 _TTFT_WEIGHT = 0.1  # under load it is only a factor-of-two estimate
-_VERDICT_WEIGHT = 0.5
+_OOM_WEIGHT, _COMPLETED_WEIGHT = 2.0, 0.5  # runs that fail are rarer, and dearer to miss
 _VERDICT_MARGIN = 0.01  # by which a verdict should be right, as a share of the capacity
 
 
@@ -48,7 +48,7 @@ class Objective:
         return fit(self.residuals, self.weights()[None], self.names(), centre)[0]
 
     def left_out(self, base: Constants | None = None) -> list[dict[str, Array]]:
-        """Each table's predictions, by constants fitted from the priors without the row's family."""
+        """Each table's predictions, by a fit from the priors without the row's family."""
         weights, family, centre = self.weights(), self.families(), self.from_priors(base)
         folds = sorted(set(family[weights > 0]))
         kept = np.array([weights * (family != name) for name in folds] + [weights])
@@ -92,7 +92,8 @@ def _weights(runs: Runs) -> list[Array]:
     weights = [by_family(timed)]
     if "oom" in measured:
         known = scored & (np.isfinite(timed) | np.isfinite(measured["oom"]))
-        weights += [by_family(measured["peak_mem_gib"]), _VERDICT_WEIGHT * known]
+        verdicts = np.where(measured["oom"] == 1, _OOM_WEIGHT, _COMPLETED_WEIGHT)
+        weights += [by_family(measured["peak_mem_gib"]), verdicts * known]
     if "ttft_ms" in measured:
         loaded = runs.column("mode") == "concurrency"
         weights.append(_TTFT_WEIGHT * by_family(np.where(loaded, measured["ttft_ms"], np.nan)))

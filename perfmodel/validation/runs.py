@@ -41,7 +41,10 @@ _ARRAY_KEYS = {
 }
 _TABLE_WORDS = {
     "attention": {"fused": "flash2"},
-    "sharding": dict.fromkeys(("none", "planner", "hier_auto", "table_wise+column_wise"), "auto"),
+    "sharding": {
+        **dict.fromkeys(("none", "planner", "table_wise+column_wise"), "auto"),
+        "hier_auto": "table_row_wise",
+    },
 }
 
 
