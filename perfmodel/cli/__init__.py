@@ -5,11 +5,17 @@ from collections.abc import Sequence
 
 import typer
 
+from perfmodel.cli.calibrate import calibrate
 from perfmodel.cli.compare import compare
 from perfmodel.cli.inspect import inspect
 from perfmodel.cli.listing import list_names
 from perfmodel.cli.run import run
+from perfmodel.cli.schema import schema
+from perfmodel.cli.search import search
+from perfmodel.cli.serve import serve
+from perfmodel.cli.sweep import sweep
 from perfmodel.cli.topology import topology
+from perfmodel.cli.validate import validate
 from perfmodel.errors import ConfigError
 from perfmodel.report.words import printable
 
@@ -22,10 +28,16 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 app.command()(run)
+app.command()(search)
+app.command()(sweep)
+app.command()(serve)
 app.command()(compare)
 app.command()(topology)
+app.command()(validate)
+app.command()(calibrate)
 app.command()(inspect)
 app.command("list")(list_names)
+app.command()(schema)
 
 
 def main(args: Sequence[str] | None = None) -> None:

@@ -59,7 +59,7 @@ def topology(
     else:
         few = dict.fromkeys((*range(min(count, _RANKS_SHOWN)), count - 1))
         placed = seat_grid(result, groups, ranks or list(few))
-        show(f"{title(result)}: {layout(result)}\n")
+        show(f"{title(result)}\n{layout(result)}\n")
         if groups:
             show(grid_table(group_grid(result, groups)))
             print()

@@ -1,6 +1,7 @@
 """Figures, traces and launch flags. Each `plot_` function takes and returns matplotlib axes."""
 
 from perfmodel.report.breakdown import plot_breakdown, plot_memory, plot_roofline
+from perfmodel.report.deployments import plot_front
 from perfmodel.report.html import html_report
 from perfmodel.report.launch import launch_flags
 from perfmodel.report.studies import plot_accuracy, plot_heatmap, plot_pareto, plot_scaling
@@ -15,6 +16,7 @@ __all__ = [
     "plot_accuracy",
     "plot_breakdown",
     "plot_fabric",
+    "plot_front",
     "plot_heatmap",
     "plot_memory",
     "plot_pareto",

@@ -76,14 +76,11 @@ def plot_memory(result: Result, ax: "Axes | None" = None) -> "Axes":
         if heights.max() >= _VISIBLE_SHARE * highest:
             entries[name.replace("_", " ")] = drawn[0]
     entries["capacity"] = ax.axhline(capacity, color=style.ALERT, linewidth=1, linestyle="--")
-    fullest = int(tops.argmax())
-    peak = f"{tops[fullest]:,.1f}"
-    style.annotate(ax, peak, (fullest, tops[fullest]), (0, 2), ha="center", va="bottom")
     margin = max(1.0 if len(stages) == 1 else 0.7, 0.03 * len(stages))
-    ax.set(xlim=(-margin, len(stages) - 1 + margin), ylim=(0, highest * 1.1))
+    ax.set(xlim=(-margin, len(stages) - 1 + margin), ylim=(0, highest * 1.05))
     ax.set_xticks(style.some_of(len(stages), 8))
     style.legend(ax, dict(reversed(entries.items())))
-    heading = f"{title(result)}: {result.verdict}"
+    heading = f"{title(result)}: {tops.max():,.1f} GiB, {result.verdict}"
     return style.finish(ax, "pipeline stage", "memory per GPU (GiB)", heading, "y")
 
 
@@ -112,7 +109,8 @@ def plot_roofline(result: Result, ax: "Axes | None" = None) -> "Axes":
         ax.scatter(rows["intensity"], rows["tflops"], rows["area"], alpha=0.85, zorder=3, **paint)
         entries[name] = ax.scatter([], [], 25, **paint)
     ax.set(xscale="log", yscale="log", xlim=corners[[0, -1]])
-    ax.margins(y=0.1)
+    rates = [*roof, *kernels["tflops"]]
+    ax.set_ylim(min(*rates, peak / 1e13) / 1.5, max(rates) * 1.5)
     style.plain_log_ticks(ax)
     style.legend(ax, entries, beside=False)
     return style.finish(ax, "intensity (FLOP/byte)", "rate (TFLOP/s)", title(result), "both")

@@ -24,6 +24,7 @@ _UNITS = {
     "_gbytes_per_s": " (GB/s)",
     "_per_s": "/s",
     "_per_s_per_gpu": "/s per GPU",
+    "_per_s_per_user": "/s per user",
     "_s": " (s)",
     "_ms": " (ms)",
     "_bytes": " (GiB)",
@@ -44,7 +45,7 @@ def label(column: str) -> str:
 
 
 def more_is_better(column: str) -> bool:
-    return "_per_s" in column or column.endswith(("mfu", "_per_dollar"))
+    return "_per_s_" in column or column.endswith(("_per_s", "mfu", "_per_dollar"))
 
 
 def numbers(table: "pd.DataFrame", column: str) -> "pd.Series":

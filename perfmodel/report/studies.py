@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from perfmodel.errors import ConfigError
+from perfmodel.explore.fronts import pareto
 from perfmodel.report import style
 from perfmodel.report.columns import fitting, label, more_is_better, numbers, usable
-from perfmodel.report.words import number, shorten
+from perfmodel.report.words import shorten
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -17,7 +18,8 @@ if TYPE_CHECKING:
 _MOST_SERIES = 12  # in a legend
 _MOST_LABELS = 8  # beside points
 _MOST_CELLS = 120  # with their values written in
-_MOST_POINTS = 20_000  # behind a front; more only darken the cloud
+_MOST_POINTS = 5000  # behind a front; more only darken the cloud
+_REACH = 2.5  # how many times worse than a front's worst a row may be, and still be drawn
 
 
 def plot_scaling(
@@ -74,10 +76,13 @@ def plot_pareto(
     if (rows := rows[fitting(rows)]).empty:
         raise ConfigError("no row of the table fits in memory, so there is no front")
     ax = style.axes(ax)
+    fronts = {name: _front(series, x, y) for name, series in _series(rows, by)}
+    for key in (x, y):  # rows far behind every front would squeeze the fronts into a corner
+        reach = np.concatenate([front[key] for front in fronts.values()])
+        rows = rows[rows[key].between(reach.min() / _REACH, reach.max() * _REACH)]
     cloud = rows.iloc[:: 1 + len(rows) // _MOST_POINTS]
     points = numbers(cloud, x), numbers(cloud, y)
     ax.scatter(*points, 7, color=style.MUTED, linewidth=0, rasterized=len(cloud) > 1000)
-    fronts = {name: _front(series, x, y) for name, series in _series(rows, by)}
     for index, (name, front) in enumerate(fronts.items()):
         ax.plot(numbers(front, x), numbers(front, y), label=name, **style.series(index))
     _scale(ax, numbers(rows, x), numbers(rows, y))
@@ -89,9 +94,8 @@ def plot_pareto(
 
 
 def _front(rows: "pd.DataFrame", x: str, y: str) -> "pd.DataFrame":
-    ranked = rows.sort_values([x, y], ascending=[not more_is_better(key) for key in (x, y)])
-    costs = numbers(ranked, y) * (-1 if more_is_better(y) else 1)
-    return ranked[costs < costs.cummin().shift(fill_value=np.inf)]
+    higher = [key for key in (x, y) if more_is_better(key)]
+    return pareto(rows, [key for key in (x, y) if key not in higher], higher)
 
 
 def _label_points(ax: "Axes", front: "pd.DataFrame", x: str, y: str, columns: list[str]) -> None:
@@ -106,7 +110,9 @@ def _label_points(ax: "Axes", front: "pd.DataFrame", x: str, y: str, columns: li
         words = (_named(key, value) for key, value in row.items())
         side = -1 if place[0] > 0.7 else 1
         how = {"ha": "left" if side > 0 else "right", "fontsize": style.SMALL_PT - 1}
-        style.annotate(ax, ", ".join(words), tuple(point), (4 * side, 3), **how)
+        paper = {"fc": "white", "alpha": 0.8, "lw": 0, "pad": 0.6}
+        offset = 5 * side, 3 if more_is_better(y) else -7
+        style.annotate(ax, ", ".join(words), tuple(point), offset, bbox=paper, **how)
         last = place
 
 
@@ -176,20 +182,20 @@ def plot_accuracy(table: "pd.DataFrame", ax: "Axes | None" = None, *, unit: str 
     families = list(rows.groupby("family", sort=False, observed=True))
     listed = len(families) <= 2 * _MOST_SERIES
     ax = style.axes(ax, style.COLUMN_IN + 1.4 * listed, 3.2)
-    errors = []
+    errors, entries = [], {}
     for index, (family, runs) in enumerate(families):
         measured, predicted = numbers(runs, "measured"), numbers(runs, "predicted")
         errors.append((predicted / measured - 1).abs().mean())
-        name = f"{shorten(str(family), 24)} {errors[-1]:.0%}" if listed else None
         paint = style.series(index, markeredgewidth=0, alpha=0.8)
-        ax.plot(measured, predicted, linestyle="", label=name, **paint)
+        name = f"{shorten(str(family), 24)} {errors[-1]:.0%}"
+        entries[name] = ax.plot(measured, predicted, linestyle="", **paint)[0]
     values = rows[["measured", "predicted"]].to_numpy(float)
     ends = np.array([values.min() / 1.6, values.max() * 1.6])
     ax.fill_between(ends, 0.8 * ends, 1.2 * ends, color=style.GRID, linewidth=0, zorder=0)
     ax.plot(ends, ends, color=style.INK, linewidth=0.5, zorder=1)
     ax.set(xscale="log", yscale="log", xlim=ends, ylim=ends, box_aspect=1)
     style.plain_log_ticks(ax)
-    style.legend(ax)
+    style.legend(ax, entries if listed else {})
     heading = f"{len(rows):,} runs; mean error over families {np.mean(errors):.1%}"
     return style.finish(ax, f"measured ({unit})", f"predicted ({unit})", heading)
 
@@ -227,10 +233,13 @@ def _scale(ax: "Axes", xs: Any, ys: Any) -> None:
 
 def _value(value: Any) -> str:
     if isinstance(value, float):
-        return f"{value:,.0f}" if value.is_integer() else number(value, 3).rstrip("0").rstrip(".")
+        return f"{value:,.0f}" if value.is_integer() or abs(value) >= 100 else f"{value:.3g}"
     return str(value)
 
 
 def _named(column: str, value: Any) -> str:
     """A name speaks for itself; a number needs its column's."""
-    return value if isinstance(value, str) else f"{column.rpartition('.')[2]} {_value(value)}"
+    if isinstance(value, str):
+        return value
+    key = column.rpartition(".")[2]
+    return f"{_value(value)} GPUs" if key == "num_devices" else f"{key} {_value(value)}"

@@ -19,7 +19,9 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _MOST_SPANS = 1200  # more are too thin to see, and are drawn as shares of short intervals
-_INTERVALS = 300
+_INTERVALS = 80, 300  # the fewest and the most
+_SPANS_PER_INTERVAL = 30
+_MOST_PASSES = 480  # of one stage; of a longer step only the start is drawn
 _CLOSE_UP_KERNELS = 60
 _LANE = 0.8  # of the distance between rows
 
@@ -51,7 +53,8 @@ def plot_timeline(
     )
     ax = style.axes(ax, style.PAGE_IN, max(0.9 + 0.3 * len(streams), 1.8))
     size, unit = time_unit(end_s)
-    edges = np.linspace(start_s, end_s, _INTERVALS + 1) / size
+    intervals = np.clip(count // _SPANS_PER_INTERVAL, *_INTERVALS)
+    edges = np.linspace(start_s, end_s, intervals + 1) / size
 
     entries: dict[str, Artist] = {}
     for row, stream in enumerate(streams):
@@ -132,13 +135,17 @@ def plot_pipeline(result: Result, ax: "Axes | None" = None) -> "Axes":
     stages = 1 + max(slot.stage for slot in timeline.slots)
     chunks = 1 + max(slot.chunk for slot in timeline.slots)
     ax = style.axes(ax, style.PAGE_IN, min(1.0 + 0.2 * stages, 4.2))
-    size, unit = time_unit(timeline.end_s)
+    first, legible = _slots(timeline, 0), max(_MOST_PASSES // 6, 3 * stages * chunks)
+    cut = len(first) > max(_MOST_PASSES, 2 * legible)
+    end_s = first[legible].end_s if cut else timeline.end_s
+    slots = [slot for slot in timeline.slots if slot.start_s < end_s]
+    size, unit = time_unit(end_s)
     rows: dict[tuple[str, int, int], list[tuple[float, float]]] = defaultdict(list)
-    for slot in timeline.slots:
+    for slot in slots:
         bar = slot.start_s / size, (slot.end_s - slot.start_s) / size
         rows[slot.phase, slot.chunk, slot.stage].append(bar)
 
-    per_stage = len(timeline.slots) / stages
+    per_stage = len(slots) / stages
     lane = _LANE if stages <= 24 else 1.0
     entries: dict[str, Artist] = {}
     for (phase, chunk, stage), bars in rows.items():
@@ -147,24 +154,27 @@ def plot_pipeline(result: Result, ax: "Axes | None" = None) -> "Axes":
         drawn.set(alpha=1 - 0.55 * chunk / max(chunks - 1, 1), rasterized=per_stage > 500)
         if chunk == 0:
             entries[phase] = drawn
-    if stages <= 16:
+    if stages <= 16 and not cut:
         _number_passes(ax, timeline, size)
     ax.set_yticks(style.some_of(stages, 16))
-    ax.set(xlim=(0, timeline.end_s / size), ylim=(stages - 0.45, -0.55))
+    ax.set(xlim=(0, end_s / size), ylim=(stages - 0.45, -0.55))
     style.legend(ax, {name: entries[name] for name in style.in_order(entries)})
-    return style.finish(ax, f"time ({unit})", "stage", title(result) + _shortened(timeline))
+    start = f" (the start of {timeline.all_microbatches:,} micro-batches)"
+    heading = title(result) + (start if cut else _shortened(timeline))
+    return style.finish(ax, f"time ({unit})", "stage", heading)
 
 
 def _number_passes(ax: "Axes", timeline: Timeline, unit_s: float) -> None:
     """Number all passes of a phase or none, as its narrowest one allows."""
     width_pt = ax.bbox.width * 72 / ax.figure.dpi
     needed_pt = 3.4 * len(str(timeline.microbatches - 1)) + 1
-    for phase, ink in (("forward", "white"), ("backward", style.INK)):
+    for phase in ("forward", "backward"):
         slots = [slot for slot in timeline.slots if slot.phase == phase]
         narrowest_s = min((slot.end_s - slot.start_s for slot in slots), default=0.0)
         if narrowest_s / timeline.end_s * width_pt >= needed_pt:
             for slot in slots:
                 at = (slot.start_s + slot.end_s) / 2 / unit_s, slot.stage
+                ink = "white" if (phase, slot.chunk) == ("forward", 0) else style.INK
                 how: dict[str, Any] = {"ha": "center", "va": "center_baseline", "fontsize": 5}
                 ax.text(*at, str(slot.microbatch), color=ink, in_layout=False, **how)
 
@@ -183,7 +193,12 @@ def plot_step(result: Result) -> "Axes":
         plot_pipeline(result, panels.pop(0))
     whole = plot_timeline(result, panels[0])
     if stages > 1:
-        style.finish(whole, whole.get_xlabel(), "stream", f"The slowest stage, {stage}")
+        style.finish(
+            whole,
+            whole.get_xlabel(),
+            "stream",
+            f"Stage {stage}, the slowest{_shortened(result.timeline)}",
+        )
     if window_s:
         close = plot_timeline(result, panels[1], window_s=window_s)
         style.finish(close, close.get_xlabel(), "stream", "A close-up")

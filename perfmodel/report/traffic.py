@@ -55,7 +55,8 @@ def plot_fabric(
         group = _group(result, name, longest["ranks"])
         op = Collective(longest["name"], longest["category"], name, group, 0, ring=name == "cp")
         domains[name] = group, pattern_of(op), result.domains[name].bytes
-    ax = style.axes(ax, 13, 6.5)
+    ax = style.axes(ax, 11, 5.5)
+    ax.tick_params(labelsize=9)
     return fabric.plot_fabric(result.details.system, domains, highlight, ax)
 
 

@@ -3,7 +3,7 @@
 from itertools import groupby
 from typing import cast
 
-from perfmodel.parallel.ranks import AXES, DEFAULT_ORDER, parse_order
+from perfmodel.parallel.ranks import AXES, DEFAULT_ORDER
 from perfmodel.report.launch.flags import Launch
 from perfmodel.tasks.config import Task
 from perfmodel.tasks.job import Job, has_experts, is_language_model, make_job
@@ -39,7 +39,11 @@ def _start(result: Result) -> tuple[Job, Launch]:
 def _ranks_as(result: Result, task: Task, order: str) -> bool:
     """Whether an order places ranks as the task's does. Axes of size 1 have no place."""
     ours, theirs = (
-        [axis for axis in dict.fromkeys((*parse_order(each), *AXES)) if result.layout[axis] > 1]
+        [
+            axis
+            for axis in dict.fromkeys((*each.replace(" ", "").split("-"), *AXES))
+            if result.layout[axis] > 1
+        ]
         for each in (task.order, order)
     )
     return ours == theirs

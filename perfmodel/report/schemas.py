@@ -1,0 +1,117 @@
+"""JSON Schemas of the three kinds of config, for editors and linters.
+
+They check keys, types and ranges as a clean file writes them. The loaders take more (any letter
+case, numbers as text) and check more (rules between keys).
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
+
+from pydantic import BaseModel
+from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import core_schema
+
+from perfmodel.files import Kind
+from perfmodel.models import registry
+from perfmodel.models.families import FAMILIES
+from perfmodel.systems import madmax
+from perfmodel.systems.accelerators import catalogue
+from perfmodel.systems.cluster import System
+from perfmodel.tasks.config import Task
+from perfmodel.tasks.conventions import frameworks
+from perfmodel.tasks.serving.config import ALIASES, ServingTask
+from perfmodel.tasks.serving.engines import engine_names
+
+Schema: TypeAlias = dict[str, Any]
+
+_TEXT = {"type": "string"}
+
+
+class _Generator(GenerateJsonSchema):
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+    def function_before_schema(self, schema: core_schema.BeforeValidatorFunctionSchema) -> Schema:
+        """Such a list may also be written as its one item."""
+        inner = super().function_before_schema(schema)
+        return {"anyOf": [inner, inner["items"]]} if "items" in inner else inner
+
+
+def json_schema(kind: Kind) -> Schema:
+    definitions: Schema = {}
+    body = {"model": _model, "system": _system, "task": _task}[kind](definitions)
+    head = {"$schema": _Generator.schema_dialect, "title": f"perfmodel {kind}"}
+    return {**head, **body, **head} | ({"$defs": definitions} if definitions else {})
+
+
+def _keys(config: type[BaseModel], definitions: Schema) -> Schema:
+    """The schema of one class. Those of the classes in it join `definitions`."""
+    schema = config.model_json_schema(schema_generator=_Generator)
+    definitions |= schema.pop("$defs", {})
+    return schema
+
+
+def _one_of(names: Iterable[str], given: Schema) -> Schema:
+    """A key that the loader checks against a table of names."""
+    return {key: given[key] for key in ("default", "description") if key in given} | {
+        "enum": sorted(names)
+    }
+
+
+def _model(definitions: Schema) -> Schema:
+    formats = []
+    for suffix, table in (("", registry._TYPES), (", MAD-Max's format", registry._MADMAX_TYPES)):
+        for name, entry in sorted(table.items()):
+            if entry.schema and entry.build.__module__.startswith("perfmodel."):
+                schema = _keys(entry.schema, definitions) | {"title": entry.name + suffix}
+                labels = {"type": {"enum": [entry.name, name]}, "name": _TEXT, "note": _TEXT}
+                schema["properties"] |= labels
+                formats.append(schema | {"required": ["type", *schema.get("required", ())]})
+    theirs = {
+        "title": "Hugging Face's config.json",
+        "properties": {"model_type": {"enum": sorted(FAMILIES)}, "type": False},
+        "required": ["model_type"],
+    }
+    return {"type": "object", "anyOf": [*formats, theirs]}
+
+
+def _system(definitions: Schema) -> Schema:
+    schema = _keys(System, definitions)
+    keys, sheet = schema["properties"], definitions["Accelerator"]
+    names = {"enum": sorted(catalogue())}
+    sheet["properties"]["base"] = _one_of(catalogue(), sheet["properties"]["base"])
+    sheet["properties"]["hbm_gb"] = sheet["properties"]["hbm_gib"] | {"description": "Decimal GB."}
+    keys["gpu"] = {"anyOf": [names, {"$ref": keys["gpu"].pop("$ref")}], **keys["gpu"]}
+    keys |= {"type": {"enum": ["GPU", "gpu"]}, "num_gpus": keys["num_devices"]}
+    keys |= _keys(madmax.MadMaxSystem, definitions)["properties"] | keys
+    own = sheet.pop("required")
+    marketed = ["hbm_gb" if key == "hbm_gib" else key for key in own]
+    whole = {"properties": {"gpu": _requires(["base"], own, marketed)}, "required": ["gpu"]}
+    del schema["required"]
+    count = _requires(["num_devices"], ["num_gpus"])
+    return schema | {"allOf": [count, {"anyOf": [whole, {"required": list(madmax.KEYS)}]}]}
+
+
+def _requires(*choices: list[str]) -> Schema:
+    return {"anyOf": [{"required": keys} for keys in choices]}
+
+
+def _task(definitions: Schema) -> Schema:
+    stepped, serving = (_keys(config, definitions) for config in (Task, ServingTask))
+    keys = stepped["properties"]
+    keys["framework"] = _one_of(frameworks("framework"), keys["framework"])
+    keys["qos"]["anyOf"].append({"type": "object", "additionalProperties": _TEXT})
+    keys = serving["properties"]
+    keys["engine"] = _one_of(engine_names(), keys["engine"])
+    keys |= {alias: keys[name] for alias, name in ALIASES.items()}
+    for schema in (stepped, serving):
+        schema["properties"] = {key: _or_null(each) for key, each in schema["properties"].items()}
+    return {"type": "object", "anyOf": [stepped, serving]}
+
+
+def _or_null(schema: Mapping[str, Any]) -> Schema:
+    """In a task, null leaves any key to its default."""
+    notes = {key: schema[key] for key in ("default", "description") if key in schema}
+    rule = {key: value for key, value in schema.items() if key not in notes}
+    null = {"type": "null"}
+    return {"anyOf": [*(each for each in rule.get("anyOf", [rule]) if each != null), null], **notes}
