@@ -1,11 +1,16 @@
 """An analytical performance simulator for distributed machine learning."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from perfmodel import report
 from perfmodel.constants import load_calibration
 from perfmodel.errors import ConfigError
 from perfmodel.explore.fronts import pareto
 from perfmodel.explore.search import search
 from perfmodel.explore.sensitivity import sensitivity
+from perfmodel.explore.serve import serve
+from perfmodel.explore.stream import sweep_to_file
 from perfmodel.explore.sweep import sweep
 from perfmodel.models.counts import inspect_model
 from perfmodel.models.registry import load_model, register_model
@@ -14,10 +19,15 @@ from perfmodel.tasks.result import Result
 from perfmodel.tasks.serving.result import ServingResult
 from perfmodel.tasks.simulate import load_task, simulate
 
+if TYPE_CHECKING:
+    from perfmodel.validation.accuracy import validate
+    from perfmodel.validation.calibration import calibrate
+
 __all__ = [
     "ConfigError",
     "Result",
     "ServingResult",
+    "calibrate",
     "inspect_model",
     "load_calibration",
     "load_model",
@@ -28,6 +38,17 @@ __all__ = [
     "report",
     "search",
     "sensitivity",
+    "serve",
     "simulate",
     "sweep",
+    "sweep_to_file",
+    "validate",
 ]
+
+_ON_FIRST_USE = {"validate": "accuracy", "calibrate": "calibration"}  # they load pandas and scipy
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _ON_FIRST_USE:
+        raise AttributeError(f"module 'perfmodel' has no attribute '{name}'")
+    return getattr(import_module(f"perfmodel.validation.{_ON_FIRST_USE[name]}"), name)

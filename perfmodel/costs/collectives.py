@@ -3,7 +3,7 @@
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from perfmodel.arrays import Num, minimum, scalar, some, where
+from perfmodel.arrays import Num, minimum, scalar, some
 from perfmodel.constants import Constants
 from perfmodel.costs.algorithms import Algorithms, Curve
 from perfmodel.costs.price import Transfer
@@ -31,11 +31,9 @@ def price_collective(op: Collective, system: System, constants: Constants) -> Tr
     first, *others = _curves(op, system, constants)
     time_s, scale_up, scale_out = _time_s(first, root), first.scale_up, first.scale_out
     for curve in others:
-        other_s = _time_s(curve, root)
-        quicker = other_s < time_s
-        time_s = minimum(time_s, other_s)
-        scale_up = where(quicker, curve.scale_up, scale_up)
-        scale_out = where(quicker, curve.scale_out, scale_out)
+        time_s = minimum(time_s, _time_s(curve, root))
+        # The least of any algorithm, so that a change of algorithm never adds to contention.
+        scale_up, scale_out = minimum(scale_up, curve.scale_up), minimum(scale_out, curve.scale_out)
     return Transfer(time_s * present, scale_up * size, scale_out * size, route.crosses_nodes)
 
 

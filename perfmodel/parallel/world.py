@@ -1,6 +1,6 @@
 """Composer's World: where a rank and one of its data-loader workers sit in the job."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from perfmodel.parallel.checks import check_divides, index, whole
 
@@ -32,10 +32,15 @@ def get_world(
     check_divides("devices_per_node", per_node, "world_size", devices)
     rank = index("rank", rank, "world_size", devices)
     worker = index("worker", worker, "workers_per_device", workers)
+    return locate(rank, devices, per_node, worker, workers)
+
+
+def locate(rank: Any, devices: Any, per_node: Any, worker: Any = 0, workers: Any = 1) -> World:
+    """`get_world` unchecked: it takes arrays, and a last node that is part-filled."""
     node, device = divmod(rank, per_node)
     return World(
         global_node=node,
-        global_num_nodes=devices // per_node,
+        global_num_nodes=-(-devices // per_node),
         global_device=rank,
         global_num_devices=devices,
         node_device=device,

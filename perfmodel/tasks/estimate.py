@@ -8,6 +8,7 @@ from perfmodel.arrays import Num, maximum, minimum, some, total, where
 from perfmodel.constants import Constants
 from perfmodel.costs.models import Calibrated, CostModel, MadMax, Software
 from perfmodel.models.counts import block_flops
+from perfmodel.parallel.world import locate
 from perfmodel.tasks.job import Job, is_language_model
 from perfmodel.tasks.memory import Footprint, Memory, footprint, stage_memory
 from perfmodel.tasks.pipeline import Stage, deciding_stages, holding, pipeline_time_s, total_layers
@@ -150,8 +151,9 @@ class Estimate:
         task = self.job.task
         if task.loader_workers is None or task.loader_samples_per_s is None:
             return self.device_s
-        # Each replica's batch is read by the workers of the one rank that feeds it.
-        supplied_per_s = task.loader_workers * task.loader_samples_per_s * self.job.layout.dp
+        # The ranks of a replica all read the same samples, so the loaders see one rank of each.
+        loaders = locate(0, self.job.layout.dp, self.job.system.node_size, 0, task.loader_workers)
+        supplied_per_s = loaders.global_num_workers * task.loader_samples_per_s
         return maximum(self.device_s, self.job.global_batch / supplied_per_s)
 
     def on_slowest_stage(self, values: list[Num]) -> Num:

@@ -43,9 +43,10 @@ class Pricing:
             alone = self.transfer(op)
             self._times[op] = alone.time_s
             if wait := self.waits.get(op.domain):
-                up_s, out_s = alone.scale_up_s, alone.scale_out_s
-                shared_s = maximum(up_s * (1 + wait.scale_up), out_s * (1 + wait.scale_out))
-                self._times[op] = alone.time_s + shared_s - maximum(up_s, out_s)
+                queued_s = maximum(
+                    alone.scale_up_s * wait.scale_up, alone.scale_out_s * wait.scale_out
+                )
+                self._times[op] = alone.time_s + queued_s
         return self._times[op]
 
     def stall(self, op: Collective | Host) -> Num:
@@ -79,7 +80,8 @@ class Pricing:
 
         def wait(domain: str, link: int) -> Num:
             own = priorities.get(domain, _EQUAL)[link]
-            return total(
+            sends = busy[domain].scale_up + busy[domain].scale_out > 0  # in this row of a batch
+            return sends * total(
                 busy[other][link] * (1 * (theirs >= own) + 1 * (theirs > own))
                 for other in busy
                 if overlap_in_time(domain, other, dp_overlap) and some(busy[other][link])

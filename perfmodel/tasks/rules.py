@@ -107,7 +107,7 @@ def _grid_rules(job: Job) -> Iterator[Rule]:
 def _strategy_rules(job: Job) -> Iterator[Rule]:
     task, world = job.task, job.system.num_devices
     for group in LAYER_GROUPS:
-        strategies, sizes, local = task.strategy(group)
+        strategies, sizes, _ = task.strategy(group)
         if not strategies:
             continue
         covered = job.layout.plans[group].levels[0].group.world
@@ -116,7 +116,8 @@ def _strategy_rules(job: Job) -> Iterator[Rule]:
             covered == world,
             lambda s=sizes, c=covered: f"{list(s)} makes {c}, and the system has {world}",  # type: ignore[misc]
         )
-        replicas = job.replicas(group)
+    for group in LAYER_GROUPS:
+        local, replicas = task.strategy(group)[2], job.replicas(group)
         if local is not None:
             yield Rule(
                 "every layer group must see the same global batch",
@@ -173,7 +174,9 @@ def cut_rule(key: str, ranks: Num, model: Model, kind: str, conventions: Convent
     def explain() -> str:
         sizes = sorted({cut_units(layer) for layer in layers})
         kv_heads = {layer.scores.kv_heads for layer in layers if layer.scores}
-        legal = [n for n in divisors(sizes[0]) if n <= 128 and cuttable(layers, n, conventions)]
+        legal = [
+            n for n in divisors(sizes[0]) if n <= 2 * ranks and cuttable(layers, n, conventions)
+        ]
         return (
             f"{key} is {shown(ranks)}, and the model has {either(sizes)}"
             + (f" heads and {either(kv_heads)} KV heads" if kv_heads else "")

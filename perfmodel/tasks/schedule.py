@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from perfmodel.arrays import Num, clip, maximum, minimum, some, total
+from perfmodel.arrays import Mask, Num, clip, maximum, minimum, some, total, where
 from perfmodel.operations import Collective, Host, Operation
 
 COMPUTE = "compute"
@@ -29,7 +29,7 @@ class Launch(NamedTuple):
     times: Num = 1.0
     after: str = COMPUTE  # and once this clock has been reached
     signal: str | None = None  # a clock set to its end, for a later Wait
-    held: bool = False  # it joins the queue only at the stream's next Release
+    held: Mask = False  # it joins the queue only at the stream's next Release
     in_bubble: bool = False  # it runs while the stage is idle, so takes nothing from compute
 
 
@@ -197,18 +197,27 @@ class Scheduler:
 
     def _launch(self, step: Launch, clocks: Clocks, events: list[Event] | None) -> None:
         time = self._time_s(step)
-        stream = f"held {step.stream}" if step.held else step.stream
-        begin = clocks.get(stream, 0.0)
-        if not step.held:
-            begin = maximum(begin, clocks.get(step.after, 0.0))
-        clocks[stream] = begin + time
-        if step.signal:
-            clocks[step.signal] = clocks[stream]
+        if some(step.held):
+            stream = f"held {step.stream}"
+            begin = clocks.get(stream, 0.0)
+            clocks[stream] = begin + time * step.held
+        if some(at_once := step.held ^ True):
+            stream = step.stream
+            begin = maximum(clocks.get(stream, 0.0), clocks.get(step.after, 0.0))
+            # In the rows of a batch that lack the operation, nothing may come to wait for it.
+            present = at_once & (time > 0) if step.signal or some(step.held) else True
+            _advance(clocks, (stream, step.signal), begin + time, present)
         if events is not None:
-            events.append(Event(step.op, stream, float(begin), float(clocks[stream])))
+            events.append(Event(step.op, stream, float(begin), float(begin + time)))
         if not step.in_bubble and some(stall := self.prices.stall(step.op)):
             clocks[COMPUTE] = clocks[COMPUTE] + (lost := stall * time)
             _expose(clocks, domain_of(step.op), lost)
+
+
+def _advance(clocks: Clocks, names: Iterable[str | None], time: Num, rows: Mask) -> None:
+    everywhere = not some(rows ^ True)
+    for name in filter(None, names):
+        clocks[name] = time if everywhere else where(rows, time, clocks.get(name, 0.0))
 
 
 def _expose(clocks: Clocks, domain: str, time: Num) -> None:

@@ -67,9 +67,8 @@ class Sync:
         after = COMPUTE if backward else "start"
         return [
             Launch(run.op, self.stream, run.times, after, "gathered", in_bubble=True)
-            if isinstance(run.op, Collective)
-            else run
             for run in runs
+            if isinstance(run.op, Collective)
         ]
 
     def deferred(self, unit: Unit) -> list[Step]:

@@ -1,16 +1,19 @@
 """A result's words: whether it fits, what limits it, and how far to trust it."""
 
 from collections.abc import Mapping
-from functools import cache
-from typing import Any
 
 from perfmodel.arrays import Num
-from perfmodel.files import DATA, read_json
+from perfmodel.constants import shipped
 from perfmodel.systems.cluster import System
 from perfmodel.tasks.breakdown import Domain
 from perfmodel.tasks.memory import GIB, MARGIN
 
-RANGES = DATA / "ranges.json"
+# Those that some whole run in the calibration tables used.
+_MEASURED_GPUS = (
+    *("v100-sxm-32gb", "a100-sxm-40gb", "a100-sxm-80gb", "l40s", "mi300x"),
+    *("h100-sxm", "h100-hbm2e-96gb", "h200-sxm", "h800-sxm", "gh200"),
+    *("b200", "b300", "gb200", "gb300"),
+)
 
 _CAUSES = {
     "gemm": "matrix multiplication",
@@ -55,21 +58,15 @@ def bottleneck(breakdown_s: Mapping[str, float], domains: Mapping[str, Domain]) 
     return sentence + "."
 
 
-@cache
-def _ranges() -> dict[str, Any]:
-    return read_json(RANGES)
-
-
 def likely_range(kind: str, value: Num) -> tuple[Num, Num]:
     """Where 80% of measured runs of this kind of job fell, when their family was left out."""
-    low, high = _ranges()["ranges"][kind]
-    return value * low, value * high
+    return value * shipped()("range_low", kind), value * shipped()("range_high", kind)
 
 
 def unmeasured_gpu(system: System) -> list[str]:
     gpu = system.gpu
-    if gpu.base in _ranges()["gpus"]:
+    if gpu.base in _MEASURED_GPUS:
         return []
     return [
-        f"no measured run used {gpu.name}: it is priced from its datasheet, so expect more error"
+        f"no measured run used {gpu.name}, so it is priced from its datasheet: expect more error"
     ]

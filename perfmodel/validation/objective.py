@@ -7,6 +7,7 @@ import numpy as np
 
 from perfmodel.arrays import Array
 from perfmodel.constants import Constants, priors, shipped
+from perfmodel.errors import ConfigError
 from perfmodel.validation import scoring
 from perfmodel.validation.fitting import fit, fittable
 from perfmodel.validation.runs import Runs
@@ -51,6 +52,8 @@ class Objective:
         """Each table's predictions, by a fit from the priors without the row's family."""
         weights, family, centre = self.weights(), self.families(), self.from_priors(base)
         folds = sorted(set(family[weights > 0]))
+        if len(folds) < 2:
+            raise ConfigError("leaving one family out needs measured runs of two or more families")
         kept = np.array([weights * (family != name) for name in folds] + [weights])
         fits = fit(self.residuals, kept, self.names(), centre)
         batch = centre.updated({key: np.array([[each[key]] for each in fits]) for key in fits[0]})

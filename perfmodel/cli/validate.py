@@ -1,0 +1,75 @@
+"""`perfmodel validate`: predictions against measured runs."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from perfmodel.cli.options import CalibrationOption, FormatOption, JsonOption, OutOption
+from perfmodel.cli.output import print_frame, print_json, show, write_figure, write_table
+from perfmodel.report.studies import plot_accuracy
+from perfmodel.report.text import facts_table
+from perfmodel.report.words import shorten
+
+ModelsOption = Annotated[
+    Path | None,
+    Option("--models", metavar="DIR", help="The rows' configs. Default: models/ beside the table."),
+]
+
+_SCORES = {
+    "error": "Error, family mean",
+    "moe_error": "  of MoE rows",
+    "memory_error": "Peak memory error",
+    "oom_caught": "Out of memory, foreseen",
+    "completed_fit": "Completed, said to fit",
+    "regret": "Regret over sweeps",
+    "ttft_within_2x": "Loaded TTFT within 2x",
+    "in_range": "Inside the 80% range",
+}
+_REASONS_SHOWN = 5
+
+
+def validate(
+    table: Annotated[
+        Path | None, Argument(help="A CSV file of runs. Default: perfmodel's own small table.")
+    ] = None,
+    models: ModelsOption = None,
+    out: OutOption = None,
+    calibration: CalibrationOption = None,
+    leave_one_family_out: Annotated[
+        bool, Option("--leave-one-family-out", help="Refit without each family, then score it.")
+    ] = False,
+    figures_dir: Annotated[
+        Path | None,
+        Option("--figures-dir", metavar="DIR", help="Draw predicted against measured here."),
+    ] = None,
+    figure_format: FormatOption = "png",
+    as_json: JsonOption = False,
+) -> None:
+    """Predict every row of a table of runs, and score those that were measured."""
+    from perfmodel.validation import accuracy
+
+    found = accuracy.validate(
+        table, models=models, calibration=calibration, leave_one_family_out=leave_one_family_out
+    )
+    rows, scores = found.rows, found.scores
+    if out:
+        write_table(rows, out)
+    if figures_dir:
+        unit = "each row's metric" if found.kind == "serving" else "s"
+        figure = plot_accuracy(rows[rows["scored"]], unit=unit)
+        write_figure(figure, figures_dir / f"accuracy.{figure_format}")
+    if as_json:
+        families = found.families.astype(object).where(found.families.notna(), None)
+        print_json({"kind": found.kind, **scores, "families": families.to_dict("records")})
+        return
+    show(f"Predicted {scores['predicted']:,} of {scores['rows']:,} {found.kind} runs")
+    if len(found.families):
+        shares = found.families.iloc[:, 2:].map("{:.1%}".format, na_action="ignore")
+        print_frame(found.families.iloc[:, :2].join(shares))
+        show("")
+    show(
+        facts_table({text: f"{scores[key]:.1%}" for key, text in _SCORES.items() if key in scores})
+    )
+    for row in rows[rows["reason"] != ""].head(_REASONS_SHOWN).itertuples():
+        show(shorten(f"Not predicted, {row.id}: {row.reason}", 200))
