@@ -110,7 +110,7 @@ def plot_roofline(result: Result, ax: "Axes | None" = None) -> "Axes":
         entries[name] = ax.scatter([], [], 25, **paint)
     ax.set(xscale="log", yscale="log", xlim=corners[[0, -1]])
     rates = [*roof, *kernels["tflops"]]
-    ax.set_ylim(min(*rates, peak / 1e13) / 1.5, max(rates) * 1.5)
+    ax.set_ylim(min(*rates, roof[-1] / 10) / 1.5, max(rates) * 1.5)
     style.plain_log_ticks(ax)
     style.legend(ax, entries, beside=False)
     return style.finish(ax, "intensity (FLOP/byte)", "rate (TFLOP/s)", title(result), "both")

@@ -63,8 +63,13 @@ def _model(definitions: Schema) -> Schema:
     for suffix, table in (("", registry._TYPES), (", MAD-Max's format", registry._MADMAX_TYPES)):
         for name, entry in sorted(table.items()):
             if entry.schema and entry.build.__module__.startswith("perfmodel."):
-                schema = _keys(entry.schema, definitions) | {"title": entry.name + suffix}
-                labels = {"type": {"enum": [entry.name, name]}, "name": _TEXT, "note": _TEXT}
+                schema = _keys(entry.schema, definitions)
+                schema["title"] = entry.name + suffix
+                labels: Schema = {
+                    "type": {"enum": [entry.name, name]},
+                    "name": _TEXT,
+                    "note": _TEXT,
+                }
                 schema["properties"] |= labels
                 formats.append(schema | {"required": ["type", *schema.get("required", ())]})
     theirs = {

@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _MOST_SERIES = 12  # in a legend
+_MOST_INSIDE = 5  # a longer legend stands beside the axes
+_LEGEND_IN = 1.3  # the width that it adds
+_MOST_HATCHED = 2500  # cells; in a finer map, those that do not fit are paled
 _MOST_LABELS = 8  # beside points
 _MOST_CELLS = 120  # with their values written in
 _MOST_POINTS = 5000  # behind a front; more only darken the cloud
@@ -35,7 +38,8 @@ def plot_scaling(
     A throughput against devices also gets the line of perfect scaling.
     """
     rows = usable(table, x, y, by)
-    ax = style.axes(ax)
+    crowded = by is not None and rows[by].nunique() > _MOST_INSIDE
+    ax = style.axes(ax, style.COLUMN_IN + _LEGEND_IN * crowded)
     firsts = []
     for index, (name, series) in enumerate(_series(rows, by)):
         best = _best(series, [x], y).sort_values(x)
@@ -54,7 +58,7 @@ def plot_scaling(
         shown = ticks[style.some_of(len(ticks), 7)]
         ax.set_xticks(shown, [_value(each) for each in shown])
         ax.set_xticks([], minor=True)
-    style.legend(ax, beside=False)
+    style.legend(ax, beside=crowded)
     return style.finish(ax, label(x), label(y), grid="both")
 
 
@@ -75,7 +79,8 @@ def plot_pareto(
     rows = usable(table, x, y, by, *named)
     if (rows := rows[fitting(rows)]).empty:
         raise ConfigError("no row of the table fits in memory, so there is no front")
-    ax = style.axes(ax)
+    crowded = by is not None and rows[by].nunique() > _MOST_INSIDE
+    ax = style.axes(ax, style.COLUMN_IN + _LEGEND_IN * crowded)
     fronts = {name: _front(series, x, y) for name, series in _series(rows, by)}
     for key in (x, y):  # rows far behind every front would squeeze the fronts into a corner
         reach = np.concatenate([front[key] for front in fronts.values()])
@@ -89,7 +94,7 @@ def plot_pareto(
     ax.margins(0.12 if named else 0.05)
     for front in fronts.values() if named else ():
         _label_points(ax, front, x, y, named)
-    style.legend(ax, beside=False)
+    style.legend(ax, beside=crowded)
     return style.finish(ax, label(x), label(y), grid="both")
 
 
@@ -126,22 +131,23 @@ def plot_heatmap(
         raise ConfigError(f"x, y and value must be three columns, not {x}, {y} and {value}")
     best = _best(usable(table, x, y, value), [x, y], value)
     xs, ys = (_levels(table[key]) for key in (x, y))
-    ax = style.axes(ax)
+    named_x, named_y = (levels.dtype.kind == "O" for levels in (xs, ys))  # names need room
+    ax = style.axes(ax, style.COLUMN_IN + _LEGEND_IN * named_y, 2.6 + 0.4 * named_x)
     at = ys.get_indexer(best[y]), xs.get_indexer(best[x])
     cells, too_big = np.full((len(ys), len(xs)), np.nan), np.zeros((len(ys), len(xs)), bool)
     cells[at], too_big[at] = numbers(best, value), ~fitting(best)
     colours = style.COLOUR_MAP + ("" if more_is_better(value) else "_r")  # bright is good
     norm = "log" if _is_wide(cells[at]) else "linear"
     image = ax.imshow(cells, colours, norm, aspect="auto", origin="lower", interpolation="nearest")
-    for row, column in np.argwhere(too_big) if cells.size <= 2500 else ():
-        corner = (column - 0.5, row - 0.5)
-        ax.add_patch(Rectangle(corner, 1, 1, fill=False, hatch="///", ec=style.MUTED, lw=0))
-    if cells.size > 2500:
+    for row, column in np.argwhere(too_big) if cells.size <= _MOST_HATCHED else ():
+        corner, ink = (column - 0.5, row - 0.5), _ink_on(image.cmap(image.norm(cells[row, column])))
+        ax.add_patch(Rectangle(corner, 1, 1, fill=False, hatch="///", ec=(ink, 0.5), lw=0))
+    if cells.size > _MOST_HATCHED:
         image.set_alpha(np.where(too_big, 0.3, 1.0))
     if cells.size <= _MOST_CELLS and len(xs) <= 8:
         for row, column in zip(*at, strict=True):
             paint = image.cmap(image.norm(cells[row, column]))
-            how: dict[str, Any] = {"color": "white" if sum(paint[:3]) < 1.5 else style.INK}
+            how: dict[str, Any] = {"color": _ink_on(paint)}
             how |= {"ha": "center", "va": "center", "fontsize": style.SMALL_PT - 1}
             how |= {"bbox": {"fc": paint, "lw": 0, "pad": 0.8}}
             style.annotate(ax, style.tick(cells[row, column]), (column, row), (0, 0), **how)
@@ -152,8 +158,12 @@ def plot_heatmap(
         for text in ax.get_xticklabels():
             text.set(rotation=40, ha="right", rotation_mode="anchor")
     _colour_bar(ax, image, label(value))
-    marked = "hatched" if cells.size <= 2500 else "pale"
+    marked = "hatched" if cells.size <= _MOST_HATCHED else "pale"
     return style.finish(ax, label(x), label(y), f"{marked}: does not fit" * bool(too_big.any()))
+
+
+def _ink_on(paint: Any) -> str:
+    return "white" if sum(paint[:3]) < 1.5 else style.INK
 
 
 def _levels(column: "pd.Series") -> "pd.Index":
@@ -181,7 +191,7 @@ def plot_accuracy(table: "pd.DataFrame", ax: "Axes | None" = None, *, unit: str 
         raise ConfigError("no row has a measured and a predicted value above zero")
     families = list(rows.groupby("family", sort=False, observed=True))
     listed = len(families) <= 2 * _MOST_SERIES
-    ax = style.axes(ax, style.COLUMN_IN + 1.4 * listed, 3.2)
+    ax = style.axes(ax, style.COLUMN_IN + _LEGEND_IN * listed, 3.2)
     errors, entries = [], {}
     for index, (family, runs) in enumerate(families):
         measured, predicted = numbers(runs, "measured"), numbers(runs, "predicted")
@@ -242,4 +252,4 @@ def _named(column: str, value: Any) -> str:
     if isinstance(value, str):
         return value
     key = column.rpartition(".")[2]
-    return f"{_value(value)} GPUs" if key == "num_devices" else f"{key} {_value(value)}"
+    return f"{int(value):,} GPUs" if key == "num_devices" else f"{key} {_value(value)}"

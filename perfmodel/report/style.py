@@ -1,7 +1,7 @@
 """The one style of every figure. It is set on each axes, so matplotlib's settings stay the user's.
 
-A figure is `ax = axes(ax)`, some drawing, `finish(ax, ...)` and `legend(ax)`. Colours are from
-Paul Tol's colour-blind-safe schemes: cool for kernels, warm for traffic, grey for waiting.
+A figure is `ax = axes(ax)`, some drawing, `finish(ax, ...)` and `legend(ax)`. Most colours are
+from Paul Tol's colour-blind-safe schemes: cool for kernels, warm for traffic, grey for waiting.
 """
 
 import math
@@ -39,7 +39,7 @@ COLOURS = {
     "all_gather": "#ddcc77",
     "reduce_scatter": "#882255",
     "all_to_all": "#ee7733",
-    "send_recv": "#999933",
+    "send_recv": "#553300",
     # domains
     "tp": "#cc3311",
     "dp": "#ffaabb",
@@ -47,11 +47,11 @@ COLOURS = {
     "cp": "#ddaa33",
     "ep": "#aa4499",
     "etp": "#663333",
-    "emb": "#ffbb88",
+    "emb": "#ee8866",
     # waits
     "bubble": "#dddddd",
-    "host": "#888888",
-    "input": "#444444",
+    "host": "#333333",
+    "input": "#aaaaaa",
     # passes
     "forward": "#4477aa",
     "backward": "#ddaa33",

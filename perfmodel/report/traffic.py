@@ -30,9 +30,9 @@ def plot_traffic(result: Result, ax: "Axes | None" = None) -> "Axes":
         note = f"{amount(domain.bytes, 'B')}, {domain.link}"
         style.annotate(ax, note, (domain.time_s / size, row), (3, 0), va="center")
     ax.set_yticks(range(len(names)), [f"{name} {result.domains[name].size:,}" for name in names])
-    ax.set(xlim=(0, 1.7 * longest_s / size), ylim=(max(len(names), 1) - 0.4, -0.6))
+    ax.set(xlim=(0, 1.9 * longest_s / size), ylim=(max(len(names), 1) - 0.4, -0.6))
     if names:
-        grey = style.colour("host")
+        grey = style.SERIES[-1]
         exposed = Patch(facecolor=grey, edgecolor="white", linewidth=0, hatch="////")
         style.legend(ax, {"exposed": exposed, "hidden": Patch(fc=grey, alpha=_HIDDEN_ALPHA)})
     else:

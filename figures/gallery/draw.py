@@ -1,0 +1,112 @@
+"""Redraw the gallery from the presets: one of each figure, then MAD-Max's four studies."""
+
+from pathlib import Path
+
+import pandas as pd
+
+import perfmodel as pm
+from perfmodel import report
+from perfmodel.files import presets
+
+HERE = Path(__file__).parent
+LLAMA = "llama3-70b", "h100-512", "llama3-70b-pretrain"
+LLAMA_JOB = {"seq_len": 8192, "global_batch": 512}
+
+# For MAD-Max's studies: each model's system, layer groups and batch.
+WORKLOADS = {
+    "dlrm_a": ("zionex_128", ["mlp"], 65536),
+    "dlrm_a_transformer": ("zionex_128", ["mlp", "transformer"], 65536),
+    "dlrm_a_moe": ("zionex_128", ["mlp"], 65536),
+    "gpt3-175b": ("a100-1024", ["transformer"], 1024),
+    "mixtral-8x7b": ("a100-1024", ["transformer"], 1024),
+    "dinov2-giant": ("a100-1024", ["transformer"], 4096),
+}
+STRATEGIES = [["fsdp"], ["ddp"], ["tp", "ddp"], ["tp", "fsdp"], ["fsdp", "ddp"], ["ddp", "tp"]]
+
+
+def one_job():
+    result = pm.simulate(*LLAMA)
+    yield "breakdown", report.plot_breakdown(result)
+    yield "memory", report.plot_memory(result)
+    yield "traffic", report.plot_traffic(result)
+    yield "fabric", report.plot_fabric(result, highlight="dp")
+    yield "timeline", report.plot_timeline(pm.simulate("dlrm_a", "zionex_128", "dlrm_train"))
+    short = {"seq_len": 2048, "global_batch": 16, "pp": 4, "vpp": 2, "zero": 1}
+    yield "pipeline", report.plot_pipeline(pm.simulate("llama3-8b", "h100-8", short))
+    yield "roofline", report.plot_roofline(pm.simulate("llama3-70b", "h100-8", "llama3-70b-serve"))
+
+
+def many_jobs():
+    over = {"system.nic_gbps_per_gpu": [100, 400], "system.num_devices": [64, 256, 1024, 4096]}
+    table = pm.sweep(*LLAMA, over)
+    yield "scaling", report.plot_scaling(table, y="tokens_per_s", by="system.nic_gbps_per_gpu")
+    table = pm.sweep(*LLAMA, {"task.tp": [1, 2, 4, 8], "task.pp": [1, 2, 4, 8, 16]})
+    yield "heatmap", report.plot_heatmap(table, "task.pp", "task.tp")
+    table = pm.search(*LLAMA[:2], LLAMA_JOB, top=None)
+    yield "pareto", report.plot_pareto(table, "peak_memory_bytes", "step_time_s")
+    yield "accuracy", report.plot_accuracy(pm.validate().rows)
+
+
+def job_of(model, strategy):
+    """One strategy over all GPUs; or one inside each node, and another between nodes."""
+    system, groups, batch = WORKLOADS[model]
+    gpus = pm.load_system(system).num_devices
+    tables = "mp" if "mlp" in groups else "ddp"
+    task = {"global_batch": batch, "emb_parallel": [tables], "emb_parallel_degree": [gpus]}
+    for group in groups:
+        task[f"{group}_parallel"] = strategy
+        task[f"{group}_parallel_degree"] = [gpus] if len(strategy) == 1 else [8, gpus // 8]
+    return model, system, task
+
+
+def overlap():
+    replicated = {**pm.load_task("dlrm_train").given(), "mlp_parallel": ["ddp"]}
+    runs = {
+        "8 GPUs": pm.simulate("dlrm_a", "zionex_8", "dlrm_train_8"),
+        "128 GPUs": pm.simulate("dlrm_a", "zionex_128", replicated),
+    }
+    return report.plot_breakdown(runs)
+
+
+def strategies():
+    rows = []
+    for model in WORKLOADS:
+        runs = [pm.simulate(*job_of(model, each), cost_model="madmax") for each in STRATEGIES]
+        for strategy, run in zip(STRATEGIES, runs, strict=True):
+            gain = run.samples_per_s / runs[0].samples_per_s
+            rows.append((model, ", ".join(strategy), gain, run.fits))
+    table = pd.DataFrame(rows, columns=["model", "strategy", "relative_samples_per_s", "fits"])
+    return report.plot_heatmap(table, "strategy", "model", "relative_samples_per_s")
+
+
+def clouds():
+    names = [name for name, path in presets("system").items() if path.parent.name == "cloud"]
+    over = {"system": names, "system.num_devices": [32, 64, 128, 256]}
+    task = {"global_batch": 65536, "train_tokens": 1e9}
+    table = pm.sweep("dlrm_a", names[0], task, over, cost_model="madmax")
+    table["hours_for_a_billion_samples"] = 24 * table["days"]
+    return report.plot_pareto(table, "hours_for_a_billion_samples", "dollars", by="system")
+
+
+def resources():
+    tables = []
+    for model in WORKLOADS:
+        table = pm.sensitivity(*job_of(model, ["fsdp"]), factor=4, cost_model="madmax")
+        gain = table["step_time_s"] / table["faster_s"]
+        faster = table["resource"].str.replace("_", " ")
+        tables.append(
+            table.assign(model=model, four_times_faster=faster, relative_samples_per_s=gain)
+        )
+    table = pd.concat(tables)
+    return report.plot_heatmap(table, "four_times_faster", "model", "relative_samples_per_s")
+
+
+def madmax_studies():
+    for study in (overlap, strategies, clouds, resources):
+        yield f"madmax-{study.__name__}", study()
+
+
+if __name__ == "__main__":
+    for figures in (one_job, many_jobs, madmax_studies):
+        for name, ax in figures():
+            report.save_figure(ax, HERE / f"{name}.png", dpi=150)

@@ -1,0 +1,74 @@
+"""The `bash` and `python` blocks of the README and the docs run, in order, in an empty folder."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from matplotlib import pyplot
+
+from perfmodel.cli import main
+from perfmodel.files import read_json
+from perfmodel.models import registry
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```(bash|python)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+# Commands that install, test or time the project, or that read data which a clone lacks.
+NOT_RUN = re.compile(r"^(git|cd|source|pytest)\b|\bpip install\b|-m venv|\.\./shared|benchmarks/")
+NEEDS_A_SHELL = re.compile(r"[|<>$&;*]")
+
+
+def commands(block):
+    if "<<" in block or re.search(r"^for ", block, re.MULTILINE):
+        return [block]
+    lines = (line.strip() for line in block.replace("\\\n", " ").splitlines())
+    return [line for line in lines if line and not line.startswith("#")]
+
+
+def run_command(command):
+    command = command.removeprefix(".venv/bin/")
+    unquoted = re.sub(r"'[^']*'|\"[^\"$]*\"| #.*", "", command)
+    if command.startswith("make "):
+        makefile = (ROOT / "Makefile").read_text(encoding="utf-8")
+        assert f"\n{command.split()[1]}:" in makefile
+    elif NOT_RUN.search(command):
+        return
+    elif command.startswith("perfmodel ") and not NEEDS_A_SHELL.search(unquoted):
+        with pytest.raises(SystemExit) as stop:
+            main(shlex.split(command, comments=True)[1:])
+        assert stop.value.code == 0, command
+    else:
+        subprocess.run(["bash", "-euo", "pipefail", "-c", command], check=True)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    monkeypatch.setattr(registry, "_TYPES", dict(registry._TYPES))  # a page may add a type
+    for folder in ("model_cfgs", "system_cfgs", "task_cfgs", "sweeps"):
+        (tmp_path / folder).symlink_to(ROOT / folder)
+    names = {"__name__": "example"}
+    for language, block in BLOCK.findall(page.read_text(encoding="utf-8")):
+        if language == "python":
+            exec(compile(block, page.name, "exec"), names)
+        else:
+            for command in commands(block):
+                run_command(command)
+    pyplot.close("all")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_links_lead_to_files(page):
+    targets = re.findall(r"\]\((?!\w+:)([^)#\s]+)", page.read_text(encoding="utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_notebooks_are_stored_without_outputs():
+    cells = [cell for path in ROOT.glob("notebooks/*.ipynb") for cell in read_json(path)["cells"]]
+    assert cells
+    assert not any(cell.get("outputs") for cell in cells)
