@@ -11,6 +11,8 @@ from perfmodel.operations import DTYPE_BYTES, Attention, Collective, Gemm, Host
 from perfmodel.systems.accelerators import Accelerator
 from perfmodel.tasks.serving.deployment import Deployment
 
+_FLOORS = ("kernel_floor_s", "expert_floor_s", "attention_floor_s", "decode_floor_s")
+
 
 @dataclass(frozen=True, eq=False)
 class Turn(Host):
@@ -22,6 +24,10 @@ class Turn(Host):
 @dataclass(frozen=True, eq=False)
 class ServingCosts(Calibrated):
     deployment: Deployment
+
+    def _factor(self, name: str, *keys: str) -> Num:
+        """A ratio that only training runs call for is 1 here."""
+        return super()._factor(name, *keys) if f"serving.{name}" in self.constants.values else 1.0
 
     @cached_property
     def _slowest_rank(self) -> Num:
@@ -41,20 +47,25 @@ class ServingCosts(Calibrated):
         return 1 + (excess * self._factor("eplb_imbalance") if task.enable_eplb else excess)
 
     def kernel_s(self, op: Kernel) -> Num:
-        gpu = self.system.gpu
         if isinstance(op, Gemm):
-            if op.role == "expert":  # more rows to compute, but the same weights to read
-                op = replace(op, m=op.m * self.expert_load)
-            # Power limits slow the arithmetic, not the reading of weights.
-            reading = self._factor("read", *gpu.curve_keys) / self._factor(
-                "matmul", *gpu.curve_keys
-            )
-            return super().kernel_s(op) * (reading + (1 - reading) * compute_share(op, gpu))
+            return self._gemm_s(op)
         time_s = super().kernel_s(op)
-        serial = isinstance(op, Attention) and not self.deployment.engine.splits_context
-        if serial and isinstance(op, Attention) and op.phase == "decode":
-            return maximum(time_s, op.context * self._factor("serial_key_s") * (op.batch > 0))
-        return time_s
+        splits = self.deployment.engine.splits_context
+        if splits or not isinstance(op, Attention) or op.phase != "decode":
+            return time_s
+        serial_s = op.context * self._factor("serial_key_s") * (op.batch > 0)
+        return (time_s * time_s + serial_s * serial_s) ** 0.5
+
+    def _gemm_s(self, op: Gemm) -> Num:
+        gpu = self.system.gpu
+        if op.role == "expert":  # more rows to compute, but the same weights to read
+            op = replace(op, m=op.m * self.expert_load)
+        # Power limits slow the arithmetic, not the reading of weights.
+        reading = self._factor("read", *gpu.curve_keys) / self._factor("matmul", *gpu.curve_keys)
+        factor = reading + (1 - reading) * compute_share(op, gpu)
+        if op.weight_dtype:
+            factor = factor * self._factor("weight_only", *gpu.curve_keys)
+        return super().kernel_s(op) * factor
 
     def host_s(self, op: Host) -> Num:
         runtime = self.software.runtime
@@ -66,13 +77,19 @@ class ServingCosts(Calibrated):
     def transfer(self, op: Collective) -> Transfer:
         if op.domain == "ep":
             op = replace(op, size_bytes=op.size_bytes * self.expert_load)
-        return super().transfer(op)
+        alone = super().transfer(op)
+        if self.system.gpu.scaleup_kind != "pcie":
+            return alone
+        factor = where(alone.crosses_nodes, 1.0, self._factor("pcie"))
+        return replace(alone, time_s=alone.time_s * factor)
 
 
 def serving_costs(deployment: Deployment, constants: Constants) -> ServingCosts:
     engine = deployment.engine
     software = Software("serving", engine.runtime, engine.fusion, compiled=False)
-    return ServingCosts(deployment.system, constants, software, deployment)
+    keys, share = deployment.system.gpu.curve_keys, constants("serving.floor", *engine.runtime)
+    floors = {f"{name}.{keys[0]}": constants(name, *keys) * share for name in _FLOORS}
+    return ServingCosts(deployment.system, constants.updated(floors), software, deployment)
 
 
 def compute_share(op: Kernel, gpu: Accelerator) -> Num:

@@ -100,6 +100,12 @@ class Deployment:
         return limit if chunked else maximum(limit, self.new_tokens)
 
     @cached_property
+    def longest(self) -> Num:
+        """The tokens of a request at its end."""
+        task = self.task
+        return task.input_len + (0 if task.mode == "prefill" else task.output_len)
+
+    @cached_property
     def new_tokens(self) -> Num:
         """What prefill computes of a prompt. Its last token is never cached."""
         return maximum(self.task.input_len * (1 - self.task.prefix_hit_rate), 1)

@@ -93,12 +93,6 @@ class Budget:
         return room, maximum(free - room, unused)
 
     @cached_property
-    def longest(self) -> Num:
-        """The tokens of a request at its end."""
-        task = self.deployment.task
-        return task.input_len + (0 if task.mode == "prefill" else task.output_len)
-
-    @cached_property
     def held_len(self) -> Num:
         """The tokens set aside for a running request. Paged caches hold staggered requests at
         their mean length."""
@@ -106,7 +100,7 @@ class Budget:
         staggered = task.mode not in ("static", "prefill")
         if staggered and not self.deployment.engine.reserves_output:
             return task.input_len + task.output_len / 2
-        return self.longest
+        return self.deployment.longest
 
     @cached_property
     def _rooms(self) -> list[Num]:
@@ -121,11 +115,15 @@ class Budget:
     @cached_property
     def max_requests(self) -> Num:
         """On one attention rank; none if a single one could not finish."""
-        return where(self.requests(self.longest) >= 1, floor(self.requests(self.held_len)), 0)
+        return where(
+            self.requests(self.deployment.longest) >= 1, floor(self.requests(self.held_len)), 0
+        )
 
     def itemised(self, stage: Stage, requests: Num) -> dict[str, Num]:
         """A stage's peak, with `requests` on each attention rank."""
-        one, each = (self.sequence_bytes(stage, n) for n in (self.longest, self.held_len))
+        one, each = (
+            self.sequence_bytes(stage, n) for n in (self.deployment.longest, self.held_len)
+        )
         return {
             "weights": self.weight_bytes(stage),
             "kv_cache": maximum(requests * each, one),

@@ -22,12 +22,16 @@ def warnings(cycle: Cycle, figures: Mapping[str, Any]) -> Iterator[str]:
     gpus = round(scalar(deployment.replica_gpus))
     if idle := deployment.system.num_devices % gpus:
         yield f"{idle} of the GPUs stand idle: a replica takes {gpus}"
-    positions, length = deployment.model.max_positions, cycle.budget.longest
-    if positions and length > positions:
-        yield f"a request's {length} tokens exceed the {positions} model positions"
+    yield from too_long(deployment)
     yield from verdicts.unmeasured_gpu(deployment.system)
     if cycle.mode in ("concurrency", "offline"):
         yield TTFT_NOTE
+
+
+def too_long(deployment: Deployment) -> Iterator[str]:
+    positions, length = deployment.model.max_positions, deployment.longest
+    if positions and length > positions:
+        yield f"a request's {length} tokens exceed the {positions} model positions"
 
 
 def _memory(cycle: Cycle, figures: Mapping[str, Any]) -> Iterator[str]:

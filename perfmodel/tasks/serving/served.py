@@ -52,7 +52,7 @@ class Served:
         memory = self._memory(fullest)
         allocated = sum(memory.values()) - memory["runtime"]
         room = scalar(cycle.budget.cache_bytes(fullest)[0])
-        elements = sum(x.repeat * cached(x, cycle.budget.longest, 1) for x in deployment.blocks)
+        elements = sum(x.repeat * cached(x, deployment.longest, 1) for x in deployment.blocks)
         uneven = (scalar(layer.imbalance) for each in cycle.budget.placed[1:-1] for layer in each)
         return ServingResult(
             **figures,

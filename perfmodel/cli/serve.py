@@ -1,0 +1,69 @@
+"""`perfmodel serve`: plan a deployment."""
+
+import json
+from typing import Annotated, Any
+
+from typer import Option
+
+from perfmodel.cli import options
+from perfmodel.cli.output import note, print_frame, print_json, show, write_figure, write_table
+from perfmodel.errors import ConfigError
+from perfmodel.explore import serve as planning
+from perfmodel.models.registry import load_model
+from perfmodel.report.deployments import plot_front, short_table
+from perfmodel.systems.cluster import load_system
+
+
+def _milliseconds(name: str, what: str) -> Any:
+    return Option(f"--{name}-ms", f"--{name}", metavar="MS", help=f"The longest {what}.")
+
+
+def serve(
+    model: options.ModelOption,
+    system: options.SystemOption,
+    input_len: Annotated[int, Option(metavar="N", help="Tokens in a prompt.")],
+    output_len: Annotated[int, Option(metavar="N", help="Tokens generated for a request.")],
+    ttft_ms: Annotated[float | None, _milliseconds("ttft", "time to the first token")] = None,
+    tpot_ms: Annotated[float | None, _milliseconds("tpot", "time per output token")] = None,
+    engine: Annotated[str | None, Option(metavar="NAME", help="Default: vllm.")] = None,
+    weights: Annotated[str | None, Option(metavar="FORMAT", help="Default: bf16.")] = None,
+    settings: options.SetOption = None,
+    top: Annotated[int, Option(metavar="N", help="How many deployments to give.")] = 10,
+    calibration: options.CalibrationOption = None,
+    as_json: options.JsonOption = False,
+    out: options.OutOption = None,
+    figures_dir: options.FiguresDirOption = options.DEFAULT_FIGURES_DIR,
+    no_figures: options.NoFiguresOption = False,
+    figure_format: options.FormatOption = "png",
+) -> None:
+    """Find the serving layouts and batches that meet latency targets on a system's GPUs."""
+    changes = options.parse_settings(settings)
+    own = {"input_len": input_len, "output_len": output_len, "ttft_ms": ttft_ms, "tpot_ms": tpot_ms}
+    arguments: dict[str, Any] = {**own, "top": top, "calibration": calibration}
+    for key in changes["task"].keys() & {*arguments, "model", "system"}:
+        raise ConfigError(f"--set task.{key}: it has an option of its own; see serve --help")
+    plan = planning.serve(
+        options.load_changed(load_model, "model", model, changes["model"]),
+        options.load_changed(load_system, "system", system, changes["system"]),
+        **arguments,
+        **{"engine": engine, "weights": weights, **changes["task"]},
+    )
+    if as_json:
+        names = ("best", "front", "nearest_miss")
+        tables = {name: json.loads(getattr(plan, name).to_json(orient="records")) for name in names}
+        print_json({**tables, "limit": plan.limit, "warnings": plan.warnings})
+    else:
+        _show(plan)
+    if out is not None:
+        write_table(plan.best, out)
+    if not no_figures and len(plan.front):
+        write_figure(plot_front(plan), figures_dir / f"front.{figure_format}")
+
+
+def _show(plan: planning.ServingPlan) -> None:
+    if plan.limit:
+        show(f"{plan.limit[0].upper()}{plan.limit[1:]}.")
+    if len(table := plan.best if len(plan.best) else plan.nearest_miss):
+        print_frame(short_table(table))
+        for warning in plan.warnings:
+            note(f"note: {warning}")
