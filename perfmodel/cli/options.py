@@ -13,6 +13,7 @@ from perfmodel.files import MAX_NESTING, Kind, Source, read_config
 from perfmodel.models.registry import load_model
 from perfmodel.models.structure import Model
 from perfmodel.systems.cluster import System, load_system
+from perfmodel.tasks.job import has_tables
 from perfmodel.tasks.simulate import AnyTask, load_task
 
 # MAD-Max's defaults. Where no such file exists, the path names a preset.
@@ -106,8 +107,14 @@ def load_configs(
 ) -> tuple[Model, System, AnyTask]:
     """The three configs, with the values of `--set`."""
     changes = parse_settings(settings)
+    loaded = load_changed(load_model, "model", model, changes["model"])
+    if task == DEFAULT_TASK and not has_tables(loaded):
+        raise ConfigError(
+            f"the default task is for recommenders, and {loaded.name} is of type {loaded.type}; "
+            "give a task with -t (see `perfmodel list tasks`)"
+        )
     return (
-        load_changed(load_model, "model", model, changes["model"]),
+        loaded,
         load_changed(load_system, "system", system, changes["system"]),
         load_changed(load_task, "task", task, changes["task"]),
     )

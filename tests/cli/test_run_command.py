@@ -93,6 +93,7 @@ def test_set_is_the_same_as_editing_the_file(run, tmp_path):
     ("args", "message"),
     [
         (("-m", "lama3-70b"), "did you mean 'llama3-70b'"),
+        (("-m", "llama3-70b"), "give a task with -t"),
         (("--set", "tp=8"), "as in task.tp=8"),
         ((*LLAMA, "--set", "task.tpp=8"), "llama3-70b-pretrain with --set: unknown key 'tpp'"),
         (("--cost-model", "madmix"), "did you mean 'madmax'"),
