@@ -11,7 +11,14 @@ from perfmodel.models.counts import block_flops
 from perfmodel.parallel.world import locate
 from perfmodel.tasks.job import Job, is_language_model
 from perfmodel.tasks.memory import Footprint, Memory, footprint, stage_memory
-from perfmodel.tasks.pipeline import Stage, deciding_stages, holding, pipeline_time_s, total_layers
+from perfmodel.tasks.pipeline import (
+    Stage,
+    deciding_stages,
+    holding,
+    interleaving,
+    pipeline_time_s,
+    total_layers,
+)
 from perfmodel.tasks.pricing import PerLink, Pricing
 from perfmodel.tasks.programs import Programs
 from perfmodel.tasks.schedule import COMPUTE, Clocks, Program, Run, Scheduler, exposed, operations
@@ -101,9 +108,7 @@ class Estimate:
         blocks = [placed.block for placed in self.programs.blocks]
         pp = self.job.layout.pp.size
         whole = holding(blocks, 0, 0, total_layers(blocks), (True, True))
-        mean = Stage(
-            0, tuple(count / pp for count in whole.repeats), whole.layers / pp, False, False
-        )
+        mean = Stage(0, tuple(count / pp for count in whole.repeats), whole.layers / pp, True, True)
         runs = (run for _, run in self.runs(mean))
         return alone.contended(runs, self.job.task.dp_overlap, self.priorities)
 
@@ -127,7 +132,8 @@ class Estimate:
     def pipeline_s(self) -> Num:
         layout = self.job.layout
         together = total(each.microbatch_s * each.stage.weight for each in self.stage_times)
-        return pipeline_time_s(self.slowest_microbatch_s, together, layout.microbatches, layout.vpp)
+        chunks = interleaving(reduce(maximum, (s.layers for s in self.stages)), layout.vpp)
+        return pipeline_time_s(self.slowest_microbatch_s, together, layout.microbatches, chunks)
 
     @cached_property
     def device_s(self) -> Num:

@@ -93,9 +93,10 @@ def chunk_layers(job: Job, blocks: Sequence[Block]) -> list[int]:
     edges = [int(scalar(layers_before(job, blocks, stage))) for stage in range(pp)]
     edges.append(total_layers(blocks))
     held = given or [stop - start for start, stop in pairwise(edges)]
-    # The first stage's thin chunk is its first, beside the embedding; the others' is their last.
+    # A stage's thin chunks are its last; but a short first stage's is beside the embedding.
+    short = held[0] < max(held)
     return [
-        (held[stage] + (chunk if stage == 0 else vpp - 1 - chunk)) // vpp
+        (held[stage] + (chunk if stage == 0 and short else vpp - 1 - chunk)) // vpp
         for chunk in range(vpp)
         for stage in range(pp)
     ]
@@ -123,6 +124,12 @@ def merged(chunks: Sequence[Stage]) -> Stage:
 def pipeline_time_s(slowest_s: Num, all_stages_s: Num, microbatches: Num, vpp: Num) -> Num:
     """The slowest stage runs every micro-batch; the others only fill and drain the pipeline."""
     return microbatches * slowest_s + (all_stages_s - slowest_s) / vpp
+
+
+def interleaving(layers: Num, vpp: Num) -> Num:
+    """How much quicker chunks fill a pipeline than whole stages: the largest sets the pace."""
+    layers = maximum(layers, 1)
+    return layers / ceil(layers / vpp)
 
 
 def warm_up(stage: Num, pp: Num, vpp: Num, microbatches: Num) -> Num:

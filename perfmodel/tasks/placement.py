@@ -291,6 +291,9 @@ def _kept(
             else:
                 keep("cheap" if isinstance(previous, Pointwise) else "attention output", size)
         previous = part
+    if layer.scores and "attention output" not in kept and recipe.attention != "unfused":
+        # The fused kernel needs its own output, even if the frozen matrix after it does not.
+        keep("attention output", core[layer.core.index(layer.scores)].output_bytes)
     for lowered in (*outer, *core):
         for tag, size in lowered.kept.items():
             if tag not in ("input", "logits"):

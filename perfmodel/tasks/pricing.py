@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from perfmodel.arrays import Num, maximum, minimum, some, total
+from perfmodel.arrays import Num, maximum, some, total
 from perfmodel.costs.models import CostModel
 from perfmodel.costs.price import Transfer
 from perfmodel.operations import Collective, Host, Operation
@@ -36,8 +36,8 @@ class Pricing:
     def time_s(self, op: Operation) -> Num:
         if not isinstance(op, Collective):
             if op not in self._alone:
-                host = isinstance(op, Host)
-                self._alone[op] = self.cost.host_s(op) if host else self.cost.kernel_s(op)  # type: ignore[arg-type]
+                cost = self.cost
+                self._alone[op] = cost.host_s(op) if isinstance(op, Host) else cost.kernel_s(op)
             return self._alone[op]
         if op not in self._times:
             alone = self.transfer(op)
@@ -55,11 +55,7 @@ class Pricing:
     def contended(
         self, runs: Iterable[Run], dp_overlap: bool, priorities: Mapping[str, PerLink]
     ) -> "Pricing":
-        """Prices once the domains of a step's `runs` share their links.
-
-        A transfer meets another domain's traffic for the share of the step that this keeps the link
-        busy. At equal priority the two take turns; otherwise the lower one does all the waiting.
-        """
+        """Prices once the domains of a step's `runs` share their links."""
         wire: dict[str, list[tuple[Transfer, Num]]] = {}
         computing = []
         for op, times in runs:
@@ -69,24 +65,35 @@ class Pricing:
                 computing.append(self.time_s(op) * times)
         if not any(overlap_in_time(one, other, dp_overlap) for one in wire for other in wire):
             return self
-        window_s = maximum(total(computing), 1e-12)
-        busy = {
-            domain: PerLink(
-                minimum(total(each.scale_up_s * times for each, times in sent) / window_s, 1),
-                minimum(total(each.scale_out_s * times for each, times in sent) / window_s, 1),
+        compute_s = maximum(total(computing), 1e-12)
+        up, out = (
+            _waits(
+                {name: total(getattr(t, key) * n for t, n in sent) for name, sent in wire.items()},
+                {name: priorities.get(name, _EQUAL)[link] for name in wire},
+                compute_s,
+                dp_overlap,
             )
-            for domain, sent in wire.items()
-        }
-
-        def wait(domain: str, link: int) -> Num:
-            own = priorities.get(domain, _EQUAL)[link]
-            sends = busy[domain].scale_up + busy[domain].scale_out > 0  # in this row of a batch
-            return sends * total(
-                busy[other][link] * (1 * (theirs >= own) + 1 * (theirs > own))
-                for other in busy
-                if overlap_in_time(domain, other, dp_overlap) and some(busy[other][link])
-                for theirs in [priorities.get(other, _EQUAL)[link]]
-            )
-
-        waits = {domain: PerLink(wait(domain, 0), wait(domain, 1)) for domain in busy}
+            for link, key in enumerate(("scale_up_s", "scale_out_s"))
+        )
+        waits = {domain: PerLink(up[domain], out[domain]) for domain in wire}
         return Pricing(self.cost, waits, self._alone, self._transfers)
+
+
+def _waits(
+    busy_s: Mapping[str, Num], priority: Mapping[str, Num], compute_s: Num, dp_overlap: bool
+) -> dict[str, Num]:
+    """How long each domain waits on one kind of link, per second that it sends.
+
+    A transfer meets another domain's traffic for the share of the step that this keeps the link
+    busy. At equal priority the two take turns; otherwise the lower one does all the waiting.
+    """
+    step_s = total([compute_s, *busy_s.values()])
+    return {
+        name: total(
+            busy_s[other] * (1 * (priority[other] >= own) + 1 * (priority[other] > own))
+            for other in busy_s
+            if overlap_in_time(name, other, dp_overlap) and some(busy_s[other])
+        )
+        * ((busy_s[name] > 0) / step_s)  # as alone, so in a batch: a silent domain meets nothing
+        for name, own in priority.items()
+    }

@@ -264,10 +264,11 @@ def _pipeline_rules(job: Job) -> Iterator[Rule]:
                 f"{either(sorted({task.pp, task.pp * task.vpp}))} that sum to {layers}"
             ),
         )
-    # The embedding and the head may each have a chunk to themselves.
+    # The embedding and the head may each have a chunk to themselves; a short stage, an empty one.
+    thinnest = task.pp * (task.vpp - 1) < layers
     yield Rule(
         "pp x vpp must not exceed the layers",
-        (task.pp == 1) | (task.pp * task.vpp <= layers + 2),
+        (task.pp == 1) | (task.pp * task.vpp <= layers + 2) | (task.pp <= layers) & thinnest,
         lambda: (
             f"{task.pp} x {task.vpp} chunks for {layers} layers; use "
             + (f"vpp {(layers + 2) // task.pp}" if task.pp <= layers else f"pp {max(layers, 1)}")

@@ -167,7 +167,8 @@ def _case(row: Row, kind: Kind, model_of: Callable[[Any], Model]) -> Case:
         described = {"type": "DLRM" if kind.name == "dlrm" else "ViT"}
         model = model_of(tuple((described | {k: row[k] for k in own if k in row}).items()))
         predicts = str(row.get("mode", "train")).lower().startswith("infer")
-        task = {k: v for k, v in task.items() if k not in (*_RESTATED, "seq_len")}
+        unused = (*_RESTATED, "seq_len", *(("optimizer", "recompute") if predicts else ()))
+        task = {key: value for key, value in task.items() if key not in unused}
         task["type"] = "inference" if predicts else "pretrain"
     elif "model" not in row:
         raise ConfigError("'model' is required")

@@ -183,3 +183,44 @@ def test_activations_match_the_count_of_korthikanti_et_al():
     )
     added = deep.memory_bytes["activations"] - shallow.memory_bytes["activations"]
     assert added == pytest.approx(2048 * 12288 * (34 + 5 * 96 * 2048 / 12288) / 8)
+
+
+@pytest.mark.parametrize(
+    ("model", "depth", "keys", "saved_bytes"),
+    [
+        (
+            {
+                "type": "LLM",
+                "hidden_size": 256,
+                "intermediate_size": 896,
+                "num_attention_heads": 4,
+                "vocab_size": 1024,
+            },
+            "num_hidden_layers",
+            {"seq_len": 128},
+            3_414_016,
+        ),
+        (
+            {"type": "ViT", "hidden": 256, "ffn": 1024, "heads": 4, "patch": 16, "image_size": 64},
+            "layers",
+            {},
+            279_344,
+        ),
+        (
+            {"type": "ViT", "hidden": 256, "ffn": 1024, "heads": 4, "patch": 16, "image_size": 64},
+            "layers",
+            {"type": "finetune", "freeze_transformer": True},
+            174_896,
+        ),
+    ],
+)
+def test_a_layer_keeps_what_autograd_saves(model, depth, keys, saved_bytes):
+    """Counted by saved-tensor hooks on transformers 5.27's Llama and ViT: bf16, SDPA, batch 2."""
+    task = {"framework": "pytorch", "global_batch": 2, "micro_batch": 2, **keys}
+    two, three = (
+        pm.simulate(
+            {**model, depth: layers}, {"gpu": "h100-sxm", "num_devices": 1}, task
+        ).memory_bytes["activations"]
+        for layers in (2, 3)
+    )
+    assert three - two == pytest.approx(saved_bytes, rel=0.01)
