@@ -44,6 +44,7 @@ class Mark(NamedTuple):
     """Set a clock to where the compute stream is."""
 
     clock: str
+    rows: Mask = True  # of a batch
 
 
 class Release(NamedTuple):
@@ -187,7 +188,7 @@ class Scheduler:
             clocks[COMPUTE] = maximum(now, clocks[step.clock])
             _expose(clocks, step.domain, clocks[COMPUTE] - now)
         elif isinstance(step, Mark):
-            clocks[step.clock] = now
+            _advance(clocks, [step.clock], now, step.rows)
         elif isinstance(step, Release) and f"held {step.stream}" in clocks:
             begin = maximum(clocks.get(step.stream, 0.0), now)
             clocks[step.stream] = begin + clocks[f"held {step.stream}"]
