@@ -116,6 +116,12 @@ def count(
     return Tally(serialized_s, _share_waits(domains), dict(counts))
 
 
+def with_idle(serialized_s: dict[str, float], breakdown_s: dict[str, float]) -> dict[str, float]:
+    """Add the waits that no overlap of operations removes, so that the sum bounds the step."""
+    idle = ("host", "bubble", "input")
+    return serialized_s | {name: breakdown_s[name] for name in idle if name in breakdown_s}
+
+
 def _share_waits(domains: dict[str, Domain]) -> dict[str, Domain]:
     """On a shared stream a collective also waits for those ahead of it: charge that to them."""
     excess = sum(max(each.exposed_s - each.time_s, 0) for each in domains.values())

@@ -9,7 +9,14 @@ from perfmodel.arrays import Num, maximum, scalar, total
 from perfmodel.models.parts import Tables
 from perfmodel.parallel.qos import Qos
 from perfmodel.tasks import verdicts
-from perfmodel.tasks.breakdown import KERNELS, Tally, domain_groups, operation_rows, tally
+from perfmodel.tasks.breakdown import (
+    KERNELS,
+    Tally,
+    domain_groups,
+    operation_rows,
+    tally,
+    with_idle,
+)
 from perfmodel.tasks.config import LAYER_GROUPS
 from perfmodel.tasks.estimate import Estimate
 from perfmodel.tasks.job import SAMPLE_KEYS, Job, has_experts, has_tables, is_language_model
@@ -109,7 +116,7 @@ class Stepped:
             params_per_device=self._params(fullest),
             step_time_range_s=(scalar(low_s), scalar(high_s)) if calibrated else None,
             bottleneck=verdicts.bottleneck(breakdown_s, counted.domains),
-            serialized_s=counted.serialized_s,
+            serialized_s=with_idle(counted.serialized_s, breakdown_s),
             breakdown_s=breakdown_s,
             modules_s=self._modules_s(),
             domains=counted.domains,

@@ -40,24 +40,28 @@ class Sync:
         }
 
     def forward(self, unit: Unit, zero: int, edge: bool) -> list[Step]:
-        gathers = self._due(self.traffic[unit].gathers, self._regathers(zero), edge)
-        return [*self._prefetched(gathers), *unit.forward]
+        if not self._is_due(self._regathers(zero), edge) or not zero:
+            return [*unit.forward]
+        return [*self._prefetched(self._due(self.traffic[unit].gathers, edge)), *unit.forward]
 
     def backward(self, unit: Unit, zero: int, edge: bool) -> list[Step]:
         traffic = self.traffic[unit]
-        gathers = self._due(traffic.regathers, True, False) if unit.backward else []
-        reductions = self._due(traffic.reductions, zero >= 2, edge)
+        if not self._is_due(zero >= 2, edge):
+            return [*unit.backward]
+        regathers = zero == 3 and unit.backward and some(self.every_microbatch)
+        gathers = self._due(traffic.regathers, False) if regathers else []
+        reductions = self._due(traffic.reductions, edge)
         if not self.overlap:
             return [*gathers, *unit.backward, *(() if edge else reductions)]
-        hold = bool(gathers) and self.job.model.type not in self.conventions.gathers_late
-        steps = [*self._prefetched(gathers), *unit.backward]
+        hold = zero == 3 and self.job.model.type not in self.conventions.gathers_late
+        steps = [*(self._prefetched(gathers) if zero == 3 else ()), *unit.backward]
         # Reductions inside the tp level are issued before that level's own blocking collectives.
         tp = [
             level.group for owned in unit.owned for level in owned.levels if level.strategy == "tp"
         ]
         inner = self.conventions.by_level and bool(tp) and bool(tp[-1].outermost)
         at = _after_last_kernel(steps) if inner else len(steps)
-        return [*steps[:at], *self._launched(reductions, hold and not inner), *steps[at:]]
+        return [*steps[:at], *self._launched(reductions, zero, hold and not inner), *steps[at:]]
 
     def in_bubble(self, unit: Unit, backward: bool) -> list[Step]:
         """A later stage's once-a-step traffic: it gathers while the pipeline fills, and reduces
@@ -81,14 +85,18 @@ class Sync:
     def _regathers(self, zero: int) -> bool:
         return zero == 3 or (zero == 2 and self.conventions.shards_are_master)
 
-    def _due(self, runs: list[Run], recurs: bool, edge: bool) -> list[Step]:
-        if edge:
-            return [*runs]
-        return scaled(runs, self.every_microbatch) if recurs and some(self.every_microbatch) else []
+    def _scatters(self, zero: int) -> bool:
+        return not (zero == 1 and self.conventions.zero1_all_reduces)
+
+    def _is_due(self, recurs: bool, edge: bool) -> bool:
+        return edge or (recurs and some(self.every_microbatch))
+
+    def _due(self, runs: list[Run], edge: bool) -> list[Step]:
+        return [*runs] if edge else scaled(runs, self.every_microbatch)
 
     def _prefetched(self, gathers: list[Step]) -> list[Step]:
         """A gather may start while the unit before computes, but no sooner."""
-        if not gathers or not self.overlap:
+        if not self.overlap:
             return gathers
         launches = [
             Launch(step.op, self.stream, step.times, after="ahead", signal="gathered")
@@ -98,14 +106,13 @@ class Sync:
         ]
         return [*launches, Release(self.stream), Mark("ahead"), Wait("gathered", "dp")]
 
-    def _launched(self, reductions: list[Step], hold: bool) -> list[Step]:
+    def _launched(self, reductions: list[Step], zero: int, hold: bool) -> list[Step]:
         steps: list[Step] = []
-        scattered = False
+        hybrid = zero > 0 and self._scatters(zero) and not self.conventions.by_level
         for step in reductions:
             if isinstance(step, Run) and isinstance(step.op, Collective):
                 # HSDP's all-reduce has a stream of its own, since it uses other links.
-                apart = scattered and step.op.kind == "all_reduce" and not self.conventions.by_level
-                scattered = scattered or step.op.kind == "reduce_scatter"
+                apart = hybrid and step.op.kind == "all_reduce"
                 stream = "replicas" if apart else self.stream
                 steps.append(Launch(step.op, stream, step.times, held=hold and not apart))
             else:
@@ -142,7 +149,7 @@ class Sync:
 
     def _add_reductions(self, traffic: Traffic, owned: Owned) -> None:
         trained, width = owned.weights.trained, self.job.gradient_bytes
-        scatters = not (owned.zero == 1 and self.conventions.zero1_all_reduces)
+        scatters = self._scatters(owned.zero)
         for index, (strategy, group) in enumerate(owned.levels):
             if strategy not in ("fsdp", "ddp"):
                 continue
