@@ -11,18 +11,20 @@ import numpy as np
 
 from perfmodel.arrays import Num, maximum, minimum, total, where
 from perfmodel.tasks.estimate import Estimate
-from perfmodel.tasks.pipeline import pipeline_time_s
-from perfmodel.tasks.schedule import COMPUTE, Run, Scheduler, Work, exposed
+from perfmodel.tasks.pipeline import interleaving, pipeline_time_s
+from perfmodel.tasks.schedule import COMPUTE, Run, Scheduler, Step, Work, exposed
 from perfmodel.tasks.stepped import IDLE_POWER
+from perfmodel.tasks.units import PlacedBlock
 
 
-def floor_parts(estimate: Estimate) -> dict[str, Num]:
-    """What `floor_s` and `energy_floor_s` need. None of it depends on vpp or shard_degree."""
+def floor_parts(estimate: Estimate, *, experts: bool = True) -> dict[str, Num]:
+    """What the floors need. None of it depends on vpp or shard_degree; nor, if the `experts` are
+    left out, on ep or etp."""
     scheduler = Scheduler(estimate.uncontended)
     block_s, kernels_s = [], []
     for placed in estimate.programs.blocks:
-        steps = [step for unit in placed.units for step in (*unit.forward, *unit.backward)]
-        clocks = scheduler.walk([s for s in steps if isinstance(s, Run | Work)], {COMPUTE: 0.0})
+        steps = _blocking(placed) if experts else _without_experts(placed)
+        clocks = scheduler.walk(steps, {COMPUTE: 0.0})
         block_s.append(clocks[COMPUTE] * placed.passes)
         kernels_s.append((clocks[COMPUTE] - total(exposed(clocks).values())) * placed.passes)
 
@@ -39,11 +41,24 @@ def floor_parts(estimate: Estimate) -> dict[str, Num]:
         "all_stages_s": total(time_s * count for time_s, count in stages),
         "kernels_s": lightest_s * estimate.job.layout.microbatches,
         "microbatches": estimate.job.layout.microbatches,
+        "layers": reduce(maximum, (stage.layers for stage in estimate.stages)),
     }
 
 
+def _blocking(placed: PlacedBlock) -> list[Step]:
+    steps = (step for unit in placed.units for step in (*unit.forward, *unit.backward))
+    return [step for step in steps if isinstance(step, Run | Work)]
+
+
+def _without_experts(placed: PlacedBlock) -> list[Step]:
+    layers = zip(placed.block.layers, placed.layers, strict=False)  # tables are placed as one
+    dense = [each for layer, each in layers if layer.kind != "experts"]
+    return [step for each in dense for step in (*each.forward, *each.backward)]
+
+
 def floor_s(parts: Mapping[str, Num], vpp: Num) -> Num:
-    return pipeline_time_s(parts["slowest_s"], parts["all_stages_s"], parts["microbatches"], vpp)
+    chunks = interleaving(parts["layers"], vpp)
+    return pipeline_time_s(parts["slowest_s"], parts["all_stages_s"], parts["microbatches"], chunks)
 
 
 def energy_floor_s(parts: Mapping[str, Num], vpp: Num) -> Num:

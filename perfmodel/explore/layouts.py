@@ -18,6 +18,7 @@ from perfmodel.tasks.serving.layouts import candidates
 Table: TypeAlias = dict[str, Array]  # columns of equal length
 Keys: TypeAlias = Mapping[str, Any]
 
+_CORE_KEYS = ("pp", "tp", "cp", "micro_batch", "ep", "etp")
 _DENSE_STRATEGIES = ("ddp", "fsdp", "tp")
 
 
@@ -34,6 +35,7 @@ class Family:
     free: tuple[str, ...] = ()  # the task keys among the columns of `cores`; and these two:
     vpps: Sequence[int] = ()
     shard_degrees: Sequence[int] = ()
+    dense: Table | None = None  # the cores without ep and etp; their column `dense` indexes it
 
     def keys(self, rows: Table) -> Table:
         return {key: rows[key] for key in (*self.free, "vpp", "shard_degree") if key in rows}
@@ -163,21 +165,26 @@ def _degree_families(case: Case, tables: Keys) -> Iterator[Family]:
         if not zeros:
             continue
         own = case.having({**fixed, "zero": zeros[0]})
-        cores, free = _cores(own)
-        vpps = range(1, total_layers(job_of(own).blocks) + 3)
-        late = {"vpp": vpps, "shard_degree": divisors(case.system.num_devices)[::-1]}
-        options = [_options(own, k, v) if _left_out(own, k) else () for k, v in late.items()]
+        dense = _cores(own) if has_experts(case.model) else None
+        cores = _cores(own) if dense is None else _with_experts(own, dense)
+        free = tuple(key for key in _CORE_KEYS if _left_out(own, key))
+        vpps = _left_to_vary(own, "vpp", range(1, total_layers(job_of(own).blocks) + 3))
+        shards = _left_to_vary(own, "shard_degree", divisors(case.system.num_devices))
         for switch, rows in _sequence_parallel(own, cores):
             variants = [
                 {**fixed, "zero": zero, **switch, **recompute}
                 for recompute in _recomputes(own)
                 for zero in zeros
             ]
-            yield Family(variants, rows, free, *options)
+            yield Family(variants, rows, free, vpps, shards, dense)
 
 
 def _left_out(case: Case, key: str) -> bool:
     return key not in case.task.model_fields_set
+
+
+def _left_to_vary(case: Case, key: str, every: Sequence[int]) -> list[int]:
+    return _options(case, key, every) if _left_out(case, key) else []
 
 
 def _at_stage(case: Case, zero: int) -> Case:
@@ -204,32 +211,36 @@ def _sequence_parallel(case: Case, cores: Table) -> Iterator[tuple[Keys, Table]]
         yield {"sequence_parallel": not default}, taken(cores, cores["tp"] > 1)
 
 
-def _cores(case: Case) -> tuple[Table, tuple[str, ...]]:
+def _cores(case: Case) -> Table:
     """The degrees that tile the GPUs, each with the micro-batches that divide its share."""
     job, world = job_of(case), case.system.num_devices
+    degrees, batch = divisors(world), int(job.global_batch)
     table = {"stage": np.array([float(world)])}
-    keys = ["pp", "tp", "cp", *(["ep", "etp"] if has_experts(job.model) else []), "micro_batch"]
-
-    def vary(key: str, within: Array, every: Sequence[int]) -> Table:
-        options = _options(case, key, every)
-        # A given value stays in even where it is illegal, for the rules to say why.
-        allowed = _divide(options, within) | (not _left_out(case, key))
-        return extended(table, key, options, allowed)
-
-    degrees = divisors(world)
-    table = vary("pp", table["stage"], degrees)
+    table = _varied(case, table, "pp", table["stage"], degrees)
     table["stage"] = world / table["pp"]
-    table = vary("tp", table["stage"], degrees)
+    table = _varied(case, table, "tp", table["stage"], degrees)
     table["replicas"] = table["stage"] / table["tp"]
-    table = vary("cp", table["replicas"], degrees)
-    table["dp"] = table["replicas"] / table["cp"]
     table["shard_options"] = _divide(degrees, table["replicas"]).sum(axis=1)
-    table["most_vpp"] = np.maximum((total_layers(job.blocks) + 2) // table["pp"], 1)
-    table["most_vpp"][table["pp"] == 1] = 1
-    if "ep" in keys:
-        table = vary("ep", table["stage"], degrees)
-        table = vary("etp", table["stage"] / table["ep"], degrees)
-    batch = int(job.global_batch)
-    share = np.where(batch % table["dp"] == 0, batch / table["dp"], 1)
-    table = vary("micro_batch", share, divisors(batch))
-    return table, tuple(key for key in keys if _left_out(case, key))
+    layers, pp = total_layers(job.blocks), table["pp"]
+    most = np.maximum(np.ceil(layers / pp), (layers + 2) // pp)
+    table["most_vpp"] = np.where(
+        pp > 1, most.clip(1) if _left_out(case, "vpp") else job.task.vpp, 1
+    )
+    table = _varied(case, table, "cp", table["replicas"], degrees)
+    dp = table["replicas"] / table["cp"]
+    share = np.where(batch % dp == 0, batch / dp, 1)
+    return _varied(case, table, "micro_batch", share, divisors(batch))
+
+
+def _with_experts(case: Case, dense: Table) -> Table:
+    degrees = divisors(case.system.num_devices)
+    table = dense | {"dense": np.arange(length(dense))}
+    table = _varied(case, table, "ep", table["stage"], degrees)
+    return _varied(case, table, "etp", table["stage"] / table["ep"], degrees)
+
+
+def _varied(case: Case, table: Table, key: str, within: Array, every: Sequence[int]) -> Table:
+    """Each row with the values that divide its `within`. A given value stays in even where it does
+    not, for the rules to say why."""
+    options = _options(case, key, every)
+    return extended(table, key, options, _divide(options, within) | (not _left_out(case, key)))

@@ -2,9 +2,9 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
@@ -15,7 +15,9 @@ from perfmodel.explore.batch import BATCH_ROWS, Case, blocks, broken
 from perfmodel.explore.floors import energy_floor_s, floor_parts, floor_s
 from perfmodel.explore.layouts import Family, Keys, Table, length, taken
 from perfmodel.tasks.config import Task
+from perfmodel.tasks.estimate import Estimate
 from perfmodel.tasks.memory import MARGIN
+from perfmodel.tasks.simulate import Evaluation
 from perfmodel.tasks.stepped import Stepped
 
 CRITERIA = ("time", "cost", "energy")
@@ -23,6 +25,7 @@ TOO_LARGE = "does not fit in memory"
 TOO_CLOSE = "fits, but not with the margin"
 OUTRANKED = "cannot be among the best"
 _FIRST_BATCH = 64  # cores; a few good ones set a bar that spares most of the rest
+_Question: TypeAlias = Callable[[Table], dict[str, Num]]
 
 
 @dataclass(frozen=True)
@@ -65,29 +68,20 @@ class Ranking:
     _best: Array = field(default_factory=lambda: np.empty(0))
 
     def add(self, family: Family) -> None:
-        # The floors found so far for each core, by recompute policy. The first holds for all.
+        # The floor found so far for each core, by recompute policy. The first's holds for all.
         floors: dict[str, Array] = {}
-        cores = {**family.cores, "core": np.arange(length(family.cores))}
         for variant in family.variants:
-            known = next(iter(floors.values()), np.zeros(length(cores)))
-            known = floors.setdefault(variant.get("recompute", ""), known.copy())
             trial = _Trial(self, family, variant, self.case.having(variant))
-            rows = trial.legal(trial.keep(cores, known <= self.bar, OUTRANKED))
-            if isinstance(self.case.task, Task):
-                rows = trial.in_batches(rows, trial.with_floors)
-                if length(rows):
-                    known[rows["core"]] = rows["floor"]
-                    trial.price_best_first(trial.fitting(rows))
-            else:
-                trial.in_batches(rows, trial.price)
+            first = next(iter(floors.values())) if floors else trial.first_floors()
+            trial.run(floors.setdefault(variant.get("recompute", ""), first.copy()))
 
     def fits_any(self, family: Family) -> bool:
         """Whether some candidate fits. The last policy recomputes most, so needs least."""
         policy = family.variants[-1].get("recompute")
         variant = next(each for each in family.variants if each.get("recompute") == policy)
         trial = _Trial(self, family, variant, self.case.having(variant))
-        rows = trial.in_batches(trial.legal(family.cores), trial.with_memory)
-        return bool(length(rows) and length(trial.fitting(rows)))
+        batches = trial.batches(trial.legal(family.cores), trial.memory, BATCH_ROWS)
+        return any(length(trial.fitting(rows)) for rows in batches)
 
     def raise_bar(self, scores: Array) -> None:
         if self.goal.top is None:
@@ -99,106 +93,62 @@ class Ranking:
 
 @dataclass(frozen=True, eq=False)
 class _Trial:
-    """One variant of a family. Its methods narrow a table of rows, or add columns to it."""
+    """One variant of a family."""
 
     ranking: Ranking
     family: Family
     variant: Keys
     case: Case
 
-    def keep(self, rows: Table, chosen: Array, reason: str) -> Table:
-        if chosen.all():
-            return rows
-        self._reject(rows, ~chosen, reason)
-        return taken(rows, chosen)
+    def first_floors(self) -> Array:
+        """Cores that differ only in their expert degrees share a floor, found once for all."""
+        family = self.family
+        if family.dense is None:
+            return np.zeros(length(family.cores))
+        dense = family.dense | {"dense": np.arange(length(family.dense))}
+        floors = np.zeros(length(dense))
+        for rows in self.batches(dense, self._dense_floors, BATCH_ROWS):
+            floors[rows["dense"]] = np.nan_to_num(rows["floor"])  # some rows are illegal
+        return floors[family.cores["dense"]]
 
-    def _reject(self, rows: Table, chosen: Any, reason: str) -> None:
-        self.ranking.rejected[reason] += int(
-            (self.family.counts(rows, self.variant) * chosen).sum()
-        )
+    def run(self, floors: Array) -> None:
+        """Try the cores from the lowest floor up, and raise the `floors` of those tried."""
+        cores = self.family.cores | {"core": np.arange(len(floors)), "floor": floors.copy()}
+        cores = self.legal(self._hopeful(cores))
+        if not isinstance(self.case.task, Task):
+            self._price(cores)
+            return
+        for batch in self._best_first(cores, BATCH_ROWS // 8, BATCH_ROWS):
+            for rows in self.batches(batch, self._floors, BATCH_ROWS):
+                floors[rows["core"]] = rows["floor"]
+                few = min(_FIRST_BATCH, self.case.batch_rows)
+                for best in self._best_first(self.fitting(rows), few, few * _FIRST_BATCH):
+                    self._price(self.legal(self._completed(best)))
 
-    def _at(self, rows: Table) -> Case:
-        keys = self.family.keys(rows)
-        plain = length(rows) == 1
-        return self.case.having({k: int(v[0]) if plain else v for k, v in keys.items()})
+    def _best_first(self, cores: Table, count: int, most: int) -> Iterator[Table]:
+        """Growing batches, until the bar that they set rules out the rest."""
+        order = np.argsort(cores["floor"])
+        while len(order) and cores["floor"][order[0]] <= self.ranking.bar:
+            yield self._hopeful(taken(cores, order[:count]))
+            order, count = order[count:], min(count * 8, most)
+        self._reject(cores, order, OUTRANKED)
 
-    def legal(self, rows: Table) -> Table:
-        if not length(rows):
-            return rows
-        legal, faults = broken(self._at(rows).evaluate().rules())
-        for reason, where in faults:
-            self._reject(rows, where, reason)
-        return taken(rows, np.broadcast_to(legal, length(rows))) if faults else rows
+    def _completed(self, cores: Table) -> Table:
+        rows = self.family.with_vpp(cores)
+        if "vpp" in rows:
+            rows = self._hopeful(rows | {"floor": self._floor(rows, rows["vpp"])})
+        rows = {key: column for key, column in rows.items() if key != "peak_memory_bytes"}
+        return self.family.with_shards(rows, self.variant)
 
-    def in_batches(self, rows: Table, step: Callable[[Table], Table]) -> Table:
-        """The rows with the columns that `step` gives, less those that it refuses."""
-        most = self.case.batch_rows if step == self.price else None
-        parts = [self._tried(part, step) for part in _split(rows, most)]
-        return _joined(parts) or taken(rows, slice(0))
-
-    def _tried(self, rows: Table, step: Callable[[Table], Table]) -> Table:
-        try:
-            return {**rows, **step(rows)}
-        except ConfigError as error:  # such as a failed link that cuts some layouts in two
-            if (count := length(rows)) > 1:
-                return _joined([self._tried(half, step) for half in _split(rows, -(-count // 2))])
-            self._reject(rows, True, str(error))
-            return {}
-
-    def with_memory(self, rows: Table) -> Table:
-        evaluation = self._at(rows).evaluate()
-        if isinstance(evaluation, Stepped):
-            return _spread({"peak_memory_bytes": evaluation.plain.peak_memory_bytes}, rows)
-        return _spread(evaluation.columns(), rows)
-
-    def with_floors(self, rows: Table) -> Table:
-        """Memory too has a floor: that with no interleaving, and ZeRO over all replicas."""
-        evaluation = self._at(rows).evaluate()
-        assert isinstance(evaluation, Stepped)
-        estimate = evaluation.plain
-        found = _spread(floor_parts(estimate), rows)
-        vpp = rows["most_vpp"] if self.family.vpps else estimate.job.layout.vpp
-        extra = {"peak_memory_bytes": estimate.peak_memory_bytes, "floor": self._floor(found, vpp)}
-        return found | _spread(extra, rows)
-
-    def _floor(self, rows: Table, vpp: Num) -> Array:
-        floor = energy_floor_s if self.ranking.goal.by == "energy" else floor_s
-        return np.asarray(floor(rows, vpp)) * (1 - 1e-9)  # rounding must not cost a tie
-
-    def fitting(self, rows: Table) -> Table:
-        ranking, peak_bytes = self.ranking, rows["peak_memory_bytes"]
-        if peak_bytes[least := peak_bytes.argmin()] < ranking.leanest_bytes:
-            keys = {key: int(column[least]) for key, column in self.family.keys(rows).items()}
-            ranking.leanest, ranking.leanest_bytes = {**keys, **self.variant}, peak_bytes[least]
-        if not isinstance(self.case.task, Task):  # a serving engine keeps a margin of its own
-            return self.keep(rows, rows["fits"], TOO_LARGE)
-        capacity = self.case.system.gpu.memory_bytes
-        rows = self.keep(rows, peak_bytes <= capacity, TOO_LARGE)
-        roomy = rows["peak_memory_bytes"] <= (1 - ranking.goal.margin) * capacity
-        return self.keep(rows, roomy, TOO_CLOSE)
-
-    def price_best_first(self, cores: Table) -> None:
-        cores = taken(cores, np.argsort(cores["floor"]))
-        count = _FIRST_BATCH if self.case.batch_rows > 1 else 1
-        while length(cores := self.keep(cores, cores["floor"] <= self.ranking.bar, OUTRANKED)):
-            rows = self.family.with_vpp(taken(cores, slice(count)))
-            if "vpp" in rows:
-                hopeful = self._floor(rows, rows["vpp"]) <= self.ranking.bar
-                rows = self.keep(rows, hopeful, OUTRANKED)
-            self.in_batches(self.legal(self.family.with_shards(rows, self.variant)), self.price)
-            cores, count = taken(cores, slice(count, None)), min(count * 8, 4096)
-
-    def price(self, rows: Table) -> Table:
-        columns = _spread(self._at(rows).evaluate().columns(), rows)
-        rows = self.fitting({**rows, **columns})
-        scores = self._scores(rows)
-        self.ranking.raise_bar(scores)
-        chosen = scores <= self.ranking.bar
-        rows = self.keep(rows, chosen, OUTRANKED)
-        if length(rows):
-            keys, figures = self.family.keys(rows), {name: rows[name] for name in columns}
-            self.ranking.kept.append(Priced(self.variant, keys, figures, scores[chosen]))
-        return {}
+    def _price(self, candidates: Table) -> None:
+        for rows in self.batches(candidates, self._columns, self.case.batch_rows):
+            names = [name for name in rows if name not in candidates]
+            rows = self.fitting(rows)
+            rows["floor"] = self._scores(rows)  # it can rise no further
+            self.ranking.raise_bar(rows["floor"])
+            if length(rows := self._hopeful(rows)):
+                keys, figures = self.family.keys(rows), {name: rows[name] for name in names}
+                self.ranking.kept.append(Priced(self.variant, keys, figures, rows["floor"]))
 
     def _scores(self, rows: Table) -> Array:
         """Less is better. On one system, cost goes with time."""
@@ -208,15 +158,81 @@ class _Trial:
         serves = not isinstance(self.case.task, Task)
         return 1 / rows["samples_per_s"] if serves else rows["step_time_s"]
 
+    # Ways to narrow a table. Each counts the candidates that it drops.
 
-def _spread(values: dict[str, Num], rows: Table) -> Table:
-    return {name: np.broadcast_to(value, length(rows)) for name, value in values.items()}
+    def legal(self, rows: Table) -> Table:
+        if not length(rows):
+            return rows
+        legal, faults = broken(self._evaluation(rows).rules())
+        for reason, where in faults:
+            self._reject(rows, np.broadcast_to(where, length(rows)), reason)
+        return taken(rows, np.broadcast_to(legal, length(rows))) if faults else rows
 
+    def fitting(self, rows: Table) -> Table:
+        ranking, peak_bytes = self.ranking, rows["peak_memory_bytes"]
+        if peak_bytes[least := peak_bytes.argmin()] < ranking.leanest_bytes:
+            keys = {key: int(column[least]) for key, column in self.family.keys(rows).items()}
+            ranking.leanest, ranking.leanest_bytes = {**keys, **self.variant}, peak_bytes[least]
+        if not isinstance(self.case.task, Task):  # a serving engine keeps a margin of its own
+            return self._keep(rows, rows["fits"], TOO_LARGE)
+        capacity = self.case.system.gpu.memory_bytes
+        rows = self._keep(rows, peak_bytes <= capacity, TOO_LARGE)
+        roomy = rows["peak_memory_bytes"] <= (1 - ranking.goal.margin) * capacity
+        return self._keep(rows, roomy, TOO_CLOSE)
 
-def _split(rows: Table, most: int | None) -> list[Table]:
-    return [taken(rows, cut) for (cut,) in blocks([length(rows)], most or BATCH_ROWS)]
+    def _hopeful(self, rows: Table) -> Table:
+        return self._keep(rows, rows["floor"] <= self.ranking.bar, OUTRANKED)
 
+    def _keep(self, rows: Table, chosen: Array, reason: str) -> Table:
+        if chosen.all():
+            return rows
+        self._reject(rows, ~chosen, reason)
+        return taken(rows, np.flatnonzero(chosen))
 
-def _joined(parts: list[Table]) -> Table:
-    parts = [part for part in parts if part]
-    return {key: np.concatenate([part[key] for part in parts]) for key in parts[0]} if parts else {}
+    def _reject(self, rows: Table, chosen: Array | slice, reason: str) -> None:
+        self.ranking.rejected[reason] += int(self.family.counts(rows, self.variant)[chosen].sum())
+
+    # Ways to ask the engine for more columns.
+
+    def batches(self, rows: Table, ask: _Question, most: int) -> Iterator[Table]:
+        for (cut,) in blocks([length(rows)], most):
+            part = taken(rows, cut)
+            try:
+                found = ask(part)
+            except ConfigError as error:  # such as a failed link that cuts some layouts in two
+                if length(part) > 1:
+                    yield from self.batches(part, ask, length(part) // 2)
+                elif "floor" in part:
+                    self._reject(part, slice(None), str(error))
+            else:
+                yield part | {k: np.broadcast_to(v, length(part)) for k, v in found.items()}
+
+    def _evaluation(self, rows: Table) -> Evaluation:
+        keys, alone = self.family.keys(rows), length(rows) == 1
+        return self.case.having({k: int(v[0]) if alone else v for k, v in keys.items()}).evaluate()
+
+    def _estimate(self, rows: Table) -> Estimate:
+        return cast(Stepped, self._evaluation(rows)).plain
+
+    def _columns(self, rows: Table) -> dict[str, Num]:
+        return self._evaluation(rows).columns()
+
+    def memory(self, rows: Table) -> dict[str, Num]:
+        if not isinstance(self.case.task, Task):
+            return self._columns(rows)
+        return {"peak_memory_bytes": self._estimate(rows).peak_memory_bytes}
+
+    def _floors(self, rows: Table) -> dict[str, Num]:
+        """Memory too has a floor: that with no interleaving, and ZeRO over all replicas."""
+        estimate = self._estimate(rows)
+        parts = floor_parts(estimate)
+        floor = self._floor(parts, rows["most_vpp"])
+        return parts | {"floor": floor, "peak_memory_bytes": estimate.peak_memory_bytes}
+
+    def _dense_floors(self, rows: Table) -> dict[str, Num]:
+        parts = floor_parts(self._estimate(rows), experts=False)
+        return {"floor": self._floor(parts, rows["most_vpp"])}
+
+    def _floor(self, parts: Mapping[str, Num], vpp: Num) -> Array:
+        floor = energy_floor_s if self.ranking.goal.by == "energy" else floor_s
+        return np.asarray(floor(parts, vpp)) * (1 - 1e-9)  # rounding must not cost a tie

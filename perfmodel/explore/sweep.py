@@ -4,7 +4,7 @@ import json
 import math
 import os
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 from functools import cached_property
@@ -38,7 +38,7 @@ MAX_GROUPS = 1_000_000  # passes through the engine, of some milliseconds each
 MAX_SEARCHES = 10_000
 CHUNK_POINTS = 2**19
 _CHUNK_GROUPS = 256
-_IN_FLIGHT = 2 * (os.cpu_count() or 1)  # chunks, where the caller does not say
+IN_FLIGHT = 2 * (os.cpu_count() or 1)  # chunks, where the caller does not say
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +62,7 @@ class Plan:
         return list(self.space.chunks(most))
 
     def frames(
-        self, chunks: Iterable[Chunk], executor: Executor | None, in_flight: int = _IN_FLIGHT
+        self, chunks: Iterable[Chunk], executor: Executor | None, in_flight: int
     ) -> Iterator["pd.DataFrame"]:
         """The table of each chunk, in order. Few are in memory at once."""
         pending: deque[tuple[Chunk, Future[Rows]]] = deque()
@@ -104,7 +104,7 @@ def _groups(space: Space) -> int:
 
 
 def plan_sweep(
-    configs: tuple[Any, Any, Any],
+    configs: Sequence[Any],
     over: Over,
     *,
     best: str | bool | None,
@@ -190,11 +190,13 @@ def sweep(
     return collect(plan, executor, progress)
 
 
-def collect(plan: Plan, executor: Executor | None, progress: Progress | None) -> "pd.DataFrame":
+def collect(
+    plan: Plan, executor: Executor | None, progress: Progress | None, in_flight: int = IN_FLIGHT
+) -> "pd.DataFrame":
     import pandas as pd
 
     frames, done = [], 0
-    for frame in plan.frames(plan.chunks, executor):
+    for frame in plan.frames(plan.chunks, executor, in_flight):
         frames.append(frame)
         done += len(frame)
         if progress:

@@ -1,0 +1,147 @@
+"""`perfmodel search`: the best layouts for a job."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from typer import Option
+
+from perfmodel.cli import options
+from perfmodel.cli.output import note, print_frame, print_json, show, write_table, writing
+from perfmodel.explore import search as searching
+from perfmodel.explore.search import LAYOUT_KEYS, TOP
+from perfmodel.report.words import duration, gib, part_name
+from perfmodel.tasks.memory import GIB, MARGIN
+from perfmodel.tasks.result import Result
+from perfmodel.tasks.simulate import simulate
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_SHOWN = 8
+_NOTICEABLE = 0.0005  # of a step: a smaller difference between two layouts is not named
+_HEADINGS = {
+    "shard_degree": "shard",
+    "micro_batch": "mb",
+    "sequence_parallel": "sp",
+    "step_time_s": "step_s",
+    "dollars_per_step": "$/step",
+    "energy_per_step_j": "J/step",
+    "tokens_per_s_per_gpu": "tokens/s/GPU",
+    "dollars_per_million_tokens": "$/M tokens",
+}
+
+
+def search(
+    model: options.ModelOption,
+    system: options.SystemOption,
+    task: options.TaskOption,
+    settings: options.SetOption = None,
+    by: Annotated[
+        Literal["time", "cost", "energy"], Option(case_sensitive=False, help="What to rank by.")
+    ] = "time",
+    margin: Annotated[
+        float, Option(metavar="SHARE", help="Of a GPU's memory, to leave free.")
+    ] = MARGIN,
+    top: Annotated[
+        int, Option(min=0, metavar="N", help="Layouts for --out and --json; 0 for all that fit.")
+    ] = TOP,
+    save: Annotated[
+        Path | None, Option(metavar="FILE", help="Write the winner as a task file.")
+    ] = None,
+    out: options.OutOption = None,
+    cost_model: options.CostModelOption = None,
+    calibration: options.CalibrationOption = None,
+    as_json: options.JsonOption = False,
+) -> None:
+    """Find the best values of the layout keys that a task leaves out.
+
+    To free a key that the task sets, write --set task.tp=null.
+    """
+    configs = options.load_configs(model, system, task, settings)
+    engine: dict[str, Any] = {"cost_model": cost_model, "calibration": calibration}
+    kept = (top or None) if out or as_json else min(top or _SHOWN, _SHOWN)
+    table = searching.search(*configs, by=by, margin=margin, top=kept, **engine)
+    if as_json:
+        print_json({**table.attrs, "layouts": table.to_dict("records")})
+    elif len(table):
+        best = table.head(_SHOWN)
+        layouts = best[[key for key in LAYOUT_KEYS if key in best]].to_dict("records")
+        tasks = [configs[2].given() | layout for layout in layouts]
+        _show_best(best, [simulate(*configs[:2], each, **engine) for each in tasks], by)
+    else:
+        _show_miss(table.attrs, configs[1].num_devices, margin)
+    if not as_json:
+        _show_rejected(table.attrs)
+    if out:
+        write_table(table, out)
+    if save and len(table):
+        with writing(save):
+            save.write_text(json.dumps(table.attrs["task"], indent=2) + "\n", encoding="utf-8")
+    elif save:
+        note(f"{save} was not written, since no layout fits")
+
+
+def _show_best(best: "pd.DataFrame", results: list[Result], by: str) -> None:
+    first, layout = results[0], [key for key in LAYOUT_KEYS if key in best]
+    shared = [key for key in layout if best[key].nunique() == 1]
+    show(f"{first.model} on {first.num_devices:,} GPUs of {first.system}: the best by {by}")
+    if shared:
+        show(f"All have {_listed(best[shared].to_dict('records')[0])}")
+    if "tpot_ms" in best:
+        figures = ["ttft_ms", "tpot_ms", "tokens_per_s_per_gpu"]
+        figures += ["dollars_per_million_tokens"] * (by == "cost")
+    else:
+        figures = ["step_time_s", "mfu"]
+        figures += {"cost": ["dollars_per_step"], "energy": ["energy_per_step_j"]}.get(by, [])
+    table = best[[*(key for key in layout if key not in shared), *figures]].assign(
+        GiB=(best.peak_memory_bytes / GIB).round(1).map("{:.1f}".format)
+    )
+    table["against the best"] = ["", *(_difference(each, first) for each in results[1:])]
+    show("")
+    print_frame(table.rename(columns=_HEADINGS))
+
+
+def _difference(result: Result, best: Result) -> str:
+    """The part of the step that grows most, and the one that shrinks most."""
+    ours, theirs = result.breakdown_s, best.breakdown_s
+    changes = {part: ours.get(part, 0) - theirs.get(part, 0) for part in ours | theirs}
+    ranked = sorted(changes, key=lambda part: -changes[part])
+    named = [
+        f"{part_name(part, result.domains | best.domains)} {sign}{duration(abs(changes[part]), 2)}"
+        for part, sign, direction in ((ranked[0], "+", 1), (ranked[-1], "-", -1))
+        if direction * changes[part] > _NOTICEABLE * best.step_time_s
+    ]
+    return ", ".join(named) or "much the same"
+
+
+def _show_miss(found: dict[str, Any], devices: int, margin: float) -> None:
+    if (miss := found["nearest_miss"]) is None:
+        show(f"No layout is legal on {devices:,} GPUs.")
+    else:
+        layout = {key: miss["task"][key] for key in LAYOUT_KEYS if key in miss["task"]}
+        close = miss["peak_memory_bytes"] <= miss["capacity_bytes"]
+        show(f"No layout fits on {devices:,} GPUs" + f" with {margin:.0%} to spare" * close + ".")
+        show(
+            f"The nearest miss needs {gib(miss['peak_memory_bytes'])} of each GPU's "
+            f"{gib(miss['capacity_bytes'])}: {_listed(layout)}"
+        )
+    fewest = found["fewest_gpus"]
+    show(f"The fewest GPUs that would do: {fewest:,}" if fewest else "More GPUs would not help.")
+
+
+def _show_rejected(found: dict[str, Any]) -> None:
+    if rejected := found["rejected"]:
+        width = len(f"{max(rejected.values()):,}")
+        show(f"\nOf {found['candidates']:,} candidates:")
+        for reason, count in rejected.items():
+            show(f"  {count:>{width},}  {reason}")
+
+
+def _listed(layout: dict[str, Any]) -> str:
+    def written(value: Any) -> str:
+        if isinstance(value, list):
+            return ",".join(map(str, value))
+        return json.dumps(value) if isinstance(value, bool) else str(value)
+
+    return ", ".join(f"{key} {written(value)}" for key, value in layout.items())
