@@ -78,7 +78,7 @@ def _pool(
         front_ms = 1e3 * constants("serving.front_s")
         table["ttft_ms"] = found["ttft_ms"] * (1 + _BATCHES_AHEAD) + front_ms
     table["requests_per_s"] = requests_per_s
-    held = found["fits"] & (cycle.admitted >= cycle.offered)
+    held = np.logical_and(found["fits"], cycle.admitted >= cycle.offered)
     usable, *cells = np.broadcast_arrays(held, *table.values())
     return {key: each[usable] for key, each in zip(table, cells, strict=True)}
 
@@ -133,12 +133,12 @@ def separate(
 
 
 def _split(sizes: Array, rates: Array, gpus: int) -> Array:
-    """Replicas in each of two pools. The best split is next to the one at which the rates match."""
-    matched = gpus / (sizes[1] + sizes[0] * rates[1] / rates[0])
-    most = (gpus - sizes[0]) // sizes[1]
-    tried = []
-    for second in (np.floor(matched), np.ceil(matched)):
-        first = (gpus - np.clip(second, 1, most) * sizes[1]) // sizes[0]
-        tried.append(np.stack([first, (gpus - first * sizes[0]) // sizes[1]]))
-    served = [(counts * rates).min(axis=0) for counts in tried]
-    return np.where(served[0] >= served[1], *tried)
+    """Replicas in each of two pools. In the best split, one of them is next to the count at which
+    the rates would match, and the other has the GPUs that are left."""
+    matched = gpus / (sizes / rates).sum(axis=0) / rates
+    beside_first = (gpus - np.ceil(matched[0]) * sizes[0]) // sizes[1]
+    seconds = np.stack([np.floor(matched[1]), np.ceil(matched[1]), beside_first])
+    firsts = (gpus - np.clip(seconds, 1, (gpus - sizes[0]) // sizes[1]) * sizes[1]) // sizes[0]
+    seconds = (gpus - firsts * sizes[0]) // sizes[1]
+    best = np.minimum(firsts * rates[0], seconds * rates[1]).argmax(axis=0)
+    return np.stack([np.choose(best, counts) for counts in (firsts, seconds)])

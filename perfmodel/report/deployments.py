@@ -54,7 +54,12 @@ def plot_front(plan: ServingPlan, ax: "Axes | None" = None) -> "Axes":
         ax.axvline(1e3 / plan.tpot_ms, color=style.MUTED, ls="--", linewidth=0.8, label=target)
     chosen, name = (plan.best, "best") if len(plan.best) else (plan.nearest_miss, "nearest miss")
     row = chosen.iloc[0]
-    ring = {"facecolor": "none", "edgecolor": style.INK, "linewidth": 0.9, "zorder": 3}
+    ring: dict[str, Any] = {
+        "facecolor": "none",
+        "edgecolor": style.INK,
+        "linewidth": 0.9,
+        "zorder": 3,
+    }
     ax.scatter(row[_X], row[_Y], 45, label=f"{name}: {number(row[_Y], 3)} per GPU", **ring)
     ax.set_xlim(left=0)
     ax.set_ylim(0, 1.35 * plan.front[_Y].max())  # the key goes above the curves

@@ -77,19 +77,16 @@ class ServingCosts(Calibrated):
     def transfer(self, op: Collective) -> Transfer:
         if op.domain == "ep":
             op = replace(op, size_bytes=op.size_bytes * self.expert_load)
-        alone = super().transfer(op)
-        if self.system.gpu.scaleup_kind != "pcie":
-            return alone
-        factor = where(alone.crosses_nodes, 1.0, self._factor("pcie"))
-        return replace(alone, time_s=alone.time_s * factor)
+        return super().transfer(op)
 
 
 def serving_costs(deployment: Deployment, constants: Constants) -> ServingCosts:
+    """Engines fuse kernels and overlap their launches, which scales every kernel's floor."""
     engine = deployment.engine
     software = Software("serving", engine.runtime, engine.fusion, compiled=False)
     keys, share = deployment.system.gpu.curve_keys, constants("serving.floor", *engine.runtime)
     floors = {f"{name}.{keys[0]}": constants(name, *keys) * share for name in _FLOORS}
-    return ServingCosts(deployment.system, constants.updated(floors), software, deployment)
+    return ServingCosts(deployment.wired, constants.updated(floors), software, deployment)
 
 
 def compute_share(op: Kernel, gpu: Accelerator) -> Num:

@@ -204,7 +204,8 @@ class Cycle:
         if self.mode == "decode":
             return queued_s + self.decode_step.time_s
         if self.mode == "concurrency":  # it also waits for the step in progress, and the server
-            steps = where(self.deployment.task.dp > 1, self.constants("serving.balance_steps"), 1)
+            held = (self.deployment.task.dp > 1) & self.deployment.engine.holds_prompts
+            steps = where(held, self.constants("serving.balance_steps"), 1)
             front_s = steps * self.decode_step.time_s + self.constants("serving.front_s")
             return queued_s + self._wait_s + front_s
         if self.mode == "offline":  # the mean over the queue

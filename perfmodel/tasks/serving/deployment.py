@@ -33,6 +33,17 @@ class Deployment:
         return self.model.deployed
 
     @cached_property
+    def wired(self) -> System:
+        """The system that traffic is priced on. PCIe cards have no scale-up domain, so a node of
+        one, with no word of a network, means cards that share a host."""
+        system, gpu = self.system, self.system.gpu
+        networked = system.nic_gbps_per_gpu is not None or system.network.model_fields_set
+        if gpu.scaleup_kind != "pcie" or networked or not some(alone := system.node_size == 1):
+            return system
+        size = where(alone, gpu.scaleup_domain, system.node_size)
+        return system.model_copy(update={"gpus_per_node": size})
+
+    @cached_property
     def degrees(self) -> Degrees:
         task = self.task
         return resolve(task.dp, task.ep, task.tp, task.attn_tp, task.mlp_tp, task.moe_tp)

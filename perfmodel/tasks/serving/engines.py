@@ -16,6 +16,7 @@ class Engine(Conventions):
     chunked_prefill: bool = True
     max_num_tokens: int = 8192
     mixes: bool = True  # decodes go on in a step that holds prompts; else prompts go first
+    holds_prompts: bool = False  # under attention dp, until every rank has one
 
     # Memory
     memory_fraction: float = 0.9
@@ -38,4 +39,5 @@ def engine(name: str, year: int | None = None) -> Engine:
     """An engine as it stood in `year`. Its last key for fitted constants is its era."""
     values = _resolve(name, year)
     era = [] if year is None else [str(max(year, _FIRST_ERA))]
-    return Engine(name=name, **values | {"runtime": (*values.get("runtime", ()), *era)})
+    values["runtime"] = (*values.get("runtime", ()), *era)
+    return Engine(name=name, **values)

@@ -22,6 +22,8 @@ def warnings(cycle: Cycle, figures: Mapping[str, Any]) -> Iterator[str]:
     gpus = round(scalar(deployment.replica_gpus))
     if idle := deployment.system.num_devices % gpus:
         yield f"{idle} of the GPUs stand idle: a replica takes {gpus}"
+    if deployment.wired is not deployment.system and gpus > 1:
+        yield "PCIe cards are taken to share a host; give nic_gbps_per_gpu if a network joins them"
     yield from too_long(deployment)
     yield from verdicts.unmeasured_gpu(deployment.system)
     if cycle.mode in ("concurrency", "offline"):

@@ -8,7 +8,7 @@ from functools import cached_property
 from perfmodel.arrays import Num, ceil, clip, log2, maximum, minimum, some, where
 from perfmodel.constants import Constants
 from perfmodel.models.structure import Block, Layer
-from perfmodel.operations import Collective
+from perfmodel.operations import Attention, Collective
 from perfmodel.tasks.placement import Placed, place
 from perfmodel.tasks.recipe import Batch, Recipe, Sequences, Tuning
 from perfmodel.tasks.schedule import Launch, Run, Step, Wait, scaled
@@ -103,7 +103,8 @@ class Placer:
             return self._shared_expert(layer, own)
         if layer.kind == "mlp":
             own = _gathered(own, mean, plan.mlp_tp.size / plan.tp.size)
-        return place(layer, plan, self.recipe, Tuning(), Batch(own, sequences))
+        placed = place(layer, plan, self.recipe, Tuning(), Batch(own, sequences))
+        return replace(placed, forward=[_unless_empty(step) for step in placed.forward])
 
     def _head(self, layer: Layer) -> Placed:
         """It sees only the positions that are sampled, and one rank needs all their logits."""
@@ -180,6 +181,13 @@ def overlapped(steps: Sequence[Step], domain: str, share: Num) -> list[Step]:
 
 def _sends(step: Step, domain: str) -> bool:
     return isinstance(step, Run) and isinstance(step.op, Collective) and step.op.domain == domain
+
+
+def _unless_empty(step: Step) -> Step:
+    """In rows that have no decodes, the host launches no attention for them."""
+    if isinstance(step, Run) and isinstance(step.op, Attention):
+        return Run(step.op, step.times * (step.op.batch > 0))
+    return step
 
 
 def _gathered(own: Num, mean: Num, teams: Num) -> Num:
