@@ -180,4 +180,6 @@ def _limit(base: Deployment, miss: "pd.DataFrame", wanted: _Wanted, constants: C
             f"{name[:4].upper()} is {row[name]:,.1f} ms against {target:g}: a {step} step takes "
             f"{phase.step_time_s * 1e3:,.1f} ms, and is bound by {phase.bound} ({share:.0%})"
         )
+        if pool == "prefill":
+            reasons[-1] += f", and the server adds {constants('serving.front_s') * 1e3:.0f} ms"
     return "no deployment meets the targets; in the nearest, " + "; ".join(reasons)
