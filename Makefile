@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+MEASUREMENTS ?= ../shared/measurements
 
-.PHONY: run test lint notebooks figures schemas benchmark
+.PHONY: run test lint notebooks figures schemas benchmark accuracy calibrate
 
 run: .venv/.ready
 	$(BIN)/perfmodel run -m llama3-70b -s h100-512 -t llama3-70b-pretrain
@@ -18,6 +19,15 @@ figures: .venv/.ready
 
 schemas: .venv/.ready
 	for kind in model system task; do $(BIN)/perfmodel schema $$kind > schemas/$$kind.json; done
+
+benchmark: .venv/.ready
+	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/speed.py
+
+accuracy: .venv/.ready
+	$(BIN)/python benchmarks/accuracy.py $(MEASUREMENTS)
+
+calibrate: .venv/.ready
+	$(BIN)/perfmodel calibrate $(MEASUREMENTS) --from-priors --out perfmodel/data/fitted.json
 
 lint: .venv/.ready
 	$(BIN)/pip install -q -e ".[lint]"

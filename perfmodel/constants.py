@@ -1,7 +1,7 @@
 """The fitted constants: their meaning, bounds and priors, and the files that hold their values.
 
-`data/priors/<set>.toml` declares each constant. `data/fitted/<set>.json` holds what the fit of that
-set found, in the same format as a user's calibration file.
+`data/priors/<set>.toml` declares each constant. `data/fitted.json` holds what the fit found, in the
+same format as a user's calibration file.
 """
 
 import json
@@ -76,10 +76,7 @@ def unfitted() -> Constants:
 
 @cache
 def shipped() -> Constants:
-    constants = unfitted()
-    for path in sorted((DATA / "fitted").glob("*.json")):
-        constants = constants.updated(read_json(path)["constants"])
-    return constants
+    return unfitted().updated(read_json(DATA / "fitted.json")["constants"])
 
 
 Calibration = Constants | str | os.PathLike[str] | None

@@ -75,12 +75,13 @@ def frameworks(role: str) -> list[str]:
 @cache
 def conventions(name: str, year: int | None = None) -> Conventions:
     """A framework's conventions as they stood in `year`."""
-    return Conventions(name=name, **_resolve(name, year))
+    return Conventions(name=name, **settings(name, year))
 
 
-def _resolve(name: str, year: int | None) -> dict[str, Any]:
+def settings(name: str, year: int | None) -> dict[str, Any]:
+    """What a framework's entry changes in `year`, with all that it inherits."""
     entry = _table()[name]
-    values = _resolve(entry["like"], year) if "like" in entry else {}
+    values = settings(entry["like"], year) if "like" in entry else {}
     eras = sorted(entry.get("before", {}).items(), reverse=True)
     for changes in (entry, *(era for end, era in eras if year is not None and year < int(end))):
         for key, value in changes.items():

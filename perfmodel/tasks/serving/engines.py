@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cache
 
-from perfmodel.tasks.conventions import Conventions, _resolve, frameworks
+from perfmodel.tasks.conventions import Conventions, settings, frameworks
 
 _FIRST_ERA = 2024  # of the measured runs; it stands for earlier years too
 
@@ -37,7 +37,7 @@ def engine_names() -> list[str]:
 @cache
 def engine(name: str, year: int | None = None) -> Engine:
     """An engine as it stood in `year`. Its last key for fitted constants is its era."""
-    values = _resolve(name, year)
+    values = settings(name, year)
     era = [] if year is None else [str(max(year, _FIRST_ERA))]
     values["runtime"] = (*values.get("runtime", ()), *era)
     return Engine(name=name, **values)

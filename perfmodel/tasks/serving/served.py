@@ -12,7 +12,7 @@ from perfmodel.parallel.layout import ALONE
 from perfmodel.parallel.qos import ParallelCommDomain
 from perfmodel.parallel.ranks import rank_lists
 from perfmodel.tasks import verdicts
-from perfmodel.tasks.breakdown import Tally, operation_rows
+from perfmodel.tasks.breakdown import Tally, operation_rows, with_idle
 from perfmodel.tasks.pipeline import Stage
 from perfmodel.tasks.priorities import DOMAINS
 from perfmodel.tasks.result import Details, StageReport
@@ -69,7 +69,7 @@ class Served:
             params_per_device=scalar(cycle.budget.params(fullest)),
             step_time_range_s=_range(figures["step_time_s"]),
             bottleneck=verdicts.bottleneck(breakdown_s, counted.domains),
-            serialized_s=counted.serialized_s,
+            serialized_s=with_idle(counted.serialized_s, breakdown_s),
             breakdown_s=breakdown_s,
             modules_s=self._modules_s(),
             domains=counted.domains,
