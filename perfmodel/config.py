@@ -14,6 +14,21 @@ MAX_DEVICES = 2**22
 MAX_LAYERS = 2**14
 MAX_COUNT = 2**40
 
+# In place of pydantic's words.
+_RULES = {
+    "int_type": "must be one whole number",
+    "int_from_float": "must be a whole number",
+    "int_parsing_size": "is far too large",
+    "finite_number": "must be a finite number; give one, or leave the key out",
+    "bool_type": "must be true or false",
+    "bool_parsing": "must be true or false",
+    "string_type": "must be text",
+    "tuple_type": "must be a list",
+    "model_type": 'must be an object, {{"key": value}}',
+    "too_long": "has more than the limit of {max_length:,} items",
+    "too_short": "must not be empty",
+}
+
 
 def _number(value: Any) -> Any:
     if isinstance(value, bool | np.bool_):
@@ -112,15 +127,27 @@ def _explain(schema: type[BaseModel], fault: ErrorDetails) -> str:
     if fault["type"] == "missing":
         return f"'{key}' is required"
     if fault["type"] == "extra_forbidden":
-        known = _keys_at(schema, fault["loc"][:-1])
-        return f"unknown key '{key}'; {suggest(fault['loc'][-1], known)}"
+        return f"unknown key '{key}'; {_key_hint(schema, fault['loc'])}"
     rule = fault["msg"].removeprefix("Value error, ").replace("Input should", "must")
+    if fault["type"] in _RULES:
+        rule = _RULES[fault["type"]].format(**fault.get("ctx", {}))
+    if rule.startswith((f"{key} = ", f"{key}: ")):
+        return rule
     if fault["type"] == "literal_error":
         choices = fault["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
         rule = f"not a known value; {suggest(fault['input'], choices)}"
     if not key or isinstance(fault["input"], dict):
         return f"{key}: {rule}" if key else rule
     return f"{key} = {reprlib.repr(fault['input'])}: {rule}"
+
+
+def _key_hint(schema: type[BaseModel], place: tuple[int | str, ...]) -> str:
+    *outer, key = place
+    known = _keys_at(schema, tuple(outer))
+    for section in known:
+        if key in _keys_at(schema, (*outer, section)):
+            return f"it belongs inside '{section}', as {section}.{key}"
+    return suggest(key, known)
 
 
 def _keys_at(annotation: Any, path: tuple[int | str, ...]) -> list[str]:

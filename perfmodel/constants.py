@@ -11,12 +11,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 from perfmodel.arrays import Num, scalar
-from perfmodel.config import Config, Positive, parse
+from perfmodel.config import Config, Number, Positive, parse
 from perfmodel.errors import ConfigError, suggest
-from perfmodel.files import DATA, read_json
+from perfmodel.files import DATA, as_path, read_json, replacing
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Constants:
 
 
 class CalibrationFile(Config):
-    format: Literal[1]
+    format: Annotated[Literal[1], Number]
     constants: dict[str, Positive]
 
 
@@ -88,7 +88,8 @@ def load_calibration(source: Calibration = None) -> Constants:
         return shipped()
     if isinstance(source, Constants):
         return source
-    values = parse(CalibrationFile, read_json(Path(source)), os.fspath(source)).constants
+    path = as_path(source, "a calibration is a path, or what calibrate returns")
+    values = parse(CalibrationFile, read_json(path), os.fspath(source)).constants
     for name, value in values.items():
         if (prior := priors().get(name)) is None:
             raise ConfigError(f"{source}: unknown constant '{name}'; {suggest(name, priors())}")
@@ -99,4 +100,5 @@ def load_calibration(source: Calibration = None) -> Constants:
 
 def save_calibration(values: Mapping[str, Num], path: Path) -> None:
     rounded = {name: float(f"{scalar(value):.4g}") for name, value in sorted(values.items())}
-    path.write_text(json.dumps({"format": 1, "constants": rounded}, indent=1) + "\n")
+    with replacing(path) as draft:
+        draft.write_text(json.dumps({"format": 1, "constants": rounded}, indent=1) + "\n")

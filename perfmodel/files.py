@@ -1,8 +1,13 @@
-"""Find and read users' files and the shipped presets."""
+"""Find and read users' files and the shipped presets, and write files whole or not at all."""
 
 import json
 import os
-from collections.abc import Mapping
+import reprlib
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
@@ -19,10 +24,54 @@ DATA = PACKAGE / "data"
 # A wheel holds the presets inside the package; a checkout keeps them beside it.
 PRESETS = PACKAGE / "presets" if (PACKAGE / "presets").is_dir() else PACKAGE.parent
 
+_INPUTS: ContextVar[set[Path]] = ContextVar("inputs")
+
 
 def presets(kind: Kind) -> dict[str, Path]:
     """The shipped presets of one kind, by name."""
     return {path.stem: path for path in sorted((PRESETS / f"{kind}_cfgs").rglob("*.json"))}
+
+
+def as_path(source: object, what: str) -> Path:
+    """A path as a script gives it. `what` says what belongs there."""
+    if not isinstance(source, str | os.PathLike) or "\0" in os.fspath(source):
+        raise ConfigError(f"{what}, not {reprlib.repr(source)}")
+    return Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises on a stray ~)
+
+
+@contextmanager
+def keeping_inputs() -> Iterator[None]:
+    """Within this, `check_output` refuses any file that has been read."""
+    token = _INPUTS.set(set())
+    try:
+        yield
+    finally:
+        _INPUTS.reset(token)
+
+
+def mark_input(path: Path) -> None:
+    _INPUTS.get(set()).add(path)
+
+
+def check_output(path: Path) -> None:
+    if path.is_file() and any(read.exists() and path.samefile(read) for read in _INPUTS.get(set())):
+        raise ConfigError(f"{path}: is an input, and would be overwritten; choose another path")
+
+
+@contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """A draft to write, which takes the place of `path` only if all goes well."""
+    target = Path(path)
+    if target.exists() and not target.is_file():  # a pipe or a terminal
+        yield target
+        return
+    real = Path(os.path.realpath(target))
+    with tempfile.TemporaryDirectory(dir=real.parent, prefix=".perfmodel-") as folder:
+        draft = Path(folder) / target.name
+        yield draft
+        if real.exists():
+            shutil.copymode(real, draft)
+        draft.replace(real)
 
 
 def read_text(path: Path) -> str:
@@ -34,6 +83,9 @@ def read_text(path: Path) -> str:
         raise ConfigError(f"{path}: {error.strerror}") from None
     if len(data) > MAX_FILE_BYTES:
         raise ConfigError(f"{path}: larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
+    if data.startswith((b"PK\x03\x04", b"PAR1")):
+        raise ConfigError(f"{path}: a workbook, archive or Parquet file; save it as CSV or JSON")
+    mark_input(path)
     return data.decode(json.detect_encoding(data), errors="replace")
 
 
@@ -44,26 +96,29 @@ def read_json(path: Path) -> dict[str, Any]:
         data = json.loads(text, object_pairs_hook=_without_repeats)
     except RecursionError:
         raise ConfigError(f"{path}: nested deeper than the limit of {MAX_NESTING}") from None
+    except json.JSONDecodeError as error:
+        raise ConfigError(
+            f'{path}: not valid JSON: {error}; write {{"key": value, ...}} with straight double '
+            "quotes, and without comments or a comma at the end"
+        ) from None
     except ValueError as error:
         raise ConfigError(f"{path}: not valid JSON: {error}") from None
     if not isinstance(data, dict):
         raise ConfigError(f"{path}: must hold one JSON object, {{...}}")
-    if _nests_past(data, MAX_NESTING):
-        raise ConfigError(f"{path}: nested deeper than the limit of {MAX_NESTING}")
+    _check_nesting(data, str(path))
     return data
 
 
 def read_config(kind: Kind, source: Source) -> tuple[dict[str, Any], str]:
     """The keys of a config, and what to call it in messages."""
     if isinstance(source, Mapping):
-        return dict(source), kind
-    if not isinstance(source, str | os.PathLike):
-        raise ConfigError(f"a {kind} is a preset name, a path or a dict, not {source!r}")
-    return read_json(_locate(kind, os.fspath(source))), os.fspath(source)
+        _check_nesting(data := dict(source), kind)
+        return data, kind
+    path = as_path(source, f"a {kind} is a preset name, a path or a dict")
+    return read_json(_locate(kind, path, os.fspath(source))), os.fspath(source)
 
 
-def _locate(kind: Kind, name: str) -> Path:
-    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises on a stray ~)
+def _locate(kind: Kind, path: Path, name: str) -> Path:
     for candidate in (path, path / "config.json", PRESETS / path):
         if os.path.isfile(candidate):  # noqa: PTH113 (Path.is_file raises on a long name)
             return candidate
@@ -73,7 +128,7 @@ def _locate(kind: Kind, name: str) -> Path:
         return found
     raise ConfigError(
         f"{kind} '{name}' is not a file, a folder with config.json or a preset; "
-        f"{suggest(path.stem, known)}"
+        f"{suggest(path.name.removesuffix('.json'), known)}"
     )
 
 
@@ -86,8 +141,13 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return seen
 
 
+def _check_nesting(data: dict[str, Any], origin: str) -> None:
+    if _nests_past(data, MAX_NESTING):
+        raise ConfigError(f"{origin}: nested deeper than the limit of {MAX_NESTING}")
+
+
 def _nests_past(data: object, depth: int) -> bool:
-    if not isinstance(data, dict | list):
+    if not isinstance(data, (dict, list, tuple)):
         return False
     children = data.values() if isinstance(data, dict) else data
     return depth == 0 or any(_nests_past(child, depth - 1) for child in children)

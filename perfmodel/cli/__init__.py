@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from typing import Annotated
 
 import typer
 
@@ -17,6 +18,7 @@ from perfmodel.cli.sweep import sweep
 from perfmodel.cli.topology import topology
 from perfmodel.cli.validate import validate
 from perfmodel.errors import ConfigError
+from perfmodel.files import keeping_inputs
 from perfmodel.report.words import printable
 
 app = typer.Typer(
@@ -40,10 +42,28 @@ app.command("list")(list_names)
 app.command()(schema)
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"perfmodel {version('perfmodel')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _program(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Holds the options that stand before a command."""
+
+
 def main(args: Sequence[str] | None = None) -> None:
     """Run one command and exit: with 2 for bad input, or for a file that cannot be written."""
     try:
-        app(args, prog_name="perfmodel")
+        with keeping_inputs():
+            app(args, prog_name="perfmodel")
     except (ConfigError, OSError) as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         raise SystemExit(2) from None

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from perfmodel.cli.options import JsonOption
+from perfmodel.cli.options import JsonOption, count
 from perfmodel.cli.output import print_json, show
 from perfmodel.models.counts import inspect_model
 from perfmodel.models.registry import load_model
@@ -15,7 +15,7 @@ from perfmodel.report.words import amount, parameters, shorten
 def inspect(
     model: Annotated[str, Argument(help="A preset, a JSON file, or a folder with config.json.")],
     seq_len: Annotated[
-        int | None, Option("--seq-len", metavar="N", help="Default: the model's.")
+        int | None, Option("--seq-len", metavar="N", parser=count, help="Default: the model's.")
     ] = None,
     as_json: JsonOption = False,
 ) -> None:

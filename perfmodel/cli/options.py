@@ -10,7 +10,7 @@ from typer import Option
 from perfmodel.config import with_key
 from perfmodel.errors import ConfigError
 from perfmodel.files import MAX_NESTING, Kind, Source, read_config
-from perfmodel.models.registry import load_model
+from perfmodel.models.registry import check_read, load_model
 from perfmodel.models.structure import Model
 from perfmodel.systems.cluster import System, load_system
 from perfmodel.tasks.job import has_tables
@@ -25,6 +25,19 @@ DEFAULT_FIGURES_DIR = Path("figures")
 
 def _config_option(kind: Kind, help: str) -> Any:
     return Option(f"--{kind}-cfg-file", f"-{kind[0]}", metavar=kind.upper(), help=help)
+
+
+def _table_name(path: Path | None) -> Path | None:
+    if path is not None and path.suffix.lower() not in ("", ".csv", ".parquet"):
+        raise ConfigError(f"--out {path}: a table's name must end in .csv or .parquet")
+    return path
+
+
+def count(text: str) -> int:
+    """A whole number as typed: 1000, 1e3 or 1000.0."""
+    if not (number := float(text)).is_integer():
+        raise ValueError(text)
+    return int(number)
 
 
 ModelOption = Annotated[
@@ -50,7 +63,10 @@ CalibrationOption = Annotated[
 ]
 JsonOption = Annotated[bool, Option("--json", help="Print JSON, and nothing else.")]
 OutOption = Annotated[
-    Path | None, Option("--out", metavar="FILE", help="Write the table, as .csv or .parquet.")
+    Path | None,
+    Option(
+        "--out", metavar="FILE", callback=_table_name, help="Write the table, as .csv or .parquet."
+    ),
 ]
 FiguresDirOption = Annotated[Path, Option("--figures-dir", metavar="DIR", help="Where figures go.")]
 NoFiguresOption = Annotated[bool, Option("--no-figures", help="Draw nothing.")]
@@ -95,6 +111,8 @@ def load_changed(
     data = _without_file(kind, data, Path(origin))
     for key, value in changes.items():
         data = with_key(data, key, value)
+        if kind == "model":
+            check_read(data, key, f"{origin} with --set")
     try:
         return load(data)
     except ConfigError as error:

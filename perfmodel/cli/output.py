@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console, RenderableType
 
 from perfmodel.errors import ConfigError
+from perfmodel.files import check_output, replacing
 from perfmodel.report.style import save_figure
 from perfmodel.report.tables import frame_table, spreadsheet_safe
 from perfmodel.report.words import printable
@@ -51,6 +52,7 @@ def print_frame(frame: "pd.DataFrame", *, as_json: bool = False, rows: int | Non
 def writing(path: Path) -> Iterator[Path]:
     """Make a file's folder, turn a failure to write into a ConfigError, and say what was done."""
     try:
+        check_output(path)
         path.parent.mkdir(parents=True, exist_ok=True)
         yield path
     except OSError as error:
@@ -61,11 +63,11 @@ def writing(path: Path) -> Iterator[Path]:
 
 def write_table(frame: "pd.DataFrame", path: Path) -> None:
     """Write Parquet for a name that ends in .parquet, else CSV that no spreadsheet will run."""
-    with writing(path):
+    with writing(path), replacing(path) as draft:
         if path.suffix.lower() == ".parquet":
-            frame.to_parquet(path, index=False)
+            frame.to_parquet(draft, index=False)
         else:
-            spreadsheet_safe(frame).to_csv(path, index=False)
+            spreadsheet_safe(frame).to_csv(draft, index=False)
 
 
 def write_figure(ax: "Axes", path: Path) -> None:

@@ -40,6 +40,9 @@ def run(
     configs = options.load_configs(model, system, task, settings)
     result = simulate(*configs, cost_model=cost_model, calibration=calibration)
     launch = None if emit is None else launch_flags(result, emit)
+    if trace is not None:
+        with writing(trace):
+            write_trace(result, trace)
     if as_json:
         print_json(result.to_dict() | ({"launch_flags": launch.args} if launch else {}))
     elif launch:
@@ -48,9 +51,6 @@ def run(
         show(text_report(result))
     for line in (*launch.notes, *result.warnings) if launch else ():
         note(f"note: {line}")
-    if trace is not None:
-        with writing(trace):
-            write_trace(result, trace)
     if not no_figures:
         write_figure(plot_breakdown(result), figures_dir / f"overall.{figure_format}")
         write_figure(plot_step(result), figures_dir / f"timeline.{figure_format}")

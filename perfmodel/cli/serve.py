@@ -21,8 +21,12 @@ def _milliseconds(name: str, what: str) -> Any:
 def serve(
     model: options.ModelOption,
     system: options.SystemOption,
-    input_len: Annotated[int, Option(metavar="N", help="Tokens in a prompt.")],
-    output_len: Annotated[int, Option(metavar="N", help="Tokens generated for a request.")],
+    input_len: Annotated[
+        int, Option(metavar="N", parser=options.count, help="Tokens in a prompt.")
+    ],
+    output_len: Annotated[
+        int, Option(metavar="N", parser=options.count, help="Tokens generated for a request.")
+    ],
     ttft_ms: Annotated[float | None, _milliseconds("ttft", "time to the first token")] = None,
     tpot_ms: Annotated[float | None, _milliseconds("tpot", "time per output token")] = None,
     engine: Annotated[str | None, Option(metavar="NAME", help="Default: vllm.")] = None,

@@ -54,8 +54,12 @@ def topology(
         hint = suggest(highlight, domains) if domains else "this job has none, so leave it out"
         raise ConfigError(f"--highlight {highlight}: not a domain with traffic; {hint}")
     groups = rank_groups(result)
+    if export is not None:
+        with writing(export):
+            write_graph(working_graph(configs[1].plain_fabric), export)
     if as_json:
-        print_json({"groups": groups, "ranks": seats(result, ranks or range(count))})
+        lists = {name: rows.tolist() for name, rows in groups.items()}
+        print_json({"groups": lists, "ranks": seats(result, ranks or range(count))})
     else:
         few = dict.fromkeys((*range(min(count, _RANKS_SHOWN)), count - 1))
         placed = seat_grid(result, groups, ranks or list(few))
@@ -64,9 +68,6 @@ def topology(
             show(grid_table(group_grid(result, groups)))
             print()
         show(grid_table(placed))
-    if export is not None:
-        with writing(export):
-            write_graph(working_graph(configs[1].plain_fabric), export)
     if not no_figures and count > MAX_GRAPH_DEVICES:
         note(f"no figure: the fabric is drawn for up to {MAX_GRAPH_DEVICES:,} GPUs")
     elif not no_figures:

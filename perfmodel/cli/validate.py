@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from perfmodel.cli.options import CalibrationOption, FormatOption, JsonOption, OutOption
-from perfmodel.cli.output import print_frame, print_json, show, write_figure, write_table
+from perfmodel.cli.output import note, print_frame, print_json, show, write_figure, write_table
 from perfmodel.report.studies import plot_accuracy
 from perfmodel.report.text import facts_table
 from perfmodel.report.words import shorten
@@ -53,15 +53,23 @@ def validate(
         table, models=models, calibration=calibration, leave_one_family_out=leave_one_family_out
     )
     rows, scores = found.rows, found.scores
+    for warning in found.warnings:
+        note(f"warning: {warning}")
     if out:
         write_table(rows, out)
-    if figures_dir:
+    if figures_dir and "error" not in scores:
+        note("no figure: no scored row has a measured time")
+    elif figures_dir:
         unit = "each row's metric" if found.kind == "serving" else "s"
         figure = plot_accuracy(rows[rows["scored"]], unit=unit)
         write_figure(figure, figures_dir / f"accuracy.{figure_format}")
+    missed = rows[rows["reason"] != ""].head(_REASONS_SHOWN).itertuples()
+    reasons = [shorten(f"Not predicted, {row.id}: {row.reason}", 200) for row in missed]
     if as_json:
         families = found.families.astype(object).where(found.families.notna(), None)
         print_json({"kind": found.kind, **scores, "families": families.to_dict("records")})
+        for reason in reasons:
+            note(reason)
         return
     show(f"Predicted {scores['predicted']:,} of {scores['rows']:,} {found.kind} runs")
     if len(found.families):
@@ -71,5 +79,5 @@ def validate(
     show(
         facts_table({text: f"{scores[key]:.1%}" for key, text in _SCORES.items() if key in scores})
     )
-    for row in rows[rows["reason"] != ""].head(_REASONS_SHOWN).itertuples():
-        show(shorten(f"Not predicted, {row.id}: {row.reason}", 200))
+    for reason in reasons:
+        show(reason)

@@ -33,10 +33,11 @@ _UNSUPPORTED = {
 
 # The similarity above which an unread key is taken for a slip: one letter in ten or more.
 _MISSPELT = 0.94
+MAX_KEYS = 4096
 
 
 def find_family(model_type: object, origin: str) -> Family:
-    name = str(model_type)
+    name = str(model_type).strip().lower()
     if name in _HYBRIDS:
         raise ConfigError(
             f"{origin}: model_type = '{name}': a hybrid with {_HYBRIDS[name]} layers, which "
@@ -50,6 +51,10 @@ def find_family(model_type: object, origin: str) -> Family:
     return FAMILIES[name]
 
 
+def keys_read(family: Family, known: Collection[str]) -> set[str]:
+    return {*known, *family.renames, *Switches.model_fields}
+
+
 def translate(
     config: Mapping[str, Any], family: Family, known: Collection[str], origin: str
 ) -> tuple[dict[str, Any], dict[str, str]]:
@@ -58,7 +63,9 @@ def translate(
     A key under perfmodel's own name wins over the family's spelling of it.
     """
     given = _flatten(config, origin)
-    _refuse_unread(given, {*known, *family.renames, *Switches.model_fields}, origin)
+    if len(given) > MAX_KEYS:
+        raise ConfigError(f"{origin}: more than the limit of {MAX_KEYS} keys; is it a config.json?")
+    _refuse_unread(given, keys_read(family, known), origin)
     spellings = {
         own: theirs
         for theirs, own in family.renames.items()

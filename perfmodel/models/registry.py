@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 
 from perfmodel.config import parse
-from perfmodel.errors import ConfigError
+from perfmodel.errors import ConfigError, suggest
 from perfmodel.files import Source, read_config
 from perfmodel.models import huggingface
 from perfmodel.models.structure import Model
@@ -98,7 +98,7 @@ def load_model(source: Source | Model) -> Model:
         return source
     data, origin = read_config("model", source)
     for label in ("name", "note"):
-        if not isinstance(data.get(label, ""), str):
+        if not isinstance(data.get(label), str | None):
             raise ConfigError(f"{origin}: {label} = {reprlib.repr(data[label])}: must be text")
     keys = {key: value for key, value in data.items() if key not in _LABELS}
     if "type" in data:
@@ -112,6 +112,22 @@ def load_model(source: Source | Model) -> Model:
         )
     name = data.get("name") or _file_name(source) or data.get("model_type") or model.type
     return replace(model, name=name, config=copy.deepcopy({**data, "name": name}))
+
+
+def check_read(config: Mapping[str, Any], path: str, origin: str) -> None:
+    """Refuse a change to a (dotted) key that a Hugging Face config would skip."""
+    if "type" in config or "model_type" not in config:
+        return
+    family = huggingface.find_family(config["model_type"], origin)
+    read = {
+        *huggingface.keys_read(family, _TYPES[family.type.lower()].keys),
+        *_LABELS,
+        "model_type",
+    }
+    if (key := path.rpartition(".")[2]) not in read:
+        raise ConfigError(
+            f"{origin}: '{key}' is not read, so changes nothing; {suggest(key, read)}"
+        )
 
 
 def _from_type(name: object, keys: Mapping[str, Any], origin: str) -> Model:

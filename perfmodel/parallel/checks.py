@@ -9,7 +9,9 @@ from perfmodel.errors import ConfigError, either
 
 
 def whole(name: str, value: Any, least: int = 1, most: int = MAX_DEVICES) -> int:
-    """`value` as an int, if it is a whole number in the range."""
+    """`value` as an int, if it is a whole number in the range. 8.0 is, as in a row of a table."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
     if not isinstance(value, bool) and hasattr(value, "__index__") and least <= value <= most:
         return operator.index(value)
     raise ConfigError(f"{name} = {value!r}: must be a whole number from {least} to {most}")

@@ -68,9 +68,9 @@ class Qos:
             object.__setattr__(self, link, values)
 
     @classmethod
-    def manual(cls, priorities: str, enable_roce: bool = True) -> "Qos":
-        """From text such as "{tp:low,pp:high}"."""
-        levels = _parse(priorities)
+    def manual(cls, priorities: str | Mapping[str, str], enable_roce: bool = True) -> "Qos":
+        """From text such as "{tp:low,pp:high}", or the same as a dict."""
+        levels = _parse(as_text(priorities) if isinstance(priorities, Mapping) else priorities)
         return cls(_values(levels, _SDMA), _values(levels, _ROCE), enable_roce)
 
     @classmethod
@@ -128,6 +128,10 @@ def _group_name(name: object) -> str:
     if _spelled(name) not in GROUP_NAMES:
         raise ConfigError(f"qos: {name!r} is not a group; {suggest(name, GROUP_NAMES)}")
     return _spelled(name)
+
+
+def as_text(priorities: Mapping[str, str]) -> str:
+    return "{" + ",".join(f"{name}:{level}" for name, level in priorities.items()) + "}"
 
 
 def _parse(text: str) -> dict[str, str]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from perfmodel.arrays import Num, scalar
+from perfmodel.arrays import Array, Num, scalar
 from perfmodel.errors import ConfigError, suggest
 from perfmodel.operations import Axis, Group
 from perfmodel.parallel.checks import check_divides, whole
@@ -48,14 +48,19 @@ def grid_axes(sizes: Mapping[str, Num], order: Sequence[str]) -> dict[str, Axis]
 
 def rank_lists(group: Group) -> list[list[int]]:
     """Every group of one shape, written out in ascending order."""
+    lists: list[list[int]] = rank_rows(group).tolist()
+    return lists
+
+
+def rank_rows(group: Group) -> Array:
+    """The same as an array, with a row for each group."""
     firsts = np.arange(int(scalar(group.world)))
     offsets = np.zeros(1, dtype=int)
     for axis in group.axes:
         size, stride = int(scalar(axis.size)), int(scalar(axis.stride))
         firsts = firsts[firsts // stride % size == 0]
         offsets = np.add.outer(stride * np.arange(size), offsets).ravel()
-    lists: list[list[int]] = np.add.outer(firsts, np.sort(offsets)).tolist()
-    return lists
+    return firsts[:, np.newaxis] + np.sort(offsets)
 
 
 @dataclass(frozen=True)

@@ -6,15 +6,15 @@ from typing import TypeAlias
 
 import numpy as np
 
-from perfmodel.arrays import scalar
+from perfmodel.arrays import Array, scalar
 from perfmodel.errors import ConfigError
 from perfmodel.parallel import get_world
-from perfmodel.parallel.ranks import rank_lists
+from perfmodel.parallel.ranks import rank_rows
 from perfmodel.report.summary import Grid
 from perfmodel.systems.fabric import devices_of_ranks
 from perfmodel.tasks.result import Result
 
-Groups: TypeAlias = dict[str, list[list[int]]]
+Groups: TypeAlias = dict[str, Array]  # a row of ranks for each group
 
 
 def rank_groups(result: Result) -> Groups:
@@ -24,7 +24,7 @@ def rank_groups(result: Result) -> Groups:
         groups.pop("etp", None)  # without experts it only repeats tp
     world = max(int(scalar(group.world)) for group in groups.values())
     spanning = {name: group for name, group in groups.items() if scalar(group.size) > 1}
-    return {name: rank_lists(replace(group, world=world)) for name, group in spanning.items()}
+    return {name: rank_rows(replace(group, world=world)) for name, group in spanning.items()}
 
 
 def seats(result: Result, ranks: Iterable[int]) -> list[dict[str, int]]:
@@ -47,7 +47,7 @@ def group_grid(result: Result, groups: Groups) -> Grid:
     nodes = devices_of_ranks(system.plain_fabric) // int(system.node_size)
     rows: list[tuple[str, ...]] = []
     for name, lists in groups.items():
-        spanned = 1 + np.count_nonzero(np.diff(np.sort(nodes[np.array(lists)])), axis=1).max()
+        spanned = 1 + np.count_nonzero(np.diff(np.sort(nodes[lists])), axis=1).max()
         counts = (f"{count:,}" for count in (len(lists[0]), len(lists), spanned))
         link = result.domains[name].link if name in result.domains else "idle"
         rows.append((name, *counts, link, " ".join(map(_listed, lists[:2]))))
@@ -56,14 +56,13 @@ def group_grid(result: Result, groups: Groups) -> Grid:
 
 def seat_grid(result: Result, groups: Groups, ranks: Sequence[int]) -> Grid:
     """Some ranks' seats, and their index within their group of each domain."""
-    members = [np.array(lists) for lists in groups.values()]
     rows = []
     for seat in seats(result, ranks):
-        indices = (np.nonzero(each == seat["rank"])[1] for each in members)
+        indices = (np.nonzero(each == seat["rank"])[1] for each in groups.values())
         rows.append((*map(str, seat.values()), *(str(i[0]) if len(i) else "-" for i in indices)))
     return Grid(("rank", "device", "node", "in node", *groups), rows)
 
 
-def _listed(ranks: list[int]) -> str:
-    shown = ranks if len(ranks) <= 4 else [*ranks[:2], "...", ranks[-1]]
+def _listed(ranks: Array) -> str:
+    shown = list(ranks) if len(ranks) <= 4 else [*ranks[:2], "...", ranks[-1]]
     return f"[{','.join(map(str, shown))}]"

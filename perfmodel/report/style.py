@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from perfmodel.errors import ConfigError, either
+from perfmodel.files import replacing
 from perfmodel.report.words import amount, shorten
 
 if TYPE_CHECKING:
@@ -187,7 +188,8 @@ def save_figure(ax: "Axes", path: str | os.PathLike[str], dpi: int = 200) -> Non
         raise ConfigError(f"{path}: a figure's name must end in {either(FORMATS)}")
     figure = ax.figure.figure
     try:
-        with rc_context({"pdf.fonttype": 42}):  # publishers refuse Type 3 fonts
-            figure.savefig(path, dpi=dpi, bbox_inches="tight", pad_inches=0.04)
+        # Publishers refuse Type 3 fonts.
+        with rc_context({"pdf.fonttype": 42}), replacing(path) as draft:
+            figure.savefig(draft, dpi=dpi, bbox_inches="tight", pad_inches=0.04)
     finally:
         pyplot.close(figure)

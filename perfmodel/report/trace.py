@@ -3,9 +3,9 @@
 import json
 import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
+from perfmodel.files import replacing
 from perfmodel.report.summary import title
 from perfmodel.tasks.result import Result
 from perfmodel.tasks.timeline import Slot, Timeline
@@ -42,7 +42,8 @@ def chrome_trace(result: Result) -> dict[str, Any]:
 
 def write_trace(result: Result, path: str | os.PathLike[str]) -> None:
     text = json.dumps(chrome_trace(result), separators=(",", ":"))
-    Path(path).write_text(text, encoding="utf-8")
+    with replacing(path) as draft:
+        draft.write_text(text, encoding="utf-8")
 
 
 def _pass_name(slot: Slot) -> str:

@@ -6,12 +6,12 @@ from collections.abc import Container
 
 GIB = 2**30
 
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _TIME_UNITS = ((1.0, "s"), (1e-3, "ms"), (1e-6, "us"))
 
 
 def printable(text: str) -> str:
-    """Text without the control characters that would drive a terminal."""
+    """Text without the control characters that would drive a terminal or reverse a line."""
     return _UNPRINTABLE.sub("?", text)
 
 

@@ -12,7 +12,7 @@ from pydantic import Field, field_serializer, model_validator
 from perfmodel.arrays import Num, maximum
 from perfmodel.config import Amount, Config, Degree, Fraction, Positive, Share, Word, parse
 from perfmodel.errors import ConfigError
-from perfmodel.files import Source, read_config
+from perfmodel.files import Source, mark_input, read_config
 from perfmodel.systems import madmax
 from perfmodel.systems.accelerators import Accelerator
 from perfmodel.systems.checks import check_fabric
@@ -155,12 +155,29 @@ def load_system(source: Source | System) -> System:
     if isinstance(source, System):
         return source
     data, origin = read_config("system", source)
-    if "num_gpus" in data and "num_devices" not in data:
-        data["num_devices"] = data.pop("num_gpus")
+    data = _without_nulls(data)
+    if "num_gpus" in data:
+        gpus = data.pop("num_gpus")
+        if data.setdefault("num_devices", gpus) != gpus:
+            raise ConfigError(
+                f"{origin}: num_gpus = {gpus} and num_devices = {data['num_devices']} mean the "
+                "same; keep one"
+            )
     if not data.keys().isdisjoint(madmax.KEYS):
         data = madmax.translated(data, origin)
     network = data.get("network")
     if isinstance(network, Mapping) and isinstance(network.get("graph"), str | os.PathLike):
         folder = Path() if isinstance(source, Mapping) else Path(origin).parent
         data["network"] = {**network, "graph": str((folder / network["graph"]).absolute())}
-    return parse(System, data, origin)
+    system = parse(System, data, origin)
+    if system.network.graph is not None:
+        mark_input(Path(system.network.graph))  # its reading may have been cached
+    return system
+
+
+def _without_nulls(data: Mapping[str, Any]) -> dict[str, Any]:
+    """A null leaves a key of the system or of its network to its default."""
+    given = {key: value for key, value in data.items() if value is not None}
+    if isinstance(given.get("network"), Mapping):
+        given["network"] = _without_nulls(given["network"])
+    return given

@@ -18,7 +18,7 @@ import numpy as np
 
 from perfmodel.config import Config, Positive, Whole, parse
 from perfmodel.errors import ConfigError, suggest
-from perfmodel.files import read_json, read_text
+from perfmodel.files import read_json, read_text, replacing
 from perfmodel.systems.fabric import Fabric, levels
 
 Graph: TypeAlias = Any  # networkx has no types
@@ -61,10 +61,13 @@ def write_graph(graph: Graph, path: str | os.PathLike[str]) -> None:
     """Save as GraphML (.graphml) or node-link JSON (.json)."""
     path = Path(path)
     try:
-        if _is_json(path):
-            path.write_text(json.dumps(nx.node_link_data(graph, edges="edges")), encoding="utf-8")
-        else:
-            nx.write_graphml_xml(graph, path)
+        with replacing(path) as draft:
+            if _is_json(path):
+                draft.write_text(
+                    json.dumps(nx.node_link_data(graph, edges="edges")), encoding="utf-8"
+                )
+            else:
+                nx.write_graphml_xml(graph, draft)
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}") from None
 

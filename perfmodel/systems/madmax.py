@@ -55,12 +55,23 @@ def translated(data: Mapping[str, Any], origin: str) -> dict[str, Any]:
             f"{origin}: MAD-Max's format also needs {', '.join(missing)}; or name a 'gpu'"
         )
     values = _values(file, origin)
+    if missing and not data.get("madmax_format"):
+        _check_nodes(file, data.get("gpus_per_node"), origin)
     if not missing:
         values = {**_family(file), "madmax_format": True, **values}
         values = {path: value for path, value in values.items() if not _is_set(ours, path)}
     for path, value in values.items():
         ours = with_key(ours, path, value)
     return ours
+
+
+def _check_nodes(file: MadMaxSystem, node_size: object, origin: str) -> None:
+    """In perfmodel's format, num_nodes would be taken for a way to resize the cluster."""
+    if file.num_nodes and node_size not in (None, file.num_devices // file.num_nodes):
+        raise ConfigError(
+            f"{origin}: num_nodes = {file.num_nodes} of gpus_per_node = {node_size} is not "
+            f"num_devices = {file.num_devices}; leave num_nodes out, and set num_devices"
+        )
 
 
 def _values(file: MadMaxSystem, origin: str) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from perfmodel.config import (
+    MAX_LAYERS,
     Config,
     Count,
     Degree,
@@ -15,14 +16,18 @@ from perfmodel.config import (
     Word,
 )
 from perfmodel.errors import suggest
-from perfmodel.parallel.qos import Qos
+from perfmodel.parallel.qos import Qos, as_text
 from perfmodel.parallel.ranks import parse_order
+from perfmodel.systems.cluster import System
 from perfmodel.tasks.conventions import frameworks
 
 Name = Annotated[str, Word]
 Year = Annotated[int, Field(ge=2015, le=2100), Number]
-Strategies = Annotated[tuple[Annotated[Literal["ddp", "fsdp", "tp"], Word], ...], Items]
-Degrees = Annotated[tuple[Degree, ...], Items]
+Few = Field(max_length=64, fail_fast=True)  # levels of a strategy, or names of modules
+Names = Annotated[tuple[Name, ...], Few, Items]
+Strategies = Annotated[tuple[Annotated[Literal["ddp", "fsdp", "tp"], Word], ...], Few, Items]
+Degrees = Annotated[tuple[Degree, ...], Few, Items]
+Split = Annotated[tuple[Whole, ...], Field(max_length=2 * MAX_LAYERS, fail_fast=True), Items]
 Optimizer = Annotated[Literal["adam", "adagrad", "rowwise_adagrad", "sgd"], Word]
 Recompute = Literal["none", "attention", "modules", "moe", "per_op", "half", "full"]
 Sharding = Literal["auto", "table_wise", "column_wise", "row_wise", "table_row_wise", "replicated"]
@@ -35,9 +40,19 @@ DEGREE_KEYS = {
 }
 _TUNING_KEYS = ("freeze", "min_frozen_layer", "lora_", "quantize")
 _TRAINING_KEYS = ("grad_dtype", "master_weights", "optimizer", "emb_optimizer", "train_tokens")
+_SYSTEM_KEYS = {*System.model_fields, "num_gpus"} - {"name", "note", "type"}
 
 
-class Task(Config):
+class TaskKeys(Config):
+    @model_validator(mode="before")
+    @classmethod
+    def _not_the_systems(cls, data: Any) -> Any:
+        if isinstance(data, dict) and (strays := _SYSTEM_KEYS.intersection(data)):
+            raise ValueError(f"'{min(strays)}' is a key of the system, not the task; move it there")
+        return data
+
+
+class Task(TaskKeys):
     """A job that runs in steps. Keys left out take the framework's defaults."""
 
     name: str = ""
@@ -95,7 +110,7 @@ class Task(Config):
     """HSDP: the ranks that ZeRO shards over. Default: all dp x cp replicas."""
     sequence_parallel: bool = False
     """Default: the framework's, and on for a model with experts."""
-    pp_layers: Annotated[tuple[Whole, ...], Items] | None = None
+    pp_layers: Split | None = None
     """Layers per stage, or per chunk in the order the model runs."""
     pp_balance: Annotated[Literal["layers", "flops"], Word] = "layers"
     """What an automatic split evens out; flops counts the head."""
@@ -113,7 +128,7 @@ class Task(Config):
     qos: Name | None = None
     """Traffic priorities: auto, best, or a list such as {tp:low,pp:high}."""
 
-    emb_parallel: Annotated[tuple[Annotated[Literal["ddp", "mp"], Word], ...], Items] = ()
+    emb_parallel: Annotated[tuple[Annotated[Literal["ddp", "mp"], Word], ...], Few, Items] = ()
     """A strategy per level, innermost first: another way to write a layout."""
     emb_parallel_degree: Degrees = ()
     local_emb_bs: Count | None = None
@@ -132,7 +147,7 @@ class Task(Config):
     master_weights: bool = True
     """False keeps weights and optimizer state in 16 bits alone."""
 
-    freeze: Annotated[tuple[Name, ...], Items] = ()
+    freeze: Names = ()
     """Fine-tuning: modules that are not trained, such as speech_encoder or head."""
     freeze_emb: bool = False
     freeze_bot_mlp: bool = False
@@ -144,7 +159,7 @@ class Task(Config):
     """Freeze the transformer layers from this index up."""
     lora_rank: Count | None = None
     """Train adapters of this rank, and nothing else."""
-    lora_targets: Annotated[tuple[Name, ...], Items] = ()
+    lora_targets: Names = ()
     """Matrices that get adapters, such as q and v. Default: all but routers and the head."""
     quantize: Annotated[Literal["nf4", "int8"], Word] | None = None
     """QLoRA: how the frozen matrices are stored."""
@@ -172,8 +187,7 @@ class Task(Config):
     @field_validator("qos", mode="before")
     @classmethod
     def _known_priorities(cls, qos: Any) -> Any:
-        if isinstance(qos, dict):
-            qos = "{" + ",".join(f"{name}:{level}" for name, level in qos.items()) + "}"
+        qos = as_text(qos) if isinstance(qos, dict) else qos
         if isinstance(qos, str) and qos.strip().lower() not in ("auto", "best"):
             Qos.manual(qos)
         return qos

@@ -65,7 +65,9 @@ class DLRMConfig(Config):
     tables: Annotated[tuple[TableConfig, ...], Field(max_length=MAX_TABLES)] = ()
     table_rows: Annotated[tuple[Count, ...], Field(max_length=MAX_TABLES), Items, OneOrMore] = ()
     """The rows of each table, or one number for all."""
-    table_lookups: Annotated[tuple[Lookups, ...], Items, OneOrMore] = ()
+    table_lookups: Annotated[
+        tuple[Lookups, ...], Field(max_length=MAX_TABLES), Items, OneOrMore
+    ] = ()
     """The pooling of each table, or one number for all."""
     total_rows: Count | None = None
     """Over all tables; spread evenly unless they are listed."""

@@ -4,16 +4,16 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from perfmodel.config import Config, Count, Degree, Depth, Fraction, Number, Share, Whole, Word
+from perfmodel.config import Count, Degree, Depth, Fraction, Number, Share, Whole, Word
 from perfmodel.errors import suggest
-from perfmodel.tasks.config import Name, Task, Year
+from perfmodel.tasks.config import Name, Task, TaskKeys, Year
 from perfmodel.tasks.serving.engines import engine_names
 
 Mode = Annotated[Literal["static", "concurrency", "offline", "prefill", "decode"], Word]
 NumberFormat = Annotated[Literal["bf16", "fp16", "fp8", "int8", "fp4", "int4"], Word]
 
 
-class ServingTask(Config):
+class ServingTask(TaskKeys):
     """A language model that answers requests. Keys left out take the engine's defaults."""
 
     name: str = ""
