@@ -60,7 +60,8 @@ def rank_rows(group: Group) -> Array:
         size, stride = int(scalar(axis.size)), int(scalar(axis.stride))
         firsts = firsts[firsts // stride % size == 0]
         offsets = np.add.outer(stride * np.arange(size), offsets).ravel()
-    return firsts[:, np.newaxis] + np.sort(offsets)
+    rows: Array = np.add.outer(firsts, np.sort(offsets))
+    return rows
 
 
 @dataclass(frozen=True)
