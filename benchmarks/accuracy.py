@@ -8,10 +8,11 @@ import pandas as pd
 import perfmodel as pm
 from perfmodel.validation.accuracy import load_runs, predict
 from perfmodel.validation.objective import Objective
-from perfmodel.validation.scoring import Validation, score
+from perfmodel.validation.scoring import Validation, in_range, ranges, score
 from perfmodel.validation.tables import read_table
 
 FITS = ("training",), ("inference",), ("dlrm", "vit")  # tables that share their constants
+SHIPPED = pm.load_calibration()
 
 
 def markdown(table: pd.DataFrame) -> None:
@@ -27,8 +28,19 @@ def both_ways(folder: Path) -> dict[str, tuple[Validation, Validation]]:
     for names in FITS:
         tables = [load_runs(folder / f"{name}.csv", None) for name in names]
         for name, runs, left_out in zip(names, tables, Objective(tables).left_out(), strict=True):
-            found[name] = score(runs, predict(runs, pm.load_calibration())), score(runs, left_out)
+            both = predict(runs, SHIPPED), left_out
+            found[name] = score(runs, both[0], SHIPPED), score(runs, both[1], SHIPPED)
     return found
+
+
+def coverage(rows: pd.DataFrame) -> float:
+    """The share of left-out rows inside a range that the other families' errors alone set."""
+    rows = rows[rows["scored"] & rows["measured"].notna()]
+    inside = [
+        len(own) * in_range(own, SHIPPED.updated(ranges(rows[rows["family"] != family])))
+        for family, own in rows.groupby("family")
+    ]
+    return sum(inside) / len(rows)
 
 
 def after_five_runs(folder: Path) -> pd.DataFrame:
@@ -58,6 +70,9 @@ def main(folder: Path) -> None:
         for name, (fitted, left_out) in found.items()
         for key, value in fitted.scores.items()
         if key not in ("rows", "predicted")
+    ]
+    scores += [
+        (name, "in others' range", None, coverage(each[1].rows)) for name, each in found.items()
     ]
     markdown(pd.DataFrame(scores, columns=["table", "score", "fitted", "left out"]))
     for fitted, left_out in found.values():

@@ -61,7 +61,9 @@ def divides(divisor: Num, value: Num) -> Mask:
 
 def some(value: Num) -> bool:
     """Whether any row is true, or not zero."""
-    return bool(value.any() if isinstance(value, np.ndarray) else value)
+    if not isinstance(value, np.ndarray):
+        return bool(value)
+    return bool(value.size and (value.item(0) or value.item(-1) or value.any()))
 
 
 def total(values: Iterable[Num]) -> Num:
@@ -76,7 +78,32 @@ def total(values: Iterable[Num]) -> Num:
     if not arrays:
         return plain
     arrays.sort(key=lambda array: array.size)
-    return sum(arrays[1:], arrays[0] + plain if plain else arrays[0])
+    result = arrays[0] + plain if plain else arrays[0]
+    for array in arrays[1:]:
+        own = result is not arrays[0] and result.shape == array.shape and result.dtype == float
+        result = np.add(result, array, out=result if own and result.ndim else None)
+    return result
+
+
+def add(a: Num, b: Num) -> Num:
+    """The sum, with no pass over an array to add a plain zero."""
+    if not isinstance(a, np.ndarray) and a == 0:
+        return b
+    return a if not isinstance(b, np.ndarray) and b == 0 else a + b
+
+
+def scale(value: Num, factor: Num) -> Num:
+    """The product, with no pass over an array to multiply by a plain one."""
+    if not isinstance(value, np.ndarray) and value == 1:
+        return factor
+    return value if not isinstance(factor, np.ndarray) and factor == 1 else value * factor
+
+
+def collapsed(value: Num) -> Num:
+    """A plain number in place of an array whose rows all agree."""
+    if isinstance(value, np.ndarray) and value.size and not some(value != value.item(0)):
+        return float(value.item(0))
+    return value
 
 
 def scalar(value: Num) -> float:

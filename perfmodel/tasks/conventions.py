@@ -46,7 +46,8 @@ class Conventions:
     bucket_params: float = 0.0  # at least; it grows by a fortieth for each replica past 40
     gathers_late: tuple[str, ...] = ()  # model types whose backward gather queues behind a reduce
     by_level: bool = False  # each layer issues each level's collectives, on one shared stream
-    frozen_backward: bool = False  # a frozen layer's backward costs what a trained one's does
+    frozen_backward: bool = False  # a frozen layer's backward costs what a trained one's does,
+    skipped_if_frozen: tuple[str, ...] = ()  # but for these modules
 
     # Pipelines
     whole_groups: bool = False  # interleaving needs micro-batches in multiples of pp

@@ -1,10 +1,11 @@
 """The estimate of a step, for one layout or a batch: place, price, schedule, and count memory."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
+from typing import NamedTuple
 
-from perfmodel.arrays import Num, maximum, minimum, some, total, where
+from perfmodel.arrays import Mask, Num, add, maximum, minimum, scale, some, total, where
 from perfmodel.constants import Constants
 from perfmodel.costs.models import Calibrated, CostModel, MadMax, Software
 from perfmodel.models.counts import block_flops
@@ -21,11 +22,19 @@ from perfmodel.tasks.pipeline import (
 )
 from perfmodel.tasks.pricing import PerLink, Pricing
 from perfmodel.tasks.programs import Programs
-from perfmodel.tasks.schedule import COMPUTE, Clocks, Program, Run, Scheduler, exposed, operations
+from perfmodel.tasks.schedule import (
+    COMPUTE,
+    Clocks,
+    Program,
+    Repeat,
+    Run,
+    Scheduler,
+    exposed,
+    operations,
+)
 
 
-@dataclass(frozen=True, eq=False)
-class Passes:
+class Passes(NamedTuple):
     """A stage's programs. Each but `update` runs one micro-batch."""
 
     forward: Program
@@ -44,13 +53,17 @@ class StageTime:
     last_backward: Clocks
     update: Clocks
 
+    @property
+    def clocks(self) -> tuple[Clocks, ...]:
+        return self.forward, self.backward, self.first_forward, self.last_backward, self.update
+
     @cached_property
     def microbatch_s(self) -> Num:
         return (self.forward[COMPUTE] + self.backward[COMPUTE]) * (self.stage.weight > 0)
 
     def over_a_step(self, key: str, microbatches: Num) -> Num:
         """One of the clocks' totals, summed over a step."""
-        steady = self.forward.get(key, 0.0) + self.backward.get(key, 0.0)
+        steady = add(self.forward.get(key, 0.0), self.backward.get(key, 0.0))
         edges = (self.first_forward, self.last_backward, self.update)
         return total([(microbatches - 1) * steady, *(clocks.get(key, 0.0) for clocks in edges)])
 
@@ -83,6 +96,11 @@ class Estimate:
 
     def runs(self, stage: Stage) -> Iterable[tuple[str, Run]]:
         """Every operation of a stage, its pass, and how often it runs in a step."""
+        for phase, (steps, repeats) in self._repeats(stage):
+            for op, each in operations(steps):
+                yield phase, Run(op, each * repeats)
+
+    def _repeats(self, stage: Stage) -> Iterable[tuple[str, Repeat]]:
         passes, steady = self.passes(stage), self.job.layout.microbatches - 1
         for phase, program, times in (
             ("forward", passes.first_forward, 1.0),
@@ -92,9 +110,8 @@ class Estimate:
             ("update", passes.update, 1.0),
         ):
             for steps, count in program:
-                if some(repeats := times * count):
-                    for op, each in operations(steps):
-                        yield phase, Run(op, each * repeats)
+                if steps and some(repeats := scale(times, count)):
+                    yield phase, Repeat(steps, repeats)
 
     @cached_property
     def uncontended(self) -> Pricing:
@@ -109,8 +126,8 @@ class Estimate:
         pp = self.job.layout.pp.size
         whole = holding(blocks, 0, 0, total_layers(blocks), (True, True))
         mean = Stage(0, tuple(count / pp for count in whole.repeats), whole.layers / pp, True, True)
-        runs = (run for _, run in self.runs(mean))
-        return alone.contended(runs, self.job.task.dp_overlap, self.priorities)
+        step = [repeat for _, repeat in self._repeats(mean)]
+        return alone.contended(step, self.job.task.dp_overlap, self.priorities)
 
     @cached_property
     def scheduler(self) -> Scheduler:
@@ -118,7 +135,7 @@ class Estimate:
 
     def time_stage(self, stage: Stage) -> StageTime:
         passes = self.passes(stage)
-        return StageTime(stage, *map(self.scheduler.run, vars(passes).values()))
+        return StageTime(stage, *map(self.scheduler.run, passes))
 
     @cached_property
     def stage_times(self) -> list[StageTime]:
@@ -132,7 +149,7 @@ class Estimate:
     def pipeline_s(self) -> Num:
         layout = self.job.layout
         together = total(each.microbatch_s * each.stage.weight for each in self.stage_times)
-        chunks = interleaving(reduce(maximum, (s.layers for s in self.stages)), layout.vpp)
+        chunks = interleaving(self.job, self.stages)
         return pipeline_time_s(self.slowest_microbatch_s, together, layout.microbatches, chunks)
 
     @cached_property
@@ -164,14 +181,24 @@ class Estimate:
 
     def on_slowest_stage(self, values: list[Num]) -> Num:
         """Of a value for each deciding stage, that of the stage which sets the pace."""
-        chosen = values[0]
-        for each, value in zip(self.stage_times[1:], values[1:], strict=True):
-            chosen = where(each.microbatch_s >= self.slowest_microbatch_s, value, chosen)
+        return self._on_slowest(lambda index: values[index])
+
+    @cached_property
+    def _setting_the_pace(self) -> list[tuple[int, Mask]]:
+        """The stages that are slowest in some row, with those rows. Of equals, the last counts."""
+        rows = (each.microbatch_s >= self.slowest_microbatch_s for each in self.stage_times)
+        return [(index, mask) for index, mask in enumerate(rows) if some(mask)]
+
+    def _on_slowest(self, value: Callable[[int], Num]) -> Num:
+        (first, _), *others = self._setting_the_pace or [(0, True)]  # none, if all are illegal
+        chosen = value(first)
+        for index, rows in others:
+            chosen = where(rows, value(index), chosen)
         return chosen
 
     def _over_a_step(self, key: str) -> Num:
         microbatches = self.job.layout.microbatches
-        return self.on_slowest_stage([t.over_a_step(key, microbatches) for t in self.stage_times])
+        return self._on_slowest(lambda i: self.stage_times[i].over_a_step(key, microbatches))
 
     def exposed_s(self, domain: str) -> Num:
         waited_s = self._over_a_step(f"exposed {domain}")
@@ -187,7 +214,7 @@ class Estimate:
     @cached_property
     def domains(self) -> list[str]:
         """Those that some row of the batch waits for."""
-        clocks = [clocks for each in self.stage_times for clocks in list(vars(each).values())[1:6]]
+        clocks = [clocks for each in self.stage_times for clocks in each.clocks]
         return sorted({domain for each in clocks for domain in exposed(each)} - {"host"})
 
     @cached_property

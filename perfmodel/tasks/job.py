@@ -36,6 +36,7 @@ class Job:
     system: System
     task: Task
     conventions: Conventions
+    given_keys: set[str]  # of the task, before its defaults were filled in
 
     @cached_property
     def sample(self) -> Sample:
@@ -54,9 +55,17 @@ class Job:
         shard = dp * task.cp if task.shard_degree is None else task.shard_degree
         return Degrees(task.tp, task.cp, dp, task.pp, task.ep, etp, shard)
 
+    def strategy(self, group: str) -> tuple[tuple[str, ...], tuple[int, ...]]:
+        """A layer group's strategies and their degrees. Dense layers that are given none follow
+        the model's main group."""
+        given = self.task.strategy(group)[:2]
+        if given[0] or (group == "emb" and has_tables(self.model)):
+            return given
+        return self.task.strategy(self.main_group)[:2]
+
     def replicas(self, group: str) -> Num:
         """How many parts the global batch is cut into for a layer group."""
-        strategies, sizes, _ = self.task.strategy(group)
+        strategies, sizes = self.strategy(group)
         if not strategies:
             return self.degrees.dp
         return from_strategies(strategies, sizes, Plan(1), True).dp.size
@@ -98,7 +107,7 @@ class Job:
         if has_tables(self.model):
             plans["emb"] = Plan(batch, mp=Group((Axis(world, 1),), world))
         for group in LAYER_GROUPS:
-            strategies, sizes, _ = task.strategy(group)
+            strategies, sizes = self.strategy(group)
             if strategies:
                 own = replace(
                     base, micro_batch=batch / self.replicas(group), zero=self._zero(group)
@@ -108,7 +117,7 @@ class Job:
         return Layout(plans, plans[self.main_group], world, dp, microbatches, pipeline, vpp)
 
     def _zero(self, group: str) -> int:
-        return (self.task.zero or 3) if "fsdp" in self.task.strategy(group)[0] else 0
+        return (self.task.zero or 3) if "fsdp" in self.strategy(group)[0] else 0
 
     @cached_property
     def gradient_bytes(self) -> float:
@@ -139,7 +148,9 @@ class Job:
             recompute=task.recompute,
             cp_kind=task.cp_kind,
             tp_overlap=task.tp_overlap,
-            ep_overlap=task.ep_overlap,
+            ep_overlap=(1 - 1 / self.layout.microbatches) * (task.ep > 1)
+            if task.ep_overlap
+            else 0.0,
             dispatcher=task.dispatcher,
             lora_rank=0 if task.lora_rank is None else task.lora_rank,
             lora_targets=task.lora_targets,
@@ -173,6 +184,8 @@ def make_job(model: Model, system: System, task: Task, framework: str | None = N
     name = framework or task.framework or default_framework(model, task)
     rules = conventions(name, task.year)
     defaults: dict[str, Any] = {"framework": name, **rules.defaults}
+    if system.gpu.architecture not in ("hopper", "blackwell"):  # which DeepEP needs
+        defaults["dispatcher"] = "nccl"
     if model.precision:
         defaults["precision"] = model.precision
     if has_experts(model) and rules.experts_need_sequence_parallel:
@@ -187,7 +200,7 @@ def make_job(model: Model, system: System, task: Task, framework: str | None = N
     if not task.master_weights:
         defaults["grad_dtype"] = "bf16"
     unset = {key: value for key, value in defaults.items() if key not in task.model_fields_set}
-    job = Job(model, system, task.model_copy(update=unset), rules)
+    job = Job(model, system, task.model_copy(update=unset), rules, task.model_fields_set)
     if rules.longest_fused and "attention" not in task.model_fields_set:
         lengths = (block.tokens(job.sample) for block in model.blocks if block.depth)
         if any(some(length > rules.longest_fused) for length in lengths):

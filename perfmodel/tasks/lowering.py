@@ -50,6 +50,7 @@ class Lowered:
     stored_bytes: Num = 0.0
     adapter_params: Num = 0.0
     output_bytes: Num = 0.0
+    scratch_bytes: Num = 0.0
 
 
 def lower(part: Part, site: Site) -> Lowered:
@@ -169,6 +170,8 @@ def _scores(part: Scores, site: Site) -> Lowered:
     by_heads = recipe.cp_kind == "all_to_all"  # else a rank takes a share of the queries
     if by_heads:
         heads, kv_heads = heads / cp, maximum(kv_heads / cp, 1)
+    # A ring runs a kernel for each rank's keys. Otherwise this is a share of one large kernel.
+    pieces = cp if recipe.cp_kind == "ring" and part.window is None else 1
     for sequences in site.batch.sequences:
         absorbed = bool(part.latent_dim) and sequences.phase == "decode"
         op = Attention(
@@ -176,8 +179,8 @@ def _scores(part: Scores, site: Site) -> Lowered:
             sequences.phase,
             recipe.attention,
             sequences.batch,
-            sequences.queries,
-            site.batch.source_len if part.cross else sequences.keys,
+            sequences.queries / pieces,
+            (site.batch.source_len if part.cross else sequences.keys) / pieces,
             heads,
             1 if absorbed else kv_heads,
             part.latent_dim if absorbed else part.qk_dim,
@@ -198,9 +201,10 @@ def _scores(part: Scores, site: Site) -> Lowered:
     lowered.kept["latent qkv" if part.latent_dim else "qkv"] = query_bytes + kv_bytes
     if some(cp > 1):
         if not by_heads:
-            lowered.forward = scaled(lowered.forward, 1 / cp)
-            lowered.backward = scaled(lowered.backward, 1 / cp)
-            lowered.kept["scores"] = lowered.kept.get("scores", 0.0) / cp
+            times = pieces * pieces / cp
+            lowered.forward = scaled(lowered.forward, times)
+            lowered.backward = scaled(lowered.backward, times)
+            lowered.kept["scores"] = lowered.kept.get("scores", 0.0) * times
         _add_context_exchange(site, lowered, query_bytes, kv_bytes)
     return lowered
 
@@ -229,7 +233,7 @@ def _add_unfused(op: Attention, part: Scores, site: Site, lowered: Lowered) -> N
         lowered.backward += scaled(_with_gradients(gemm, True), times)
     for steps, moved in ((lowered.forward, forward), (lowered.backward, backward)):
         steps.append(Run(MemoryPass("softmax", size * moved + copies, "softmax", kernels + 4)))
-    lowered.kept["scores"] = size * kept
+    lowered.kept["scores"] = lowered.scratch_bytes = size * kept
 
 
 def _add_context_exchange(site: Site, lowered: Lowered, query_bytes: Num, kv_bytes: Num) -> None:
@@ -256,6 +260,8 @@ def _add_context_exchange(site: Site, lowered: Lowered, query_bytes: Num, kv_byt
     else:
         gather = Run(over_cp("kv gather", "all_gather", kv_bytes * cp))
         scatter = Run(over_cp("kv gradient", "reduce_scatter", kv_bytes * cp))
+        gathered = 2 * kv_bytes * cp * (cp > 1)  # with their gradients
+        lowered.scratch_bytes = lowered.scratch_bytes + gathered
         lowered.forward = [gather, *lowered.forward]
         lowered.backward = [gather, *lowered.backward, scatter]
 

@@ -58,7 +58,7 @@ class Footprint:
 
 def footprint(placed: PlacedBlock, job: Job) -> Footprint:
     owned = [each for unit in placed.units for each in unit.owned]
-    if placed.block.name == "head" and job.task.trains:
+    if placed.is_head:
         tied = tied_params(placed) * (job.layout.pp.size > 1)
         copy = Weights(tied, tied * job.recipe.activation_bytes, tied * placed.tuning.weights)
         owned.append(Owned(copy, placed.plan.levels, placed.plan.zero))
@@ -125,7 +125,6 @@ def stage_memory(
     stage: Stage,
     constants: Constants,
 ) -> Memory:
-    layout, rules = job.layout, job.conventions
     held = list(zip(footprints, stage.repeats, strict=True))
 
     def summed(name: str) -> Num:
@@ -137,7 +136,7 @@ def stage_memory(
 
     live: Num = 1.0
     if job.task.trains:
-        live = live_microbatches(stage.index, layout.pp.size, layout.vpp, layout.microbatches)
+        live = live_microbatches(job, stage)
     # Logits are freed before backward reaches the layers, so only the larger of the two counts.
     logits, working = summed("logits"), largest("working")
     activations = live * summed("kept") + maximum(working - logits, 0)
@@ -150,7 +149,7 @@ def stage_memory(
         **_buffers(job, blocks, footprints, stage),
     }
     churned = activations + logits + tensors["gathered"]
-    keys = rules.runtime
+    keys = job.conventions.runtime
     cached = constants("allocator_cache", *keys) * churned
     return Memory(
         tensors,
@@ -179,9 +178,7 @@ def _buffers(
             layer_gradient = maximum(layer_gradient, each.unit_gradient * here)
         else:  # the root unit is never resharded
             stays.append(where(pipelined, 0.0, each.gathered * here))
-            head_gradient = maximum(
-                head_gradient, each.unit_gradient * here * (placed.block.name == "head")
-            )
+            head_gradient = maximum(head_gradient, each.unit_gradient * here * placed.is_head)
     staging = width + job.gradient_bytes * (job.layout.main.zero >= 2)
     return {
         "gathered": total(stays) + reduce(maximum, gathered),

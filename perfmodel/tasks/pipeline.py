@@ -2,9 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from itertools import accumulate, pairwise
 
-from perfmodel.arrays import Mask, Num, ceil, clip, floor, maximum, minimum, scalar, some, where
+from perfmodel.arrays import (
+    Mask,
+    Num,
+    ceil,
+    clip,
+    floor,
+    maximum,
+    minimum,
+    scalar,
+    some,
+    total,
+    where,
+)
 from perfmodel.models.counts import block_flops
 from perfmodel.models.structure import Block
 from perfmodel.tasks.job import Job
@@ -63,7 +76,8 @@ def layers_before(job: Job, blocks: Sequence[Block], stage: Num) -> Num:
 
 
 def deciding_stages(job: Job, blocks: Sequence[Block]) -> list[Stage]:
-    """The stages that can set the time or the peak memory: the ends and the fullest between."""
+    """The stages that can set the time or the peak memory: the ends, and for each block that lies
+    between them, the first of the fullest stages that hold it."""
     layers, pp = total_layers(blocks), job.layout.pp.size
     if not some(pp > 1):
         return [holding(blocks, 0, 0, layers, (True, True))]
@@ -72,11 +86,14 @@ def deciding_stages(job: Job, blocks: Sequence[Block]) -> list[Stage]:
     head = where(pp > 1, layers_before(job, blocks, 1), layers)
     tail = layers_before(job, blocks, pp - 1)
     stages = [holding(blocks, 0, 0, head, (True, pp == 1))]
-    if some(pp > 2):
-        between = maximum(tail - head, 0)
-        most = ceil(between / maximum(pp - 2, 1))
-        middle = holding(blocks, 1, tail - most, tail, (False, False))
-        stages.append(_weighted(middle, between / maximum(most, 1)))
+    most = ceil(maximum(tail - head, 0) / maximum(pp - 2, 1))
+    edges = accumulate((block.repeat * block.depth for block in blocks), initial=0)
+    for begin, end in pairwise(edges):
+        if some(between := maximum(minimum(end, tail) - maximum(begin, head), 0)):
+            start = clip(begin, head, tail - most)
+            index = 1 + floor((start - head) / maximum(most, 1))
+            middle = holding(blocks, index, start, start + most, (False, False))
+            stages.append(_weighted(middle, between / maximum(most, 1)))
     return [*stages, _weighted(holding(blocks, pp - 1, tail, layers, (pp == 1, True)), pp > 1)]
 
 
@@ -126,10 +143,16 @@ def pipeline_time_s(slowest_s: Num, all_stages_s: Num, microbatches: Num, vpp: N
     return microbatches * slowest_s + (all_stages_s - slowest_s) / vpp
 
 
-def interleaving(layers: Num, vpp: Num) -> Num:
+def _given_chunks(job: Job) -> tuple[int, ...] | None:
+    given = job.task.pp_layers
+    return given if given is not None and some(len(given) > job.layout.pp.size) else None
+
+
+def interleaving(job: Job, stages: Sequence[Stage]) -> Num:
     """How much quicker chunks fill a pipeline than whole stages: the largest sets the pace."""
-    layers = maximum(layers, 1)
-    return layers / ceil(layers / vpp)
+    layers = maximum(reduce(maximum, (stage.layers for stage in stages)), 1)
+    given = _given_chunks(job)
+    return layers / (max(*given, 1) if given else ceil(layers / job.layout.vpp))
 
 
 def warm_up(stage: Num, pp: Num, vpp: Num, microbatches: Num) -> Num:
@@ -138,6 +161,15 @@ def warm_up(stage: Num, pp: Num, vpp: Num, microbatches: Num) -> Num:
     return minimum(where(vpp > 1, 2 * later + (vpp - 1) * pp, later), microbatches * vpp)
 
 
-def live_microbatches(stage: Num, pp: Num, vpp: Num, microbatches: Num) -> Num:
+def live_microbatches(job: Job, stage: Stage) -> Num:
     """How many micro-batches' worth of a stage's activations are alive at the peak."""
-    return minimum((warm_up(stage, pp, vpp, microbatches) + 1) / vpp, microbatches)
+    pp, vpp, microbatches = job.layout.pp.size, job.layout.vpp, job.layout.microbatches
+    # Overlapping expert traffic runs each forward beside an earlier backward.
+    chunks = warm_up(stage.index, pp, vpp, microbatches) + 1 + (job.recipe.ep_overlap > 0)
+    if not (given := _given_chunks(job)):
+        return minimum(chunks / vpp, microbatches)
+    sizes = given[int(scalar(stage.index)) :: int(scalar(pp))]
+    # Each chunk takes `pp` micro-batches in turn, and then the first begins again.
+    turns = [clip(chunks - turn * pp, 0, pp) for turn in range(len(sizes) + 2)]
+    layers = total(count * sizes[turn % len(sizes)] for turn, count in enumerate(turns))
+    return minimum(layers / max(sum(sizes), 1), microbatches)

@@ -48,7 +48,6 @@ class Placed:
     redone_bytes: Num = 0.0  # alive again while backward recomputes it
     widest_bytes: Num = 0.0  # the largest tensors that it works on at once
     logits_bytes: Num = 0.0
-    local_experts: Num = 0.0
     imbalance: Num = 0.0  # how far its largest shard exceeds an even one
     sends: Sequence[Collective] = field(default=())  # a side branch's output, to its consumers
 
@@ -91,9 +90,8 @@ def place(layer: Layer, plan: Plan, recipe: Recipe, tuning: Tuning, batch: Batch
         cores if layer.kind == "experts" else Weights(),
         kept_bytes=stays,
         redone_bytes=total(size for tag, size in kept.items() if redo.restores(tag)),
-        widest_bytes=total([*widest, *(lowered.kept.get("scores", 0.0) for lowered in core)]),
+        widest_bytes=total([*widest, *(lowered.scratch_bytes for lowered in core)]),
         logits_bytes=total(lowered.kept.get("logits", 0.0) for lowered in core),
-        local_experts=local_experts if layer.kind == "experts" else 0.0,
         imbalance=inside.share * route.group.size - 1,
     )
 

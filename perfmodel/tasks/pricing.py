@@ -1,15 +1,20 @@
 """Prices as the scheduler sees them: each found once, and raised where traffic shares a link."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import reduce
+from typing import Any, NamedTuple, TypeVar, cast
 
-from perfmodel.arrays import Num, maximum, some, total
+import numpy as np
+
+from perfmodel.arrays import Num, maximum, scale, some, total
 from perfmodel.costs.models import CostModel
 from perfmodel.costs.price import Transfer
 from perfmodel.operations import Collective, Host, Operation
 from perfmodel.parallel.qos import overlap_in_time
-from perfmodel.tasks.schedule import Run, domain_of
+from perfmodel.tasks.schedule import Program, domain_of, gathered, operations
+
+Op = TypeVar("Op", bound=Operation)
 
 
 class PerLink(NamedTuple):
@@ -21,19 +26,46 @@ _EQUAL = PerLink(4, 4)  # the priority of traffic that QoS does not name
 
 
 @dataclass(eq=False)
+class Twins:
+    """Operations that differ only in name, as a layer's two gathers do, need one price."""
+
+    _first: dict[Operation, Operation] = field(default_factory=dict)
+    _by_outline: dict[tuple[Any, ...], Operation] = field(default_factory=dict)
+
+    def first(self, op: Op) -> Op:
+        if op not in self._first:
+            sizes = _sizes(op)
+            outline = [(v.shape, v.item(-1)) if isinstance(v, np.ndarray) else v for v in sizes]
+            other = self._by_outline.setdefault((type(op), *outline), op)
+            same = other is op or all(map(_equal, sizes, _sizes(other)))
+            self._first[op] = other if same else op
+        return cast(Op, self._first[op])
+
+
+def _sizes(op: Operation) -> list[Any]:
+    return [getattr(op, name) for name in op.__dataclass_fields__ if name != "name"]
+
+
+def _equal(a: Any, b: Any) -> bool:
+    return a is b or not some(a != b)
+
+
+@dataclass(eq=False)
 class Pricing:
     cost: CostModel
     waits: Mapping[str, PerLink] = field(default_factory=dict)  # per second of a domain's wire time
+    _twins: Twins = field(default_factory=Twins)
     _alone: dict[Operation, Num] = field(default_factory=dict)
     _transfers: dict[Collective, Transfer] = field(default_factory=dict)
     _times: dict[Operation, Num] = field(default_factory=dict)
 
     def transfer(self, op: Collective) -> Transfer:
-        if op not in self._transfers:
+        if (op := self._twins.first(op)) not in self._transfers:
             self._transfers[op] = self.cost.transfer(op)
         return self._transfers[op]
 
     def time_s(self, op: Operation) -> Num:
+        op = self._twins.first(op)
         if not isinstance(op, Collective):
             if op not in self._alone:
                 cost = self.cost
@@ -43,32 +75,34 @@ class Pricing:
             alone = self.transfer(op)
             self._times[op] = alone.time_s
             if wait := self.waits.get(op.domain):
-                queued_s = maximum(
-                    alone.scale_up_s * wait.scale_up, alone.scale_out_s * wait.scale_out
-                )
-                self._times[op] = alone.time_s + queued_s
+                links = (alone.scale_up_s, wait.scale_up), (alone.scale_out_s, wait.scale_out)
+                if queued_s := [busy_s * share for busy_s, share in links if some(busy_s)]:
+                    self._times[op] = alone.time_s + reduce(maximum, queued_s)
         return self._times[op]
 
     def stall(self, op: Collective | Host) -> Num:
         return self.cost.stall(domain_of(op))
 
     def contended(
-        self, runs: Iterable[Run], dp_overlap: bool, priorities: Mapping[str, PerLink]
+        self, step: Program, dp_overlap: bool, priorities: Mapping[str, PerLink]
     ) -> "Pricing":
-        """Prices once the domains of a step's `runs` share their links."""
+        """Prices once the domains of a whole `step` share their links."""
         wire: dict[str, list[tuple[Transfer, Num]]] = {}
         computing = []
-        for op, times in runs:
-            if isinstance(op, Collective):
-                wire.setdefault(op.domain, []).append((self.transfer(op), times))
-            elif not isinstance(op, Host):
-                computing.append(self.time_s(op) * times)
+        for steps, count in gathered(step):
+            kernels_s = []
+            for op, times in operations(steps):
+                if isinstance(op, Collective):
+                    wire.setdefault(op.domain, []).append((self.transfer(op), scale(times, count)))
+                elif not isinstance(op, Host):
+                    kernels_s.append(scale(self.time_s(op), times))
+            computing += [scale(total(kernels_s), count)] if kernels_s else []
         if not any(overlap_in_time(one, other, dp_overlap) for one in wire for other in wire):
             return self
         compute_s = maximum(total(computing), 1e-12)
         up, out = (
             _waits(
-                {name: total(getattr(t, key) * n for t, n in sent) for name, sent in wire.items()},
+                {name: _busy_s(sent, key) for name, sent in wire.items()},
                 {name: priorities.get(name, _EQUAL)[link] for name in wire},
                 compute_s,
                 dp_overlap,
@@ -76,7 +110,15 @@ class Pricing:
             for link, key in enumerate(("scale_up_s", "scale_out_s"))
         )
         waits = {domain: PerLink(up[domain], out[domain]) for domain in wire}
-        return Pricing(self.cost, waits, self._alone, self._transfers)
+        return Pricing(self.cost, waits, self._twins, self._alone, self._transfers)
+
+
+def _busy_s(sent: list[tuple[Transfer, Num]], link: str) -> Num:
+    counts: dict[Transfer, list[Num]] = {}
+    for transfer, times in sent:
+        counts.setdefault(transfer, []).append(times)
+    busy = ((getattr(transfer, link), times) for transfer, times in counts.items())
+    return total(each_s * total(times) for each_s, times in busy if some(each_s))
 
 
 def _waits(
@@ -90,10 +132,10 @@ def _waits(
     step_s = total([compute_s, *busy_s.values()])
     return {
         name: total(
-            busy_s[other] * (1 * (priority[other] >= own) + 1 * (priority[other] > own))
+            scale(busy_s[other], 1 * (priority[other] >= own) + 1 * (priority[other] > own))
             for other in busy_s
             if overlap_in_time(name, other, dp_overlap) and some(busy_s[other])
         )
-        * ((busy_s[name] > 0) / step_s)  # as alone, so in a batch: a silent domain meets nothing
+        / step_s
         for name, own in priority.items()
     }

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from perfmodel.arrays import Num, some, total
+from perfmodel.arrays import Num, scale, some, total
 from perfmodel.operations import Collective, Host, MemoryPass
 from perfmodel.tasks.job import Job
 from perfmodel.tasks.pipeline import Stage
@@ -109,7 +109,7 @@ class Programs:
         ]
 
     def _count(self, stage: Stage, index: int) -> Num:
-        return stage.repeats[index] * self.blocks[index].passes
+        return scale(stage.repeats[index], self.blocks[index].passes)
 
     @cached_property
     def _update_bytes(self) -> float:
@@ -171,6 +171,13 @@ class Programs:
         return [Run(Collective("stage input", "all_gather", "tp", main.tp, size_bytes))]
 
     def _pipeline_sends(self, chunks: Num) -> list[Step]:
+        return self._sends_of_a_stage if chunks is self.job.layout.vpp else self._sends_of(chunks)
+
+    @cached_property
+    def _sends_of_a_stage(self) -> list[Step]:
+        return self._sends_of(self.job.layout.vpp)
+
+    def _sends_of(self, chunks: Num) -> list[Step]:
         """1F1B waits for its sends; the interleaved schedule has other chunks to get on with."""
         if self._send is None:
             return []

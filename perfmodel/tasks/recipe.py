@@ -30,7 +30,7 @@ class Recipe:
     recompute: str = "none"
     cp_kind: str = "ring"
     tp_overlap: bool = False
-    ep_overlap: bool = False
+    ep_overlap: Num = 0.0  # the share of expert traffic that has another micro-batch to run under
     dispatcher: Literal["nccl", "deepep", "deepep_low_latency"] = "nccl"
     dispatch_dtype: str | None = None
     all_reduce: Literal["nccl", "custom"] = "nccl"

@@ -1,6 +1,7 @@
 """Which layouts are legal. A broken rule is a reason in a batch, and an error in a batch of one."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 from perfmodel.arrays import Mask, Num, divides, divisors, scalar
@@ -48,6 +49,7 @@ def rules(job: Job) -> Iterator[Rule]:
     _check_keys(job)
     yield from _strategy_rules(job) if job.task.has_strategies else _grid_rules(job)
     yield from _batch_rules(job)
+    yield from _group_rules(job) if job.task.has_strategies else ()
     yield from _tensor_rules(job)
     if not job.task.has_strategies:
         yield from _expert_rules(job)
@@ -60,6 +62,10 @@ def _check_keys(job: Job) -> None:
     job.system.gpu.peak_flops(task.precision)
     if task.trains and task.global_batch is None and not task.has_strategies:
         raise ConfigError("task: 'global_batch' is required, in samples per step")
+    if task.freeze_layers > (layers := total_layers(job.blocks)):
+        raise ConfigError(
+            f"freeze_layers = {task.freeze_layers}: the model has {layers} transformer layers"
+        )
     modules = {block.name for block in job.blocks}
     for key, names, known in (
         ("freeze", task.freeze, modules),
@@ -150,6 +156,17 @@ def _batch_rules(job: Job) -> Iterator[Rule]:
     )
 
 
+def _group_rules(job: Job) -> Iterator[Rule]:
+    batch = job.global_batch / job.microbatches
+    for group in dict.fromkeys(block.group for block in job.blocks):
+        replicas = job.replicas(group) if job.strategy(group)[0] else 1
+        yield Rule(
+            f"the replicas of {group}_parallel must each get whole samples",
+            divides(replicas, batch),
+            partial("{} of them share {}; use a larger batch, or fewer".format, replicas, batch),
+        )
+
+
 def cuttable(layers: list[Layer], ranks: Num, conventions: Conventions) -> Mask:
     """Whether tensor parallelism over `ranks` can cut these layers."""
     legal: Mask = True
@@ -205,6 +222,15 @@ def _tensor_rules(job: Job) -> Iterator[Rule]:
         # Causal attention is balanced by giving each rank two pieces of the sequence.
         pieces = task.cp * (1 + (task.cp > 1) * (task.cp_kind != "all_to_all"))
         length = job.sample.seq_len
+        if task.sequence_parallel and job.conventions.shards == "even":
+            team = plan.tp.size * task.cp
+            yield Rule(
+                "sequence_parallel needs tp x cp to divide seq_len",
+                divides(team, length),
+                lambda: (
+                    f"{shown(team)} does not divide {shown(length)}; use {multiples(length, team)}"
+                ),
+            )
         yield Rule(
             "cp must cut seq_len evenly",
             divides(pieces, length),
@@ -262,6 +288,7 @@ def _pipeline_rules(job: Job) -> Iterator[Rule]:
             lambda: (
                 f"it has {len(given)} entries that sum to {sum(given)}; give "
                 f"{either(sorted({task.pp, task.pp * task.vpp}))} that sum to {layers}"
+                + (", multi-token prediction included" if job.blocks != job.model.deployed else "")
             ),
         )
     # The embedding and the head may each have a chunk to themselves; a short stage, an empty one.

@@ -7,7 +7,17 @@ from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from perfmodel.arrays import Mask, Num, clip, maximum, minimum, some, total, where
+from perfmodel.arrays import (
+    Num,
+    add,
+    clip,
+    collapsed,
+    maximum,
+    minimum,
+    scale,
+    some,
+    total,
+)
 from perfmodel.operations import Collective, Host, Operation
 
 COMPUTE = "compute"
@@ -29,7 +39,7 @@ class Launch(NamedTuple):
     times: Num = 1.0
     after: str = COMPUTE  # and once this clock has been reached
     signal: str | None = None  # a clock set to its end, for a later Wait
-    held: Mask = False  # it joins the queue only at the stream's next Release
+    held: bool = False  # it joins the queue only at the stream's next Release
     in_bubble: bool = False  # it runs while the stage is idle, so takes nothing from compute
 
 
@@ -44,7 +54,6 @@ class Mark(NamedTuple):
     """Set a clock to where the compute stream is."""
 
     clock: str
-    rows: Mask = True  # of a batch
 
 
 class Release(NamedTuple):
@@ -101,9 +110,19 @@ def operations(steps: Iterable[Step]) -> Iterable[Run]:
             yield Run(step.op, step.times)
 
 
+def gathered(program: Program) -> Program:
+    """The same work in no order, with each step that recurs listed once."""
+    counts: dict[int, tuple[Step, list[Num]]] = {}
+    for steps, times in program:
+        for step in steps:
+            if isinstance(step, Run | Launch | Work):
+                counts.setdefault(id(step), (step, []))[1].append(times)
+    return [Repeat([step], total(times)) for step, times in counts.values()]
+
+
 def scaled(steps: Iterable[Step], factor: Num) -> list[Step]:
     return [
-        step._replace(times=step.times * factor) if isinstance(step, Run | Launch) else step
+        step._replace(times=scale(step.times, factor)) if isinstance(step, Run | Launch) else step
         for step in steps
     ]
 
@@ -122,16 +141,17 @@ def exposed(clocks: Clocks) -> dict[str, Num]:
 class Scheduler:
     prices: Prices
     _folded: dict[Work, Clocks] = field(default_factory=dict)
+    _times: dict[int, tuple[Step, Num]] = field(default_factory=dict)
 
     def run(self, program: Program) -> Clocks:
         """The clocks at the end of a program. Its cost does not grow with the repeat counts."""
         clocks: Clocks = {COMPUTE: 0.0}
         for steps, count in program:
-            if not steps or not some(count):
+            if not steps or not some(count := collapsed(count)):
                 continue
             if all(isinstance(step, Run | Work) for step in steps):
                 for key, time in self.walk(steps, {COMPUTE: 0.0}).items():
-                    clocks[key] = clocks.get(key, 0.0) + time * count
+                    clocks[key] = add(clocks.get(key, 0.0), scale(time, count))
             else:
                 clocks = self._repeat(steps, count, clocks)
         return clocks
@@ -170,8 +190,11 @@ class Scheduler:
         return clocks
 
     def _time_s(self, step: Run | Launch) -> Num:
-        time = self.prices.time_s(step.op)
-        return time if isinstance(step.times, float) and step.times == 1 else time * step.times
+        if not isinstance(step.times, np.ndarray):
+            return scale(self.prices.time_s(step.op), step.times)
+        if id(step) not in self._times:  # the step is kept too, so that its id stays its own
+            self._times[id(step)] = step, self.prices.time_s(step.op) * step.times
+        return self._times[id(step)][1]
 
     def _fold(self, work: Work, clocks: Clocks) -> Num:
         if work not in self._folded:
@@ -185,10 +208,11 @@ class Scheduler:
         if isinstance(step, Launch):
             self._launch(step, clocks, events)
         elif isinstance(step, Wait) and step.clock in clocks:
-            clocks[COMPUTE] = maximum(now, clocks[step.clock])
-            _expose(clocks, step.domain, clocks[COMPUTE] - now)
+            if late := some(clocks[step.clock] > now):
+                clocks[COMPUTE] = maximum(now, clocks[step.clock])
+            _expose(clocks, step.domain, clocks[COMPUTE] - now if late else 0.0)
         elif isinstance(step, Mark):
-            _advance(clocks, [step.clock], now, step.rows)
+            clocks[step.clock] = now
         elif isinstance(step, Release) and f"held {step.stream}" in clocks:
             begin = maximum(clocks.get(step.stream, 0.0), now)
             clocks[step.stream] = begin + clocks[f"held {step.stream}"]
@@ -198,32 +222,30 @@ class Scheduler:
 
     def _launch(self, step: Launch, clocks: Clocks, events: list[Event] | None) -> None:
         time = self._time_s(step)
-        if some(step.held):
-            stream = f"held {step.stream}"
-            begin = clocks.get(stream, 0.0)
-            clocks[stream] = begin + time * step.held
-        if some(at_once := step.held ^ True):
-            stream = step.stream
-            begin = maximum(clocks.get(stream, 0.0), clocks.get(step.after, 0.0))
-            # In the rows of a batch that lack the operation, nothing may come to wait for it.
-            present = at_once & (time > 0) if step.signal or some(step.held) else True
-            _advance(clocks, (stream, step.signal), begin + time, present)
+        stream = f"held {step.stream}" if step.held else step.stream
+        begin = clocks.get(stream, 0.0)
+        if not step.held:
+            begin = _later(begin, clocks.get(step.after, 0.0))
+        clocks[stream] = add(begin, time)
+        if step.signal:
+            clocks[step.signal] = clocks[stream]
         if events is not None:
-            events.append(Event(step.op, stream, float(begin), float(begin + time)))
+            events.append(Event(step.op, stream, float(begin), float(clocks[stream])))
         if not step.in_bubble and some(stall := self.prices.stall(step.op)):
-            clocks[COMPUTE] = clocks[COMPUTE] + (lost := stall * time)
+            clocks[COMPUTE] = add(clocks[COMPUTE], lost := stall * time)
             _expose(clocks, domain_of(step.op), lost)
 
 
-def _advance(clocks: Clocks, names: Iterable[str | None], time: Num, rows: Mask) -> None:
-    everywhere = not some(rows ^ True)
-    for name in filter(None, names):
-        clocks[name] = time if everywhere else where(rows, time, clocks.get(name, 0.0))
+def _later(a: Num, b: Num) -> Num:
+    """No clock is before zero, where each starts."""
+    if not isinstance(a, np.ndarray) and a == 0:
+        return b
+    return a if not isinstance(b, np.ndarray) and b == 0 else maximum(a, b)
 
 
 def _expose(clocks: Clocks, domain: str, time: Num) -> None:
     key = f"exposed {domain}"
-    clocks[key] = clocks[key] + time if key in clocks else time
+    clocks[key] = add(clocks.get(key, 0.0), time)
 
 
 def _interpolate(states: list[Clocks], position: Num) -> Clocks:

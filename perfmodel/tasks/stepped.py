@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Any
 
 from perfmodel.arrays import Num, maximum, scalar, total
-from perfmodel.models.parts import Tables
 from perfmodel.parallel.qos import Qos
 from perfmodel.tasks import verdicts
 from perfmodel.tasks.breakdown import (
@@ -19,7 +18,8 @@ from perfmodel.tasks.breakdown import (
 )
 from perfmodel.tasks.config import LAYER_GROUPS
 from perfmodel.tasks.estimate import Estimate
-from perfmodel.tasks.job import SAMPLE_KEYS, Job, has_experts, has_tables, is_language_model
+from perfmodel.tasks.job import Job, has_experts, has_tables, is_language_model
+from perfmodel.tasks.notes import warnings
 from perfmodel.tasks.pipeline import Stage, all_chunks, merged
 from perfmodel.tasks.priorities import DOMAINS, choose_qos, comm_domains, with_qos
 from perfmodel.tasks.result import Details, Result, StageReport
@@ -28,7 +28,6 @@ from perfmodel.tasks.schedule import COMPUTE
 from perfmodel.tasks.timeline import timeline
 
 IDLE_POWER = 0.2  # of TDP, drawn by a GPU that waits with its clocks up (H100: 120-150 W of 700)
-_LARGEST_MEASURED_TABLES = 2e11  # parameters; the measured recommenders are all Criteo-sized
 
 
 @dataclass(eq=False)
@@ -99,7 +98,9 @@ class Stepped:
         breakdown_s = self._breakdown_s(counted)
         stages = list(zip(estimate.stages, estimate.memories, strict=True))
         fullest, memory = max(stages, key=lambda pair: scalar(pair[1].peak_bytes))
-        low_s, high_s = verdicts.likely_range(job_kind(job), figures["step_time_s"])
+        low_s, high_s = verdicts.likely_range(
+            job_kind(job), figures["step_time_s"], estimate.constants
+        )
         calibrated = estimate.cost_model == "calibrated"
         return Result(
             **figures,
@@ -125,7 +126,7 @@ class Stepped:
             qos=self._qos_report(),
             verdict=verdicts.verdict(figures["peak_memory_bytes"], figures["capacity_bytes"]),
             memory_bytes=memory.itemised(),
-            warnings=list(self._warnings(figures)),
+            warnings=list(warnings(estimate, figures)),
             details=self._details(counted),
         )
 
@@ -207,28 +208,6 @@ class Stepped:
             },
             "step_time_change_s": scalar(self.estimate.step_time_s - self.plain.step_time_s),
         }
-
-    def _warnings(self, figures: dict[str, Any]) -> Iterator[str]:
-        job, model = self.job, self.job.model
-        if not figures["fits"]:
-            yield verdicts.shortfall(figures["peak_memory_bytes"], figures["capacity_bytes"])
-        if (
-            model.max_positions
-            and "seq_len" in model.sample
-            and job.sample.seq_len > model.max_positions
-        ):
-            yield f"seq_len {job.sample.seq_len} exceeds the {model.max_positions} model positions"
-        for name, key in SAMPLE_KEYS.items():
-            if getattr(job.task, key) is not None and name not in model.sample:
-                yield f"{key} has no effect on a model of type {model.type}"
-        if self.estimate.cost_model == "madmax":
-            return
-        yield from verdicts.unmeasured_gpu(job.system)
-        if "input_seconds" in model.sample:
-            yield "no published run checks speech models end to end, so expect more error"
-        tables = [part for layer in model.layers for part in layer.core if isinstance(part, Tables)]
-        if sum(part.params for part in tables) > _LARGEST_MEASURED_TABLES:
-            yield "no measured run has tables this large, so expect more error"
 
 
 def job_kind(job: Job) -> str:

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from perfmodel.arrays import Num, clip, maximum, some
-from perfmodel.operations import Collective, CollectiveKind, Group, MemoryPass
+from perfmodel.arrays import Mask, Num, clip, maximum, some
+from perfmodel.operations import Collective, CollectiveKind, Group, MemoryPass, Operation
 from perfmodel.parallel.layout import degree
+from perfmodel.systems.routing import crosses_nodes
 from perfmodel.tasks.job import Job
 from perfmodel.tasks.placement import SHARED_STREAM
 from perfmodel.tasks.schedule import COMPUTE, Launch, Mark, Release, Run, Step, Wait, scaled
@@ -35,6 +36,8 @@ class Sync:
         self.overlap = job.task.dp_overlap
         # Under a pipeline FSDP keeps its weights gathered, and reduces once.
         self.every_microbatch: Num = (job.layout.pp.size == 1) * 1.0
+        # HSDP's all-reduces, and the rows in which they have their links to themselves.
+        self._apart: dict[Operation, Mask] = {}
         self.traffic = {
             unit: self._traffic(unit, placed) for placed in blocks for unit in placed.units
         }
@@ -61,7 +64,7 @@ class Sync:
         ]
         inner = self.conventions.by_level and bool(tp) and bool(tp[-1].outermost)
         at = _after_last_kernel(steps) if inner else len(steps)
-        return [*steps[:at], *self._launched(reductions, zero, hold and not inner), *steps[at:]]
+        return [*steps[:at], *self._launched(reductions, hold and not inner), *steps[at:]]
 
     def in_bubble(self, unit: Unit, backward: bool) -> list[Step]:
         """A later stage's once-a-step traffic: it gathers while the pipeline fills, and reduces
@@ -85,9 +88,6 @@ class Sync:
     def _regathers(self, zero: int) -> bool:
         return zero == 3 or (zero == 2 and self.conventions.shards_are_master)
 
-    def _scatters(self, zero: int) -> bool:
-        return not (zero == 1 and self.conventions.zero1_all_reduces)
-
     def _is_due(self, recurs: bool, edge: bool) -> bool:
         return edge or (recurs and some(self.every_microbatch))
 
@@ -106,15 +106,17 @@ class Sync:
         ]
         return [*launches, Release(self.stream), Mark("ahead"), Wait("gathered", "dp")]
 
-    def _launched(self, reductions: list[Step], zero: int, hold: bool) -> list[Step]:
+    def _launched(self, reductions: list[Step], hold: bool) -> list[Step]:
         steps: list[Step] = []
-        hybrid = zero > 0 and self._scatters(zero) and not self.conventions.by_level
         for step in reductions:
             if isinstance(step, Run) and isinstance(step.op, Collective):
-                # HSDP's all-reduce has a stream of its own, since it uses other links.
-                apart = hybrid and step.op.kind == "all_reduce"
-                stream = "replicas" if apart else self.stream
-                steps.append(Launch(step.op, stream, step.times, held=hold and not apart))
+                apart = self._apart.get(step.op, False)
+                if some(apart):
+                    steps.append(Launch(step.op, "replicas", step.times * apart))
+                if some(apart ^ True):
+                    steps.append(
+                        Launch(step.op, self.stream, step.times * (apart ^ True), held=hold)
+                    )
             else:
                 steps.append(step)
         return steps
@@ -149,7 +151,7 @@ class Sync:
 
     def _add_reductions(self, traffic: Traffic, owned: Owned) -> None:
         trained, width = owned.weights.trained, self.job.gradient_bytes
-        scatters = self._scatters(owned.zero)
+        scatters = not (owned.zero == 1 and self.conventions.zero1_all_reduces)
         for index, (strategy, group) in enumerate(owned.levels):
             if strategy not in ("fsdp", "ddp"):
                 continue
@@ -162,13 +164,24 @@ class Sync:
             else:
                 params = trained / owned.shards if strategy == "ddp" and scatters else trained
             if owned.zero < 2:
-                traffic.reductions += self._bucketed("reduce gradients", kind, group, params, width)
-                continue
-            runs = _run("reduce gradients", kind, group, params * width)
-            if runs and strategy == "fsdp" and self.conventions.shards_are_master:
+                runs = self._bucketed("reduce gradients", kind, group, params, width)
+            else:
+                runs = _run("reduce gradients", kind, group, params * width)
+            if runs and strategy == "ddp" and not self.conventions.by_level:
+                self._apart[runs[0].op] = self._shards_within_nodes(owned)
+            if (
+                runs
+                and strategy == "fsdp"
+                and owned.zero >= 2
+                and self.conventions.shards_are_master
+            ):
                 size = params * (width + self.job.recipe.activation_bytes) * (group.size > 1)
                 runs.insert(0, Run(MemoryPass("pack gradients", size, "cast", 2)))
             traffic.reductions += runs
+
+    def _shards_within_nodes(self, owned: Owned) -> Mask:
+        shards = next((level.group for level in owned.levels if level.strategy == "fsdp"), None)
+        return shards is not None and crosses_nodes(shards, self.job.system) ^ True
 
     def _bucketed(
         self, name: str, kind: CollectiveKind, group: Group, params: Num, width: float

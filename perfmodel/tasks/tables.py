@@ -20,6 +20,8 @@ from perfmodel.tasks.traffic import OPTIMIZERS
 _NARROWEST = 32  # columns of a shard; narrower rows waste most of each memory transaction
 _TABLE_MEMORY = 0.85  # of a GPU that a plan fills; TorchRec's planner reserves 15% too
 _INDEX_BYTES = 8
+# Places in a piece, which is an array of a Holding's first six fields.
+_READ, _SENT, _STORED, _REPLICATED = 0, 2, slice(3, 5), 5
 _SENT_COST = 16  # a 2-byte value, on a link about 8 times slower than memory
 
 
@@ -32,7 +34,7 @@ class Holding:
     pooled: Num = 0.0  # elements that it sends to the sample's owner
     weight_bytes: Num = 0.0
     state_bytes: Num = 0.0
-    replicated_params: Num = 0.0  # in tables that every rank holds, and trains as dense weights
+    replicated_params: Num = 0.0  # that a step touches, in tables that every rank holds
     team: Num = 1.0  # ranks of a node that cut its tables by row, and add up their partial sums
 
 
@@ -81,7 +83,7 @@ def plan_tables(
         # Reducing a table's gradient moves less than exchanging its vectors, if it has few rows.
         if sharding == "replicated" or (automatic and 2 * table.rows <= batch / ranks):
             own = whole * (1 / ranks, 1 / ranks, 0, 1, 1, 0)
-            own[5] = table.rows * table.width
+            own[_REPLICATED] = min(table.rows, batch * table.pooling) * table.width
             local += table.count * own
         else:
             spread.append((table, whole))
@@ -93,16 +95,20 @@ def plan_tables(
     fair_load = sum(table.count * _load(whole) for table, whole in spread) / ranks
     pieces = []
     for table, whole in spread:
-        heavy = max(whole[0] / fair_load, 2 * (whole[3] + whole[4]) / room)
+        heavy = max(whole[_READ] / fair_load, 2 * _size(whole) / room)
         columns, rows = _cuts(table, sharding, ranks, 2 * _load(whole) / fair_load, heavy)
         piece = _shard(table, optimizer, columns, rows)
         pieces.append((piece, table.count * columns * rows))
-    return Holding(*(local + _deal(pieces, ranks, room) / team).tolist(), team)
+    return replace(Holding(*(local + _deal(pieces, ranks, room) / team).tolist()), team=team)
+
+
+def _size(piece: Array) -> float:
+    return float(piece[_STORED].sum())
 
 
 def _load(piece: Array) -> float:
     """What a piece costs per sample, in bytes of memory traffic: rows read and values sent."""
-    return float(piece[0] + _SENT_COST * piece[2])
+    return float(piece[_READ] + _SENT_COST * piece[_SENT])
 
 
 def _deal(pieces: list[tuple[Array, int]], ranks: int, room: float) -> Array:
@@ -111,10 +117,10 @@ def _deal(pieces: list[tuple[Array, int]], ranks: int, room: float) -> Array:
     rest = [piece for piece, count in pieces for _ in range(count % ranks)]
     held = np.tile(common, (max(min(ranks, len(rest)), 1), 1))
     queue = [(0.0, 0.0, rank) for rank in range(len(held))]
-    for piece in sorted(rest, key=lambda piece: (-_load(piece), -piece[3])):
-        size = piece[3] + piece[4]
+    for piece in sorted(rest, key=lambda piece: (-_load(piece), -_size(piece))):
+        size = _size(piece)
         full = []
-        while queue and queue[0][1] + size + common[3] + common[4] > room:
+        while queue and queue[0][1] + size + _size(common) > room:
             full.append(heapq.heappop(queue))
         if queue:
             load, used, rank = heapq.heappop(queue)
@@ -124,7 +130,7 @@ def _deal(pieces: list[tuple[Array, int]], ranks: int, room: float) -> Array:
         for entry in (*full, (load + _load(piece), used + size, rank)):
             heapq.heappush(queue, entry)
     worst = held.max(axis=0)
-    worst[3:5] = held[np.argmax(held[:, 3] + held[:, 4]), 3:5]
+    worst[_STORED] = max(held, key=_size)[_STORED]
     return np.asarray(worst)
 
 
@@ -185,8 +191,10 @@ def place_tables(
     # Replicas of the tables add up the rows that they touched before they apply them.
     for strategy, group in plan.levels:
         if strategy == "ddp":
+            touched = minimum(looked_up * group.size, held.weight_bytes)
+            size = looked_up if recipe.conventions.sparse_embeddings else touched
             backward += blocking(
-                Collective("table gradients", "all_reduce", "dp", group, looked_up), recipe
+                Collective("table gradients", "all_reduce", "dp", group, size), recipe
             )
     backward.append(
         Run(Lookup("update tables", looked_up, other + state, row_bytes, True, distinct))
@@ -201,6 +209,6 @@ def place_tables(
         forward,
         backward if tuning.weights else [],
         kept_bytes=received,
-        widest_bytes=written,
+        widest_bytes=written + held.replicated_params * width * (tuning.weights & (ranks > 1)),
         sends=[send] if some(ranks > 1) else [],
     )

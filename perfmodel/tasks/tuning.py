@@ -14,26 +14,29 @@ FREEZE_SWITCHES = ("emb", "bot_mlp", "top_mlp", "transformer")
 
 def tuned_blocks(job: Job) -> list[tuple[Block, Tuning]]:
     """The job's blocks, cut where frozen layers end, each with what backward does in it."""
-    task = job.task
+    task, rules = job.task, job.conventions
     if not task.trains:
         return [(block, Tuning()) for block in job.blocks]
     frozen = {*task.freeze, *(name for name in FREEZE_SWITCHES if getattr(task, f"freeze_{name}"))}
     if task.freeze_layers:
         frozen.add("emb")
+    if "emb" in frozen:  # and so is a head that shares its weights
+        frozen |= {
+            block.name for block in job.model.deployed if block.name == "head" and _is_tied(block)
+        }
     branches = {name for block in job.blocks for name in block.waits_for}
 
     tuned = []
     flows: dict[str, bool] = {}  # whether anything trained feeds the main path, or a side branch
     for block, in_trained_range in _cut(job):
         trained = in_trained_range and block.name not in frozen
-        trained = trained and not ("emb" in frozen and _is_tied(block))
         trained = trained and some(block.tokens(job.sample))
         adapters = trained and task.lora_rank is not None and _has_adapters(block, job)
         weights = trained and task.lora_rank is None
         path = block.name if block.name in branches else "main"
         fed = any(flows.get(name) for name in (path, *block.waits_for))
         flows[path] = fed or weights or adapters
-        always = job.conventions.frozen_backward and block.name not in ("emb", "bot_mlp")
+        always = rules.frozen_backward and block.name not in rules.skipped_if_frozen
         tuned.append((block, Tuning(flows[path] or always, weights, adapters)))
     return tuned
 

@@ -49,6 +49,10 @@ class PlacedBlock:
     kv_cache_bytes: Num = 0.0
 
     @property
+    def is_head(self) -> bool:
+        return self.block.layers[-1].kind == "head"
+
+    @property
     def layers(self) -> list[Placed]:
         return [layer for unit in self.units for layer in unit.layers]
 
@@ -125,11 +129,13 @@ def _sparse_tables(block: Block, plan: Plan, job: Job) -> tuple[Table, ...]:
 
 def _accumulation_bytes(job: Job, plan: Plan) -> Num:
     """Traffic per parameter to add a micro-batch's gradient to the step's."""
-    if plan.zero >= 2 or not job.task.trains:
-        return 0.0
-    if job.conventions.fused_accumulation:  # the GEMM reads the sum and writes it back
-        return 2 * job.gradient_bytes - job.recipe.activation_bytes
-    return 2 * job.gradient_bytes + job.recipe.activation_bytes
+    # Sharded gradients are added as they are reduced; but a pipeline reduces only once a step.
+    adds = job.task.trains and (plan.zero < 2 or job.layout.pp.size > 1)
+    width = job.recipe.activation_bytes
+    # Fused, the GEMM reads the sum and writes it back, in place of writing its own result.
+    return adds * (
+        2 * job.gradient_bytes + (-width if job.conventions.fused_accumulation else width)
+    )
 
 
 def _owned(placed: Sequence[Placed], plan: Plan) -> tuple[Owned, ...]:
@@ -166,20 +172,21 @@ def _driven(steps: list[Step], recipe: Recipe, runs_ahead: bool) -> tuple[Step, 
     if recipe.conventions.by_level:
         return tuple(steps)
     host = _host_work(steps)
-    if recipe.ep_overlap:
-        steps = _under_another_microbatch(steps)
+    if some(recipe.ep_overlap):
+        steps = _under_another_microbatch(steps, recipe.ep_overlap)
     if runs_ahead:
         return Launch(host, "host", after="host"), Work(tuple(steps)), Wait("host", "host")
     return (Work((Launch(host, "host"), *steps, Wait("host", "host"))),)
 
 
-def _under_another_microbatch(steps: list[Step]) -> list[Step]:
+def _under_another_microbatch(steps: list[Step], share: Num) -> list[Step]:
     """Two micro-batches take turns, so one's expert traffic has all of the other's compute."""
     launches: list[Step] = []
     others: list[Step] = []
     for step in steps:
         if isinstance(step, Run) and isinstance(step.op, Collective) and step.op.domain == "ep":
-            launches.append(Launch(step.op, "ep", step.times))
+            launches.append(Launch(step.op, "ep", step.times * share))
+            others.append(Run(step.op, step.times * (1 - share)))
         else:
             others.append(step)
     return [*launches, *others, Wait("ep", "ep")]
@@ -199,4 +206,6 @@ def _host_work(steps: list[Step]) -> Host:
             experts.append(times * op.count if op.role == "expert" else 0.0)
         else:
             kernels.append(times)
-    return Host("launch", *map(total, (kernels, collectives, peers, routers, experts)))
+    return Host(
+        "launch", total(kernels), total(collectives), total(peers), total(routers), total(experts)
+    )

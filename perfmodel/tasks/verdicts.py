@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from perfmodel.arrays import Num
-from perfmodel.constants import shipped
+from perfmodel.constants import Constants
 from perfmodel.systems.cluster import System
 from perfmodel.tasks.breakdown import Domain
 from perfmodel.tasks.memory import GIB, MARGIN
@@ -58,9 +58,9 @@ def bottleneck(breakdown_s: Mapping[str, float], domains: Mapping[str, Domain]) 
     return sentence + "."
 
 
-def likely_range(kind: str, value: Num) -> tuple[Num, Num]:
+def likely_range(kind: str, value: Num, constants: Constants) -> tuple[Num, Num]:
     """Where 80% of measured runs of this kind of job fell, when their family was left out."""
-    return value * shipped()("range_low", kind), value * shipped()("range_high", kind)
+    return value * constants("range_low", kind), value * constants("range_high", kind)
 
 
 def unmeasured_gpu(system: System) -> list[str]:

@@ -43,8 +43,8 @@ def validate(
         load_calibration(calibration),
     )
     if leave_one_family_out:
-        return score(runs, Objective([runs]).left_out(constants)[0])
-    return score(runs, predict(runs, constants))
+        return score(runs, Objective([runs]).left_out(constants)[0], constants)
+    return score(runs, predict(runs, constants), constants)
 
 
 def predict(runs: Runs, constants: Constants) -> dict[str, Array]:

@@ -26,7 +26,7 @@ from perfmodel.validation.accuracy import Folder, load_runs, predict
 from perfmodel.validation.fitting import Residuals, fit, fittable
 from perfmodel.validation.objective import Objective
 from perfmodel.validation.runs import KINDS, Runs
-from perfmodel.validation.scoring import score
+from perfmodel.validation.scoring import ranges, score
 from perfmodel.validation.tables import Table, read_table
 
 # A user's benchmark is of the very cluster to be predicted, not one sample of many clusters.
@@ -96,7 +96,7 @@ def calibrate(
 
 
 def _error(runs: Runs, constants: Constants) -> float:
-    scores = score(runs, predict(runs, constants)).scores
+    scores = score(runs, predict(runs, constants), constants).scores
     return scores.get("error", scores.get("memory_error", np.nan))
 
 
@@ -113,17 +113,8 @@ def _fit_benchmarks(
 
 
 def _ranges(objective: Objective, constants: Constants) -> dict[str, float]:
-    """Percentiles of measured over predicted. A family weighs the root of its rows: they are
-    neither one measurement nor independent ones."""
     left_out = zip(objective.tables, objective.left_out(constants), strict=True)
-    rows = pd.concat(score(runs, predicted).rows for runs, predicted in left_out)
-    ranges: dict[str, float] = {}
-    for job, each in rows[rows["scored"]].dropna(subset=["measured", "predicted"]).groupby("job"):
-        weights = each.groupby("family")["measured"].transform("size") ** -0.5
-        ratios = each["measured"] / each["predicted"]
-        low, high = np.quantile(ratios, [0.1, 0.9], weights=weights, method="inverted_cdf")
-        ranges |= {f"range_low.{job}": min(low, 1), f"range_high.{job}": max(high, 1)}
-    return ranges
+    return ranges(pd.concat(score(runs, each, constants).rows for runs, each in left_out))
 
 
 def _read(

@@ -1,7 +1,10 @@
 """What a fit to whole runs minimises, and the fit that leaves each family out in turn."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
+from operator import itemgetter
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,16 +30,21 @@ class Objective:
 
     tables: Sequence[Runs]
 
+    @cached_property
+    def _terms(self) -> list[list["_Term"]]:
+        return [list(_terms(runs)) for runs in self.tables]
+
     def residuals(self, constants: Constants) -> Array:
-        terms = [term for runs in self.tables for term in _terms(runs, runs.predict(constants))]
-        return np.concatenate(terms, axis=-1)
+        predicted = [runs.predict(constants) for runs in self.tables]
+        pairs = zip(predicted, self._terms, strict=True)
+        return np.concatenate([t.residuals(each) for each, terms in pairs for t in terms], axis=-1)
 
     def weights(self) -> Array:
-        return np.concatenate([weight for runs in self.tables for weight in _weights(runs)])
+        return np.concatenate([term.weights for terms in self._terms for term in terms])
 
     def families(self) -> Array:
-        each = [scoring.families(runs) for runs in self.tables for _ in _weights(runs)]
-        return np.concatenate(each)
+        pairs = zip(self.tables, self._terms, strict=True)
+        return np.concatenate([scoring.families(runs) for runs, terms in pairs for _ in terms])
 
     def names(self) -> list[str]:
         return fittable(*(name for runs in self.tables for name in runs.kind.constants))
@@ -65,39 +73,38 @@ class Objective:
         return found
 
 
-def _terms(runs: Runs, predicted: dict[str, Array]) -> list[Array]:
-    measured = scoring.measurements(runs)
-    terms = [np.log(scoring.metric(runs, predicted) / scoring.metric(runs, measured))]
-    if "oom" in predicted:
-        terms.append(np.log(predicted["peak_mem_gib"] / measured["peak_mem_gib"]))
-        # Only a wrong verdict costs anything.
-        wrong_side = np.log(predicted["oom"]) * np.where(measured["oom"] == 1, -1, 1)
-        terms.append(np.maximum(wrong_side + _VERDICT_MARGIN, 0))
-    if "ttft_ms" in predicted:
-        terms.append(np.log(predicted["ttft_ms"] / measured["ttft_ms"]))
-    return terms
+class _Term(NamedTuple):
+    """One error for each row of a table."""
+
+    residuals: Callable[[dict[str, Array]], Array]  # of the predicted columns
+    weights: Array
 
 
-def _weights(runs: Runs) -> list[Array]:
-    """One array for each of `_terms`."""
+def _terms(runs: Runs) -> Iterator[_Term]:
     measured, family, scored = (
         scoring.measurements(runs),
         scoring.families(runs),
         scoring.scored(runs),
     )
 
-    def by_family(values: Array) -> Array:
+    def against(
+        values: Array, predicted: Callable[[dict[str, Array]], Array], weight: float
+    ) -> _Term:
         counts = scored & np.isfinite(values)
         sizes = np.array([counts[family == name].sum() for name in family])
-        return np.where(counts, np.minimum(FAMILY_WEIGHT / np.maximum(sizes, 1), _MOST_PER_ROW), 0)
+        each = weight * np.minimum(FAMILY_WEIGHT / np.maximum(sizes, 1), _MOST_PER_ROW)
+        return _Term(lambda columns: np.log(predicted(columns) / values), each * counts)
 
     timed = scoring.metric(runs, measured)
-    weights = [by_family(timed)]
-    if "oom" in measured:
-        known = scored & (np.isfinite(timed) | np.isfinite(measured["oom"]))
-        verdicts = np.where(measured["oom"] == 1, _OOM_WEIGHT, _COMPLETED_WEIGHT)
-        weights += [by_family(measured["peak_mem_gib"]), verdicts * known]
+    yield against(timed, partial(scoring.metric, runs), 1)
     if "ttft_ms" in measured:
-        loaded = runs.column("mode") == "concurrency"
-        weights.append(_TTFT_WEIGHT * by_family(np.where(loaded, measured["ttft_ms"], np.nan)))
-    return weights
+        loaded = np.where(runs.column("mode") == "concurrency", measured["ttft_ms"], np.nan)
+        yield against(loaded, itemgetter("ttft_ms"), _TTFT_WEIGHT)
+    if "oom" in measured:
+        yield against(measured["peak_mem_gib"], itemgetter("peak_mem_gib"), 1)
+        failed, known = measured["oom"] == 1, scored & np.isfinite(np.fmin(timed, measured["oom"]))
+        side = np.where(failed, -1, 1)  # only a wrong verdict costs anything
+        yield _Term(
+            lambda columns: np.maximum(side * np.log(columns["oom"]) + _VERDICT_MARGIN, 0),
+            known * np.where(failed, _OOM_WEIGHT, _COMPLETED_WEIGHT),
+        )

@@ -17,9 +17,11 @@ from perfmodel.errors import ConfigError
 from perfmodel.models.registry import load_model
 from perfmodel.models.structure import Model
 from perfmodel.systems.cluster import System, load_system
+from perfmodel.tasks.config import Task
 from perfmodel.tasks.conventions import frameworks
 from perfmodel.tasks.memory import GIB
 from perfmodel.tasks.rules import enforce
+from perfmodel.tasks.serving.config import ServingTask
 from perfmodel.tasks.simulate import AnyTask, batchable, evaluate, load_task
 
 Row = Mapping[str, Any]
@@ -92,6 +94,7 @@ class Runs:
     cases: list[Case | None]
     reasons: list[str]
     batches: list[tuple[list[int], Case]]
+    warnings: list[str]
 
     def column(self, name: str, default: Any = None) -> Array:
         cells = self.table.get(name, [None] * len(self.table))
@@ -125,6 +128,7 @@ class Runs:
 def read_runs(table: pd.DataFrame, models: Path | None) -> Runs:
     """`models` is the folder of the configs that the `model` column names; presets also serve."""
     kind = kind_of(table)
+    table, warnings = _understood(table, kind)
 
     @cache
     def model_of(source: str | tuple[tuple[str, Any], ...]) -> Model:
@@ -150,19 +154,16 @@ def read_runs(table: pd.DataFrame, models: Path | None) -> Runs:
         key = (case.model, _shape(case.system), _shape(case.task))
         groups[key if batchable(case.task) else index].append((index, case))
     batches = [([i for i, _ in each], _stack([c for _, c in each])) for each in groups.values()]
-    return Runs(table, kind, cases, reasons, batches)
+    return Runs(table, kind, cases, reasons, batches, warnings)
 
 
 def _case(row: Row, kind: Kind, model_of: Callable[[Any], Model]) -> Case:
     own = {"dlrm": _DLRM_KEYS, "vit": _VIT_KEYS}.get(kind.name, ())
     skipped = {*_SYSTEM_KEYS, *_LABELS, *kind.measured, *own, "mem_kind"}
-    task = {k: v for k, v in row.items() if k not in skipped and not k.startswith("predicted_")}
+    task = {k: v for k, v in row.items() if k not in skipped}
     for key, words in _TABLE_WORDS.items():
         if key in task:
             task[key] = words.get(str(task[key]).lower(), task[key])
-    for role in ("framework", "engine"):
-        if role in task:
-            task[role] = _known_software(str(task[role]).lower(), role)
     if own:
         described = {"type": "DLRM" if kind.name == "dlrm" else "ViT"}
         model = model_of(tuple((described | {k: row[k] for k in own if k in row}).items()))
@@ -179,10 +180,39 @@ def _case(row: Row, kind: Kind, model_of: Callable[[Any], Model]) -> Case:
     return Case(model, system, load_task(task))
 
 
-def _known_software(name: str, role: str) -> str:
-    """Tables label releases, as in pytorch-1.12-eager; software we do not know is `other`."""
-    known = [each for each in frameworks(role) if name == each or name.startswith(f"{each}-")]
-    return max(known, key=len, default="other")
+def _understood(table: pd.DataFrame, kind: Kind) -> tuple[pd.DataFrame, list[str]]:
+    """The table in words that perfmodel knows, and a warning for each that it had to leave out."""
+    keys = (ServingTask if kind.name == "serving" else Task).model_fields
+    known = {
+        *keys,
+        *_SYSTEM_KEYS,
+        *_LABELS,
+        *_DLRM_KEYS,
+        *_VIT_KEYS,
+        *_RESTATED,
+        *kind.measured,
+        "mem_kind",
+    }
+    unknown = [name for name in table.columns if name not in known]
+    warnings = [f"column '{name}' is not a key, so it is not read" for name in unknown]
+    table = table.drop(columns=unknown)
+    for role in {"framework", "engine"} & set(table.columns):
+        names = {label: _software(str(label).lower(), role) for label in table[role].dropna()}
+        warnings += [
+            f"{role} '{label}' is not known, so it runs as other"
+            for label in names
+            if not names[label]
+        ]
+        table[role] = pd.Series(
+            [label and (names[label] or "other") for label in table[role]], dtype=object
+        )
+    return table, warnings
+
+
+def _software(label: str, role: str) -> str:
+    """Tables may label a release too, as in pytorch-1.12-eager."""
+    known = [each for each in frameworks(role) if label == each or label.startswith(f"{each}-")]
+    return max(known, key=len, default="")
 
 
 def _shape(config: Config) -> tuple[tuple[str, str], ...]:

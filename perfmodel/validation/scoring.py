@@ -7,6 +7,8 @@ import numpy as np
 import pandas as pd
 
 from perfmodel.arrays import Array
+from perfmodel.constants import Constants
+from perfmodel.errors import ConfigError
 from perfmodel.tasks.job import has_experts
 from perfmodel.tasks.verdicts import likely_range
 from perfmodel.validation.runs import Runs
@@ -20,6 +22,7 @@ class Validation:
     rows: pd.DataFrame  # id, each predicted_<column>, the reason if there is none, and the errors
     families: pd.DataFrame  # scored rows, mean error and bias of each family
     scores: dict[str, float]  # those that the table has measurements for
+    warnings: list[str]
 
 
 def families(runs: Runs) -> Array:
@@ -27,7 +30,11 @@ def families(runs: Runs) -> Array:
 
 
 def scored(runs: Runs) -> Array:
-    return runs.column("scored", True).astype(bool)
+    cells = runs.column("scored", True)
+    for index, cell in enumerate(cells):
+        if cell not in (True, False):
+            raise ConfigError(f"row {index + 1}: scored = {cell!r}: must be true or false")
+    return cells.astype(bool)
 
 
 def metric(runs: Runs, columns: Mapping[str, Array]) -> Array:
@@ -62,7 +69,7 @@ def family_mean(rows: pd.DataFrame, column: str = "error") -> float:
     return float(rows[rows["scored"]].groupby("family")[column].mean().mean())
 
 
-def score(runs: Runs, predicted: Mapping[str, Array]) -> Validation:
+def score(runs: Runs, predicted: Mapping[str, Array], constants: Constants) -> Validation:
     """`predicted` has one value per row for each measurement column."""
     measured = measurements(runs)
     ids = [row + 1 if name is None else name for row, name in enumerate(runs.column("id"))]
@@ -75,7 +82,7 @@ def score(runs: Runs, predicted: Mapping[str, Array]) -> Validation:
         "rows": len(rows),
         "predicted": int((rows["reason"] == "").sum()),
         "error": family_mean(rows),
-        "in_range": _in_range(rows),
+        "in_range": in_range(rows, constants),
     }
     if "oom" in predicted:
         rows["predicted_oom"] = [None if np.isnan(x) else bool(x > 1) for x in predicted["oom"]]
@@ -86,7 +93,7 @@ def score(runs: Runs, predicted: Mapping[str, Array]) -> Validation:
         ratios = pd.Series(predicted["ttft_ms"] / measured["ttft_ms"])
         scores["ttft_within_2x"] = ratios[loaded & (measured["ttft_ms"] > 0)].between(0.5, 2).mean()
     known = {name: value for name, value in scores.items() if np.isfinite(value)}
-    return Validation(runs.kind.name, rows, _by_family(rows), known)
+    return Validation(runs.kind.name, rows, _by_family(rows), known, runs.warnings)
 
 
 def _by_family(rows: pd.DataFrame) -> pd.DataFrame:
@@ -96,12 +103,24 @@ def _by_family(rows: pd.DataFrame) -> pd.DataFrame:
     return table[table.iloc[:, 2:].notna().any(axis=1)]
 
 
-def _in_range(rows: pd.DataFrame) -> float:
+def in_range(rows: pd.DataFrame, constants: Constants) -> float:
     timed = rows[rows["scored"] & rows["measured"].notna()]
-    ranges = [likely_range(job, 1.0) for job in timed["job"]]
+    ranges = [likely_range(job, 1.0, constants) for job in timed["job"]]
     ratios = timed["measured"] / timed["predicted"]
     inside = [low <= ratio <= high for ratio, (low, high) in zip(ratios, ranges, strict=True)]
     return float(pd.Series(inside, dtype=float).mean())
+
+
+def ranges(rows: pd.DataFrame) -> dict[str, float]:
+    """The constants of the 80% range: percentiles of measured over predicted. A family weighs the
+    root of its rows, which are neither one measurement nor independent ones."""
+    found: dict[str, float] = {}
+    for job, each in rows[rows["scored"]].dropna(subset=["measured", "predicted"]).groupby("job"):
+        weights = each.groupby("family")["measured"].transform("size") ** -0.5
+        ratios = each["measured"] / each["predicted"]
+        low, high = np.quantile(ratios, [0.1, 0.9], weights=weights, method="inverted_cdf")
+        found |= {f"range_low.{job}": min(low, 1), f"range_high.{job}": max(high, 1)}
+    return found
 
 
 def _training_scores(runs: Runs, rows: pd.DataFrame, oom: Array) -> dict[str, float]:

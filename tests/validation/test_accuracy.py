@@ -184,3 +184,11 @@ def test_a_bad_calibration_file_is_refused(tmp_path, content, message):
     (tmp_path / "fit.json").write_text(json.dumps(content))
     with pytest.raises(pm.ConfigError, match=message):
         pm.load_calibration(tmp_path / "fit.json")
+
+
+def test_what_a_table_cannot_say_is_a_warning(reference):
+    found = pm.validate(reference.head(2).assign(date="May", framework="ours"), models=MODELS)
+    assert found.scores["predicted"] == 2
+    assert [text.split("'")[1] for text in found.warnings] == ["date", "ours"]
+    with pytest.raises(pm.ConfigError, match="scored = 'no'"):
+        pm.validate(reference.head(2).assign(scored="no"), models=MODELS)

@@ -106,7 +106,8 @@ class Cycle:
     @cached_property
     def decode_steps(self) -> Num:
         """Those that one request takes part in."""
-        return 0.0 if self.mode == "prefill" else self.decoded / self.deployment.tokens_per_step
+        steps = maximum(self.decoded / self.deployment.tokens_per_step, minimum(self.decoded, 1))
+        return 0.0 if self.mode == "prefill" else steps
 
     @cached_property
     def ahead(self) -> Num:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cache
 
-from perfmodel.tasks.conventions import Conventions, settings, frameworks
+from perfmodel.tasks.conventions import Conventions, frameworks, settings
 
 _FIRST_ERA = 2024  # of the measured runs; it stands for earlier years too
 

@@ -44,7 +44,10 @@ class Placer:
     def decodes(self) -> Num:
         """On the busiest attention rank."""
         decodes = self.load.decodes
-        return maximum(decodes / self.deployment.task.dp, minimum(decodes, 1))
+        each = decodes / self.deployment.task.dp
+        if self.deployment.task.mode in ("static", "decode"):  # no turnover evens the ranks out
+            return ceil(each - 1e-9)
+        return maximum(each, minimum(decodes, 1))
 
     @cached_property
     def prompts(self) -> Num:

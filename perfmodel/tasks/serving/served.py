@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from perfmodel.arrays import Num, scalar
+from perfmodel.constants import Constants
 from perfmodel.operations import DTYPE_BYTES, Group
 from perfmodel.parallel.layout import ALONE
 from perfmodel.parallel.qos import ParallelCommDomain
@@ -67,7 +68,7 @@ class Served:
             params=model.params,
             active_params=model.active_params,
             params_per_device=scalar(cycle.budget.params(fullest)),
-            step_time_range_s=_range(figures["step_time_s"]),
+            step_time_range_s=_range(figures["step_time_s"], cycle.constants),
             bottleneck=verdicts.bottleneck(breakdown_s, counted.domains),
             serialized_s=with_idle(counted.serialized_s, breakdown_s),
             breakdown_s=breakdown_s,
@@ -126,7 +127,7 @@ class Served:
         return "marginal" if budget.requests(budget.held_len) < 1.1 * needed else "fits"
 
     def _ranges(self, figures: dict[str, Any]) -> dict[str, tuple[float, float]]:
-        ranges = {name: _range(figures[name]) for name in _RANGED}
+        ranges = {name: _range(figures[name], self.cycle.constants) for name in _RANGED}
         if self.cycle.mode in ("concurrency", "offline"):
             ranges["ttft_ms"] = figures["ttft_ms"] / 2, figures["ttft_ms"] * 2
         return ranges
@@ -177,6 +178,6 @@ class Served:
         return found
 
 
-def _range(value: float) -> tuple[float, float]:
-    low, high = verdicts.likely_range("serving", value)
+def _range(value: float, constants: Constants) -> tuple[float, float]:
+    low, high = verdicts.likely_range("serving", value, constants)
     return scalar(low), scalar(high)

@@ -1,0 +1,60 @@
+"""The warnings of a task that runs in steps."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from perfmodel.models.parts import Tables
+from perfmodel.tasks import verdicts
+from perfmodel.tasks.config import LAYER_GROUPS
+from perfmodel.tasks.estimate import Estimate
+from perfmodel.tasks.job import SAMPLE_KEYS, Job, has_experts, has_tables
+from perfmodel.tasks.pipeline import total_layers
+from perfmodel.tasks.tuning import FREEZE_SWITCHES
+
+_LARGEST_MEASURED_TABLES = 2e11  # parameters; the measured recommenders are all Criteo-sized
+
+
+def warnings(estimate: Estimate, figures: Mapping[str, Any]) -> Iterator[str]:
+    job, model = estimate.job, estimate.job.model
+    if not figures["fits"]:
+        yield verdicts.shortfall(figures["peak_memory_bytes"], figures["capacity_bytes"])
+    if "seq_len" in model.sample and job.sample.seq_len > (model.max_positions or float("inf")):
+        yield f"seq_len {job.sample.seq_len} exceeds the {model.max_positions} model positions"
+    yield from _without_effect(job)
+    if estimate.cost_model == "madmax":
+        if job.task.framework != job.conventions.name:
+            yield "framework has no effect under the madmax cost model"
+        return
+    yield from verdicts.unmeasured_gpu(job.system)
+    if "input_seconds" in model.sample:
+        yield "no published run checks speech models end to end, so expect more error"
+    tables = [part for layer in model.layers for part in layer.core if isinstance(part, Tables)]
+    if sum(part.params for part in tables) > _LARGEST_MEASURED_TABLES:
+        yield "no measured run has tables this large, so expect more error"
+
+
+def _without_effect(job: Job) -> Iterator[str]:
+    """Keys that this model or task gives nothing to act on. A switch that only waits for a degree
+    above 1, as in a sweep, is no cause for a warning."""
+    task, model = job.task, job.model
+    layers, experts = total_layers(job.blocks), has_experts(model)
+    modules, groups = {block.name for block in job.blocks}, {block.group for block in job.blocks}
+    needs = {
+        **{
+            key: (name in model.sample, "a model that reads it")
+            for name, key in SAMPLE_KEYS.items()
+        },
+        **{f"freeze_{name}": (name in modules, f"a module {name}") for name in FREEZE_SWITCHES},
+        **{f"{name}_parallel": (name in groups, f"{name} layers") for name in LAYER_GROUPS},
+        **dict.fromkeys(("sharding", "emb_optimizer"), (has_tables(model), "embedding tables")),
+        **dict.fromkeys(("etp", "routing", "dispatcher", "ep_overlap"), (experts, "experts")),
+        "recompute": (experts, "experts")
+        if task.recompute == "moe"
+        else (layers > 0, "a transformer"),
+        "min_frozen_layer": ((task.min_frozen_layer or 0) < layers, "that many layers"),
+        "shard_degree": (task.zero > 0, "zero above 0"),
+        "num_beams": (not task.trains and any(b.decodes for b in job.blocks), "speech inference"),
+    }
+    for key in task.model_dump(include=job.given_keys & set(needs), exclude_defaults=True):
+        if not needs[key][0]:
+            yield f"{key} has no effect without {needs[key][1]}"
