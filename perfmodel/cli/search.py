@@ -44,7 +44,7 @@ def search(
         float, Option(metavar="SHARE", help="Of a GPU's memory, to leave free.")
     ] = MARGIN,
     top: Annotated[
-        int, Option(min=0, metavar="N", help="Layouts for --out and --json; 0 for all that fit.")
+        int, Option(min=0, metavar="N", help="Layouts to keep; 0 for all that fit.")
     ] = TOP,
     save: Annotated[
         Path | None, Option(metavar="FILE", help="Write the winner as a task file.")
@@ -60,12 +60,13 @@ def search(
     """
     configs = options.load_configs(model, system, task, settings)
     engine: dict[str, Any] = {"cost_model": cost_model, "calibration": calibration}
-    kept = (top or None) if out or as_json else min(top or _SHOWN, _SHOWN)
-    table = searching.search(*configs, by=by, margin=margin, top=kept, **engine)
+    table = searching.search(*configs, by=by, margin=margin, top=top or None, **engine)
     if as_json:
         print_json({**table.attrs, "layouts": table.to_dict("records")})
     elif len(table):
-        best = table.head(_SHOWN)
+        # Layouts that differ only in these are near twins: show the best of each set.
+        main = [key for key in LAYOUT_KEYS if key in table and key not in ("vpp", "shard_degree")]
+        best = table.drop_duplicates(main).head(_SHOWN)
         layouts = best[[key for key in LAYOUT_KEYS if key in best]].to_dict("records")
         tasks = [configs[2].given() | layout for layout in layouts]
         _show_best(best, [simulate(*configs[:2], each, **engine) for each in tasks], by)
@@ -127,15 +128,20 @@ def _show_miss(found: dict[str, Any], devices: int, margin: float) -> None:
             f"{gib(miss['capacity_bytes'])}: {_listed(layout)}"
         )
     fewest = found["fewest_gpus"]
-    show(f"The fewest GPUs that would do: {fewest:,}" if fewest else "More GPUs would not help.")
+    show(
+        f"The fewest GPUs that would do: {fewest:,}"
+        if fewest
+        else "No larger count that was tried would do."
+    )
 
 
 def _show_rejected(found: dict[str, Any]) -> None:
-    if rejected := found["rejected"]:
-        width = len(f"{max(rejected.values()):,}")
-        show(f"\nOf {found['candidates']:,} candidates:")
-        for reason, count in rejected.items():
-            show(f"  {count:>{width},}  {reason}")
+    kept = found["candidates"] - sum(found["rejected"].values())
+    counts = {"kept": kept, **found["rejected"]} if kept else found["rejected"]
+    show(f"\nCandidates: {found['candidates']:,}")
+    width = len(f"{found['candidates']:,}")
+    for reason, count in counts.items():
+        show(f"  {count:>{width},}  {reason}")
 
 
 def _listed(layout: dict[str, Any]) -> str:

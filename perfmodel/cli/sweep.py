@@ -209,7 +209,8 @@ def _summary(counts: Counter[str]) -> str:
 
 def _brief(table: "pd.DataFrame", varied: dict[str, Any]) -> "pd.DataFrame":
     """The columns that fit a terminal."""
-    fits = table.fits.astype(object).where(table.valid)
-    table = table.assign(peak_gib=table.peak_memory_bytes / GIB, fits=fits)
+    switches = table.columns.intersection(["fits", "sequence_parallel"])
+    blanked = {name: table[name].astype(object).where(table.valid) for name in switches}
+    table = table.assign(peak_gib=table.peak_memory_bytes / GIB, **blanked)
     figures = _SERVING_FIGURES_SHOWN if "tpot_ms" in table else _FIGURES_SHOWN
     return table[[name for name in (*varied, *LAYOUT_KEYS, *figures) if name in table]]

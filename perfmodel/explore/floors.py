@@ -6,14 +6,17 @@ itself. What it leaves out only adds time: data-parallel traffic, sends, content
 
 from collections.abc import Mapping
 from functools import reduce
+from typing import cast
 
 import numpy as np
 
-from perfmodel.arrays import Num, maximum, minimum, total, where
+from perfmodel.arrays import Num, ceil, maximum, minimum, scalar, total, where
+from perfmodel.explore.batch import Case
 from perfmodel.tasks.estimate import Estimate
-from perfmodel.tasks.pipeline import interleaving, pipeline_time_s
+from perfmodel.tasks.job import has_tables
+from perfmodel.tasks.pipeline import Stage, pipeline_time_s
 from perfmodel.tasks.schedule import COMPUTE, Run, Scheduler, Step, Work, exposed
-from perfmodel.tasks.stepped import IDLE_POWER
+from perfmodel.tasks.stepped import IDLE_POWER, Stepped
 from perfmodel.tasks.units import PlacedBlock
 
 
@@ -41,7 +44,7 @@ def floor_parts(estimate: Estimate, *, experts: bool = True) -> dict[str, Num]:
         "all_stages_s": total(time_s * count for time_s, count in stages),
         "kernels_s": lightest_s * estimate.job.layout.microbatches,
         "microbatches": estimate.job.layout.microbatches,
-        "layers": reduce(maximum, (stage.layers for stage in estimate.stages)),
+        "layers": maximum(reduce(maximum, (stage.layers for stage in estimate.stages)), 1),
     }
 
 
@@ -56,8 +59,18 @@ def _without_experts(placed: PlacedBlock) -> list[Step]:
     return [step for each in dense for step in (*each.forward, *each.backward)]
 
 
+def table_bytes(case: Case) -> float:
+    """A floor under memory: that of the embedding tables, whatever the other layers do."""
+    evaluation = cast(Stepped, case.evaluate())
+    if not has_tables(case.model) or evaluation.job.task.micro_batch is not None:
+        return 0.0  # a given micro-batch ties the tables' plan to the dense layers' replicas
+    estimate = evaluation.plain
+    repeats = tuple(each.block.repeat if each.tables else 0 for each in estimate.programs.blocks)
+    return scalar(estimate.memory(Stage(0, repeats, 0, True, True)).peak_bytes)
+
+
 def floor_s(parts: Mapping[str, Num], vpp: Num) -> Num:
-    chunks = interleaving(parts["layers"], vpp)
+    chunks = parts["layers"] / ceil(parts["layers"] / vpp)  # the largest sets the pace
     return pipeline_time_s(parts["slowest_s"], parts["all_stages_s"], parts["microbatches"], chunks)
 
 

@@ -43,7 +43,7 @@ def _unbeaten(costs: Array) -> Array:
     left = np.arange(len(costs))
     if costs.shape[1] <= 2:
         last = costs[:, -1]
-        return left[(left == 0) | (last < np.roll(np.minimum.accumulate(last), 1))]
+        return np.flatnonzero((left == 0) | (last < np.roll(np.minimum.accumulate(last), 1)))
     front = []
     while len(left):
         front.append(left[0])

@@ -76,10 +76,16 @@ def predict(space: Space, cost_model: str | None, constants: Constants) -> Rows:
         for grid in grids(space, cost_model, constants, table):
             if legal := _legal_points(grid, table):
                 shape = [len(each.offsets) for each in legal.dimensions]
-                for block in blocks(shape, grid.case.batch_rows):
+                for block in blocks(shape, _cells(legal)):
                     dimensions = list(map(Dimension.only, legal.dimensions, block))
                     _price(legal._replace(dimensions=dimensions), table)
     return table
+
+
+def _cells(grid: Grid) -> int:
+    """How many points to price at once. With several dimensions, few arrays have them all."""
+    rows = grid.case.batch_rows
+    return 4 * rows if rows > 1 and len(grid.dimensions) > 1 else rows
 
 
 def _legal_points(grid: Grid, table: Rows) -> Grid | None:

@@ -10,6 +10,7 @@ import numpy as np
 from perfmodel.arrays import Array, divisors
 from perfmodel.errors import ConfigError
 from perfmodel.explore.batch import Case
+from perfmodel.explore.floors import table_bytes
 from perfmodel.tasks.config import DEGREE_KEYS, LAYER_GROUPS, Recompute, Sharding, Task
 from perfmodel.tasks.job import Job, has_experts, has_tables, make_job
 from perfmodel.tasks.pipeline import total_layers
@@ -31,11 +32,12 @@ class Family:
     """
 
     variants: Sequence[Keys]
-    cores: Table = field(default_factory=lambda: {"most_vpp": np.ones(1)})
+    cores: Table = field(default_factory=lambda: {"only": np.ones(1)})
     free: tuple[str, ...] = ()  # the task keys among the columns of `cores`; and these two:
     vpps: Sequence[int] = ()
     shard_degrees: Sequence[int] = ()
     dense: Table | None = None  # the cores without ep and etp; their column `dense` indexes it
+    least_bytes: float = 0.0  # that any of them needs
 
     def keys(self, rows: Table) -> Table:
         return {key: rows[key] for key in (*self.free, "vpp", "shard_degree") if key in rows}
@@ -43,7 +45,7 @@ class Family:
     def with_vpp(self, rows: Table) -> Table:
         if not self.vpps:
             return rows
-        return extended(rows, "vpp", self.vpps, np.array(self.vpps) <= rows["most_vpp"][:, None])
+        return extended(rows, "vpp", self.vpps, _thinner(self.vpps, rows["most_vpp"]))
 
     def with_shards(self, rows: Table, variant: Keys) -> Table:
         if not (self.shard_degrees and variant["zero"]):
@@ -55,7 +57,7 @@ class Family:
         """The candidates that each row stands for."""
         each = np.ones(length(rows))
         if self.vpps and "vpp" not in rows:
-            each *= np.searchsorted(self.vpps, rows["most_vpp"], "right")
+            each *= rows["vpp_options"]
         if self.shard_degrees and variant["zero"] and "shard_degree" not in rows:
             each *= rows["shard_options"]
         return each
@@ -79,6 +81,15 @@ def _divide(options: Sequence[int], values: Array) -> Array:
     """Which options divide each value."""
     distinct, index = np.unique(values, return_inverse=True)
     return np.asarray((distinct[:, None] % np.array(options, float) == 0)[index])
+
+
+def _thinner(vpps: Sequence[int], layers: Array) -> Array:
+    """Which values make a stage's largest chunk thinner. The others only add sends."""
+    distinct, index = np.unique(layers, return_inverse=True)
+    each, vpp = distinct[:, None], np.array(vpps, float)
+    return np.asarray(
+        ((vpp == 1) | (np.ceil(each / vpp) < np.ceil(each / (vpp - 1).clip(1))))[index]
+    )
 
 
 def job_of(case: Case) -> Job:
@@ -134,15 +145,21 @@ def _recomputes(case: Case) -> list[Keys]:
 
 def _strategy_families(case: Case, tables: Keys) -> Iterator[Family]:
     """A strategy for each layer group: one level, or one inside a node and another across."""
-    used = {block.group for block in case.model.blocks}
-    free = [group for group in LAYER_GROUPS if group in used and not case.task.strategy(group)[0]]
+    task, used = job_of(case).task, {block.group for block in case.model.blocks}
+
+    def choices(group: str) -> list[Keys]:
+        if group not in used or task.strategy(group)[0]:
+            return [{}]
+        keys = f"{group}_parallel", f"{group}_parallel_degree"
+        return [dict(zip(keys, each, strict=True)) for each in _strategies(case, group)]
+
     # MAD-Max's format has no key for recomputation.
     recomputes = [{}] if case.cost_model == "madmax" else _recomputes(case)
-    for chosen in product(*(_strategies(case, group) for group in free)):
-        keys = dict(tables)
-        for group, (strategies, degrees) in zip(free, chosen, strict=True):
-            keys |= {f"{group}_parallel": strategies, f"{group}_parallel_degree": degrees}
-        yield Family([{**keys, **recompute} for recompute in recomputes])
+    for emb in choices("emb"):
+        least_bytes = table_bytes(case.having({**tables, **emb}))
+        for mlp, transformer in product(choices("mlp"), choices("transformer")):
+            keys = {**tables, **emb, **mlp, **transformer}
+            yield Family([{**keys, **each} for each in recomputes], least_bytes=least_bytes)
 
 
 def _strategies(case: Case, group: str) -> list[tuple[tuple[str, ...], tuple[int, ...]]]:
@@ -160,15 +177,16 @@ def _strategies(case: Case, group: str) -> list[tuple[tuple[str, ...], tuple[int
 def _degree_families(case: Case, tables: Keys) -> Iterator[Family]:
     fixed = {**tables, **_given_split(case)}
     # ZeRO's stage may choose the framework. A forward pass has only its weights to shard.
-    for stages in ((1, 0), (3, 2)) if case.task.trains else ((0,), (3,)):
-        zeros = [z for z in stages if z in _options(_at_stage(case, z), "zero", stages)]
+    every = job_of(case).task.trains or not _left_out(case, "zero")
+    for stages in ((1, 0), (3, 2)) if every else ((0,), (3,)):
+        zeros = [zero for zero in stages if _runs_at(case, zero)]
         if not zeros:
             continue
         own = case.having({**fixed, "zero": zeros[0]})
-        dense = _cores(own) if has_experts(case.model) else None
-        cores = _cores(own) if dense is None else _with_experts(own, dense)
+        vpps = _left_to_vary(own, "vpp", range(1, total_layers(job_of(own).blocks) // 2 + 2))
+        dense = _cores(own, vpps) if has_experts(case.model) else None
+        cores = _cores(own, vpps) if dense is None else _with_experts(own, dense)
         free = tuple(key for key in _CORE_KEYS if _left_out(own, key))
-        vpps = _left_to_vary(own, "vpp", range(1, total_layers(job_of(own).blocks) + 3))
         shards = _left_to_vary(own, "shard_degree", divisors(case.system.num_devices))
         for switch, rows in _sequence_parallel(own, cores):
             variants = [
@@ -187,13 +205,15 @@ def _left_to_vary(case: Case, key: str, every: Sequence[int]) -> list[int]:
     return _options(case, key, every) if _left_out(case, key) else []
 
 
-def _at_stage(case: Case, zero: int) -> Case:
-    return case.having({"zero": zero}) if _left_out(case, "zero") else case
+def _runs_at(case: Case, zero: int) -> bool:
+    if not _left_out(case, "zero"):
+        return zero == job_of(case).task.zero
+    return zero in job_of(case.having({"zero": zero})).conventions.runs.get("zero", [zero])
 
 
 def _given_split(case: Case) -> Keys:
     """A list of layers settles the stages and their chunks."""
-    task = case.task
+    task = job_of(case).task
     if task.pp_layers is None:
         return {}
     pp = max(len(task.pp_layers) // task.vpp, 1) if _left_out(case, "pp") else task.pp
@@ -211,7 +231,7 @@ def _sequence_parallel(case: Case, cores: Table) -> Iterator[tuple[Keys, Table]]
         yield {"sequence_parallel": not default}, taken(cores, cores["tp"] > 1)
 
 
-def _cores(case: Case) -> Table:
+def _cores(case: Case, vpps: Sequence[int]) -> Table:
     """The degrees that tile the GPUs, each with the micro-batches that divide its share."""
     job, world = job_of(case), case.system.num_devices
     degrees, batch = divisors(world), int(job.global_batch)
@@ -220,12 +240,10 @@ def _cores(case: Case) -> Table:
     table["stage"] = world / table["pp"]
     table = _varied(case, table, "tp", table["stage"], degrees)
     table["replicas"] = table["stage"] / table["tp"]
-    table["shard_options"] = _divide(degrees, table["replicas"]).sum(axis=1)
-    layers, pp = total_layers(job.blocks), table["pp"]
-    most = np.maximum(np.ceil(layers / pp), (layers + 2) // pp)
-    table["most_vpp"] = np.where(
-        pp > 1, most.clip(1) if _left_out(case, "vpp") else job.task.vpp, 1
-    )
+    table["shard_options"] = _divide(degrees, table["replicas"]).sum(axis=1).clip(1)
+    most = np.ceil(total_layers(job.blocks) / table["pp"]).clip(1)  # a layer to a chunk
+    table["most_vpp"] = np.where(table["pp"] > 1, most if vpps else job.task.vpp, 1)
+    table["vpp_options"] = _thinner(vpps, table["most_vpp"]).sum(axis=1)
     table = _varied(case, table, "cp", table["replicas"], degrees)
     dp = table["replicas"] / table["cp"]
     share = np.where(batch % dp == 0, batch / dp, 1)
@@ -240,7 +258,9 @@ def _with_experts(case: Case, dense: Table) -> Table:
 
 
 def _varied(case: Case, table: Table, key: str, within: Array, every: Sequence[int]) -> Table:
-    """Each row with the values that divide its `within`. A given value stays in even where it does
-    not, for the rules to say why."""
+    """Each row with the values that divide its `within`. A row with none, as a given value may
+    leave, stays in for the rules to say why."""
     options = _options(case, key, every)
-    return extended(table, key, options, _divide(options, within) | (not _left_out(case, key)))
+    allowed = _divide(options, within)
+    allowed[:, 0] |= ~allowed.any(axis=1)
+    return extended(table, key, options, allowed)

@@ -3,12 +3,12 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias, cast
 
 import numpy as np
 
-from perfmodel.arrays import Array, Num
+from perfmodel.arrays import Array, Num, scalar
 from perfmodel.config import MAX_COUNT
 from perfmodel.errors import ConfigError, suggest
 from perfmodel.explore.batch import BATCH_ROWS, Case, blocks, broken
@@ -68,6 +68,9 @@ class Ranking:
     _best: Array = field(default_factory=lambda: np.empty(0))
 
     def add(self, family: Family) -> None:
+        if family.least_bytes > max(self.leanest_bytes, self._capacity_bytes):
+            self.rejected[TOO_LARGE] += len(family.variants)
+            return
         # The floor found so far for each core, by recompute policy. The first's holds for all.
         floors: dict[str, Array] = {}
         for variant in family.variants:
@@ -77,11 +80,17 @@ class Ranking:
 
     def fits_any(self, family: Family) -> bool:
         """Whether some candidate fits. The last policy recomputes most, so needs least."""
+        if family.least_bytes > self._capacity_bytes:
+            return False
         policy = family.variants[-1].get("recompute")
         variant = next(each for each in family.variants if each.get("recompute") == policy)
         trial = _Trial(self, family, variant, self.case.having(variant))
         batches = trial.batches(trial.legal(family.cores), trial.memory, BATCH_ROWS)
         return any(length(trial.fitting(rows)) for rows in batches)
+
+    @property
+    def _capacity_bytes(self) -> float:
+        return scalar(self.case.system.gpu.memory_bytes)
 
     def raise_bar(self, scores: Array) -> None:
         if self.goal.top is None:
@@ -115,7 +124,7 @@ class _Trial:
         """Try the cores from the lowest floor up, and raise the `floors` of those tried."""
         cores = self.family.cores | {"core": np.arange(len(floors)), "floor": floors.copy()}
         cores = self.legal(self._hopeful(cores))
-        if not isinstance(self.case.task, Task):
+        if not (isinstance(self.case.task, Task) and "replicas" in cores):  # too few to screen
             self._price(cores)
             return
         for batch in self._best_first(cores, BATCH_ROWS // 8, BATCH_ROWS):
@@ -154,7 +163,8 @@ class _Trial:
         """Less is better. On one system, cost goes with time."""
         system = self.case.system
         if self.ranking.goal.by == "energy":
-            return rows["energy_per_step_j"] / (system.num_devices * (system.gpu.tdp_w or 1))
+            full_power_w = system.num_devices * (system.gpu.tdp_w or 1.0)
+            return np.asarray(rows["energy_per_step_j"] / full_power_w)
         serves = not isinstance(self.case.task, Task)
         return 1 / rows["samples_per_s"] if serves else rows["step_time_s"]
 
@@ -202,7 +212,7 @@ class _Trial:
             except ConfigError as error:  # such as a failed link that cuts some layouts in two
                 if length(part) > 1:
                     yield from self.batches(part, ask, length(part) // 2)
-                elif "floor" in part:
+                elif ask != self._dense_floors:  # whose rows are tried again in full
                     self._reject(part, slice(None), str(error))
             else:
                 yield part | {k: np.broadcast_to(v, length(part)) for k, v in found.items()}
@@ -227,6 +237,8 @@ class _Trial:
         estimate = self._estimate(rows)
         parts = floor_parts(estimate)
         floor = self._floor(parts, rows["most_vpp"])
+        if estimate.job.task.ep_overlap and self.family.vpps:  # its extra chunk shrinks with vpp
+            estimate = replace(self, case=self.case.having({"ep_overlap": False}))._estimate(rows)
         return parts | {"floor": floor, "peak_memory_bytes": estimate.peak_memory_bytes}
 
     def _dense_floors(self, rows: Table) -> dict[str, Num]:
@@ -235,4 +247,4 @@ class _Trial:
 
     def _floor(self, parts: Mapping[str, Num], vpp: Num) -> Array:
         floor = energy_floor_s if self.ranking.goal.by == "energy" else floor_s
-        return np.asarray(floor(parts, vpp)) * (1 - 1e-9)  # rounding must not cost a tie
+        return np.asarray(floor(parts, vpp) * (1 - 1e-9))  # rounding must not cost a tie

@@ -110,9 +110,10 @@ class Found:
         ranking = self.ranking
         if not np.isfinite(ranking.leanest_bytes):
             return None
+        figures = ranking.case.having(ranking.leanest).evaluate().columns()
         return {
             "task": _as_task(ranking.case, ranking.leanest),
-            "peak_memory_bytes": float(ranking.leanest_bytes),
+            "peak_memory_bytes": float(figures["peak_memory_bytes"]),
             "capacity_bytes": ranking.case.system.gpu.memory_bytes,
         }
 
@@ -187,7 +188,7 @@ def _as_task(case: Case, keys: Keys) -> dict[str, Any]:
 
 def fewest_gpus(case: Case, goal: Goal) -> int | None:
     """Double the GPUs until a layout fits, then try the whole nodes between the last two counts."""
-    start, node = case.system.num_devices, case.system.node_size
+    start, node = case.system.num_devices, int(case.system.node_size)
     for enough in _doublings(start):
         if _fits_on(case, goal, enough):
             short = max(enough // 2, start)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import product
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -118,7 +118,7 @@ def make_space(sources: Mapping[Kind, Any], over: Over, most_points: int, way_ou
     for key, (kind, path) in paths.items():
         values = over[key] if path else [_keys(kind, each, as_written) for each in over[key]]
         axes.append(Axis(key, kind, path, _as_array(values), np.arange(0)))
-    bases = {
+    bases: dict[Kind, Any] = {
         kind: {} if (kind, "") in paths.values() else _keys(kind, source, as_written)
         for kind, source in sources.items()
     }
@@ -132,7 +132,7 @@ def _count(key: str, values: Any) -> int:
     listed = isinstance(values, Collection) and not isinstance(values, str | bytes | Mapping)
     if not listed or getattr(values, "ndim", 1) == 0:
         raise ConfigError(f"over: {key} = {values!r}: must be a list of values")
-    if isinstance(values, range) and values[MAX_VALUES:] or len(values) > MAX_VALUES:
+    if (isinstance(values, range) and values[MAX_VALUES:]) or len(values) > MAX_VALUES:
         count = (values.stop - values.start) // values.step if isinstance(values, range) else None
         raise ConfigError(
             f"over: {key} has {count or len(values):,} values, past {MAX_VALUES:,}; give fewer"
@@ -149,7 +149,7 @@ def _split(key: str) -> tuple[Kind, str]:
             f"over: unknown key '{key}'; write model.KEY, system.KEY or task.KEY, as in task.tp"
         )
     path = ".".join(steps)
-    return cast(Kind, kind), "num_devices" if key == "system.num_gpus" else path
+    return kind, "num_devices" if key == "system.num_gpus" else path
 
 
 def _as_array(values: Collection[Any]) -> Array:

@@ -86,7 +86,10 @@ class Plan:
         for (key, labels), cut in zip(self.labels.items(), chunk, strict=True):
             count = len(labels[cut])
             outer, inner = rows.count // inner, inner // count
-            keys[key] = labels[cut].take(np.tile(np.repeat(np.arange(count), inner), outer))
+            if isinstance(labels, np.ndarray):
+                keys[key] = np.tile(np.repeat(labels[cut], inner), outer)
+            else:
+                keys[key] = labels[cut].take(np.tile(np.repeat(np.arange(count), inner), outer))
         return rows.frame(keys)
 
 

@@ -1,0 +1,144 @@
+"""Streaming, resuming and executors, from Python and the command line."""
+
+import json
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pandas as pd
+import pytest
+
+import perfmodel as pm
+from perfmodel.cli import main
+from perfmodel.explore import sweep as sweeping
+
+CONFIGS = "gpt2", "h100-8", {"global_batch": 64}
+OVER = {"task.tp": [5, 1, 2], "system.price_per_gpu_hour": [None, 2], "task.pp": [1, 2]}
+SPEC = dict(zip(("model", "system", "task"), CONFIGS, strict=True)) | {"over": OVER}
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return pm.sweep(*CONFIGS, OVER)
+
+
+@pytest.fixture
+def spec(tmp_path, monkeypatch, expected):
+    monkeypatch.setattr(sweeping, "CHUNK_POINTS", 2)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "spec.json").write_text(json.dumps(SPEC))
+    return "spec.json"
+
+
+def same(table, expected):
+    pd.testing.assert_frame_equal(table, expected, check_like=True, rtol=1e-9)
+
+
+def command(*args):
+    with pytest.raises(SystemExit) as exit_:
+        main(args)
+    return exit_.value.code
+
+
+def stop_after(points):
+    def progress(done, _):
+        if done >= points:
+            raise KeyboardInterrupt
+
+    return progress
+
+
+def test_a_stopped_sweep_resumes_with_no_row_lost_or_doubled(spec, expected, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        pm.sweep_to_file(*CONFIGS, OVER, "out.parquet", progress=stop_after(6))
+    assert not (tmp_path / "out.parquet").exists()
+    with pytest.raises(pm.ConfigError, match="another sweep"):
+        pm.sweep_to_file(*CONFIGS, {"task.tp": [1]}, "out.parquet")
+    seen = []
+    with ThreadPoolExecutor(2) as pool:
+        pm.sweep_to_file(
+            *CONFIGS, OVER, "out.parquet", executor=pool, progress=lambda n, _: seen.append(n)
+        )
+    assert seen == [6, 8, 10, 12]
+    same(pd.read_parquet("out.parquet"), expected)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["out.parquet", spec]
+
+
+def test_a_killed_sweep_resumes(spec, expected, tmp_path):
+    args = ["sweep", spec, "--out", "out.parquet"]
+    code = (
+        "import time, perfmodel.cli as cli, perfmodel.explore.sweep as s; s.CHUNK_POINTS = 2;"
+        "rows = s._rows; s._rows = lambda *a: (time.sleep(0.3), rows(*a))[1];"
+        f"cli.main({[*args, '--workers', '1']})"
+    )
+    with subprocess.Popen([sys.executable, "-c", code]) as process:
+        while process.poll() is None and not list(tmp_path.glob("*.parts/*-1.parquet")):
+            time.sleep(0.02)
+        process.kill()
+    assert command(*args, "--workers", "2") == 0
+    same(pd.read_parquet("out.parquet"), expected)
+
+
+def test_a_dask_cluster_gives_the_same_table(spec, expected):
+    distributed = pytest.importorskip("distributed")
+    options = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": "127.0.0.1:0"}
+    with distributed.LocalCluster(n_workers=1, processes=False, **options) as cluster:
+        address = cluster.scheduler_address
+        assert command("sweep", spec, "--scheduler", address, "--out", "out.parquet") == 0
+    same(pd.read_parquet("out.parquet"), expected)
+
+
+def test_names_stay_text_in_a_spreadsheet(spec):
+    names = "system.name==1+1,plain,@x"
+    assert command("sweep", spec, "--over", names, "--out", "out.csv", "--workers", "1") == 0
+    table = pd.read_csv("out.csv")
+    assert len(table) == 36 and table["system.name"][:3].tolist() == ["'=1+1", "plain", "'@x"]
+
+
+@pytest.mark.parametrize(
+    ("span", "values"),
+    [
+        ({"start": 100, "stop": 800, "factor": 2}, [100, 200, 400, 800]),
+        ({"start": 100, "stop": 350, "step": 100}, [100, 200, 300]),
+        ({"start": 1, "stop": 2, "count": 3}, [1, 1.5, 2]),
+    ],
+)
+def test_spans(span, values, capsys):
+    flags = "-m", "llama3-8b", "-s", "h100-8", "-t", "llama3-8b-pretrain", "--json"
+    assert command("sweep", *flags, "--over", f"system.nic_gbps_per_gpu={json.dumps(span)}") == 0
+    assert [row["system.nic_gbps_per_gpu"] for row in json.loads(capsys.readouterr().out)] == values
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["--over", "task.tp"], "write KEY=VALUES"),
+        (["--over", "task.tpp=1,2"], "did you mean 'tp'"),
+        (["--over", 'task.cp={"start": 1, "stop": 1e12, "step": 1}'], "1,000,000,000,000 values"),
+        (["--over", 'task.cp={"start": 1, "stop": 8}'], "one of step, factor and count"),
+        (["--set", "task.tp=2"], "the sweep varies it"),
+        (["--cost-model", "flat", "--workers", "1"], "not known"),
+    ],
+)
+def test_bad_input_exits_2(spec, args, message, capsys):
+    assert command("sweep", spec, *args) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_search_shows_the_best_and_saves_the_winner(spec, capsys):
+    flags = "-m", "llama3-8b", "-s", "h100-8", "-t", "llama3-8b-pretrain", "--set", "task.tp=null"
+    assert command("search", *flags, "--save", "best.json", "--out", "best.csv") == 0
+    report = capsys.readouterr().out
+    assert "against the best" in report and "Candidates" in report
+    best = pm.simulate("llama3-8b", "h100-8", "best.json")
+    assert best.step_time_s == pytest.approx(pd.read_csv("best.csv").step_time_s.min())
+
+
+def test_search_says_what_would_fit(spec, capsys):
+    flags = "-m", "llama3-70b", "-s", "h100-8", "-t", "llama3-8b-pretrain"
+    assert command("search", *flags) == 0
+    assert "The fewest GPUs that would do" in capsys.readouterr().out
+    assert command("search", *flags, "--json") == 0
+    found = json.loads(capsys.readouterr().out)
+    assert found["layouts"] == [] and found["fewest_gpus"] > 8
