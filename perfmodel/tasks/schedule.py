@@ -17,6 +17,7 @@ from perfmodel.arrays import (
     scale,
     some,
     total,
+    where,
 )
 from perfmodel.operations import Collective, Host, Operation
 
@@ -227,7 +228,11 @@ class Scheduler:
         if not step.held:
             begin = _later(begin, clocks.get(step.after, 0.0))
         clocks[stream] = add(begin, time)
-        if step.signal:
+        if step.signal and isinstance(step.times, np.ndarray):
+            # In the rows of a batch that do not launch it, nothing may come to wait for the queue.
+            earlier = clocks.get(step.signal, 0.0)
+            clocks[step.signal] = where(step.times > 0, clocks[stream], earlier)
+        elif step.signal:
             clocks[step.signal] = clocks[stream]
         if events is not None:
             events.append(Event(step.op, stream, float(begin), float(clocks[stream])))
