@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 from perfmodel.arrays import Num, scalar
-from perfmodel.config import Config, Number, Positive, parse
+from perfmodel.config import Amount, Config, Number, parse
 from perfmodel.errors import ConfigError, suggest
 from perfmodel.files import DATA, as_path, read_json, replacing
 
@@ -52,7 +52,7 @@ class Constants:
 
 class CalibrationFile(Config):
     format: Annotated[Literal[1], Number]
-    constants: dict[str, Positive]
+    constants: dict[str, Amount]  # each has bounds of its own
 
 
 @cache

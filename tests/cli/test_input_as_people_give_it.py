@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 import perfmodel as pm
-from perfmodel.files import replacing
+from perfmodel.constants import shipped
+from perfmodel.files import DATA, check_output, keeping_inputs, replacing
 from perfmodel.parallel import DistConfig, Qos
 from perfmodel.report.words import printable
 from perfmodel.validation.tables import read_table
@@ -43,6 +44,15 @@ def test_an_output_never_takes_the_place_of_an_input(cli, command):
     assert (outcome.code, outcome.out) == (2, "")
     assert "is an input" in outcome.err
     assert {name: Path(name).read_text() for name in files} == files
+
+
+def test_a_rebuild_may_replace_the_shipped_constants_but_not_a_users_starting_point():
+    with keeping_inputs():
+        shipped.__wrapped__()
+        check_output(DATA / "fitted.json")
+        pm.load_calibration(DATA / "fitted.json")
+        with pytest.raises(pm.ConfigError, match="is an input"):
+            check_output(DATA / "fitted.json")
 
 
 def test_a_write_that_fails_leaves_the_earlier_file(tmp_path):
