@@ -100,6 +100,10 @@ def load_calibration(source: Calibration = None) -> Constants:
 
 
 def save_calibration(values: Mapping[str, Num], path: Path) -> None:
-    rounded = {name: float(f"{scalar(value):.4g}") for name, value in sorted(values.items())}
+    def short(value: Num, prior: Prior) -> float:
+        """Four digits, unless they would cross a bound."""
+        return min(max(float(f"{scalar(value):.4g}"), prior.low), prior.high)
+
+    rounded = {name: short(value, priors()[name]) for name, value in sorted(values.items())}
     with replacing(path) as draft:
         draft.write_text(json.dumps({"format": 1, "constants": rounded}, indent=1) + "\n")
