@@ -98,7 +98,7 @@ def engine(peer: float) -> Iterator[Row]:
     batches = [flat_batch(**sizes) for sizes in ({}, *larger.values())]
     # In turns, so that a busy moment falls on all alike.
     base_s, *others_s = np.min([[cpu_s(each) for each in batches] for _ in range(8)], axis=0)
-    yield "Batched engine, distinct layouts of GPT-3", against(BATCH_ROWS / base_s, peer), "100x"
+    yield "Batched engine, GPT-3, no work shared", against(BATCH_ROWS / base_s, peer), "100x"
     for what, time_s in zip(larger, others_s, strict=True):
         ratio = time_s / base_s
         yield f"The same with 10 times the {what}", f"{ratio:.2f} times the cost", "under 1.5"
@@ -122,7 +122,10 @@ def design_space(nic_rates: int) -> dict[str, Any]:
 def sweeps(peer: float) -> Iterator[Row]:
     by_name = {"system.gpu": ["a100-sxm-80gb", "h100-sxm", "h200-sxm", "b200"]}
     by_name |= {key: each for key, each in design_space(8).items() if ".gpu." not in key}
+    batches = {"task.global_batch": 12288 * np.arange(1, 501)}
+    batches |= {f"task.{key}": values for key, values in LAYOUTS.items()}
     for what, over, target in (
+        ("288 layouts x 500 batch sizes", batches, "100x"),
         ("576 layouts x 900 settings of three rates", design_space(9), "300x"),
         ("576 layouts x 4 GPUs x 8 NIC rates", by_name, ""),
     ):

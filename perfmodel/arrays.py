@@ -93,10 +93,20 @@ def add(a: Num, b: Num) -> Num:
 
 
 def scale(value: Num, factor: Num) -> Num:
-    """The product, with no pass over an array to multiply by a plain one."""
-    if not isinstance(value, np.ndarray) and value == 1:
-        return factor
-    return value if not isinstance(factor, np.ndarray) and factor == 1 else value * factor
+    """The product, with no pass over an array to multiply by a plain zero or one."""
+    if not isinstance(value, np.ndarray) and value in (0, 1):
+        return factor if value else 0.0
+    if not isinstance(factor, np.ndarray) and factor in (0, 1):
+        return value if factor else 0.0
+    return value * factor
+
+
+def masked(value: Num, mask: Mask) -> Num:
+    """Zero in the rows that `mask` leaves out, with no pass over `value` if that is all or none."""
+    if not isinstance(mask, np.ndarray):
+        return value if mask else 0.0
+    kept = np.count_nonzero(mask)
+    return value if kept == mask.size else value * mask if kept else 0.0
 
 
 def collapsed(value: Num) -> Num:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from perfmodel.arrays import Num, minimum, scalar, some
+from perfmodel.arrays import Num, masked, minimum, scalar, scale, some
 from perfmodel.constants import Constants
 from perfmodel.costs.algorithms import Algorithms, Curve
 from perfmodel.costs.price import Transfer
@@ -26,7 +26,7 @@ def price_collective(op: Collective, system: System, constants: Constants) -> Tr
     present = (op.size_bytes > 0) & (route.spread.ranks > 1)
     if not some(present):
         return Transfer(0.0, 0.0, 0.0, route.crosses_nodes)
-    size = op.size_bytes * present
+    size = masked(op.size_bytes, present)
     root = size**0.5
     first, *others = _curves(op, system, constants)
     time_s, scale_up, scale_out = _time_s(first, root), first.scale_up, first.scale_out
@@ -34,7 +34,8 @@ def price_collective(op: Collective, system: System, constants: Constants) -> Tr
         time_s = minimum(time_s, _time_s(curve, root))
         # The least of any algorithm, so that a change of algorithm never adds to contention.
         scale_up, scale_out = minimum(scale_up, curve.scale_up), minimum(scale_out, curve.scale_out)
-    return Transfer(time_s * present, scale_up * size, scale_out * size, route.crosses_nodes)
+    busy_s = scale(scale_up, size), scale(scale_out, size)
+    return Transfer(masked(time_s, present), *busy_s, route.crosses_nodes)
 
 
 def describe_collective(op: Collective, system: System, constants: Constants) -> tuple[str, str]:

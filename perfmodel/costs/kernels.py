@@ -4,7 +4,7 @@ Efficiencies are shares of the datasheet, at most 1, and every other term only a
 time beats the roofline. docs/kernels.md gives the formulas and their measured errors.
 """
 
-from perfmodel.arrays import Num, ceil, maximum, minimum, where
+from perfmodel.arrays import Num, ceil, masked, maximum, minimum, scale, where
 from perfmodel.constants import Constants
 from perfmodel.operations import DTYPE_BYTES, Attention, Gemm, Lookup, MemoryPass, mean_context
 from perfmodel.systems.accelerators import Accelerator
@@ -29,7 +29,7 @@ def gemm_s(op: Gemm, gpu: Accelerator, constants: Constants) -> Num:
         keys = gpu.curve_keys
         rate = gpu.memory_bytes_per_s * constants("quantise_efficiency", *keys)
         cast_s = (2 + width) / rate * op.k * op.count * op.m
-        time_s = time_s + (constants("kernel_floor_s", *keys) + cast_s) * (op.flops > 0)
+        time_s = time_s + masked(constants("kernel_floor_s", *keys) + cast_s, op.flops > 0)
     return time_s
 
 
@@ -48,7 +48,7 @@ def matmul_s(op: Gemm, gpu: Accelerator, constants: Constants) -> Num:
         flop_rate = flop_rate * constants("weight_only_compute_factor")
         weight_bytes = stored / constants("weight_only_read_factor")
 
-    rows = op.count * op.m
+    rows = scale(op.count, op.m)
     outputs = padded = rows * op.n
     if op.role == "expert":
         padded = (op.m + constants("expert_padding_rows", *keys)) * op.count * op.n
@@ -69,15 +69,15 @@ def matmul_s(op: Gemm, gpu: Accelerator, constants: Constants) -> Num:
         + constants("gemm_epilogue_share", precision) / bandwidth * output_bytes
         + constants("gemm_step_s", *keys) * serial_k
     )
-    traffic = (weight_bytes * op.n * op.count + width * rows) * op.k + output_bytes
+    traffic = (weight_bytes * op.count * op.n + width * rows) * op.k + output_bytes
     memory_s = traffic / (bandwidth * constants("hbm_efficiency", *keys))
-    return (floor_s + _overlapped(compute_s, memory_s)) * (outputs * op.k > 0)
+    return masked(floor_s + _overlapped(compute_s, memory_s), (outputs > 0) & (op.k > 0))
 
 
 def attention_s(op: Attention, gpu: Accelerator, constants: Constants) -> Num:
     """A fused attention kernel. Writing new keys and values to the cache is not part of it."""
     time_s = (_decode_s if op.phase == "decode" else _tiled_s)(op, gpu, constants)
-    return time_s * (op.flops > 0)
+    return masked(time_s, op.flops > 0)
 
 
 def _tiled_s(op: Attention, gpu: Accelerator, constants: Constants) -> Num:
@@ -144,7 +144,7 @@ def memory_pass_s(op: MemoryPass, gpu: Accelerator, constants: Constants) -> Num
     name = "permute_efficiency" if op.kind == "permute" else "pass_efficiency"
     rate = gpu.memory_bytes_per_s * constants(name, op.kind)
     floor_s = op.kernels * constants("kernel_floor_s", *gpu.curve_keys)
-    return floor_s * (op.size_bytes > 0) + op.size_bytes / rate
+    return masked(floor_s, op.size_bytes > 0) + op.size_bytes / rate
 
 
 def lookup_s(op: Lookup, gpu: Accelerator, constants: Constants) -> Num:
@@ -156,7 +156,7 @@ def lookup_s(op: Lookup, gpu: Accelerator, constants: Constants) -> Num:
     traffic = scatter * per_row * op.size_bytes + op.other_bytes
     rate = gpu.memory_bytes_per_s * constants("lookup_efficiency", kind)
     floor_s = constants("lookup_kernels", kind) * constants("kernel_floor_s", *gpu.curve_keys)
-    return floor_s * (traffic > 0) + traffic / rate
+    return masked(floor_s, traffic > 0) + traffic / rate
 
 
 def _overlapped(first_s: Num, second_s: Num) -> Num:

@@ -20,7 +20,7 @@ from perfmodel.tasks.simulate import AnyTask, Evaluation, batchable, evaluate
 if TYPE_CHECKING:
     import pandas as pd
 
-BATCH_ROWS = 2**14  # enough to hide the interpreter's time, and few enough to stay in the cache
+BATCH_ROWS = 2**13  # enough to hide the interpreter's time, and few enough to stay in the cache
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,6 +13,8 @@ from perfmodel.explore.batch import Case, Rows, blocks, broken
 from perfmodel.explore.space import LOADERS, Axis, Space
 from perfmodel.tasks.simulate import choose_cost_model
 
+LONG_AXIS = 12  # values from which NumPy's broadcasting costs less than the work that it shares
+
 
 class Dimension(NamedTuple):
     """Keys that vary together, along one dimension of the engine's arrays."""
@@ -23,6 +25,10 @@ class Dimension(NamedTuple):
     def only(self, chosen: slice) -> "Dimension":
         values = {key: each[chosen] for key, each in self.values.items()}
         return Dimension(values, self.offsets[chosen])
+
+    @property
+    def of_layout(self) -> bool:
+        return any(kind == "task" or path == "num_devices" for kind, path in self.values)
 
 
 class Grid(NamedTuple):
@@ -85,12 +91,13 @@ def predict(space: Space, cost_model: str | None, constants: Constants) -> Rows:
 def _cells(grid: Grid) -> int:
     """How many points to price at once. With several dimensions, few arrays have them all."""
     rows = grid.case.batch_rows
-    return 4 * rows if rows > 1 and len(grid.dimensions) > 1 else rows
+    return 16 * rows if rows > 1 and len(grid.dimensions) > 1 else rows
 
 
 def _legal_points(grid: Grid, table: Rows) -> Grid | None:
     """The layout's keys become one dimension, of legal rows only. Rates keep their own, so that
-    kernels are priced once for all links and collectives once for all GPUs."""
+    kernels are priced once for all links and collectives once for all GPUs. So does a long axis
+    of the layout, if no rule depends on it."""
     try:
         legal, faults = broken(grid.spread().evaluate().rules())
     except ConfigError as error:
@@ -102,7 +109,7 @@ def _legal_points(grid: Grid, table: Rows) -> Grid | None:
         return None
     legal = legal.reshape((1,) * (len(grid.dimensions) - legal.ndim) + legal.shape)
     joins = [
-        size > 1 or any(kind == "task" or path == "num_devices" for kind, path in each.values)
+        size > 1 or (each.of_layout and len(each.offsets) < LONG_AXIS)
         for each, size in zip(grid.dimensions, legal.shape, strict=True)
     ]
     pairs = list(zip(grid.dimensions, joins, strict=True))

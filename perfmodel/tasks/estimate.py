@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from typing import NamedTuple
 
-from perfmodel.arrays import Mask, Num, add, maximum, minimum, scale, some, total, where
+from perfmodel.arrays import Mask, Num, add, masked, maximum, minimum, scale, some, total, where
 from perfmodel.constants import Constants
 from perfmodel.costs.models import Calibrated, CostModel, MadMax, Software
 from perfmodel.models.counts import block_flops
@@ -59,7 +59,7 @@ class StageTime:
 
     @cached_property
     def microbatch_s(self) -> Num:
-        return (self.forward[COMPUTE] + self.backward[COMPUTE]) * (self.stage.weight > 0)
+        return masked(self.forward[COMPUTE] + self.backward[COMPUTE], self.stage.weight > 0)
 
     def over_a_step(self, key: str, microbatches: Num) -> Num:
         """One of the clocks' totals, summed over a step."""
@@ -163,9 +163,9 @@ class Estimate:
             idle = (index + (vpp - 1) * self.job.task.dp_overlap) / vpp if some(index) else 0.0
             before_s = each.first_forward[COMPUTE] - each.forward[COMPUTE]
             after_s = each.last_backward[COMPUTE] - each.backward[COMPUTE]
-            gathering.append((before_s - idle * first.forward[COMPUTE]) * present)
-            reducing.append((after_s - idle * first.backward[COMPUTE]) * present)
-            updating.append(each.update[COMPUTE] * present)
+            gathering.append(masked(before_s - scale(idle, first.forward[COMPUTE]), present))
+            reducing.append(masked(after_s - scale(idle, first.backward[COMPUTE]), present))
+            updating.append(masked(each.update[COMPUTE], present))
         edges = (reduce(maximum, times) for times in (gathering, reducing, updating))
         return total([self.pipeline_s, *edges])
 
@@ -228,7 +228,7 @@ class Estimate:
             return 0.0
         layout = self.job.layout
         filling_s = self.pipeline_s - layout.microbatches * self.slowest_microbatch_s
-        return maximum(filling_s, self._idle_s) * (layout.pp.size > 1)
+        return masked(maximum(filling_s, self._idle_s), layout.pp.size > 1)
 
     @cached_property
     def footprints(self) -> list[Footprint]:
@@ -243,7 +243,7 @@ class Estimate:
 
     def _fullest(self, sizes: Iterable[Num]) -> Num:
         present = (stage.weight > 0 for stage in self.stages)
-        return reduce(maximum, (size * here for size, here in zip(sizes, present, strict=True)))
+        return reduce(maximum, map(masked, sizes, present))
 
     @cached_property
     def peak_memory_bytes(self) -> Num:

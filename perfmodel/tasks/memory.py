@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property, reduce
 
-from perfmodel.arrays import Num, maximum, minimum, scalar, total, where
+from perfmodel.arrays import Num, masked, maximum, minimum, scalar, scale, total, where
 from perfmodel.constants import Constants
 from perfmodel.tasks.job import Job
 from perfmodel.tasks.pipeline import Stage, live_microbatches
@@ -59,7 +59,7 @@ class Footprint:
 def footprint(placed: PlacedBlock, job: Job) -> Footprint:
     owned = [each for unit in placed.units for each in unit.owned]
     if placed.is_head:
-        tied = tied_params(placed) * (job.layout.pp.size > 1)
+        tied = masked(tied_params(placed), job.layout.pp.size > 1)
         copy = Weights(tied, tied * job.recipe.activation_bytes, tied * placed.tuning.weights)
         owned.append(Owned(copy, placed.plan.levels, placed.plan.zero))
     state = [
@@ -128,11 +128,10 @@ def stage_memory(
     held = list(zip(footprints, stage.repeats, strict=True))
 
     def summed(name: str) -> Num:
-        return total(getattr(each, name) * repeats for each, repeats in held)
+        return total(scale(getattr(each, name), repeats) for each, repeats in held)
 
     def largest(name: str) -> Num:
-        sizes: list[Num] = [getattr(each, name) * (repeats > 0) for each, repeats in held]
-        return reduce(maximum, sizes)
+        return reduce(maximum, (masked(getattr(each, name), n > 0) for each, n in held))
 
     live: Num = 1.0
     if job.task.trains:
@@ -174,11 +173,13 @@ def _buffers(
             units = len(placed.units) * repeats * pipelined
             stays.append(units * (each.gathered + each.unit_gradient * job.gradient_bytes))
         if placed.block.depth or placed.block.group == "mlp":
-            gathered.append(2 * each.gathered * here)  # the unit that runs, and the next
-            layer_gradient = maximum(layer_gradient, each.unit_gradient * here)
+            gathered.append(masked(2 * each.gathered, here))  # the unit that runs, and the next
+            layer_gradient = maximum(layer_gradient, masked(each.unit_gradient, here))
         else:  # the root unit is never resharded
-            stays.append(where(pipelined, 0.0, each.gathered * here))
-            head_gradient = maximum(head_gradient, each.unit_gradient * here * placed.is_head)
+            stays.append(where(pipelined, 0.0, masked(each.gathered, here)))
+            head_gradient = maximum(
+                head_gradient, masked(each.unit_gradient, here & placed.is_head)
+            )
     staging = width + job.gradient_bytes * (job.layout.main.zero >= 2)
     return {
         "gathered": total(stays) + reduce(maximum, gathered),

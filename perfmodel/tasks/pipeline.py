@@ -11,6 +11,7 @@ from perfmodel.arrays import (
     ceil,
     clip,
     floor,
+    masked,
     maximum,
     minimum,
     scalar,
@@ -56,7 +57,7 @@ def holding(
         else:
             within = (start < position) & (position <= stop)
             here = first if position == 0 else last if position == end else within
-            repeats.append(block.repeat * here)
+            repeats.append(masked(block.repeat, here))
     return Stage(index, tuple(repeats), stop - start, first, last)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from perfmodel.arrays import Num, ceil, exp, minimum, some, total
+from perfmodel.arrays import Num, ceil, exp, minimum, scale, some, total
 from perfmodel.models.parts import Embedding, Linear, Part, Pointwise
 from perfmodel.models.structure import Layer
 from perfmodel.operations import Collective, Group, MemoryPass
@@ -170,7 +170,7 @@ def _elementwise(name: str, parts: Iterable[Lowered], backward: bool) -> list[St
     counted = [(lowered.traffic, lowered.unit_bytes) for lowered in parts if lowered.traffic]
     if not counted:
         return []
-    size = total((row.backward if backward else row.forward) * size for row, size in counted)
+    size = total(scale(row.backward if backward else row.forward, size) for row, size in counted)
     return [Run(MemoryPass(name, size, kernels=sum(row.kernels for row, _ in counted)))]
 
 

@@ -118,7 +118,7 @@ def _busy_s(sent: list[tuple[Transfer, Num]], link: str) -> Num:
     for transfer, times in sent:
         counts.setdefault(transfer, []).append(times)
     busy = ((getattr(transfer, link), times) for transfer, times in counts.items())
-    return total(each_s * total(times) for each_s, times in busy if some(each_s))
+    return total(scale(each_s, total(times)) for each_s, times in busy if some(each_s))
 
 
 def _waits(

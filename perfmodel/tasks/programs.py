@@ -89,7 +89,7 @@ class Programs:
     def update(self, stage: Stage) -> Program:
         """The optimizer's step, and any gather that must follow it."""
         owned = total(
-            repeats * each.weights.trained / each.shards
+            scale(repeats, each.weights.trained) / each.shards
             for placed, repeats in zip(self.blocks, stage.repeats, strict=True)
             for unit in placed.units
             for each in unit.owned

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from perfmodel.arrays import Num, maximum, some, total, where
+from perfmodel.arrays import Num, masked, maximum, scale, some, total, where
 from perfmodel.models.parts import Embedding, Linear, Table, Tables
 from perfmodel.models.structure import Block
 from perfmodel.operations import DTYPE_BYTES, Collective, Gemm, Host, MemoryPass
@@ -196,13 +196,13 @@ def _host_work(steps: list[Step]) -> Host:
     kernels, collectives, peers, routers, experts = [], [], [], [], []
     for op, times in operations(steps):
         if isinstance(op, Collective):
-            collectives.append(times * ((op.group.size > 1) & (op.size_bytes > 0)))
-            peers.append(collectives[-1] * op.group.size)
+            collectives.append(masked(times, (op.group.size > 1) & (op.size_bytes > 0)))
+            peers.append(scale(collectives[-1], op.group.size))
         elif isinstance(op, MemoryPass):
-            kernels.append(times * op.kernels * (op.size_bytes > 0))
-            routers.append(times * (op.kind == "permute"))
+            kernels.append(masked(scale(times, op.kernels), op.size_bytes > 0))
+            routers.append(masked(times, op.kind == "permute"))
         elif isinstance(op, Gemm):
-            kernels.append(times * (2 if DTYPE_BYTES[op.dtype] < 2 else 1))
+            kernels.append(scale(times, 2 if DTYPE_BYTES[op.dtype] < 2 else 1))
             experts.append(times * op.count if op.role == "expert" else 0.0)
         else:
             kernels.append(times)

@@ -193,7 +193,7 @@ def test_an_absent_operation_is_free_and_a_batch_matches_plain_numbers():
         zeros = [names[:2]] if isinstance(op, Lookup) else [[name] for name in names[:4]]
         for absent in zeros:
             assert time_s(replace(plain, **dict.fromkeys(absent, 0))) == 0
-            assert not time_s(replace(op, **dict.fromkeys(absent, np.zeros(3)))).any()
+            assert not np.any(time_s(replace(op, **dict.fromkeys(absent, np.zeros(3)))))
 
 
 def test_four_bit_weights_speed_decode_and_slow_prefill():

@@ -170,6 +170,29 @@ SWEEPS = {
             "system.gpu.hbm_gib": [80, 141],
         },
     ),
+    "long axes": (
+        "llama3-8b",
+        H100,
+        {**TRAIN, "zero": 1},
+        {
+            "task.global_batch": [96 * n for n in range(1, 14)],
+            "task.seq_len": [512 * n for n in range(1, 14)],
+            "task.tp": [1, 3, 8],
+            "task.pp": [1, 4],
+        },
+    ),
+    "long axis on faults": (
+        "llama3.2-1b",
+        {**H100, "network": {"degraded": {"nic3": 0.25}}},
+        {**TRAIN, "zero": 1, "pp": 2, "pp_layers": [9, 7]},
+        {"task.global_batch": [32 * n for n in range(1, 14)], "task.tp": [1, 8]},
+    ),
+    "long axis of requests": (
+        "llama3-70b",
+        "h100-8",
+        {**SERVE, "mode": "concurrency"},
+        {"task.batch": list(range(1, 260, 20)), "task.tp": [2, 3, 8]},
+    ),
     "serving experts": (
         "qwen3-235b-a22b",
         "h200-64",
