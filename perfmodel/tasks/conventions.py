@@ -23,6 +23,7 @@ class Conventions:
     compiles_loss: bool = True  # compiling the model fuses an eager loss too
     fused_accumulation: bool = True  # the weight-gradient GEMM adds into the gradient itself
     fused_permute: bool = True  # sorting tokens by expert is one kernel each way
+    frees_gradients: bool = False  # after the update, so a step's first pass starts without them
     keeps_fp8_inputs: bool = True  # under fp8, matmul inputs are kept for backward in fp8
     longest_fused: int | None = None  # past this many positions, attention is unfused by default
     dropout: bool = True  # applied where the model's config asks for it

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from functools import cached_property, reduce
 
+import numpy as np
+
 from perfmodel.arrays import Num, masked, maximum, minimum, scalar, scale, total, where
 from perfmodel.constants import Constants
 from perfmodel.tasks.job import Job
@@ -147,6 +149,8 @@ def stage_memory(
         "logits": logits,
         **_buffers(job, blocks, footprints, stage),
     }
+    if job.conventions.frees_gradients and job.task.trains:
+        tensors = _without_accumulation(tensors, working, job)
     churned = activations + logits + tensors["gathered"]
     keys = job.conventions.runtime
     cached = constants("allocator_cache", *keys) * churned
@@ -155,6 +159,21 @@ def stage_memory(
         cached + constants("allocator_base_gib", *keys) * GIB,
         constants("fragmentation") * cached + constants("runtime_gib") * GIB,
     )
+
+
+def _without_accumulation(tensors: dict[str, Num], working: Num, job: Job) -> dict[str, Num]:
+    """A lone micro-batch's gradients appear as its activations go, so the peak is at one end of
+    backward. Not so with replicas: DDP keeps its buckets, and FSDP reduces on another stream, whose
+    memory the allocator holds apart."""
+    layout = job.layout
+    lone = (layout.microbatches == 1) & (layout.dp * layout.main.cp.size == 1)
+    at_start = tensors["activations"] + tensors["logits"] >= tensors["gradients"] + working
+    ends = lone & np.logical_not(at_start)
+    return tensors | {
+        "gradients": where(lone & at_start, 0.0, tensors["gradients"]),
+        "activations": where(ends, working, tensors["activations"]),
+        "logits": where(ends, 0.0, tensors["logits"]),
+    }
 
 
 def _buffers(
