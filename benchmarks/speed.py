@@ -14,6 +14,7 @@ import time
 import venv
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from itertools import product
 from multiprocessing import get_context
 from pathlib import Path
@@ -93,19 +94,21 @@ def flat_batch(layers: int = 96, batches: int = 1, gpus: int = 1024) -> Callable
     return work
 
 
-def engine(peer: float) -> Iterator[Row]:
+def engine() -> Iterator[Row]:
     larger = {"layers": {"layers": 960}, "micro-batches": {"batches": 10}, "GPUs": {"gpus": 10240}}
     batches = [flat_batch(**sizes) for sizes in ({}, *larger.values())]
     # In turns, so that a busy moment falls on all alike.
     base_s, *others_s = np.min([[cpu_s(each) for each in batches] for _ in range(8)], axis=0)
-    yield "Batched engine, GPT-3, no work shared", against(BATCH_ROWS / base_s, peer), "100x"
+    yield "Batched engine, GPT-3, no work shared", against_peer(batches[0], BATCH_ROWS), "100x"
     for what, time_s in zip(larger, others_s, strict=True):
         ratio = time_s / base_s
         yield f"The same with 10 times the {what}", f"{ratio:.2f} times the cost", "under 1.5"
 
 
-def against(rate: float, peer: float) -> str:
-    return f"{rate:,.0f} a second, {rate / peer:,.0f}x the peer"
+def against_peer(work: Callable[[], object], layouts: int) -> str:
+    """The best rate of each, measured in turns."""
+    rate, peer = np.max([(layouts / cpu_s(work), peer_rate()) for _ in range(4)], axis=0)
+    return f"{rate:,.0f} a second, {rate / peer:,.0f}x the peer's {peer:,.0f}"
 
 
 def design_space(nic_rates: int) -> dict[str, Any]:
@@ -119,7 +122,7 @@ def design_space(nic_rates: int) -> dict[str, Any]:
     }
 
 
-def sweeps(peer: float) -> Iterator[Row]:
+def sweeps() -> Iterator[Row]:
     by_name = {"system.gpu": ["a100-sxm-80gb", "h100-sxm", "h200-sxm", "b200"]}
     by_name |= {key: each for key, each in design_space(8).items() if ".gpu." not in key}
     batches = {"task.global_batch": 12288 * np.arange(1, 501)}
@@ -129,10 +132,10 @@ def sweeps(peer: float) -> Iterator[Row]:
         ("576 layouts x 900 settings of three rates", design_space(9), "300x"),
         ("576 layouts x 4 GPUs x 8 NIC rates", by_name, ""),
     ):
-        table = pm.sweep("gpt3-175b", "a100-1024", BATCHED, over)
-        assert table.valid.all()
-        time_s = cpu_s(lambda o=over: pm.sweep("gpt3-175b", "a100-1024", BATCHED, o), runs=5)
-        yield f"`sweep` to a DataFrame: {what}", against(len(table) / time_s, peer), target
+        work = partial(pm.sweep, "gpt3-175b", "a100-1024", BATCHED, over)
+        valid = work().valid
+        assert valid.all()
+        yield f"`sweep` to a DataFrame: {what}", against_peer(work, len(valid)), target
 
 
 def searches() -> Iterator[Row]:
@@ -191,16 +194,14 @@ def fabrics() -> Iterator[Row]:
 
 
 def main() -> None:
-    peer = peer_rate()
     print(
         f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, "
         f"Python {platform.python_version()}, NumPy {np.__version__}\n"
     )
     print("| what | measured | target |\n|---|---|---|")
-    print(f"| llm-analysis 0.2.2, layouts of GPT-3 | {peer:,.0f} a second | |")
     # A new process starts from its parent's peak memory, so these are measured first.
     large = [*streaming(), *fabrics()]
-    for rows in (engine(peer), sweeps(peer), searches(), single_runs(), large):
+    for rows in (engine(), sweeps(), searches(), single_runs(), large):
         for row in rows:
             print(f"| {' | '.join(row)} |", flush=True)
 

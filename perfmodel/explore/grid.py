@@ -91,7 +91,7 @@ def predict(space: Space, cost_model: str | None, constants: Constants) -> Rows:
 def _cells(grid: Grid) -> int:
     """How many points to price at once. With several dimensions, few arrays have them all."""
     rows = grid.case.batch_rows
-    return 16 * rows if rows > 1 and len(grid.dimensions) > 1 else rows
+    return 8 * rows if rows > 1 and len(grid.dimensions) > 1 else rows
 
 
 def _legal_points(grid: Grid, table: Rows) -> Grid | None:

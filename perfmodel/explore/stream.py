@@ -5,7 +5,6 @@ import json
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
-from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -89,6 +88,7 @@ def stream(
         write_parquet(iter([frame]), unfinished)
         unfinished.replace(part)
         done += len(frame)
+        del frame  # or it would stay in memory beside the next
         if progress:
             progress(done, len(plan.space))
     write(_read(parts), unfinished)
@@ -104,15 +104,14 @@ def write_parquet(frames: Iterator["pd.DataFrame"], path: Path) -> None:
     import pyarrow.parquet as pq
 
     tables = (pa.Table.from_pandas(frame, preserve_index=False, nthreads=1) for frame in frames)
-    first = next(tables)
+    table = next(tables)
+    schema = table.schema
     # Figures seldom repeat, so a dictionary of them would only cost time.
-    repeating = [field.name for field in first.schema if not pa.types.is_floating(field.type)]
-    with (
-        path.open("wb") as file,
-        pq.ParquetWriter(file, first.schema, use_dictionary=repeating) as writer,
-    ):
-        for table in chain([first], tables):
-            writer.write_table(table.cast(first.schema))
+    repeating = [field.name for field in schema if not pa.types.is_floating(field.type)]
+    with path.open("wb") as file, pq.ParquetWriter(file, schema, use_dictionary=repeating) as out:
+        out.write_table(table)
+        for table in tables:
+            out.write_table(table.cast(schema))
 
 
 def _types(part: Path) -> dict[str, Any]:
