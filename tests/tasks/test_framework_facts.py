@@ -216,7 +216,7 @@ def test_activations_match_the_count_of_korthikanti_et_al():
 )
 def test_a_layer_keeps_what_autograd_saves(model, depth, keys, saved_bytes):
     """Counted by saved-tensor hooks on transformers 5.27's Llama and ViT: bf16, SDPA, batch 2."""
-    task = {"framework": "pytorch", "global_batch": 2, "micro_batch": 2, **keys}
+    task = {"framework": "pytorch", "global_batch": 4, "micro_batch": 2, **keys}
     two, three = (
         pm.simulate(
             {**model, depth: layers}, {"gpu": "h100-sxm", "num_devices": 1}, task
