@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from perfmodel.cli.options import CalibrationOption, JsonOption
-from perfmodel.cli.output import print_frame, writing
+from perfmodel.cli.output import note, print_frame, writing
 from perfmodel.cli.validate import ModelsOption
 
 
@@ -34,6 +34,8 @@ def calibrate(
     fit = fitter.calibrate(
         *tables, models=models, system=system, calibration=calibration, from_priors=from_priors
     )
+    for warning in fit.warnings:
+        note(f"warning: {warning}")
     with writing(out):
         fit.save(out)
     shares = fit.errors.iloc[:, 2:].map("{:.1%}".format)

@@ -61,6 +61,13 @@ def search(
     configs = options.load_configs(model, system, task, settings)
     engine: dict[str, Any] = {"cost_model": cost_model, "calibration": calibration}
     table = searching.search(*configs, by=by, margin=margin, top=top or None, **engine)
+    if out:
+        write_table(table, out)
+    if save and len(table):
+        with writing(save):
+            save.write_text(json.dumps(table.attrs["task"], indent=2) + "\n", encoding="utf-8")
+    elif save:
+        note(f"{save} was not written, since no layout fits")
     if as_json:
         print_json({**table.attrs, "layouts": table.to_dict("records")})
     elif len(table):
@@ -74,13 +81,6 @@ def search(
         _show_miss(table.attrs, configs[1].num_devices, margin)
     if not as_json:
         _show_rejected(table.attrs)
-    if out:
-        write_table(table, out)
-    if save and len(table):
-        with writing(save):
-            save.write_text(json.dumps(table.attrs["task"], indent=2) + "\n", encoding="utf-8")
-    elif save:
-        note(f"{save} was not written, since no layout fits")
 
 
 def _show_best(best: "pd.DataFrame", results: list[Result], by: str) -> None:
@@ -129,7 +129,7 @@ def _show_miss(found: dict[str, Any], devices: int, margin: float) -> None:
         )
     fewest = found["fewest_gpus"]
     show(
-        f"The fewest GPUs that would do: {fewest:,}"
+        f"The fewest GPUs that would do: {fewest:,} (past one node, only whole nodes are tried)"
         if fewest
         else "No larger count that was tried would do."
     )

@@ -63,7 +63,7 @@ def sweep(
     if scheduler and workers:
         raise ConfigError("--workers and --scheduler each say where to run; give one")
     spec = read_spec(spec_file) if spec_file else Spec()
-    varied = expanded(spec.over | dict(map(_parse_over, over or ())))
+    varied = expanded(spec.over | _parse_overs(over or []))
     plan = plan_sweep(
         _configs(spec, (model, system, task), settings, varied),
         varied,
@@ -80,6 +80,15 @@ def sweep(
         table = collect(plan, executor, progress, 2 * count)
     print_frame(table if as_json else _brief(table, varied), as_json=as_json, rows=_ROWS_SHOWN)
     note(_summary(_counts(table)) + "; --out writes every row and column")
+
+
+def _parse_overs(texts: list[str]) -> dict[str, Any]:
+    varied = {}
+    for key, values in map(_parse_over, texts):
+        if key in varied:
+            raise ConfigError(f"--over {key} is given twice; list all its values in one")
+        varied[key] = values
+    return varied
 
 
 def _parse_over(text: str) -> tuple[str, Any]:

@@ -119,7 +119,7 @@ class Found:
 
 
 def find(case: Case, goal: Goal) -> Found:
-    _check_criterion(case, goal.by)
+    _check_goal(case, goal)
     ranking = Ranking(case, goal)
     with np.errstate(all="ignore"):  # the rules see illegal rows too
         for family in families(case):
@@ -140,7 +140,10 @@ def best_row(case: Case, goal: Goal) -> dict[str, Any]:
     return {"reason": "no layout fits" if found.nearest_miss() else "no layout is legal"}
 
 
-def _check_criterion(case: Case, by: str) -> None:
+def _check_goal(case: Case, goal: Goal) -> None:
+    by = goal.by
+    if goal.margin not in (0, MARGIN) and not isinstance(case.task, Task):
+        raise ConfigError("a serving engine keeps its own margin; set the task's memory_fraction")
     if by == "cost" and case.system.price_per_gpu_hour is None:
         raise ConfigError("to rank by cost, give the system's price_per_gpu_hour")
     if by == "energy" and not isinstance(case.task, Task):

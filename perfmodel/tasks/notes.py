@@ -28,6 +28,8 @@ def warnings(estimate: Estimate, figures: Mapping[str, Any]) -> Iterator[str]:
     yield from verdicts.unmeasured_gpu(job.system)
     if "input_seconds" in model.sample:
         yield "no published run checks speech models end to end, so expect more error"
+        if "input_seconds" in job.given_keys and "output_tokens" not in job.given_keys:
+            yield f"output_tokens is taken as {job.sample.output_len}, however long the audio is"
     tables = [part for layer in model.layers for part in layer.core if isinstance(part, Tables)]
     if sum(part.params for part in tables) > _LARGEST_MEASURED_TABLES:
         yield "no measured run has tables this large, so expect more error"

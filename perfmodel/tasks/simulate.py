@@ -52,6 +52,12 @@ def load_task(source: Source | AnyTask) -> AnyTask:
     infers = str(given.get("type", "inference")).strip().lower() == "inference"
     if not infers or SERVING_KEYS.isdisjoint(data):
         return parse(Task, given, origin)
+    stepped = given.keys() & Task.model_fields.keys() - SERVING_KEYS - ALIASES.keys()
+    if foreign := sorted(stepped - ServingTask.model_fields.keys()):
+        raise ConfigError(
+            f"{origin}: '{min(SERVING_KEYS & data.keys())}' makes this an LLM serving task, which "
+            f"has no '{foreign[0]}'; remove one of the two"
+        )
     renamed = {old: new for old, new in ALIASES.items() if new not in given}
     return parse(ServingTask, {renamed.get(key, key): given[key] for key in given}, origin)
 

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from perfmodel.arrays import Array, Num, exp, maximum, minimum, some, total
+from perfmodel.arrays import Array, Num, clip, exp, maximum, minimum, some, total
 from perfmodel.models.parts import Table
 from perfmodel.operations import DTYPE_BYTES, Collective, Lookup, MemoryPass
 from perfmodel.parallel.layout import Plan, split
@@ -19,6 +19,7 @@ from perfmodel.tasks.traffic import OPTIMIZERS
 
 _NARROWEST = 32  # columns of a shard; narrower rows waste most of each memory transaction
 _TABLE_MEMORY = 0.85  # of a GPU that a plan fills; TorchRec's planner reserves 15% too
+_LEAST_RESERVE = 7 * 2**30  # bytes, for the runtime and the dense layers, which do not shrink
 _INDEX_BYTES = 8
 # Places in a piece, which is an array of a Holding's first six fields.
 _READ, _SENT, _STORED, _REPLICATED = 0, 2, slice(3, 5), 5
@@ -142,7 +143,8 @@ def hold(
     if recipe.conventions.shards == "fractional":
         whole = np.sum([table.count * _shard(table, how[1]) for table in tables], axis=0)
         return Holding(*(value / ranks for value in whole.tolist()))
-    room = system.gpu.memory_bytes * _TABLE_MEMORY
+    capacity = system.gpu.memory_bytes
+    room = clip(capacity - _LEAST_RESERVE, capacity / 2, capacity * _TABLE_MEMORY)
     keys = np.broadcast_arrays(ranks, system.node_size, plan.micro_batch, room)
     cases, index = np.unique(np.stack(keys, -1).reshape(-1, 4), axis=0, return_inverse=True)
     found = np.array(

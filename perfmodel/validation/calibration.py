@@ -26,11 +26,12 @@ from perfmodel.validation.accuracy import Folder, load_runs, predict
 from perfmodel.validation.fitting import Residuals, fit, fittable
 from perfmodel.validation.objective import Objective
 from perfmodel.validation.runs import KINDS, Runs
-from perfmodel.validation.scoring import ranges, score
+from perfmodel.validation.scoring import ranges, score, scored
 from perfmodel.validation.tables import Table, read_table
 
 # A user's benchmark is of the very cluster to be predicted, not one sample of many clusters.
 _OWN_WEIGHT = 10.0
+_WRONG_UNIT = 30.0  # no cluster is this many times off its prediction, but a time in ms for s is
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +39,7 @@ class Fit(Constants):
     """Constants to pass as any function's `calibration`, and what fitting them gained."""
 
     errors: pd.DataFrame  # each table's rows, and its error before and after
+    warnings: list[str]  # the columns and rows that it left out
     whole: bool = False  # rebuilt from the priors, so it owes nothing to the shipped values
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -79,6 +81,9 @@ def calibrate(
     benchmarks = [each for each in inputs if isinstance(each, _Benchmark)]
     runs = [each for each in inputs if not isinstance(each, _Benchmark)]
 
+    for name, table in runs:
+        _check_units(name, table, before)
+
     # Runs are fitted last, since their constants say what they add to the benchmarks' curves.
     for name in ("kernels", "collectives"):
         if alike := [each for each in benchmarks if each.constants == name]:
@@ -92,7 +97,28 @@ def calibrate(
     errors = [(b.name, len(b.weights), b.error(before), b.error(after)) for b in benchmarks]
     errors += [(name, len(r.table), _error(r, before), _error(r, after)) for name, r in runs]
     report = pd.DataFrame(errors, columns=["table", "rows", "error_before", "error_after"])
-    return Fit(after.values, report, from_priors)
+    warnings = [f"{name}: {each}" for name, table in runs for each in _left_out(table)]
+    return Fit(after.values, report, warnings, from_priors)
+
+
+def _left_out(runs: Runs) -> Iterator[str]:
+    yield from runs.warnings
+    for index, reason in enumerate(runs.reasons):
+        if reason:
+            yield f"row {index + 1} is not fitted: {reason}"
+
+
+def _check_units(name: str, runs: Runs, constants: Constants) -> None:
+    for column, predicted in predict(runs, constants).items():
+        measured = runs.numbers(column)
+        ratios = measured / predicted
+        off = ((ratios > _WRONG_UNIT) | (ratios < 1 / _WRONG_UNIT)) & scored(runs)
+        if off.any() and column not in ("ttft_ms", "oom"):  # a queue can make TTFT any length
+            row = int(off.argmax())
+            raise ConfigError(
+                f"{name}: row {row + 1}: {column} = {measured[row]:g}, where {predicted[row]:.3g} "
+                "is predicted; check its unit and its keys, or set scored to false"
+            )
 
 
 def _error(runs: Runs, constants: Constants) -> float:

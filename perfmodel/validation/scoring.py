@@ -38,11 +38,11 @@ def scored(runs: Runs) -> Array:
 
 
 def metric(runs: Runs, columns: Mapping[str, Array]) -> Array:
-    """Of some columns, the one that each row is scored on: its `metric`, or the first measured."""
+    """Of some columns, the one that each row is scored on: its `metric`, or the last measured."""
     names = runs.kind.measured if runs.kind.name == "serving" else runs.kind.measured[:1]
     wanted = runs.column("metric", "")
     chosen = np.full_like(columns[names[0]], np.nan)
-    for name in names[::-1]:
+    for name in names:
         applies = (wanted == name) | ((wanted == "") & np.isfinite(runs.numbers(name)))
         chosen = np.where(applies, columns[name], chosen)
     return chosen

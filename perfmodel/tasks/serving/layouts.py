@@ -25,6 +25,7 @@ def candidates(model: Model, gpus: int, node_size: int) -> dict[str, Array]:
     worlds = {2**power for power in range(10)} | {*divisors(node_size)}
     if has_experts(model):
         worlds |= {n for n in divisors(gpus) if n % min(node_size, 8) == 0}
+    stages = {*_STAGES, *(n for n in divisors(gpus) if n <= max(_STAGES))}
     found = []
     for world in sorted(n for n in worlds if n <= min(gpus, _MOST_EP)):
         stage = [(world, 1, 1)] if world <= _MOST_TP else []
@@ -33,7 +34,7 @@ def candidates(model: Model, gpus: int, node_size: int) -> dict[str, Array]:
             teams = [n for n in divisors(world) if n <= min(node_size, 16)]
             stage += [(team, world // team, world) for team in teams]
             stage += [(world, world // n, 1) for n in teams if n < world <= min(node_size, 16)]
-        found += [(*each, pp) for each in stage for pp in _STAGES if world * pp <= gpus]
+        found += [(*each, pp) for each in stage for pp in stages if world * pp <= gpus]
     found.sort(key=lambda each: (max(each[0], each[2]) * each[3], each[3], each[2], each[1]))
     return dict(zip(LAYOUT_KEYS, np.array(found).T, strict=True))
 
@@ -56,6 +57,5 @@ def smallest_that_fits(deployment: Deployment, constants: Constants) -> str:
     gpus = np.where(fits, tried.replica_gpus, np.inf)
     row = int(np.argmin(gpus + 0.5 * (layouts["tp"] > deployment.system.node_size)))
     degrees = [f"{key} {each[row]}" for key, each in layouts.items() if each[row] > 1]
-    return (
-        f"the smallest layout that fits is {', '.join(degrees) or 'tp 1'}, on {gpus[row]:.0f} GPUs"
-    )
+    layout = ", ".join(degrees) or "tp 1"
+    return f"the smallest usual layout that fits is {layout}, on {gpus[row]:.0f} GPUs"

@@ -42,6 +42,8 @@ def _memory(cycle: Cycle, figures: Mapping[str, Any]) -> Iterator[str]:
     )
     if not figures["fits"]:
         shortfall = verdicts.shortfall(figures["peak_memory_bytes"], figures["capacity_bytes"])
+        if (fraction := cycle.deployment.task.memory_fraction) is not None:
+            shortfall += f", with the {1 - fraction:.0%} that memory_fraction leaves unused"
         if figures["max_batch"]:
             yield f"{shortfall}; {held}, so they are timed in waves"
         else:
