@@ -28,8 +28,8 @@ def both_ways(folder: Path) -> dict[str, tuple[Validation, Validation]]:
     for names in FITS:
         tables = [load_runs(folder / f"{name}.csv", None) for name in names]
         for name, runs, left_out in zip(names, tables, Objective(tables).left_out(), strict=True):
-            both = predict(runs, SHIPPED), left_out
-            found[name] = score(runs, both[0], SHIPPED), score(runs, both[1], SHIPPED)
+            fitted = predict(runs, SHIPPED)
+            found[name] = score(runs, fitted, SHIPPED), score(runs, left_out, SHIPPED)
     return found
 
 

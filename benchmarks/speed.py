@@ -3,7 +3,6 @@
 Times are CPU time on one core and the least of a few runs, unless a row says otherwise.
 """
 
-import json
 import os
 import platform
 import resource
@@ -180,16 +179,16 @@ def streaming() -> Iterator[Row]:
     yield "Against a tenth as many", f"{long_s / short_s:.1f} times the cost", "about 10"
 
 
-def on_fabric(gpus: int, network: str = "{}") -> None:
-    system = {"gpu": "h100-sxm", "num_devices": gpus, "network": json.loads(network)}
+def on_fabric(gpus: int, network: dict[str, Any]) -> None:
+    system = {"gpu": "h100-sxm", "num_devices": gpus, "network": network}
     task = {"seq_len": 8192, "global_batch": gpus, "tp": 4, "pp": 4, "cp": 2, "zero": 1}
     pm.simulate("llama3-70b", system, task)
 
 
 def fabrics() -> Iterator[Row]:
-    small_s, large_s = (cpu_s(lambda n=gpus: on_fabric(n), runs=20) for gpus in (512, 131072))
+    small_s, large_s = (cpu_s(lambda n=gpus: on_fabric(n, {}), runs=20) for gpus in (512, 131072))
     yield "131,072 GPUs against 512", f"{large_s / small_s:.2f} times the cost", "about 1"
-    time_s, peak = in_new_process(on_fabric, 4096, '{"degraded": {"nic3": 0.5}}')
+    time_s, peak = in_new_process(on_fabric, 4096, {"degraded": {"nic3": 0.5}})
     yield "An edited graph of 4,096 GPUs", f"{time_s:.2f} s, {peak / 1e9:.2f} GB", "5 s, 1 GB"
 
 

@@ -13,7 +13,7 @@ from functools import cache
 from pathlib import Path
 from typing import Annotated, Literal
 
-from perfmodel.arrays import Num, scalar
+from perfmodel.arrays import Num, clip, scalar
 from perfmodel.config import Amount, Config, Number, parse
 from perfmodel.errors import ConfigError, suggest
 from perfmodel.files import DATA, as_path, read_json, replacing
@@ -100,9 +100,9 @@ def load_calibration(source: Calibration = None) -> Constants:
 
 
 def save_calibration(values: Mapping[str, Num], path: Path) -> None:
-    def short(value: Num, prior: Prior) -> float:
+    def short(value: Num, prior: Prior) -> Num:
         """Four digits, unless they would cross a bound."""
-        return min(max(float(f"{scalar(value):.4g}"), prior.low), prior.high)
+        return clip(float(f"{scalar(value):.4g}"), prior.low, prior.high)
 
     rounded = {name: short(value, priors()[name]) for name, value in sorted(values.items())}
     with replacing(path) as draft:

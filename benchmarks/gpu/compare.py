@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 
 import perfmodel as pm
+from perfmodel.tasks.memory import GIB
 from perfmodel.validation.kernels import kernel_residuals
 
 MEASURED = Path(__file__).parent / "measured"
-GIB = 2**30
 
 Errors = Iterator[tuple[str, pd.Series]]  # what was measured, and predicted / measured - 1
 

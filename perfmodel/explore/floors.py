@@ -10,11 +10,11 @@ from typing import cast
 
 import numpy as np
 
-from perfmodel.arrays import Num, ceil, maximum, minimum, scalar, total, where
+from perfmodel.arrays import Num, maximum, minimum, scalar, total, where
 from perfmodel.explore.batch import Case
 from perfmodel.tasks.estimate import Estimate
 from perfmodel.tasks.job import has_tables
-from perfmodel.tasks.pipeline import Stage, pipeline_time_s
+from perfmodel.tasks.pipeline import Stage, even_interleaving, most_layers, pipeline_time_s
 from perfmodel.tasks.schedule import COMPUTE, Run, Scheduler, Step, Work, exposed
 from perfmodel.tasks.stepped import IDLE_POWER, Stepped
 from perfmodel.tasks.units import PlacedBlock
@@ -44,7 +44,7 @@ def floor_parts(estimate: Estimate, *, experts: bool = True) -> dict[str, Num]:
         "all_stages_s": total(time_s * count for time_s, count in stages),
         "kernels_s": lightest_s * estimate.job.layout.microbatches,
         "microbatches": estimate.job.layout.microbatches,
-        "layers": maximum(reduce(maximum, (stage.layers for stage in estimate.stages)), 1),
+        "layers": most_layers(estimate.stages),
     }
 
 
@@ -70,7 +70,7 @@ def table_bytes(case: Case) -> float:
 
 
 def floor_s(parts: Mapping[str, Num], vpp: Num) -> Num:
-    chunks = parts["layers"] / ceil(parts["layers"] / vpp)  # the largest sets the pace
+    chunks = even_interleaving(parts["layers"], vpp)
     return pipeline_time_s(parts["slowest_s"], parts["all_stages_s"], parts["microbatches"], chunks)
 
 

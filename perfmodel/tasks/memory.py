@@ -3,9 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property, reduce
 
-import numpy as np
-
-from perfmodel.arrays import Num, masked, maximum, minimum, scalar, scale, total, where
+from perfmodel.arrays import Num, masked, maximum, minimum, scalar, scale, some, total, where
 from perfmodel.constants import Constants
 from perfmodel.tasks.job import Job
 from perfmodel.tasks.pipeline import Stage, live_microbatches
@@ -167,8 +165,10 @@ def _without_accumulation(tensors: dict[str, Num], working: Num, job: Job) -> di
     memory the allocator holds apart."""
     layout = job.layout
     lone = (layout.microbatches == 1) & (layout.dp * layout.main.cp.size == 1)
+    if not some(lone):
+        return tensors
     at_start = tensors["activations"] + tensors["logits"] >= tensors["gradients"] + working
-    ends = lone & np.logical_not(at_start)
+    ends = lone & (at_start ^ True)
     return tensors | {
         "gradients": where(lone & at_start, 0.0, tensors["gradients"]),
         "activations": where(ends, working, tensors["activations"]),

@@ -149,11 +149,18 @@ def _given_chunks(job: Job) -> tuple[int, ...] | None:
     return given if given is not None and some(len(given) > job.layout.pp.size) else None
 
 
+def most_layers(stages: Sequence[Stage]) -> Num:
+    return maximum(reduce(maximum, (stage.layers for stage in stages)), 1)
+
+
+def even_interleaving(layers: Num, vpp: Num) -> Num:
+    return layers / ceil(layers / vpp)
+
+
 def interleaving(job: Job, stages: Sequence[Stage]) -> Num:
     """How much quicker chunks fill a pipeline than whole stages: the largest sets the pace."""
-    layers = maximum(reduce(maximum, (stage.layers for stage in stages)), 1)
-    given = _given_chunks(job)
-    return layers / (max(*given, 1) if given else ceil(layers / job.layout.vpp))
+    layers, given = most_layers(stages), _given_chunks(job)
+    return layers / max(*given, 1) if given else even_interleaving(layers, job.layout.vpp)
 
 
 def warm_up(stage: Num, pp: Num, vpp: Num, microbatches: Num) -> Num:

@@ -25,6 +25,7 @@ from perfmodel.tasks.stepped import Stepped
 
 COST_MODELS = ("calibrated", "madmax")
 AnyTask = Task | ServingTask
+_STEPPED_KEYS = frozenset(Task.model_fields).difference(ServingTask.model_fields, ALIASES)
 
 
 class Evaluation(Protocol):
@@ -52,8 +53,7 @@ def load_task(source: Source | AnyTask) -> AnyTask:
     infers = str(given.get("type", "inference")).strip().lower() == "inference"
     if not infers or SERVING_KEYS.isdisjoint(data):
         return parse(Task, given, origin)
-    stepped = given.keys() & Task.model_fields.keys() - SERVING_KEYS - ALIASES.keys()
-    if foreign := sorted(stepped - ServingTask.model_fields.keys()):
+    if foreign := sorted(_STEPPED_KEYS.intersection(given)):
         raise ConfigError(
             f"{origin}: '{min(SERVING_KEYS & data.keys())}' makes this an LLM serving task, which "
             f"has no '{foreign[0]}'; remove one of the two"

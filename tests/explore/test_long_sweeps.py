@@ -10,7 +10,6 @@ import pandas as pd
 import pytest
 
 import perfmodel as pm
-from perfmodel.cli import main
 from perfmodel.explore import sweep as sweeping
 
 CONFIGS = "gpt2", "h100-8", {"global_batch": 64}
@@ -33,12 +32,6 @@ def spec(tmp_path, monkeypatch, expected):
 
 def same(table, expected):
     pd.testing.assert_frame_equal(table, expected, check_like=True, rtol=1e-9)
-
-
-def command(*args):
-    with pytest.raises(SystemExit) as exit_:
-        main(args)
-    return exit_.value.code
 
 
 def stop_after(points):
@@ -65,7 +58,7 @@ def test_a_stopped_sweep_resumes_with_no_row_lost_or_doubled(spec, expected, tmp
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out.parquet", spec]
 
 
-def test_a_killed_sweep_resumes(spec, expected, tmp_path):
+def test_a_killed_sweep_resumes(cli, spec, expected, tmp_path):
     args = ["sweep", spec, "--out", "out.parquet"]
     code = (
         "import time, perfmodel.cli as cli, perfmodel.explore.sweep as s; s.CHUNK_POINTS = 2;"
@@ -76,22 +69,22 @@ def test_a_killed_sweep_resumes(spec, expected, tmp_path):
         while process.poll() is None and not list(tmp_path.glob("*.parts/*-1.parquet")):
             time.sleep(0.02)
         process.kill()
-    assert command(*args, "--workers", "2") == 0
+    assert cli(*args, "--workers", "2").code == 0
     same(pd.read_parquet("out.parquet"), expected)
 
 
-def test_a_dask_cluster_gives_the_same_table(spec, expected):
+def test_a_dask_cluster_gives_the_same_table(cli, spec, expected):
     distributed = pytest.importorskip("distributed")
     options = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": "127.0.0.1:0"}
     with distributed.LocalCluster(n_workers=1, processes=False, **options) as cluster:
         address = cluster.scheduler_address
-        assert command("sweep", spec, "--scheduler", address, "--out", "out.parquet") == 0
+        assert cli("sweep", spec, "--scheduler", address, "--out", "out.parquet").code == 0
     same(pd.read_parquet("out.parquet"), expected)
 
 
-def test_names_stay_text_in_a_spreadsheet(spec):
+def test_names_stay_text_in_a_spreadsheet(cli, spec):
     names = "system.name==1+1,plain,@x"
-    assert command("sweep", spec, "--over", names, "--out", "out.csv", "--workers", "1") == 0
+    assert cli("sweep", spec, "--over", names, "--out", "out.csv", "--workers", "1").code == 0
     table = pd.read_csv("out.csv")
     assert len(table) == 36 and table["system.name"][:3].tolist() == ["'=1+1", "plain", "'@x"]
 
@@ -104,10 +97,10 @@ def test_names_stay_text_in_a_spreadsheet(spec):
         ({"start": 1, "stop": 2, "count": 3}, [1, 1.5, 2]),
     ],
 )
-def test_spans(span, values, capsys):
+def test_spans(cli, span, values):
     flags = "-m", "llama3-8b", "-s", "h100-8", "-t", "llama3-8b-pretrain", "--json"
-    assert command("sweep", *flags, "--over", f"system.nic_gbps_per_gpu={json.dumps(span)}") == 0
-    assert [row["system.nic_gbps_per_gpu"] for row in json.loads(capsys.readouterr().out)] == values
+    rows = cli("sweep", *flags, "--over", f"system.nic_gbps_per_gpu={json.dumps(span)}").json
+    assert [row["system.nic_gbps_per_gpu"] for row in rows] == values
 
 
 @pytest.mark.parametrize(
@@ -121,24 +114,25 @@ def test_spans(span, values, capsys):
         (["--cost-model", "flat", "--workers", "1"], "not known"),
     ],
 )
-def test_bad_input_exits_2(spec, args, message, capsys):
-    assert command("sweep", spec, *args) == 2
-    assert message in capsys.readouterr().err
+def test_bad_input_exits_2(cli, spec, args, message):
+    outcome = cli("sweep", spec, *args)
+    assert outcome.code == 2
+    assert message in outcome.err
 
 
-def test_search_shows_the_best_and_saves_the_winner(spec, capsys):
+def test_search_shows_the_best_and_saves_the_winner(cli):
     flags = "-m", "llama3-8b", "-s", "h100-8", "-t", "llama3-8b-pretrain", "--set", "task.tp=null"
-    assert command("search", *flags, "--save", "best.json", "--out", "best.csv") == 0
-    report = capsys.readouterr().out
-    assert "against the best" in report and "Candidates" in report
+    outcome = cli("search", *flags, "--save", "best.json", "--out", "best.csv")
+    assert outcome.code == 0
+    assert "against the best" in outcome.out and "Candidates" in outcome.out
     best = pm.simulate("llama3-8b", "h100-8", "best.json")
     assert best.step_time_s == pytest.approx(pd.read_csv("best.csv").step_time_s.min())
 
 
-def test_search_says_what_would_fit(spec, capsys):
+def test_search_says_what_would_fit(cli):
     flags = "-m", "llama3-70b", "-s", "h100-8", "-t", "llama3-8b-pretrain"
-    assert command("search", *flags) == 0
-    assert "The fewest GPUs that would do" in capsys.readouterr().out
-    assert command("search", *flags, "--json") == 0
-    found = json.loads(capsys.readouterr().out)
+    outcome = cli("search", *flags)
+    assert outcome.code == 0
+    assert "The fewest GPUs that would do" in outcome.out
+    found = cli("search", *flags, "--json").json
     assert found["layouts"] == [] and found["fewest_gpus"] > 8
