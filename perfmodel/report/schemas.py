@@ -20,7 +20,6 @@ from perfmodel.systems.cluster import System
 from perfmodel.tasks.config import Task
 from perfmodel.tasks.conventions import frameworks
 from perfmodel.tasks.serving.config import ALIASES, ServingTask
-from perfmodel.tasks.serving.engines import engine_names
 
 Schema: TypeAlias = dict[str, Any]
 
@@ -107,7 +106,7 @@ def _task(definitions: Schema) -> Schema:
     keys["framework"] = _one_of(frameworks("framework"), keys["framework"])
     keys["qos"]["anyOf"].append({"type": "object", "additionalProperties": _TEXT})
     keys = serving["properties"]
-    keys["engine"] = _one_of(engine_names(), keys["engine"])
+    keys["engine"] = _one_of(frameworks("engine"), keys["engine"])
     keys |= {alias: keys[name] for alias, name in ALIASES.items()}
     for schema in (stepped, serving):
         schema["properties"] = {key: _or_null(each) for key, each in schema["properties"].items()}

@@ -33,6 +33,11 @@ def test_a_serving_row_with_both_latencies_is_scored_on_tpot():
     assert pm.validate(table).rows["measured"].tolist() == [9]
 
 
+def test_the_generic_engine_is_a_known_one_in_a_table():
+    run = {"model": "llama3-8b", "gpu": "h100-sxm", "num_gpus": 1, "input_len": 1024}
+    assert pm.validate(pd.DataFrame([{**run, "engine": "other"}])).warnings == []
+
+
 def test_a_key_cannot_be_swept_twice(cli):
     configs = "-m", "llama3-8b", "-s", "h100-8", "-t", "llama3-8b-pretrain"
     outcome = cli("sweep", *configs, "--over", "task.tp=1,2", "--over", "task.tp=4")

@@ -7,7 +7,7 @@ from pydantic import Field, field_validator, model_validator
 from perfmodel.config import Count, Degree, Depth, Fraction, Number, Share, Whole, Word
 from perfmodel.errors import suggest
 from perfmodel.tasks.config import Name, Task, TaskKeys, Year
-from perfmodel.tasks.serving.engines import engine_names
+from perfmodel.tasks.conventions import frameworks
 
 Mode = Annotated[Literal["static", "concurrency", "offline", "prefill", "decode"], Word]
 NumberFormat = Annotated[Literal["bf16", "fp16", "fp8", "int8", "fp4", "int4"], Word]
@@ -95,8 +95,8 @@ class ServingTask(TaskKeys):
     @classmethod
     def _known_engine(cls, name: str) -> str:
         name = "trtllm" if name in ("tensorrt-llm", "trt-llm") else name
-        if name not in engine_names():
-            raise ValueError(f"not known; {suggest(name, engine_names())}")
+        if name not in frameworks("engine"):
+            raise ValueError(f"not known; {suggest(name, frameworks('engine'))}")
         return name
 
     @model_validator(mode="after")

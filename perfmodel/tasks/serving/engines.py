@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cache
 
-from perfmodel.tasks.conventions import Conventions, frameworks, settings
+from perfmodel.tasks.conventions import Conventions, settings
 
 _FIRST_ERA = 2024  # of the measured runs; it stands for earlier years too
 
@@ -28,10 +28,6 @@ class Engine(Conventions):
     splits_context: bool = True  # decode attention spreads one long context over the GPU
     always_dispatches: bool = False  # expert parallelism sends tokens even without attention dp
     gather_round_tokens: int = 0  # DP_TP experts gather this many at a time, under the GEMMs
-
-
-def engine_names() -> list[str]:
-    return [*frameworks("engine"), "other"]
 
 
 @cache
