@@ -22,7 +22,8 @@ from typing import Any
 import numpy as np
 
 import perfmodel as pm
-from perfmodel.explore.batch import BATCH_ROWS, Case, broken
+from perfmodel.explore.batch import BATCH_ROWS, batching, broken
+from perfmodel.tasks.simulate import Case
 
 ROOT = Path(__file__).parent.parent
 PEER = ROOT / ".venv-peer"
@@ -80,11 +81,12 @@ def flat_batch(layers: int = 96, batches: int = 1, gpus: int = 1024) -> Callable
     """Distinct legal layouts, with every key a full-length array so that rows share no work."""
     model = pm.load_model({**pm.load_model("gpt3-175b").config, "num_hidden_layers": layers})
     system = pm.load_system({**pm.load_system("a100-1024").given(), "num_devices": gpus})
-    case = Case(model, system, pm.load_task(BATCHED), "calibrated", pm.load_calibration())
+    case = Case(model, system, pm.load_task(BATCHED))
     sizes = [12 * gpus * batches * n for n in range(1, 60)]
     rows = np.array(list(product(sizes, *LAYOUTS.values()))[:BATCH_ROWS], float)
     case = case.having(dict(zip(["global_batch", *LAYOUTS], rows.T.copy(), strict=True)))
 
+    @batching()
     def work() -> None:
         evaluation = case.evaluate()
         assert broken(evaluation.rules())[0].all()

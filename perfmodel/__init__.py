@@ -3,20 +3,19 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from perfmodel import report
+from perfmodel import extend, report
 from perfmodel.constants import load_calibration
 from perfmodel.errors import ConfigError
-from perfmodel.explore.fronts import pareto
-from perfmodel.explore.search import search
+from perfmodel.explore.pareto import pareto
+from perfmodel.explore.search.run import search
+from perfmodel.explore.search.serving import serve
 from perfmodel.explore.sensitivity import sensitivity
-from perfmodel.explore.serve import serve
-from perfmodel.explore.stream import sweep_to_file
-from perfmodel.explore.sweep import sweep
+from perfmodel.explore.sweep.parquet import sweep_to_file
+from perfmodel.explore.sweep.run import sweep
 from perfmodel.models.counts import inspect_model
 from perfmodel.models.registry import load_model, register_model
+from perfmodel.results.result import Result, ServingResult
 from perfmodel.systems.cluster import load_system
-from perfmodel.tasks.result import Result
-from perfmodel.tasks.serving.result import ServingResult
 from perfmodel.tasks.simulate import load_task, simulate
 
 if TYPE_CHECKING:
@@ -28,6 +27,7 @@ __all__ = [
     "Result",
     "ServingResult",
     "calibrate",
+    "extend",
     "inspect_model",
     "load_calibration",
     "load_model",

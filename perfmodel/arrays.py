@@ -6,15 +6,21 @@ of one quick.
 """
 
 import math
+import reprlib
 from collections.abc import Iterable
+from functools import reduce
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from perfmodel.errors import ConfigError
+
 Array: TypeAlias = NDArray[Any]
 Num: TypeAlias = float | Array
 Mask: TypeAlias = bool | Array
+
+GIB = 2.0**30
 
 
 def where(condition: Mask, yes: Num, no: Num) -> Num:
@@ -119,6 +125,24 @@ def collapsed(value: Num) -> Num:
 def scalar(value: Num) -> float:
     """The number in a batch of one."""
     return float(value.item() if isinstance(value, np.ndarray) else value)
+
+
+def integer(value: Num) -> int:
+    """The whole number in a batch of one."""
+    return round(scalar(value))
+
+
+def largest(values: Iterable[Num]) -> Num:
+    return reduce(maximum, values)
+
+
+def checked(value: object, what: str) -> Num:
+    """What a user's extension returned, which must be an amount. `what` names the method."""
+    if isinstance(value, np.ndarray) and value.ndim:
+        return value
+    if isinstance(value, float | int | np.number | np.ndarray) and 0 <= float(value) < math.inf:
+        return float(value)
+    raise ConfigError(f"{what} returned {reprlib.repr(value)}; it must be a number, zero or more")
 
 
 def divisors(value: int) -> list[int]:

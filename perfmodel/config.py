@@ -1,14 +1,18 @@
 """What all configs share: field types that take values as people type them, and clear errors."""
 
+import operator
 import reprlib
-from collections.abc import Mapping
-from typing import Annotated, Any, TypeVar, get_args
+from collections.abc import Collection, Iterator, Mapping
+from itertools import product
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias, TypeVar, get_args
 
 import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
-from perfmodel.errors import ConfigError, suggest
+from perfmodel.arrays import Array
+from perfmodel.errors import ConfigError, UnknownKeyError, suggest
 
 MAX_DEVICES = 2**22
 MAX_LAYERS = 2**14
@@ -68,12 +72,16 @@ Amount = Annotated[float, Field(ge=0, le=1e24), Number]
 Fraction = Annotated[float, Field(ge=1e-9, le=1), Number]
 Share = Annotated[float, Field(ge=0, le=1), Number]
 
+T = TypeVar("T")
+_ARRAY = "in a batch, an array"
+if TYPE_CHECKING:
+    Batched: TypeAlias = T | Array
+else:
+    Batched = Annotated[T, _ARRAY]  # a number that a batch may replace with an array of them
+
 
 class Config(BaseModel):
-    """A frozen, checked set of keys. A field's docstring is its entry in the JSON Schema.
-
-    In a batch, numeric fields hold arrays: see `with_arrays`.
-    """
+    """A frozen, checked set of keys. A field's docstring is its entry in the JSON Schema."""
 
     model_config = ConfigDict(
         frozen=True,
@@ -87,6 +95,11 @@ class Config(BaseModel):
         """The keys that were set, as they would stand in a file."""
         return self.model_dump(mode="json", exclude_unset=True)
 
+    @classmethod
+    def fixed_keys(cls, data: Mapping[str, Any]) -> Collection[str]:
+        """The `Batched` keys that a sweep must take one value at a time, given the other keys."""
+        return ()
+
 
 C = TypeVar("C", bound=BaseModel)
 
@@ -97,11 +110,38 @@ def parse(schema: type[C], data: Mapping[str, Any], origin: str) -> C:
         return schema.model_validate(data)
     except ValidationError as error:
         faults = dict.fromkeys(_explain(schema, fault) for fault in error.errors()[:5])
-        raise ConfigError(f"{origin}: {'; '.join(faults)}") from None
+        causes = [fault.get("ctx", {}).get("error", fault["type"]) for fault in error.errors()]
+        unknown = any(x == "extra_forbidden" or isinstance(x, UnknownKeyError) for x in causes)
+        kind = UnknownKeyError if unknown else ConfigError
+        raise kind(f"{origin}: {'; '.join(faults)}") from None
+
+
+def within_limits(schema: type[BaseModel], path: str, values: Array) -> Array | None:
+    """Which values a (dotted) key's declaration allows; None unless it is `Batched`."""
+    key, _, rest = path.partition(".")
+    marks = list(_marks(schema.model_fields.get(key)))
+    if rest:
+        inner = (each for each in marks if isinstance(each, type) and issubclass(each, BaseModel))
+        return next((within_limits(each, rest, values) for each in inner), None)
+    if _ARRAY not in marks:
+        return None
+    allowed = np.isfinite(values) & ((values == np.floor(values)) | (int not in marks))
+    for mark, limit in product(marks, ("ge", "gt", "le", "lt")):
+        if (bound := getattr(mark, limit, None)) is not None:
+            allowed &= getattr(operator, limit)(values, bound)
+    return np.asarray(allowed)
+
+
+def _marks(declared: Any) -> Iterator[Any]:
+    """The types and the constraints in a field's declaration."""
+    yield declared
+    own = (declared.annotation, *declared.metadata) if isinstance(declared, FieldInfo) else ()
+    for inner in own or get_args(declared):
+        yield from _marks(inner)
 
 
 def with_arrays(config: C, values: Mapping[str, Any]) -> C:
-    """A batch: `config` with arrays of already checked values at some (dotted) numeric keys."""
+    """A batch: `config` with arrays of already checked values at some (dotted) `Batched` keys."""
     update: dict[str, Any] = {}
     for path, value in values.items():
         key, _, rest = path.partition(".")

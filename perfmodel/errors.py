@@ -30,6 +30,10 @@ class ConfigError(ValueError):
         super().__init__(_RUNS_ON.sub(r"\1...", message))
 
 
+class UnknownKeyError(ConfigError):
+    """A key that no value would make right."""
+
+
 def suggest(given: object, known: Iterable[str]) -> str:
     """A hint for a name that is not one of `known`: the closest one, or else all of them."""
     names, word = sorted(known), str(given).lower()[:100]

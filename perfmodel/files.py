@@ -5,9 +5,11 @@ import os
 import reprlib
 import shutil
 import tempfile
+import tomllib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
@@ -27,9 +29,16 @@ PRESETS = PACKAGE / "presets" if (PACKAGE / "presets").is_dir() else PACKAGE.par
 _INPUTS: ContextVar[set[Path]] = ContextVar("inputs")
 
 
+@cache
 def presets(kind: Kind) -> dict[str, Path]:
     """The shipped presets of one kind, by name."""
     return {path.stem: path for path in sorted((PRESETS / f"{kind}_cfgs").rglob("*.json"))}
+
+
+@cache
+def read_data(name: str) -> dict[str, Any]:
+    """One of the package's TOML files. Do not edit what it returns."""
+    return tomllib.loads((DATA / name).read_text(encoding="utf-8"))
 
 
 def as_path(source: object, what: str) -> Path:

@@ -6,7 +6,7 @@ Every size may be an array. An operation of size zero is absent, and costs nothi
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, NamedTuple, TypeAlias
+from typing import ClassVar, Literal, NamedTuple, TypeAlias
 
 from perfmodel.arrays import Num, minimum, where
 
@@ -38,7 +38,6 @@ class Group:
 
     axes: tuple[Axis, ...]  # by rising stride
     world: Num
-    outermost: bool | None = None  # in a list of strategies: whether this is the last level
 
     @cached_property
     def size(self) -> Num:
@@ -61,6 +60,12 @@ class Gemm:
     @cached_property
     def flops(self) -> Num:
         return 2.0 * self.k * self.n * self.m * self.count
+
+    @property
+    def moved_bytes(self) -> Num:
+        width, stored = DTYPE_BYTES[self.dtype], DTYPE_BYTES[self.weight_dtype or self.dtype]
+        rows = self.m * (self.k * width + self.n * max(width, 2))
+        return self.count * (rows + self.k * self.n * stored)
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,6 +99,18 @@ class Attention:
         per_score = (4.0 if self.phase == "backward" else 2.0) * (self.qk_dim + self.v_dim)
         return per_score * self.heads * self.batch * self.queries * self.context
 
+    @property
+    def key_bytes(self) -> Num:
+        """The cached bytes of one position, over all sequences."""
+        dims = self.qk_dim if self.latent else self.qk_dim + self.v_dim
+        return dims * DTYPE_BYTES[self.kv_dtype] * self.kv_heads * self.batch
+
+    @property
+    def moved_bytes(self) -> Num:
+        keys = self.keys if self.window is None else minimum(self.keys, self.window + self.queries)
+        each = (self.qk_dim + self.v_dim) * DTYPE_BYTES[self.dtype]
+        return each * self.batch * self.heads * self.queries + self.key_bytes * keys
+
 
 def mean_context(queries: Num, keys: Num, causal: bool, window: int | None) -> Num:
     """The mean number of keys seen by the last `queries` positions of a sequence of `keys`."""
@@ -114,6 +131,11 @@ class MemoryPass:
     size_bytes: Num  # read plus written
     kind: Literal["elementwise", "softmax", "cast", "permute", "optimizer"] = "elementwise"
     kernels: float = 1.0
+    flops: ClassVar[float] = 0.0
+
+    @property
+    def moved_bytes(self) -> Num:
+        return self.size_bytes
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,6 +148,11 @@ class Lookup:
     row_bytes: float
     update: bool = False
     distinct: Num = 1.0  # the share of the rows that are not repeats within the batch
+    flops: ClassVar[float] = 0.0
+
+    @property
+    def moved_bytes(self) -> Num:
+        return self.size_bytes + self.other_bytes
 
 
 CollectiveKind: TypeAlias = Literal[
@@ -165,10 +192,27 @@ class Host:
     peers: Num = 0.0  # ranks in the groups of those collectives
     routers: Num = 0.0  # expert layers, each of which waits to learn its token counts
     experts: Num = 0.0  # matrices of grouped GEMMs
+    sequences: Num | None = None  # between two steps of a serving engine: those that it schedules
+    domain: ClassVar[str] = "host"
 
     @property
     def counts(self) -> tuple[Num, ...]:
         return self.kernels, self.collectives, self.peers, self.routers, self.experts
 
 
-Operation: TypeAlias = Gemm | Attention | MemoryPass | Lookup | Collective | Host
+Kernel: TypeAlias = Gemm | Attention | MemoryPass | Lookup
+Operation: TypeAlias = Kernel | Collective | Host
+
+
+def category(op: Operation) -> str:
+    if isinstance(op, Collective):
+        return op.kind
+    if isinstance(op, Gemm):
+        return "attention" if op.role == "scores" else "gemm"
+    if isinstance(op, Attention):
+        return "attention"
+    if isinstance(op, Lookup):
+        return "embedding"
+    if isinstance(op, Host):
+        return "host"
+    return {"softmax": "attention", "optimizer": "optimizer"}.get(op.kind, "elementwise")

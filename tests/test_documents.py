@@ -49,7 +49,9 @@ def run_command(command):
 def test_a_pages_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
-    monkeypatch.setattr(registry, "_TYPES", dict(registry._TYPES))  # a page may add a type
+    monkeypatch.setattr(
+        registry.TYPES, "entries", dict(registry.TYPES.entries)
+    )  # a page may add a type
     for folder in ("model_cfgs", "system_cfgs", "task_cfgs", "sweeps"):
         (tmp_path / folder).symlink_to(ROOT / folder)
     names = {"__name__": "example"}

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 import perfmodel as pm
-from perfmodel.tasks.memory import GIB
+from perfmodel.arrays import GIB
 from perfmodel.validation.kernels import kernel_residuals
 
 MEASURED = Path(__file__).parent / "measured"

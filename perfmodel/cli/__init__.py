@@ -19,7 +19,7 @@ from perfmodel.cli.topology import topology
 from perfmodel.cli.validate import validate
 from perfmodel.errors import ConfigError
 from perfmodel.files import keeping_inputs
-from perfmodel.report.words import printable
+from perfmodel.report.formatting import printable
 
 app = typer.Typer(
     help="Predict the time, memory and cost of distributed machine learning.",

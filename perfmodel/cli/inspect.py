@@ -7,9 +7,8 @@ from typer import Argument, Option
 from perfmodel.cli.options import JsonOption, count
 from perfmodel.cli.output import print_json, show
 from perfmodel.models.counts import inspect_model
-from perfmodel.models.registry import load_model
+from perfmodel.report.formatting import amount, parameters, shorten
 from perfmodel.report.text import facts_table
-from perfmodel.report.words import amount, parameters, shorten
 
 
 def inspect(
@@ -20,7 +19,7 @@ def inspect(
     as_json: JsonOption = False,
 ) -> None:
     """Count a model's parameters, FLOPs and KV cache."""
-    counts = inspect_model(load_model(model), seq_len)
+    counts = inspect_model(model, seq_len)
     if as_json:
         print_json(counts)
         return

@@ -13,7 +13,6 @@ from perfmodel.files import MAX_NESTING, Kind, Source, read_config
 from perfmodel.models.registry import check_read, load_model
 from perfmodel.models.structure import Model
 from perfmodel.systems.cluster import System, load_system
-from perfmodel.tasks.job import has_tables
 from perfmodel.tasks.simulate import AnyTask, load_task
 
 # MAD-Max's defaults. Where no such file exists, the path names a preset.
@@ -126,7 +125,7 @@ def load_configs(
     """The three configs, with the values of `--set`."""
     changes = parse_settings(settings)
     loaded = load_changed(load_model, "model", model, changes["model"])
-    if task == DEFAULT_TASK and not has_tables(loaded):
+    if task == DEFAULT_TASK and not loaded.has_tables:
         raise ConfigError(
             f"the default task is for recommenders, and {loaded.name} is of type {loaded.type}; "
             "give a task with -t (see `perfmodel list tasks`)"

@@ -11,9 +11,9 @@ from rich.console import Console, RenderableType
 
 from perfmodel.errors import ConfigError
 from perfmodel.files import check_output, replacing
+from perfmodel.report.formatting import printable
 from perfmodel.report.style import save_figure
 from perfmodel.report.tables import frame_table, spreadsheet_safe
-from perfmodel.report.words import printable
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -7,8 +7,8 @@ from typer import Option
 
 from perfmodel.cli import options
 from perfmodel.cli.output import note, print_json, show, write_figure, writing
+from perfmodel.launch import TARGETS, launch_flags
 from perfmodel.report import plot_breakdown, plot_memory, write_trace
-from perfmodel.report.launch import TARGETS, launch_flags
 from perfmodel.report.text import text_report
 from perfmodel.report.timeline import plot_step
 from perfmodel.tasks.simulate import simulate

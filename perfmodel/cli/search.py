@@ -6,13 +6,15 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
 
+from perfmodel.arrays import GIB, integer
 from perfmodel.cli import options
 from perfmodel.cli.output import note, print_frame, print_json, show, write_table, writing
-from perfmodel.explore import search as searching
-from perfmodel.explore.search import LAYOUT_KEYS, TOP
-from perfmodel.report.words import duration, gib, part_name
-from perfmodel.tasks.memory import GIB, MARGIN
-from perfmodel.tasks.result import Result
+from perfmodel.explore.search import run as searching
+from perfmodel.explore.search.run import TOP
+from perfmodel.explore.search.training_candidates import LAYOUT_KEYS
+from perfmodel.report.formatting import duration, gib, part_name
+from perfmodel.results.diagnosis import MARGIN
+from perfmodel.results.result import Result
 from perfmodel.tasks.simulate import simulate
 
 if TYPE_CHECKING:
@@ -27,6 +29,7 @@ _HEADINGS = {
     "step_time_s": "step_s",
     "dollars_per_step": "$/step",
     "energy_per_step_j": "J/step",
+    "energy_per_token_j": "J/token",
     "tokens_per_s_per_gpu": "tokens/s/GPU",
     "dollars_per_million_tokens": "$/M tokens",
 }
@@ -78,7 +81,7 @@ def search(
         tasks = [configs[2].given() | layout for layout in layouts]
         _show_best(best, [simulate(*configs[:2], each, **engine) for each in tasks], by)
     else:
-        _show_miss(table.attrs, configs[1].num_devices, margin)
+        _show_miss(table.attrs, integer(configs[1].num_devices), margin)
     if not as_json:
         _show_rejected(table.attrs)
 
@@ -91,7 +94,9 @@ def _show_best(best: "pd.DataFrame", results: list[Result], by: str) -> None:
         show(f"All have {_listed(best[shared].to_dict('records')[0])}")
     if "tpot_ms" in best:
         figures = ["ttft_ms", "tpot_ms", "tokens_per_s_per_gpu"]
-        figures += ["dollars_per_million_tokens"] * (by == "cost")
+        figures += {"cost": ["dollars_per_million_tokens"], "energy": ["energy_per_token_j"]}.get(
+            by, []
+        )
     else:
         figures = ["step_time_s", "mfu"]
         figures += {"cost": ["dollars_per_step"], "energy": ["energy_per_step_j"]}.get(by, [])

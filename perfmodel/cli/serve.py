@@ -8,7 +8,7 @@ from typer import Option
 from perfmodel.cli import options
 from perfmodel.cli.output import note, print_frame, print_json, show, write_figure, write_table
 from perfmodel.errors import ConfigError
-from perfmodel.explore import serve as planning
+from perfmodel.explore.search import serving as planning
 from perfmodel.models.registry import load_model
 from perfmodel.report.deployments import plot_front, short_table
 from perfmodel.systems.cluster import load_system

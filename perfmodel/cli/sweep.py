@@ -13,16 +13,17 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
 from typer import Argument, Exit, Option
 
+from perfmodel.arrays import GIB
 from perfmodel.cli import options
 from perfmodel.cli.output import note, print_frame, writing
 from perfmodel.errors import ConfigError
-from perfmodel.explore.search import LAYOUT_KEYS
-from perfmodel.explore.spec import Spec, expanded, read_spec
-from perfmodel.explore.stream import stream, write_parquet
-from perfmodel.explore.sweep import Plan, Progress, collect, plan_sweep
+from perfmodel.explore.search.training_candidates import LAYOUT_KEYS
+from perfmodel.explore.sweep.parquet import stream, write_parquet
+from perfmodel.explore.sweep.run import Progress, SweepPlan, collect, plan_sweep
+from perfmodel.explore.sweep.spec import Spec, expanded, read_spec
 from perfmodel.files import Kind
 from perfmodel.report.tables import spreadsheet_safe
-from perfmodel.tasks.memory import GIB, MARGIN
+from perfmodel.results.diagnosis import MARGIN
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -120,7 +121,7 @@ def _configs(
 
 @contextmanager
 def _executor(
-    plan: Plan, workers: int | None, scheduler: str | None
+    plan: SweepPlan, workers: int | None, scheduler: str | None
 ) -> Iterator[tuple[Executor | None, int]]:
     """Where chunks run, and how many at once."""
     count = min(workers or os.cpu_count() or 1, len(plan.chunks))
@@ -161,7 +162,7 @@ def _follow_parent() -> None:
 
 
 @contextmanager
-def _progress(plan: Plan) -> Iterator[Progress | None]:
+def _progress(plan: SweepPlan) -> Iterator[Progress | None]:
     """A bar on a terminal; elsewhere, a line at every tenth."""
     from rich import console, progress
 
@@ -181,7 +182,7 @@ def _progress(plan: Plan) -> Iterator[Progress | None]:
 
 
 def _write(
-    plan: Plan, out: Path, executor: Executor | None, progress: Progress | None, in_flight: int
+    plan: SweepPlan, out: Path, executor: Executor | None, progress: Progress | None, in_flight: int
 ) -> None:
     counts: Counter[str] = Counter()
 

@@ -7,9 +7,9 @@ from typer import Argument, Option
 
 from perfmodel.cli.options import CalibrationOption, FormatOption, JsonOption, OutOption
 from perfmodel.cli.output import note, print_frame, print_json, show, write_figure, write_table
-from perfmodel.report.studies import plot_accuracy
+from perfmodel.report.formatting import shorten
+from perfmodel.report.sweep_plots import plot_accuracy
 from perfmodel.report.text import facts_table
-from perfmodel.report.words import shorten
 
 ModelsOption = Annotated[
     Path | None,

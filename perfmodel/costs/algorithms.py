@@ -5,9 +5,9 @@ from typing import NamedTuple
 from perfmodel.arrays import Mask, Num, log2, maximum, minimum, some, where
 from perfmodel.constants import Constants
 from perfmodel.operations import Collective
-from perfmodel.systems.regular import ranks_within
+from perfmodel.systems.closed_form import ranks_within
+from perfmodel.systems.patterns import Pattern, pattern_of
 from perfmodel.systems.routing import Routes
-from perfmodel.systems.traffic import Pattern, pattern_of
 
 _IN_SWITCH = ("hopper", "blackwell")  # whose NVSwitches can reduce (NVLS)
 _NEVER_S = 1e30

@@ -107,10 +107,8 @@ def _tiled_s(op: Attention, gpu: Accelerator, constants: Constants) -> Num:
     tail = constants(f"{stem}_tail_waves") * gpu.sm_count * _QUERY_TILE * longest
     compute_s = score_s * (heads * scores + tail)
 
-    query_bytes = (op.qk_dim + op.v_dim) * DTYPE_BYTES[op.dtype] * heads * op.queries
-    traffic = query_bytes + _key_bytes(op) * minimum(op.keys, longest + op.queries)
     rate = gpu.memory_bytes_per_s * constants("hbm_efficiency", *keys)
-    memory_s = (2 if backward else 1) / rate * traffic  # backward moves each gradient too
+    memory_s = (2 if backward else 1) / rate * op.moved_bytes  # backward moves each gradient too
     return constants(f"{stem}_floor_s", *keys) + _overlapped(compute_s, memory_s)
 
 
@@ -124,7 +122,7 @@ def _decode_s(op: Attention, gpu: Accelerator, constants: Constants) -> Num:
     cache = "latent_kv_efficiency" if op.latent else "kv_efficiency"
     rate = gpu.memory_bytes_per_s * constants(cache, *keys)
     read = _within(op.keys, op.window)
-    memory_s = _key_bytes(op) / rate * (read + constants("decode_overhead_keys", *keys))
+    memory_s = op.key_bytes / rate * (read + constants("decode_overhead_keys", *keys))
     # The context is split over idle multiprocessors, then merged: at best, sqrt(context) steps.
     split_s = constants("decode_split_s", *keys) * read**0.5
     return constants("decode_floor_s", *keys) + split_s + _overlapped(compute_s, memory_s)
@@ -132,12 +130,6 @@ def _decode_s(op: Attention, gpu: Accelerator, constants: Constants) -> Num:
 
 def _within(keys: Num, window: int | None) -> Num:
     return keys if window is None else minimum(keys, window)
-
-
-def _key_bytes(op: Attention) -> Num:
-    """The cached bytes of one position, over all sequences."""
-    dims = op.qk_dim if op.latent else op.qk_dim + op.v_dim
-    return dims * DTYPE_BYTES[op.kv_dtype] * op.kv_heads * op.batch
 
 
 def memory_pass_s(op: MemoryPass, gpu: Accelerator, constants: Constants) -> Num:

@@ -2,20 +2,15 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cache
+from contextlib import contextmanager
 from itertools import product
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from perfmodel.arrays import Array, Mask
-from perfmodel.config import with_arrays
-from perfmodel.constants import Constants
-from perfmodel.models.structure import Model
-from perfmodel.systems.cluster import System
-from perfmodel.tasks.rules import Rule
-from perfmodel.tasks.simulate import AnyTask, Evaluation, batchable, evaluate
+from perfmodel.lowering.constraints import Rule
+from perfmodel.tasks.simulate import Case
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -23,35 +18,18 @@ if TYPE_CHECKING:
 BATCH_ROWS = 2**13  # enough to hide the interpreter's time, and few enough to stay in the cache
 
 
-@dataclass(frozen=True, eq=False)
-class Case:
-    """All that the engine needs."""
-
-    model: Model
-    system: System
-    task: AnyTask
-    cost_model: str
-    constants: Constants
-
-    def having(self, task: Mapping[str, Any], system: Mapping[str, Any] | None = None) -> "Case":
-        """The case with other values, or arrays of values, that have been checked already."""
-        changed = with_arrays(self.system, system) if system else self.system
-        return replace(self, system=changed, task=with_arrays(self.task, task))
-
-    def evaluate(self) -> Evaluation:
-        _keep_freed_memory()
-        return evaluate(self.model, self.system, self.task, self.cost_model, self.constants)
-
-    @property
-    def batch_rows(self) -> int:
-        return BATCH_ROWS if batchable(self.task) else 1
-
-
-@cache
-def _keep_freed_memory() -> None:
-    """Once glibc has freed a block this large, it keeps twice as much for reuse. Otherwise it gives
-    each batch's arrays back, and faulting them in again takes longer than the arithmetic."""
+@contextmanager
+def batching() -> Iterator[None]:
+    """Rules and costs see illegal rows too, so NumPy must not warn of them."""
+    # Once glibc has freed a block this large, it keeps twice as much for reuse. Otherwise it gives
+    # each batch's arrays back, and faulting them in again takes longer than the arithmetic.
     np.empty(31 * 2**20, np.uint8)
+    with np.errstate(all="ignore"):
+        yield
+
+
+def batch_rows(case: Case) -> int:
+    return BATCH_ROWS if case.batchable else 1
 
 
 def broken(rules: Iterable[Rule]) -> tuple[Array, list[tuple[str, Mask]]]:

@@ -3,15 +3,12 @@
 import math
 from typing import TYPE_CHECKING
 
-from perfmodel.config import with_arrays
-from perfmodel.constants import Calibration, load_calibration
+from perfmodel.constants import Calibration
 from perfmodel.errors import ConfigError
 from perfmodel.files import Source
-from perfmodel.models.registry import load_model
 from perfmodel.models.structure import Model
-from perfmodel.systems.cluster import System, load_system
-from perfmodel.tasks.config import Task
-from perfmodel.tasks.simulate import AnyTask, load_task, simulate
+from perfmodel.systems.cluster import System
+from perfmodel.tasks.simulate import AnyTask, Costs, load_case
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -25,7 +22,7 @@ def sensitivity(
     task: Source | AnyTask,
     *,
     factor: float = 1.1,
-    cost_model: str | None = None,
+    cost_model: Costs = None,
     calibration: Calibration = None,
 ) -> "pd.DataFrame":
     """The step's time with each rate divided and multiplied by `factor`; in serving, a request's.
@@ -37,17 +34,15 @@ def sensitivity(
 
     if not (isinstance(factor, int | float) and 1 < factor <= _MOST_FACTOR):
         raise ConfigError(f"factor = {factor!r}: must be above 1 and at most {_MOST_FACTOR}")
-    model, system, task = load_model(model), load_system(system), load_task(task)
-    constants = load_calibration(calibration)
-    figure = "step_time_s" if isinstance(task, Task) else "e2e_s"
+    case = load_case(model, system, task, cost_model, calibration)
+    figure = case.evaluate().time_figure
 
     def time_s(rates: dict[str, float], scale: float) -> float:
-        changed = with_arrays(system, {key: rate * scale for key, rate in rates.items()})
-        result = simulate(model, changed, task, cost_model=cost_model, calibration=constants)
-        return float(getattr(result, figure))
+        changed = case.having({}, {key: rate * scale for key, rate in rates.items()})
+        return float(getattr(changed.result(), figure))
 
     base_s, rows = time_s({}, 1), []
-    for resource, rates in _rates(system).items():
+    for resource, rates in _rates(case.system).items():
         slower_s, faster_s = time_s(rates, 1 / factor), time_s(rates, factor)
         elasticity = math.log(slower_s / faster_s) / (2 * math.log(factor))
         rows.append((resource, elasticity, slower_s, base_s, faster_s))

@@ -5,12 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from perfmodel.arrays import Num, some, total
+from perfmodel.arrays import Num, integer, scale, some, total
 from perfmodel.config import Config, Count, parse
 from perfmodel.errors import ConfigError, either
-from perfmodel.models.parts import Linear, Pairwise, Scores
+from perfmodel.files import Source
+from perfmodel.models.parts import Lengths
+from perfmodel.models.registry import load_model
 from perfmodel.models.structure import Block, Model, Sample
-from perfmodel.operations import DTYPE_BYTES, mean_context
+from perfmodel.operations import DTYPE_BYTES
 
 _LARGEST_IMAGE = 2**14  # pixels a side: how far an image of a given sequence length is looked for
 
@@ -25,33 +27,21 @@ def block_flops(block: Block, sample: Sample, masked: bool = True) -> Num:
 
     With `masked`, attention counts only the scores that its causal mask and window leave.
     """
-    tokens = block.tokens(sample)
-    source = block.source_tokens(sample) if block.source_tokens else tokens
-    per_token: list[Num] = []
-    per_source_token = 0.0
-    for layer in block.layers:
-        for parts, uses in ((layer.before + layer.after, 1), (layer.core, layer.top_k)):
-            for part in parts:
-                if isinstance(part, Linear):
-                    flops = 2.0 * uses * part.depth * part.outputs * part.rows_per_token
-                    if part.on_source:
-                        per_source_token += flops
-                    else:
-                        per_token.append(flops)
-                elif isinstance(part, Scores):
-                    keys = source if part.cross else tokens
-                    per_token.append(uses * _score_flops(part, tokens, keys, masked))
-                elif isinstance(part, Pairwise):
-                    per_token.append(2.0 * uses * part.features**2 * part.width)
-    own = total(per_token) * tokens
-    return own + per_source_token * source * (tokens > 0) if per_source_token else own
+    lengths = block.lengths(sample, masked)
+    per_token = total(
+        scale(part.flops(lengths), uses)
+        for layer in block.layers
+        for parts, uses in ((layer.before + layer.after, 1), (layer.core, layer.top_k))
+        for part in parts
+    )
+    return per_token * lengths.tokens
 
 
-def _score_flops(scores: Scores, queries: Num, keys: Num, masked: bool) -> Num:
-    """For one query."""
-    seen = mean_context(queries, keys, scores.causal, scores.window) if masked else keys
-    depth = scores.qk_dim * (1 + scores.position_products) + scores.v_dim
-    return 2.0 * scores.heads * depth * seen
+def state_bytes(block: Block, lengths: Lengths, ranks: Num = 1, kv_dtype: str = "bf16") -> Num:
+    """What one repeat holds for a request, on one of the `ranks` of a TP group."""
+    parts = (part for layer in block.layers for part in layer.parts)
+    states = (part.state(lengths, ranks) for part in parts) if block.runs_in("decode") else ()
+    return total(scale(size, DTYPE_BYTES[dtype or kv_dtype]) for size, dtype in states)
 
 
 def forward_flops(model: Model, sample: Sample, masked: bool = True) -> Num:
@@ -62,25 +52,21 @@ def forward_flops(model: Model, sample: Sample, masked: bool = True) -> Num:
 def kv_bytes_per_token(model: Model) -> int:
     """What one more token adds to a bf16 KV cache, before any sliding window fills."""
     sample = default_sample(model)
-    elements = sum(
-        block.repeat * layer.scores.cached_elements
-        for block in model.deployed
-        if some(block.tokens(sample))
-        for layer in block.layers
-        if layer.scores and layer.scores.causal
-    )
-    return round(elements * DTYPE_BYTES["bf16"])
+    used = [block for block in model.deployed if some(block.tokens(sample))]
+    empty, one = (total(x.repeat * state_bytes(x, Lengths(n, 0)) for x in used) for n in (0, 1))
+    return integer(one - empty)
 
 
 class _Length(Config):
     seq_len: Count
 
 
-def inspect_model(model: Model, seq_len: int | None = None) -> dict[str, Any]:
+def inspect_model(model: Source | Model, seq_len: int | None = None) -> dict[str, Any]:
     """A model's counts for one sample.
 
     `seq_len` is a language model's tokens, a ViT's tokens or a speech model's output tokens.
     """
+    model = load_model(model)
     sample = default_sample(model)
     if seq_len is not None:
         sample = _of_length(model, parse(_Length, {"seq_len": seq_len}, model.name).seq_len)

@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from perfmodel.config import parse
-from perfmodel.errors import ConfigError
-from perfmodel.models.families import FAMILIES, Family, Switches
+from perfmodel.errors import ConfigError, UnknownKeyError
+from perfmodel.models.hf_families import HfFamily, Switches, families
 
 _HYBRIDS = {
     "jamba": "Mamba",
@@ -36,27 +36,27 @@ _MISSPELT = 0.94
 MAX_KEYS = 4096
 
 
-def find_family(model_type: object, origin: str) -> Family:
+def find_family(model_type: object, origin: str) -> HfFamily:
     name = str(model_type).strip().lower()
     if name in _HYBRIDS:
         raise ConfigError(
             f"{origin}: model_type = '{name}': a hybrid with {_HYBRIDS[name]} layers, which "
             "perfmodel does not model; describe it with register_model"
         )
-    if name not in FAMILIES:
+    if name not in families():
         raise ConfigError(
             f"{origin}: model_type = {reprlib.repr(model_type)}: unknown; "
-            f"choose from {', '.join(sorted(FAMILIES))}, or write the model with a 'type'"
+            f"choose from {', '.join(sorted(families()))}, or write the model with a 'type'"
         )
-    return FAMILIES[name]
+    return families()[name]
 
 
-def keys_read(family: Family, known: Collection[str]) -> set[str]:
+def keys_read(family: HfFamily, known: Collection[str]) -> set[str]:
     return {*known, *family.renames, *Switches.model_fields}
 
 
 def translate(
-    config: Mapping[str, Any], family: Family, known: Collection[str], origin: str
+    config: Mapping[str, Any], family: HfFamily, known: Collection[str], origin: str
 ) -> tuple[dict[str, Any], dict[str, str]]:
     """The `known` keys of the family's type, and how the file spells those that it renames.
 
@@ -106,4 +106,4 @@ def _refuse_unread(given: Mapping[str, Any], read: set[str], origin: str) -> Non
                 f"{_UNSUPPORTED[key]}; remove the key, or describe the model with register_model"
             )
         if close := difflib.get_close_matches(str(key), read, n=1, cutoff=_MISSPELT):
-            raise ConfigError(f"{origin}: unknown key '{key}'; did you mean '{close[0]}'?")
+            raise UnknownKeyError(f"{origin}: unknown key '{key}'; did you mean '{close[0]}'?")

@@ -1,23 +1,54 @@
-"""The pieces that layers are made of. Sizes are per token, before any sharding.
-
-Parameters, FLOPs, operations and kept tensors all follow from these, so a new layer needs no cost
-formula of its own.
-"""
+"""The pieces that layers are made of. Sizes are per token, before any sharding."""
 
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from functools import cached_property
+from typing import Literal, NamedTuple, TypeAlias
+
+from perfmodel.arrays import Num, ceil, maximum, minimum
+from perfmodel.operations import mean_context
+
+
+class Lengths(NamedTuple):
+    """The positions of one sample in a block."""
+
+    tokens: Num
+    source: Num  # that cross-attention reads
+    masked: bool = True  # count only the scores that a causal mask or a window leaves
+
+
+class State(NamedTuple):
+    """What decoding holds for one request on one GPU."""
+
+    elements: Num = 0.0
+    dtype: str | None = None  # by default the KV cache's
+
+
+class Part:
+    """A piece of a layer. `lower` turns it into operations; see docs/extending.md."""
+
+    @cached_property
+    def params(self) -> int:
+        return 0
+
+    def flops(self, lengths: Lengths) -> Num:
+        """Of its matmuls in a forward pass, for each token."""
+        return 0.0
+
+    def state(self, lengths: Lengths, ranks: Num) -> State:
+        """Its KV cache or recurrent state, on one of the `ranks` of a TP group."""
+        return State()
 
 
 @dataclass(frozen=True)
-class Linear:
+class Linear(Part):
     """A weight matrix; with `taps` a convolution."""
 
     name: str
     inputs: int
     outputs: int
-    split: Literal["column", "row", "none"] = "none"  # how tensor parallelism cuts it
+    split: Literal["column", "row", "none"] = "none"  # how tensor parallelism shards it
     bias: bool = False
-    kv_outputs: int = 0  # how many of the outputs are keys and values, cut by KV head
+    kv_outputs: int = 0  # how many of the outputs are keys and values, sharded by KV head
     fuses: tuple[tuple[str, int], ...] = ()  # names and outputs of the matrices stored as this one
     taps: int = 1
     groups: int = 1
@@ -31,9 +62,13 @@ class Linear:
         """Multiply-adds per output."""
         return self.inputs * self.taps // self.groups
 
-    @property
+    @cached_property
     def params(self) -> int:
         return (0 if self.tied else self.depth * self.outputs) + self.bias * self.outputs
+
+    def flops(self, lengths: Lengths) -> Num:
+        each = 2.0 * self.depth * self.outputs * self.rows_per_token
+        return each * lengths.source / maximum(lengths.tokens, 1) if self.on_source else each
 
 
 PointwiseKind: TypeAlias = Literal[
@@ -42,7 +77,7 @@ PointwiseKind: TypeAlias = Literal[
 
 
 @dataclass(frozen=True)
-class Pointwise:
+class Pointwise(Part):
     """Work on each element of a tensor `width` wide. A `gate` reads twice its width."""
 
     kind: PointwiseKind
@@ -51,7 +86,7 @@ class Pointwise:
 
 
 @dataclass(frozen=True)
-class Scores:
+class Scores(Part):
     """The core of attention: softmax(Q K') V."""
 
     heads: int
@@ -71,17 +106,29 @@ class Scores:
         """What decoding caches for one position."""
         return self.latent_dim or self.kv_heads * (self.qk_dim + self.v_dim)
 
+    def flops(self, lengths: Lengths) -> Num:
+        keys = lengths.source if self.cross else lengths.tokens
+        if lengths.masked:
+            keys = mean_context(lengths.tokens, keys, self.causal, self.window)
+        return 2.0 * self.heads * (self.qk_dim * (1 + self.position_products) + self.v_dim) * keys
+
+    def state(self, lengths: Lengths, ranks: Num) -> State:
+        """Ranks past the KV heads hold copies, and every rank holds MLA's whole latent vector."""
+        held = lengths.source if self.cross else lengths.tokens if self.causal else 0
+        each = self.latent_dim or ceil(self.kv_heads / ranks) * (self.qk_dim + self.v_dim)
+        return State(each * (minimum(held, self.window) if self.window else held))
+
 
 @dataclass(frozen=True)
-class Embedding:
+class Embedding(Part):
     """A dense table with one lookup per token."""
 
     rows: int
     width: int
-    split: bool = True  # tensor parallelism cuts the vocabulary, but not a position table
+    split: bool = True  # tensor parallelism shards the vocabulary, but not a position table
     tied: bool = False
 
-    @property
+    @cached_property
     def params(self) -> int:
         return 0 if self.tied else self.rows * self.width
 
@@ -98,26 +145,22 @@ class Table:
 
 
 @dataclass(frozen=True)
-class Tables:
+class Tables(Part):
     """A recommender's embedding tables."""
 
     tables: tuple[Table, ...]
 
-    @property
+    @cached_property
     def params(self) -> int:
         return sum(table.count * table.rows * table.width for table in self.tables)
 
 
 @dataclass(frozen=True)
-class Pairwise:
+class Pairwise(Part):
     """The dot product of every pair of `features` vectors."""
 
     features: int
     width: int
 
-
-Part: TypeAlias = Linear | Pointwise | Scores | Embedding | Tables | Pairwise
-
-
-def part_params(part: Part) -> int:
-    return 0 if isinstance(part, Scores | Pairwise) else part.params
+    def flops(self, lengths: Lengths) -> Num:
+        return 2.0 * self.features**2 * self.width

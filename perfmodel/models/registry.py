@@ -12,15 +12,16 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 
 from perfmodel.config import parse
-from perfmodel.errors import ConfigError, suggest
+from perfmodel.errors import ConfigError, UnknownKeyError, suggest
 from perfmodel.files import Source, read_config
 from perfmodel.models import huggingface
+from perfmodel.models.checks import check_blocks
 from perfmodel.models.structure import Model
+from perfmodel.registry import Registry
 
 Builder = TypeVar("Builder", bound=Callable[[Any], Model])
 
 _LABELS = ("type", "name", "note")  # allowed in every format, and not passed to a type's function
-_MADMAX_ONLY = {"bytes_per_nonemb_param", "bytes_per_emb_param", "entries_per_table", "mlp_dim"}
 
 
 @dataclass(frozen=True)
@@ -37,10 +38,12 @@ class _ModelType:
         config = parse(self.schema, keys, origin) if self.schema else _Required(keys)
         try:
             model = self.build(config)
+            if not isinstance(model, Model) or not model.blocks:
+                raise ConfigError(f"model type '{self.name}' must return a Model with some blocks")
+            if not _is_built_in(self.build):
+                check_blocks(model.blocks)
         except ConfigError as error:
-            raise ConfigError(f"{origin}: {error}") from None
-        if not isinstance(model, Model) or not model.blocks:
-            raise ConfigError(f"model type '{self.name}' must return a Model with some blocks")
+            raise type(error)(f"{origin}: {error}") from None
         return replace(model, type=self.name)
 
 
@@ -51,8 +54,9 @@ class _Required(dict[str, Any]):
         raise ConfigError(f"'{key}' is required")
 
 
-_TYPES: dict[str, _ModelType] = {}  # by lower-case name
-_MADMAX_TYPES: dict[str, _ModelType] = {}
+TYPES = Registry[_ModelType]("model type")
+MADMAX_TYPES = Registry[_ModelType]("model type")  # the same names, in MAD-Max's format
+_MADMAX_ONLY = {"bytes_per_nonemb_param", "bytes_per_emb_param", "entries_per_table", "mlp_dim"}
 
 
 def register_model(name: str) -> Callable[[Builder], Builder]:
@@ -61,40 +65,40 @@ def register_model(name: str) -> Callable[[Builder], Builder]:
     If its argument is annotated with a `Config` class, the keys are checked against that class.
     Otherwise it gets them as a dict.
     """
-    return _registrar(_TYPES, name)
+    return registrar(TYPES, name)
 
 
-def register_madmax(name: str) -> Callable[[Builder], Builder]:
-    """The same for a type's MAD-Max format."""
-    return _registrar(_MADMAX_TYPES, name)
-
-
-def _registrar(table: dict[str, _ModelType], name: str) -> Callable[[Builder], Builder]:
+def registrar(table: Registry[_ModelType], name: str) -> Callable[[Builder], Builder]:
     if not isinstance(name, str) or not name.strip():
         raise ConfigError('a model type needs a name: write @register_model("MyType")')
 
     def register(build: Builder) -> Builder:
-        if name.strip().lower() in table:
-            raise ConfigError(f"model type '{name}' is already registered; choose another name")
         arguments = list(inspect.signature(build, eval_str=True).parameters.values())
         if not arguments:
             raise ConfigError(f"the function of model type '{name}' must take the config")
         hint = arguments[0].annotation
         typed = isinstance(hint, type) and issubclass(hint, BaseModel)
-        table[name.strip().lower()] = _ModelType(name, build, hint if typed else None)
+        built_in = _is_built_in(build)
+        table.add(name, _ModelType(name, build, hint if typed else None), built_in)
         return build
 
     return register
 
 
+def _is_built_in(build: object) -> bool:
+    return str(getattr(build, "__module__", "")).startswith("perfmodel.")
+
+
 def model_types() -> list[str]:
     """The names that a config's `type` may take."""
-    return sorted(entry.name for entry in _TYPES.values())
+    return sorted(entry.name for entry in TYPES.entries.values())
 
 
 def load_model(source: Source | Model) -> Model:
     """A model from a preset name, path or dict, in perfmodel, MAD-Max or Hugging Face format."""
     if isinstance(source, Model):
+        if not source.type:  # put together by hand
+            check_blocks(source.blocks)
         return source
     data, origin = read_config("model", source)
     for label in ("name", "note"):
@@ -120,38 +124,38 @@ def check_read(config: Mapping[str, Any], path: str, origin: str) -> None:
         return
     family = huggingface.find_family(config["model_type"], origin)
     read = {
-        *huggingface.keys_read(family, _TYPES[family.type.lower()].keys),
+        *huggingface.keys_read(family, TYPES[family.type.lower()].keys),
         *_LABELS,
         "model_type",
     }
     if (key := path.rpartition(".")[2]) not in read:
-        raise ConfigError(
+        raise UnknownKeyError(
             f"{origin}: '{key}' is not read, so changes nothing; {suggest(key, read)}"
         )
 
 
 def _from_type(name: object, keys: Mapping[str, Any], origin: str) -> Model:
     spelled = str(name).strip().lower()
-    if spelled not in _TYPES:
+    if spelled not in TYPES.entries:
         raise ConfigError(
             f"{origin}: type = {reprlib.repr(name)}: not a model type; "
             f"choose from {', '.join(model_types())}"
         )
-    if spelled in _MADMAX_TYPES and not _MADMAX_ONLY.isdisjoint(keys):
-        return replace(_MADMAX_TYPES[spelled](keys, origin), madmax_format=True)
-    return _TYPES[spelled](keys, origin)
+    if spelled in MADMAX_TYPES.entries and not _MADMAX_ONLY.isdisjoint(keys):
+        return replace(MADMAX_TYPES[spelled](keys, origin), madmax_format=True)
+    return TYPES[spelled](keys, origin)
 
 
 def _from_huggingface(config: Mapping[str, Any], origin: str) -> Model:
     family = huggingface.find_family(config["model_type"], origin)
-    build = _TYPES[family.type.lower()]
+    build = TYPES[family.type.lower()]
     keys, spellings = huggingface.translate(config, family, build.keys, origin)
     try:
         return build(keys, origin)
     except ConfigError as error:  # name each key as the file does
         fault = str(error).removeprefix(origin)
         fault = re.sub(r"\w+", lambda word: spellings.get(word[0], word[0]), fault)
-        raise ConfigError(origin + fault) from None
+        raise type(error)(origin + fault) from None
 
 
 def _file_name(source: Source) -> str:

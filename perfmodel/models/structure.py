@@ -5,21 +5,20 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
-from perfmodel.arrays import Num
-from perfmodel.models.parts import Part, Scores, part_params
+from perfmodel.arrays import Num, some
+from perfmodel.models.parts import Lengths, Linear, Part, Scores, Tables
 
 LayerKind: TypeAlias = Literal[
     "attention", "mlp", "experts", "embedding", "tables", "convolution", "head"
 ]
-LayerGroup: TypeAlias = Literal["emb", "mlp", "transformer"]
 
 
 @dataclass(frozen=True)
 class Layer:
     """`core` is what tensor or expert parallelism spreads; `before` and `after` stay outside it.
 
-    A core that starts with a column-cut matrix needs the whole input on every rank, and one that
-    ends with a row-cut matrix leaves partial sums: that is where the collectives go.
+    A core that starts with a column-parallel matrix needs the whole input on every rank, and one
+    that ends with a row-parallel matrix leaves partial sums: that is where the collectives go.
     """
 
     kind: LayerKind
@@ -42,8 +41,8 @@ class Layer:
 
     def count_params(self, copies: float) -> float:
         """Parameters, with the core counted `copies` times."""
-        outside = sum(part_params(part) for part in (*self.before, *self.after))
-        return outside + copies * sum(part_params(part) for part in self.core)
+        outside = sum(part.params for part in (*self.before, *self.after))
+        return outside + copies * sum(part.params for part in self.core)
 
 
 @dataclass(frozen=True)
@@ -78,13 +77,39 @@ class Block:
     name: str  # the module it belongs to; results time modules, and fine-tuning freezes them
     layers: tuple[Layer, ...]
     repeat: int = 1
-    group: LayerGroup = "transformer"  # whose strategy places it
-    depth: int = 0  # transformer layers in one repeat: what a pipeline deals out
+    group: str = "transformer"  # whose strategy places it: emb, mlp, or else the transformer's
+    depth: int = 0  # transformer layers in one repeat: what a pipeline splits
     tokens: Length = sequence  # positions per sample; zero where the task does not use the block
     source_tokens: Length | None = None  # the positions that cross-attention reads
     waits_for: tuple[str, ...] = ()  # side branches, by name, needed besides the block before
     decodes: bool = False  # inference runs it one position at a time
     training_only: bool = False  # multi-token prediction: not part of the deployed model
+    phase: Literal["prefill", "decode", "both"] | None = None  # see `runs_in`
+
+    def runs_in(self, phase: str) -> bool:
+        """Whether inference runs it on prompts, or on generated tokens. By default a block runs in
+        both if it works on the text's sequence; an image's or a sound's runs in prefill."""
+        if self.phase or self.decodes:
+            return (self.phase or "decode") in (phase, "both")
+        return phase == "prefill" or self.follows_text
+
+    @cached_property
+    def follows_text(self) -> bool:
+        return some(self.tokens(Sample(seq_len=1)) != self.tokens(Sample(seq_len=2**20)))
+
+    @property
+    def is_head(self) -> bool:
+        return self.layers[-1].kind == "head"
+
+    @cached_property
+    def tied_params(self) -> int:
+        """The embedding's weights that it shares, and holds a copy of on a later stage."""
+        parts = (part for layer in self.layers for part in layer.core if isinstance(part, Linear))
+        return sum(x.depth * x.outputs for x in parts if x.tied and not self.training_only)
+
+    def lengths(self, sample: Sample, masked: bool = True) -> Lengths:
+        tokens = self.tokens(sample)
+        return Lengths(tokens, self.source_tokens(sample) if self.source_tokens else tokens, masked)
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,6 +135,19 @@ class Model:
     def layers(self) -> tuple[Layer, ...]:
         """Each distinct layer once."""
         return tuple(dict.fromkeys(layer for block in self.blocks for layer in block.layers))
+
+    @cached_property
+    def has_tables(self) -> bool:
+        return any(isinstance(part, Tables) for layer in self.layers for part in layer.core)
+
+    @cached_property
+    def experts(self) -> int:
+        """Those of its smallest expert layer; 0 without any."""
+        return min((layer.experts for layer in self.layers if layer.kind == "experts"), default=0)
+
+    @property
+    def is_language_model(self) -> bool:
+        return "seq_len" in self.sample and not self.has_tables
 
     @cached_property
     def params(self) -> int:

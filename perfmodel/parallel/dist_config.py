@@ -23,7 +23,7 @@ class Degrees(NamedTuple):
     moe_tp: Num
 
 
-class Rule(NamedTuple):
+class Divisibility(NamedTuple):
     """`divisor` must divide `value`."""
 
     divisor_name: str
@@ -51,16 +51,16 @@ def resolve(
     return Degrees(world, given_or(attn_tp, maximum(floor(world / dp), 1)), mlp, moe)
 
 
-def rules(dp: Num, degrees: Degrees) -> tuple[Rule, ...]:
+def rules(dp: Num, degrees: Degrees) -> tuple[Divisibility, ...]:
     """What resolved degrees must obey. The world is a multiple of ep by construction."""
     world, attn, mlp, moe = degrees
     return (
-        Rule("dp", dp, "world_size", world),
-        Rule("mlp_tp", mlp, "world_size", world),
-        Rule("moe_tp", moe, "world_size", world),
-        Rule("attn_tp", attn, "world_size", world),
-        Rule("attn_tp", where(mlp > 1, attn, 1), "mlp_tp", mlp),
-        Rule("attn_tp", where(moe > 1, attn, 1), "moe_tp", moe),
+        Divisibility("dp", dp, "world_size", world),
+        Divisibility("mlp_tp", mlp, "world_size", world),
+        Divisibility("moe_tp", moe, "world_size", world),
+        Divisibility("attn_tp", attn, "world_size", world),
+        Divisibility("attn_tp", where(mlp > 1, attn, 1), "mlp_tp", mlp),
+        Divisibility("attn_tp", where(moe > 1, attn, 1), "moe_tp", moe),
     )
 
 

@@ -27,12 +27,12 @@ class Level(NamedTuple):
 class Plan:
     """How one group of layers is spread over the ranks."""
 
-    micro_batch: Num  # samples that one `tp` x `cp` team works on at a time
+    micro_batch: Num  # samples that one `tp` x `cp` group works on at a time
     levels: tuple[Level, ...] = ()  # innermost first
     expert_levels: tuple[Level, ...] = ()
     zero: int = 0
     sequence_parallel: bool = False
-    tp: Group = ALONE  # cuts attention, and shares its tokens
+    tp: Group = ALONE  # shards attention, and shares its tokens
     mlp_tp: Group = ALONE
     etp: Group = ALONE
     ep: Group = ALONE
@@ -50,6 +50,12 @@ class Layout:
     microbatches: Num = 1
     pp: Group = ALONE
     vpp: Num = 1
+
+    @property
+    def groups(self) -> dict[str, Group]:
+        """The rank groups of each domain. Data parallelism's are those of the dense layers."""
+        own = {domain: getattr(self.main, domain) for domain in ("tp", "cp", "ep", "etp", "dp")}
+        return own | {"pp": self.pp, "emb": self.plans.get("emb", self.main).mp}
 
 
 def degree(levels: Sequence[Level], *strategies: str) -> Num:
@@ -80,7 +86,7 @@ def span(axes: Mapping[str, Axis], names: Sequence[str], world: Num) -> Group:
     return Group(tuple(joined), world) if joined else ALONE
 
 
-class Degrees(NamedTuple):
+class MegatronDegrees(NamedTuple):
     """A layout in Megatron's terms."""
 
     tp: Num
@@ -93,7 +99,7 @@ class Degrees(NamedTuple):
 
 
 def from_degrees(
-    degrees: Degrees, order: Sequence[str], world: Num, base: Plan
+    degrees: MegatronDegrees, order: Sequence[str], world: Num, base: Plan
 ) -> tuple[Plan, Group]:
     """`base` with its groups filled in, and the pipeline's group."""
     order = [*order, *(name for name in ("tp", "cp", "ep", "dp", "pp") if name not in order)]
@@ -109,11 +115,11 @@ def from_degrees(
         if name in expert_sizes:
             folded[name], rest = split(rest, expert_sizes[name])
 
-    def levels(cut: Group, copies: Group, shard: Num) -> tuple[Level, ...]:
+    def levels(tensor: Group, copies: Group, shard: Num) -> tuple[Level, ...]:
         if base.zero == 0:
-            return Level("tp", cut), Level("ddp", copies)
+            return Level("tp", tensor), Level("ddp", copies)
         shards, copies = split(copies, shard)
-        return Level("tp", cut), Level("fsdp", shards), Level("ddp", copies)
+        return Level("tp", tensor), Level("fsdp", shards), Level("ddp", copies)
 
     plan = replace(
         base,
@@ -129,30 +135,18 @@ def from_degrees(
     return plan, span(axes, ["pp"], world)
 
 
-def from_strategies(
-    strategies: Sequence[str], sizes: Sequence[int], base: Plan, by_level: bool
-) -> Plan:
-    """`base` under a hierarchical strategy, given from the innermost level outwards.
-
-    With `by_level` each level keeps collectives of its own; without, like levels are one group.
-    """
-    world = math.prod(sizes)
+def from_strategies(strategies: Sequence[str], sizes: Sequence[int], base: Plan) -> Plan:
+    """`base` under a hierarchical strategy, given from the innermost level outwards. Like levels
+    are one group."""
     names = [str(index) for index in range(len(sizes))]
     axes = grid_axes(dict(zip(names, sizes, strict=True)), names)
 
-    def group(members: Sequence[str]) -> Group:
-        return replace(span(axes, members, world), outermost=names[-1] in members)
+    def group(*wanted: str) -> Group:
+        return span(axes, [x for x in names if strategies[int(x)] in wanted], math.prod(sizes))
 
-    merged = {
-        strategy: group([name for name in names if strategies[int(name)] == strategy])
-        for strategy in ("tp", "fsdp", "ddp", "mp")
-    }
-    if by_level:
-        levels = tuple(Level(strategies[int(name)], group([name])) for name in names)
-    else:
-        levels = tuple(Level(*pair) for pair in merged.items() if pair[0] in strategies)
-    tp = merged["tp"]
-    dp = group([name for name in names if strategies[int(name)] in ("ddp", "fsdp")])
+    merged = {strategy: group(strategy) for strategy in ("tp", "fsdp", "ddp", "mp")}
+    levels = tuple(Level(*pair) for pair in merged.items() if pair[0] in strategies)
+    tp, dp = merged["tp"], group("ddp", "fsdp")
     return replace(
         base, levels=levels, expert_levels=levels, tp=tp, mlp_tp=tp, etp=tp, dp=dp, mp=merged["mp"]
     )

@@ -1,11 +1,11 @@
 """Figures, traces and launch flags. Each `plot_` function takes and returns matplotlib axes."""
 
+from perfmodel.launch import launch_flags
 from perfmodel.report.breakdown import plot_breakdown, plot_memory, plot_roofline
 from perfmodel.report.deployments import plot_front
 from perfmodel.report.html import html_report
-from perfmodel.report.launch import launch_flags
-from perfmodel.report.studies import plot_accuracy, plot_heatmap, plot_pareto, plot_scaling
 from perfmodel.report.style import save_figure
+from perfmodel.report.sweep_plots import plot_accuracy, plot_heatmap, plot_pareto, plot_scaling
 from perfmodel.report.timeline import plot_pipeline, plot_timeline
 from perfmodel.report.trace import write_trace
 from perfmodel.report.traffic import plot_fabric, plot_traffic

@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from perfmodel.arrays import GIB
 from perfmodel.errors import ConfigError
 from perfmodel.report import style
+from perfmodel.report.formatting import number, part_name, time_unit
 from perfmodel.report.summary import title
-from perfmodel.report.words import GIB, number, part_name, time_unit
-from perfmodel.tasks.result import Result
+from perfmodel.results.result import Result
 
 if TYPE_CHECKING:
     from matplotlib.artist import Artist

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from perfmodel.arrays import GIB
 from perfmodel.errors import ConfigError, suggest
-from perfmodel.report.words import GIB
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from perfmodel.report import style, summary
-from perfmodel.report.words import amount, dollars, duration, gib, number, part_name, shorten
-from perfmodel.tasks.result import Result
+from perfmodel.report.formatting import amount, dollars, duration, gib, number, part_name, shorten
+from perfmodel.results.result import Result
 
 # For each row: the result's field, and how to write it.
 _ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {

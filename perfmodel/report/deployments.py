@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from perfmodel.errors import ConfigError
-from perfmodel.explore.serve import ServingPlan
+from perfmodel.explore.search.serving import ServingPlan
 from perfmodel.report import style
-from perfmodel.report.words import number
+from perfmodel.report.formatting import number
 
 if TYPE_CHECKING:
     import pandas as pd

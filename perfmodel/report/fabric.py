@@ -18,13 +18,13 @@ from matplotlib.patches import FancyArrowPatch, Patch
 from perfmodel.arrays import Array, Num, scalar
 from perfmodel.errors import ConfigError, suggest
 from perfmodel.operations import Group
-from perfmodel.report.folding import Box, fold
+from perfmodel.report.fabric_layout import Box, fold
 from perfmodel.systems.cluster import System
 from perfmodel.systems.fabric import devices_of_ranks
 from perfmodel.systems.graphs import LINK_MARK, Graph, working_graph
 from perfmodel.systems.paths import link_loads, wiring
-from perfmodel.systems.routing import routes
-from perfmodel.systems.traffic import Pattern, Shape
+from perfmodel.systems.patterns import Pattern, Shape
+from perfmodel.systems.routing import Routes
 
 # A domain's groups, their pattern, and the bytes that one rank sends in a step.
 Domains: TypeAlias = Mapping[str, tuple[Group, Pattern, Num]]
@@ -87,7 +87,7 @@ def plot_fabric(
 
 
 def _shape(system: System, groups: Domains, name: str) -> Shape:
-    shape = routes(groups[name][0], system).shape()
+    shape = Routes(groups[name][0], system).shape()
     if shape is None or shape.world > system.num_devices:
         raise ConfigError(f"the groups of {name} do not tile the system's ranks")
     return shape

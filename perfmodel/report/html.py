@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from html import escape
 
 from perfmodel.report import summary
-from perfmodel.report.words import printable
-from perfmodel.tasks.result import Result, to_html
+from perfmodel.report.formatting import printable
+from perfmodel.results.result import Result, to_html
 
 # These classes keep MathJax from reading what lies between two prices as a formula.
 _FRAME = '<div class="tex2jax_ignore mathjax_ignore">{}</div>'

@@ -11,8 +11,8 @@ from perfmodel.errors import ConfigError
 from perfmodel.parallel import get_world
 from perfmodel.parallel.ranks import rank_rows
 from perfmodel.report.summary import Grid
+from perfmodel.results.result import Result
 from perfmodel.systems.fabric import devices_of_ranks
-from perfmodel.tasks.result import Result
 
 Groups: TypeAlias = dict[str, Array]  # a row of ranks for each group
 

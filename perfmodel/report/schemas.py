@@ -12,14 +12,14 @@ from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import core_schema
 
 from perfmodel.files import Kind
+from perfmodel.frameworks.conventions import Conventions, frameworks
+from perfmodel.madmax import system as madmax
 from perfmodel.models import registry
-from perfmodel.models.families import FAMILIES
-from perfmodel.systems import madmax
+from perfmodel.models.hf_families import families
 from perfmodel.systems.accelerators import catalogue
 from perfmodel.systems.cluster import System
-from perfmodel.tasks.config import Task
-from perfmodel.tasks.conventions import frameworks
 from perfmodel.tasks.serving.config import ALIASES, ServingTask
+from perfmodel.tasks.training.config import Task
 
 Schema: TypeAlias = dict[str, Any]
 
@@ -59,9 +59,9 @@ def _one_of(names: Iterable[str], given: Schema) -> Schema:
 
 def _model(definitions: Schema) -> Schema:
     formats = []
-    for suffix, table in (("", registry._TYPES), (", MAD-Max's format", registry._MADMAX_TYPES)):
-        for name, entry in sorted(table.items()):
-            if entry.schema and entry.build.__module__.startswith("perfmodel."):
+    for suffix, table in (("", registry.TYPES), (", MAD-Max's format", registry.MADMAX_TYPES)):
+        for name, entry in sorted(table.built_in.items()):
+            if entry.schema:
                 schema = _keys(entry.schema, definitions)
                 schema["title"] = entry.name + suffix
                 labels: Schema = {
@@ -73,7 +73,7 @@ def _model(definitions: Schema) -> Schema:
                 formats.append(schema | {"required": ["type", *schema.get("required", ())]})
     theirs = {
         "title": "Hugging Face's config.json",
-        "properties": {"model_type": {"enum": sorted(FAMILIES)}, "type": False},
+        "properties": {"model_type": {"enum": sorted(families())}, "type": False},
         "required": ["model_type"],
     }
     return {"type": "object", "anyOf": [*formats, theirs]}
@@ -102,11 +102,11 @@ def _requires(*choices: list[str]) -> Schema:
 
 def _task(definitions: Schema) -> Schema:
     stepped, serving = (_keys(config, definitions) for config in (Task, ServingTask))
-    keys = stepped["properties"]
-    keys["framework"] = _one_of(frameworks("framework"), keys["framework"])
-    keys["qos"]["anyOf"].append({"type": "object", "additionalProperties": _TEXT})
-    keys = serving["properties"]
-    keys["engine"] = _one_of(frameworks("engine"), keys["engine"])
+    for role, schema in ("framework", stepped), ("engine", serving):
+        keys, inline = schema["properties"], _keys(Conventions, definitions)
+        inline["properties"]["base"] = {"enum": sorted(frameworks(role))}
+        keys[role]["anyOf"] = [inline["properties"]["base"], inline]
+        keys["qos"]["anyOf"].append({"type": "object", "additionalProperties": _TEXT})
     keys |= {alias: keys[name] for alias, name in ALIASES.items()}
     for schema in (stepped, serving):
         schema["properties"] = {key: _or_null(each) for key, each in schema["properties"].items()}

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from perfmodel.errors import ConfigError, either
 from perfmodel.files import replacing
-from perfmodel.report.words import amount, shorten
+from perfmodel.report.formatting import amount, shorten
 
 if TYPE_CHECKING:
     from matplotlib.artist import Artist
@@ -56,6 +56,8 @@ COLOURS = {
     # passes
     "forward": "#4477aa",
     "backward": "#ddaa33",
+    "input_gradient": "#ddaa33",
+    "weight_gradient": "#228833",
     "update": "#aa3377",
     # memory; `optimizer` is above
     "weights": "#332288",

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from perfmodel.report.words import (
-    GIB,
+from perfmodel.arrays import GIB
+from perfmodel.report.formatting import (
     amount,
     dollars,
     duration,
@@ -15,8 +15,7 @@ from perfmodel.report.words import (
     shorten,
     time_unit,
 )
-from perfmodel.tasks.result import Result
-from perfmodel.tasks.serving.result import ServingResult
+from perfmodel.results.result import Result, ServingResult
 
 _LONGEST_NAME = 40
 _SMALLEST_SHARE = 0.0005  # of a step; less is not listed
@@ -95,8 +94,7 @@ def _serving(result: ServingResult) -> dict[str, str]:
     }
     for label, (field, unit_s) in times.items():
         if time_s := getattr(result, field) * unit_s:
-            low, high = result.ranges[field]
-            lines[label] = duration(time_s, 3) + _likely((low * unit_s, high * unit_s))
+            lines[label] = duration(time_s, 3) + _likely(result.ranges.get(field), unit_s)
     lines["Rate"] = (
         f"{amount(result.output_tokens_per_s)} output tokens/s, "
         f"{amount(result.tokens_per_s_per_gpu)} a GPU, "
@@ -105,10 +103,9 @@ def _serving(result: ServingResult) -> dict[str, str]:
     return lines
 
 
-def _likely(range_s: tuple[float, float] | None) -> str:
-    if range_s is None:
-        return ""
-    return f" (80% of such runs take {duration(range_s[0], 3)} to {duration(range_s[1], 3)})"
+def _likely(ends: tuple[float, float] | None, unit_s: float = 1.0) -> str:
+    times = " to ".join(duration(end * unit_s, 3) for end in ends or ())
+    return times and f" (80% of such runs take {times})"
 
 
 def _memory(result: Result) -> str:
@@ -126,8 +123,11 @@ def _modules(result: Result) -> str:
 
 
 def _costs(result: Result) -> Iterator[str]:
-    if isinstance(result, ServingResult) and result.dollars_per_million_tokens is not None:
-        yield f"{dollars(result.dollars_per_million_tokens)} a million output tokens"
+    if isinstance(result, ServingResult):
+        if result.dollars_per_million_tokens is not None:
+            yield f"{dollars(result.dollars_per_million_tokens)} a million output tokens"
+        if result.energy_per_token_j is not None:
+            yield f"{amount(result.energy_per_token_j, 'J')} an output token"
         return
     if result.days is not None and result.gpu_hours is not None:
         yield f"{number(result.days, 3)} days"

@@ -6,7 +6,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from perfmodel.report.words import number, shorten
+from perfmodel.report.formatting import number, shorten
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -8,8 +8,8 @@ from rich.table import Table
 from rich.text import Text
 
 from perfmodel.report import summary
-from perfmodel.report.words import printable
-from perfmodel.tasks.result import Result
+from perfmodel.report.formatting import printable
+from perfmodel.results.result import Result
 
 _FACT_WIDTH = 71  # beside its label, on 80 columns
 _VERDICT_STYLES = {"fits:": "green", "marginal:": "yellow", "does not fit:": "red"}

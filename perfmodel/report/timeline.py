@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from perfmodel.arrays import Array
+from perfmodel.engine.timeline import Slot, Timeline
 from perfmodel.errors import ConfigError
 from perfmodel.report import style
+from perfmodel.report.formatting import part_name, time_unit
 from perfmodel.report.summary import title
-from perfmodel.report.words import part_name, time_unit
-from perfmodel.tasks.result import Result
-from perfmodel.tasks.timeline import Slot, Timeline
+from perfmodel.results.result import Result
 
 if TYPE_CHECKING:
     from matplotlib.artist import Artist

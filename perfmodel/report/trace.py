@@ -5,10 +5,10 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+from perfmodel.engine.timeline import Slot, Timeline
 from perfmodel.files import replacing
 from perfmodel.report.summary import title
-from perfmodel.tasks.result import Result
-from perfmodel.tasks.timeline import Slot, Timeline
+from perfmodel.results.result import Result
 
 MAX_OPERATIONS = 100_000  # about 12 MB
 _PASSES = "passes"

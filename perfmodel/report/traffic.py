@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING
 
 from perfmodel.operations import Collective, Group
 from perfmodel.report import style
+from perfmodel.report.formatting import amount, time_unit
 from perfmodel.report.summary import title
-from perfmodel.report.words import amount, time_unit
-from perfmodel.systems.traffic import pattern_of
-from perfmodel.tasks.result import Result
+from perfmodel.results.result import Result
+from perfmodel.systems.patterns import pattern_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -1,5 +1,5 @@
 """Accelerators, clusters and their interconnect."""
 
-from perfmodel.systems.survey import Seat, export_graph, graph, seats
+from perfmodel.systems.rank_placement import Seat, export_graph, graph, seats
 
 __all__ = ["Seat", "export_graph", "graph", "seats"]

@@ -1,15 +1,13 @@
 """Accelerators: the catalogue, and datasheets of new ones."""
 
-import tomllib
-from functools import cache
 from typing import Annotated, Any, Literal
 
 from pydantic import model_validator
 
 from perfmodel.arrays import Num
-from perfmodel.config import Config, Count, Degree, Positive, Word, parse
+from perfmodel.config import Batched, Config, Count, Degree, Positive, Word, parse
 from perfmodel.errors import ConfigError, suggest
-from perfmodel.files import DATA
+from perfmodel.files import read_data
 
 Architecture = Literal[
     "volta", "ampere", "ada", "hopper", "blackwell", "cdna2", "cdna3", "ascend", "other"
@@ -28,10 +26,9 @@ _PEAKS = {
 }
 
 
-@cache
 def catalogue() -> dict[str, dict[str, Any]]:
     """The datasheet of every known GPU, by name."""
-    return tomllib.loads((DATA / "gpus.toml").read_text(encoding="utf-8"))
+    return read_data("gpus.toml")
 
 
 class _Marketed(Config):
@@ -54,20 +51,20 @@ class Accelerator(Config):
     """The catalogue GPU that supplies the keys left out, and its fitted kernel curves."""
     architecture: Annotated[Architecture, Word] = "other"
     """Picks the kernel curves of a GPU that has none of its own."""
-    fp64_tflops: Positive | None = None
-    fp32_tflops: Positive | None = None
-    tf32_tflops: Positive | None = None
-    bf16_tflops: Positive
+    fp64_tflops: Batched[Positive] | None = None
+    fp32_tflops: Batched[Positive] | None = None
+    tf32_tflops: Batched[Positive] | None = None
+    bf16_tflops: Batched[Positive]
     """The 16-bit peak, bf16 or fp16."""
-    fp8_tflops: Positive | None = None
-    int8_tops: Positive | None = None
-    fp4_tflops: Positive | None = None
-    sm_count: Count = 108
+    fp8_tflops: Batched[Positive] | None = None
+    int8_tops: Batched[Positive] | None = None
+    fp4_tflops: Batched[Positive] | None = None
+    sm_count: Batched[Count] = 108
     """Multiprocessors: how many tiles of a kernel run at once."""
-    hbm_gib: Positive
+    hbm_gib: Batched[Positive]
     """Memory, as the device reports it. `hbm_gb`, in decimal GB, may stand in its place."""
-    hbm_gbytes_per_s: Positive
-    scaleup_gbytes_per_s: Positive | None = None
+    hbm_gbytes_per_s: Batched[Positive]
+    scaleup_gbytes_per_s: Batched[Positive] | None = None
     """NVLink, xGMI or PCIe. Required once two GPUs share a node."""
     scaleup_kind: Annotated[Literal["switch", "mesh", "pcie"], Word] = "switch"
     """A mesh joins `scaleup_domain` GPUs pair by pair; a larger node of them is switched."""
@@ -75,9 +72,9 @@ class Accelerator(Config):
     """The default for the system's `gpus_per_node`."""
     gpus_per_host: Degree | None = None
     """GPUs under one operating system, where a scale-up domain spans several hosts."""
-    default_nic_gbps: Positive = 400
+    default_nic_gbps: Batched[Positive] = 400
     """The default for the system's `nic_gbps_per_gpu`."""
-    tdp_w: Positive | None = None
+    tdp_w: Batched[Positive] | None = None
     """Board power, for the energy of a run."""
     source: str = ""
     hbm_gib_from: str = ""

@@ -1,7 +1,7 @@
 """A cluster: its accelerator, how many there are, and what joins them."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -10,10 +10,9 @@ import numpy as np
 from pydantic import Field, field_serializer, model_validator
 
 from perfmodel.arrays import Num, maximum
-from perfmodel.config import Amount, Config, Degree, Fraction, Positive, Share, Word, parse
+from perfmodel.config import Amount, Batched, Config, Degree, Fraction, Positive, Share, Word, parse
 from perfmodel.errors import ConfigError
 from perfmodel.files import Source, mark_input, read_config
-from perfmodel.systems import madmax
 from perfmodel.systems.accelerators import Accelerator
 from perfmodel.systems.checks import check_fabric
 from perfmodel.systems.fabric import Fabric, devices_of_ranks
@@ -24,11 +23,11 @@ class Utilisation(Config):
     """The flat shares of peak that the `madmax` cost model prices by. The defaults are ZionEX's
     (Hsia et al., ISCA 2024)."""
 
-    flops_util: Fraction = 0.705
-    mem_bw_util: Fraction = 0.836
-    nvlink_util: Fraction = 0.6667
-    ibroce_util: Fraction = 0.56
-    ar_perc_intra: Share = 0.2746
+    flops_util: Batched[Fraction] = 0.705
+    mem_bw_util: Batched[Fraction] = 0.836
+    nvlink_util: Batched[Fraction] = 0.6667
+    ibroce_util: Batched[Fraction] = 0.56
+    ar_perc_intra: Batched[Share] = 0.2746
 
 
 class System(Config):
@@ -38,14 +37,14 @@ class System(Config):
     type: Annotated[Literal["gpu"], Word] = "gpu"
     gpu: Accelerator
     """A catalogue name, or a datasheet."""
-    num_devices: Degree
+    num_devices: Batched[Degree]
     """GPUs in the job; `num_gpus` means the same."""
-    gpus_per_node: Degree | None = None
+    gpus_per_node: Batched[Degree] | None = None
     """GPUs that share one scale-up domain. Default: the GPU's `scaleup_domain`."""
-    nic_gbps_per_gpu: Positive | None = None
+    nic_gbps_per_gpu: Batched[Positive] | None = None
     """Gbit/s, one way. Default: the GPU's `default_nic_gbps`."""
     network: Network = Field(default_factory=Network)
-    price_per_gpu_hour: Amount | None = None
+    price_per_gpu_hour: Batched[Amount] | None = None
     """Dollars."""
     utilisation: Utilisation | None = None
     """For the `madmax` cost model. A MAD-Max file brings its own."""
@@ -59,6 +58,14 @@ class System(Config):
             _ = self.scaleup_bytes_per_s
         check_fabric(self.fabric, self.network)
         return self
+
+    @classmethod
+    def fixed_keys(cls, data: Mapping[str, Any]) -> Collection[str]:
+        """An irregular fabric is built for one size at a time."""
+        network = data.get("network") if isinstance(data.get("network"), Mapping) else None
+        uneven = ("graph", "degraded", "failed", "slow_gpus", "rank_to_device", "scatter_seed")
+        regular = not network or all(network.get(key) in (None, [], {}) for key in uneven)
+        return ("gpus_per_node",) if regular else ("gpus_per_node", "num_devices")
 
     @field_serializer("gpu")
     def _name_or_changes(self, gpu: Accelerator) -> str | dict[str, Any]:
@@ -150,6 +157,10 @@ def _changed_at(path: str) -> int:
         raise ConfigError(f"network.graph = {path!r}: cannot be read: {error}") from None
 
 
+# Other tools' formats: the keys that give one away, and its translation into ours.
+SYSTEM_FORMATS: dict[frozenset[str], Callable[[Mapping[str, Any], str], dict[str, Any]]] = {}
+
+
 def load_system(source: Source | System) -> System:
     """A system from a preset name, a path or a dict, in perfmodel's format or MAD-Max's."""
     if isinstance(source, System):
@@ -163,8 +174,8 @@ def load_system(source: Source | System) -> System:
                 f"{origin}: num_gpus = {gpus} and num_devices = {data['num_devices']} mean the "
                 "same; keep one"
             )
-    if not data.keys().isdisjoint(madmax.KEYS):
-        data = madmax.translated(data, origin)
+    for keys, translate in SYSTEM_FORMATS.items():
+        data = data if keys.isdisjoint(data) else translate(data, origin)
     network = data.get("network")
     if isinstance(network, Mapping) and isinstance(network.get("graph"), str | os.PathLike):
         folder = Path() if isinstance(source, Mapping) else Path(origin).parent

@@ -62,7 +62,7 @@ class Fabric(NamedTuple):
         return math.ceil(self.nodes / self.leaf_nodes) * rails
 
     @property
-    def pods(self) -> "Level":
+    def pods(self) -> "Tier":
         """The sets of spines. In two tiers, one pod holds every leaf."""
         level = levels(self)["spine"]
         fewest = 3 if self.spine_oversubscription > 1 or self.leaves_to_join > self.radix else 2
@@ -72,7 +72,7 @@ class Fabric(NamedTuple):
         return level._replace(devices=nodes * self.node_size)
 
 
-class Level(NamedTuple):
+class Tier(NamedTuple):
     """A tier of switches whose uplinks can be the bottleneck."""
 
     link: str
@@ -89,19 +89,19 @@ class Level(NamedTuple):
         return float(self.devices / (node_size if self.by_rail else 1) / self.oversubscription)
 
 
-def levels(fabric: Fabric) -> dict[str, Level]:
+def levels(fabric: Fabric) -> dict[str, Tier]:
     """The tiers above the GPUs' own links. A pod's spines count as one switch."""
     size, topology = fabric.node_size, fabric.topology
     thinning = fabric.oversubscription * fabric.spine_oversubscription
     found = (
-        Level("board", fabric.board_size, False, fabric.board_oversubscription),
-        Level("leaf", fabric.leaf_nodes * size, topology != "fat_tree", fabric.oversubscription),
-        Level("spine", fabric.pod_nodes * size, topology == "rail_only", thinning),
+        Tier("board", fabric.board_size, False, fabric.board_oversubscription),
+        Tier("leaf", fabric.leaf_nodes * size, topology != "fat_tree", fabric.oversubscription),
+        Tier("spine", fabric.pod_nodes * size, topology == "rail_only", thinning),
     )
     return {level.link: level for level in found}
 
 
-def thin_levels(fabric: Fabric) -> list[Level]:
+def thin_levels(fabric: Fabric) -> list[Tier]:
     """The oversubscribed tiers. No other is ever busier than the tier below it."""
     ratios = fabric.board_oversubscription, fabric.oversubscription, fabric.spine_oversubscription
     thin = [some(ratio > 1) for ratio in ratios]

@@ -16,7 +16,7 @@ from xml.etree.ElementTree import ParseError
 import networkx as nx
 import numpy as np
 
-from perfmodel.config import Config, Positive, Whole, parse
+from perfmodel.config import Config, Fraction, Positive, Whole, parse
 from perfmodel.errors import ConfigError, suggest
 from perfmodel.files import read_json, read_text, replacing
 from perfmodel.systems.fabric import Fabric, levels
@@ -169,6 +169,8 @@ def _check_size(devices: int, links: int) -> None:
 class _Numbers(Config):
     device: Whole | None = None
     gbytes_per_s: Positive | None = None
+    share: Positive = 1.0
+    speed: Fraction = 1.0
 
 
 def _read(path: Path) -> Graph:
@@ -192,15 +194,16 @@ def _read(path: Path) -> Graph:
         raise ConfigError(
             f"{path}: names must differ, and the GPUs' 'device' numbers be 0 to {len(gpus) - 1}"
         )
-    for a, b, rate in given.edges(data="gbytes_per_s"):
-        _add_link(graph, str(a), str(b), rate, f"{path}: link {a}{LINK_MARK}{b}")
+    for a, b, data in given.edges(data=True):
+        _add_link(graph, str(a), str(b), data, f"{path}: link {a}{LINK_MARK}{b}")
     return graph
 
 
-def _add_link(graph: Graph, a: str, b: str, given: object, origin: str) -> None:
+def _add_link(graph: Graph, a: str, b: str, given: dict[str, Any], origin: str) -> None:
     """Parallel links add up."""
-    rate = parse(_Numbers, {"gbytes_per_s": given}, origin).gbytes_per_s
-    key, amount = ("share", 1.0) if rate is None else ("gbytes_per_s", rate)
+    link = parse(_Numbers, {x: given[x] for x in given.keys() & _Numbers.model_fields}, origin)
+    key = "share" if link.gbytes_per_s is None else "gbytes_per_s"
+    amount = getattr(link, key) * link.speed
     known = graph.get_edge_data(a, b, {key: 0.0})
     if a == b:
         raise ConfigError(f"{origin}: joins a vertex to itself; remove it")

@@ -4,7 +4,17 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from perfmodel.config import MAX_DEVICES, Config, Degree, Fraction, Items, Number, Whole, Word
+from perfmodel.config import (
+    MAX_DEVICES,
+    Batched,
+    Config,
+    Degree,
+    Fraction,
+    Items,
+    Number,
+    Whole,
+    Word,
+)
 
 Ratio = Annotated[float, Field(ge=1, le=1024), Number]
 Device = Annotated[int, Field(ge=0, lt=MAX_DEVICES), Number]
@@ -24,14 +34,14 @@ class Network(Config):
     """Default: as many as half the radix holds."""
     nodes_per_pod: Degree | None = None
     """Nodes under one set of spines, in three tiers. Default: those of radix / 2 leaves."""
-    oversubscription: Ratio = 1.0
+    oversubscription: Batched[Ratio] = 1.0
     """A leaf's downlink rate over its uplink rate."""
-    spine_oversubscription: Ratio = 1.0
+    spine_oversubscription: Batched[Ratio] = 1.0
     """The same for a spine, in three tiers."""
     gpus_per_board: Degree | None = None
     """GPUs on one first-level switch, where a scale-up domain has two levels: the servers of a
     supernode, or the PCIe switches of a host."""
-    board_oversubscription: Ratio = 1.0
+    board_oversubscription: Batched[Ratio] = 1.0
     """The rate of a board's GPU links over that of its uplink."""
     graph: str | None = None
     """A GraphML or node-link JSON file that gives the fabric, in place of the keys above."""

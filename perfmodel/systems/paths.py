@@ -12,7 +12,7 @@ from perfmodel.systems.cluster import System
 from perfmodel.systems.fabric import LINKS, SCALE_UP_LINKS, Fabric, devices_of_ranks
 from perfmodel.systems.flows import Flows, crossing, relay, together, without_local
 from perfmodel.systems.graphs import LINK_MARK, devices_in, link_class, working_graph
-from perfmodel.systems.traffic import Pattern, Shape, Spread, spread_of, traffic
+from perfmodel.systems.patterns import Pattern, Shape, Spread, spread_of, traffic
 
 _TREE_DEPTH = 4  # GPU, NIC, leaf and one more: deeper trees are routed like any other part
 _DETOUR = 64  # hops that a network path would rather take than pass through a GPU

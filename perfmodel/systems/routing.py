@@ -7,17 +7,16 @@ distinct shape: by counting flows, or on the graph if the fabric has been edited
 from collections.abc import Callable, Sequence
 from functools import lru_cache, reduce
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from perfmodel.arrays import Mask, Num, maximum, scalar, some
 from perfmodel.config import MAX_DEVICES
 from perfmodel.operations import Axis, Group
-from perfmodel.systems import regular
+from perfmodel.systems import closed_form
 from perfmodel.systems.cluster import System
 from perfmodel.systems.fabric import LINKS, SCALE_OUT_LINKS, SCALE_UP_LINKS, Fabric, thin_levels
-from perfmodel.systems.traffic import Pattern, Shape, Spread
+from perfmodel.systems.patterns import Pattern, Shape, Spread
 
 
 class Busy(NamedTuple):
@@ -36,10 +35,10 @@ class Routes:
         self.axes = [Axis(maximum(size, 1), maximum(stride, 1)) for size, stride in group.axes]
         self.world = group.world
         self._busy: dict[Pattern, Busy] = {}
-        self._uneven = self.fabric.edited or self.fabric.mapped | regular.misaligned(
+        self._uneven = self.fabric.edited or self.fabric.mapped | closed_form.misaligned(
             self.axes, self.world, self.fabric.node_size
         )
-        aligned = regular.aligned_spread(self.axes, self.fabric.node_size)
+        aligned = closed_form.aligned_spread(self.axes, self.fabric.node_size)
         self.spread = Spread(*self._amended(aligned, self._uneven, _spread))
         self.crosses_nodes: Mask = self.spread.nodes > 1
 
@@ -71,11 +70,11 @@ class Routes:
                 link: maximum(self._seconds(link, load), seconds)
                 for link, load, seconds in zip(LINKS, loads, own_rates, strict=True)
             }
-        exact = regular.closed_form(self.axes, self.spread, fabric, pattern)
+        exact = closed_form.aligned_loads(self.axes, self.spread, fabric, pattern)
         thin = thin_levels(fabric)
         rows = self._uneven if thin or fabric.topology == "rail_only" else fabric.mapped
         for level in thin:
-            rows = rows | regular.misaligned(self.axes, self.world, level.devices)
+            rows = rows | closed_form.misaligned(self.axes, self.world, level.devices)
         loads = self._amended(list(exact.values()), rows, _counted, pattern, tuple(exact))
         return {link: self._seconds(link, load) for link, load in zip(exact, loads, strict=True)}
 
@@ -119,25 +118,9 @@ class Routes:
         return [np.where(np.isnan(new), old, new) for new, old in zip(table, values, strict=True)]
 
 
-_ROUTES: WeakKeyDictionary[Group, Routes] = WeakKeyDictionary()
-
-
-def routes(group: Group, system: System) -> Routes:
-    """A group's routes on a system, kept while the group lives."""
-    known = _ROUTES.get(group)
-    if known is None or known.system is not system:
-        known = _ROUTES[group] = Routes(group, system)
-    return known
-
-
-def crosses_nodes(group: Group, system: System) -> Mask:
-    """Whether any of the groups spans more than one scale-up domain."""
-    return routes(group, system).crosses_nodes
-
-
-def busiest_link(group: Group, system: System, pattern: Pattern, scale_out: bool) -> str:
+def busiest_link(route: Routes, pattern: Pattern, scale_out: bool) -> str:
     """For a batch of one: the class of the busiest link, and on an edited fabric its name."""
-    route, fabric = routes(group, system), system.plain_fabric
+    system, fabric = route.system, route.system.plain_fabric
     times = {link: scalar(time) for link, time in route.link_times(pattern).items()}
     links = [link for link in (SCALE_OUT_LINKS if scale_out else SCALE_UP_LINKS) if link in times]
     link = next(k for k in links if times[k] >= 0.999 * max(times[k] for k in links))
@@ -186,12 +169,12 @@ def _spread(shape: Shape, fabric: Fabric) -> Spread:
         from perfmodel.systems.paths import routed_spread
 
         return routed_spread(shape, fabric)
-    return regular.counted_spread(shape, fabric)
+    return closed_form.counted_spread(shape, fabric)
 
 
 @lru_cache(maxsize=2**14)
 def _counted(shape: Shape, fabric: Fabric, pattern: Pattern, links: tuple[str, ...]) -> list[float]:
-    loads = regular.counted(shape, fabric, pattern)
+    loads = closed_form.counted(shape, fabric, pattern)
     return [loads.get(link, 0.0) for link in links]
 
 

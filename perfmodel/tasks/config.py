@@ -1,45 +1,19 @@
-"""The keys of a task that runs in steps: pre-training, fine-tuning or a forward pass."""
+"""The keys and the checks that all tasks share."""
 
-from typing import Annotated, Any, Literal, Self
+from functools import partial
+from typing import Annotated, Any
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from perfmodel.config import (
-    MAX_LAYERS,
-    Config,
-    Count,
-    Degree,
-    Items,
-    Number,
-    Positive,
-    Whole,
-    Word,
-)
+from perfmodel.config import Config, Number, Word
 from perfmodel.errors import suggest
+from perfmodel.frameworks.conventions import conventions, frameworks
+from perfmodel.lowering.data_parallel import POLICIES
 from perfmodel.parallel.qos import Qos, as_text
-from perfmodel.parallel.ranks import parse_order
 from perfmodel.systems.cluster import System
-from perfmodel.tasks.conventions import frameworks
 
 Name = Annotated[str, Word]
 Year = Annotated[int, Field(ge=2015, le=2100), Number]
-Few = Field(max_length=64, fail_fast=True)  # levels of a strategy, or names of modules
-Names = Annotated[tuple[Name, ...], Few, Items]
-Strategies = Annotated[tuple[Annotated[Literal["ddp", "fsdp", "tp"], Word], ...], Few, Items]
-Degrees = Annotated[tuple[Degree, ...], Few, Items]
-Split = Annotated[tuple[Whole, ...], Field(max_length=2 * MAX_LAYERS, fail_fast=True), Items]
-Optimizer = Annotated[Literal["adam", "adagrad", "rowwise_adagrad", "sgd"], Word]
-Recompute = Literal["none", "attention", "modules", "moe", "per_op", "half", "full"]
-Sharding = Literal["auto", "table_wise", "column_wise", "row_wise", "table_row_wise", "replicated"]
-
-LAYER_GROUPS = ("emb", "mlp", "transformer")
-# Keys of a layout written in degrees, and the value at which each does nothing.
-DEGREE_KEYS = {
-    **dict.fromkeys(("tp", "pp", "vpp", "cp", "ep"), 1),
-    **dict.fromkeys(("etp", "dp", "shard_degree", "pp_layers"), None),
-}
-_TUNING_KEYS = ("freeze", "min_frozen_layer", "lora_", "quantize")
-_TRAINING_KEYS = ("grad_dtype", "master_weights", "optimizer", "emb_optimizer", "train_tokens")
 _SYSTEM_KEYS = {*System.model_fields, "num_gpus"} - {"name", "note", "type"}
 
 
@@ -52,191 +26,24 @@ class TaskKeys(Config):
         return data
 
 
-class Task(TaskKeys):
-    """A job that runs in steps. Keys left out take the framework's defaults."""
+def _software(role: str, given: Any) -> Any:
+    if given and isinstance(given, dict):
+        _ = POLICIES[conventions(given, None, role).comm_policy]
+        return given
+    name = str(given).strip().lower()
+    name = "trtllm" if name in ("tensorrt-llm", "trt-llm") else name
+    if name not in frameworks(role):
+        raise ValueError(f"not known; {suggest(name, frameworks(role))}")
+    return name
 
-    name: str = ""
-    note: str = ""
-    type: Annotated[Literal["pretrain", "finetune", "inference"], Word] = "pretrain"
-    framework: Name | None = None
-    """The software. Default: megatron for language models (torchtitan at ZeRO 2 and 3), else
-    pytorch; `other` forbids no layout."""
-    year: Year | None = None
-    """The software's year. Default: the newest."""
-    precision: Annotated[Literal["fp64", "fp32", "tf32", "bf16", "fp16", "fp8", "int8"], Word] = (
-        "bf16"
-    )
-    """Of the matmuls."""
-    compiled: bool = False
-    """CUDA graphs, torch.compile, XLA or a compiled engine."""
-    attention: Annotated[Literal["unfused", "flash1", "flash2", "flash3"], Word] = "flash3"
-    """flash3 stands for the GPU's best fused kernel, such as cuDNN's."""
 
-    global_batch: Count | None = None
-    """Samples per step."""
-    micro_batch: Count | None = None
-    """Samples per pass on one replica. Default: 1 for language models, else its whole share."""
-    seq_len: Count | None = None
-    """Tokens per sample. Default: the model's."""
-    image_size: Count | None = None
-    """ViT: pixels per side."""
-    source: Annotated[Literal["speech", "text"], Word] | None = None
-    """Speech models: what goes in."""
-    target: Annotated[Literal["speech", "text"], Word] | None = None
-    """Speech models: what comes out."""
-    input_seconds: Positive | None = None
-    input_tokens: Count | None = None
-    output_seconds: Positive | None = None
-    output_tokens: Count | None = None
-    num_beams: Count = 1
-    """Speech inference: hypotheses decoded per sample."""
+def _priorities(qos: Any) -> Any:
+    qos = as_text(qos) if isinstance(qos, dict) else qos
+    if isinstance(qos, str) and qos.strip().lower() not in ("auto", "best"):
+        Qos.manual(qos)
+    return qos
 
-    tp: Degree = 1
-    pp: Degree = 1
-    vpp: Degree = 1
-    """Chunks per pipeline stage; above 1 the schedule is interleaved."""
-    cp: Degree = 1
-    cp_kind: Annotated[Literal["ring", "all_to_all", "all_gather"], Word] = "ring"
-    ep: Degree = 1
-    etp: Degree | None = None
-    """Tensor parallelism of experts. Default: tp."""
-    dp: Degree | None = None
-    """Inferred from the other degrees; if given, it must agree."""
-    order: Name = "tp-cp-ep-dp-pp"
-    """The axes of the rank grid, fastest first."""
-    zero: Annotated[int, Field(ge=0, le=3), Number] = 0
-    """1 shards the optimizer's state, 2 gradients too, 3 weights too."""
-    shard_degree: Degree | None = None
-    """HSDP: the ranks that ZeRO shards over. Default: all dp x cp replicas."""
-    sequence_parallel: bool = False
-    """Default: the framework's, and on for a model with experts."""
-    pp_layers: Split | None = None
-    """Layers per stage, or per chunk in the order the model runs."""
-    pp_balance: Annotated[Literal["layers", "flops"], Word] = "layers"
-    """What an automatic split evens out; flops counts the head."""
-    recompute: Annotated[Recompute, Word] = "none"
-    tp_overlap: bool = False
-    dp_overlap: bool = True
-    ep_overlap: bool = False
-    dispatcher: Annotated[Literal["nccl", "deepep"], Word] = "nccl"
-    """What carries tokens to their experts; deepep also stands for HybridEP."""
-    routing: Annotated[Literal["balanced", "real"], Word] = "balanced"
-    """Benchmarks force balance; real routing makes all wait for the busiest rank."""
-    sharding: Annotated[Sharding, Word] = "auto"
-    """DLRM: how the tables are spread. table_row_wise deals them to nodes, and cuts them by row
-    inside each."""
-    qos: Name | None = None
-    """Traffic priorities: auto, best, or a list such as {tp:low,pp:high}."""
 
-    emb_parallel: Annotated[tuple[Annotated[Literal["ddp", "mp"], Word], ...], Few, Items] = ()
-    """A strategy per level, innermost first: another way to write a layout."""
-    emb_parallel_degree: Degrees = ()
-    local_emb_bs: Count | None = None
-    mlp_parallel: Strategies = ()
-    mlp_parallel_degree: Degrees = ()
-    local_mlp_bs: Count | None = None
-    transformer_parallel: Strategies = ()
-    transformer_parallel_degree: Degrees = ()
-    local_transformer_bs: Count | None = None
-
-    optimizer: Optimizer = "adam"
-    emb_optimizer: Optimizer | None = None
-    """DLRM tables. Default: `optimizer` if that is given, else rowwise_adagrad."""
-    grad_dtype: Annotated[Literal["fp32", "bf16", "fp16"], Word] = "fp32"
-    """In which gradients are accumulated and reduced."""
-    master_weights: bool = True
-    """False keeps weights and optimizer state in 16 bits alone."""
-
-    freeze: Names = ()
-    """Fine-tuning: modules that are not trained, such as speech_encoder or head."""
-    freeze_emb: bool = False
-    freeze_bot_mlp: bool = False
-    freeze_top_mlp: bool = False
-    freeze_transformer: bool = False
-    freeze_layers: Whole = 0
-    """Freeze this many transformer layers from the input up, and the embedding under them."""
-    min_frozen_layer: Whole | None = None
-    """Freeze the transformer layers from this index up."""
-    lora_rank: Count | None = None
-    """Train adapters of this rank, and nothing else."""
-    lora_targets: Names = ()
-    """Matrices that get adapters, such as q and v. Default: all but routers and the head."""
-    quantize: Annotated[Literal["nf4", "int8"], Word] | None = None
-    """QLoRA: how the frozen matrices are stored."""
-
-    loader_workers: Count | None = None
-    """Input workers per GPU."""
-    loader_samples_per_s: Positive | None = None
-    """What one worker supplies."""
-    train_tokens: Positive | None = None
-    """The run's budget, for its days, dollars and energy; samples where a model has no tokens."""
-
-    @field_validator("framework")
-    @classmethod
-    def _known_framework(cls, name: str | None) -> str | None:
-        if name is not None and name not in frameworks("framework"):
-            raise ValueError(f"not known; {suggest(name, frameworks('framework'))}")
-        return name
-
-    @field_validator("order")
-    @classmethod
-    def _known_axes(cls, order: str) -> str:
-        parse_order(order)
-        return order
-
-    @field_validator("qos", mode="before")
-    @classmethod
-    def _known_priorities(cls, qos: Any) -> Any:
-        qos = as_text(qos) if isinstance(qos, dict) else qos
-        if isinstance(qos, str) and qos.strip().lower() not in ("auto", "best"):
-            Qos.manual(qos)
-        return qos
-
-    @model_validator(mode="after")
-    def _keys_agree(self) -> Self:
-        changed = self.model_dump(exclude_defaults=True)
-        for key in changed:
-            if self.type != "finetune" and key.startswith(_TUNING_KEYS):
-                raise ValueError(f"{key} needs type finetune, not {self.type}")
-            if self.type == "inference" and key in (*_TRAINING_KEYS, "recompute"):
-                raise ValueError(f"{key} is for training; remove it from an inference task")
-            if self.has_strategies and key in (*DEGREE_KEYS, "order"):
-                raise ValueError(f"{key} and the *_parallel lists both give a layout; keep one")
-        for key, needed in (
-            ("loader_workers", "loader_samples_per_s"),
-            ("loader_samples_per_s", "loader_workers"),
-            ("lora_targets", "lora_rank"),
-            ("quantize", "lora_rank"),
-            *((f"local_{group}_bs", f"{group}_parallel") for group in LAYER_GROUPS),
-        ):
-            if key in changed and needed not in changed:
-                raise ValueError(f"{key} needs {needed} too")
-        for group in LAYER_GROUPS:
-            strategies, degrees, _ = self.strategy(group)
-            if len(strategies) != len(degrees):
-                raise ValueError(
-                    f"{group}_parallel {list(strategies)} and {group}_parallel_degree "
-                    f"{list(degrees)} must be equally long: one degree for each strategy"
-                )
-        return self
-
-    def strategy(self, group: str) -> tuple[tuple[str, ...], tuple[int, ...], int | None]:
-        """A layer group's strategies, their degrees and its local batch."""
-        keys = f"{group}_parallel", f"{group}_parallel_degree", f"local_{group}_bs"
-        return getattr(self, keys[0]), getattr(self, keys[1]), getattr(self, keys[2])
-
-    @property
-    def has_strategies(self) -> bool:
-        return bool(self.emb_parallel or self.mlp_parallel or self.transformer_parallel)
-
-    @property
-    def madmax_format(self) -> bool:
-        """Whether it uses MAD-Max's keys alone."""
-        own = self.model_fields_set - {"name", "note", "type", "min_frozen_layer"}
-        return self.has_strategies and all(
-            key.startswith(("local_", "freeze_")) or "_parallel" in key for key in own
-        )
-
-    @property
-    def trains(self) -> bool:
-        return self.type != "inference"
+Framework = Annotated[str | dict[str, Any], BeforeValidator(partial(_software, "framework"))]
+Engine = Annotated[str | dict[str, Any], BeforeValidator(partial(_software, "engine"))]
+Priorities = Annotated[Name, BeforeValidator(_priorities)]

@@ -1,44 +1,36 @@
-"""The way into the engine. `simulate` is `evaluate` for a batch of one."""
+"""The way into the engine. `simulate` evaluates a batch of one."""
 
-from collections.abc import Iterator
-from typing import Protocol
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from perfmodel.arrays import Num
-from perfmodel.config import parse
-from perfmodel.constants import Calibration, Constants, load_calibration
+from perfmodel.config import Config, parse, with_arrays
+from perfmodel.constants import Calibration, Constants, load_calibration, shipped
+from perfmodel.costs.base import CostModel
 from perfmodel.errors import ConfigError, suggest
 from perfmodel.files import Source, read_config
+from perfmodel.lowering.constraints import enforce
+from perfmodel.madmax.costs import MadMax
 from perfmodel.models.registry import load_model
 from perfmodel.models.structure import Model
+from perfmodel.results.evaluation import Evaluation
+from perfmodel.results.result import Result
 from perfmodel.systems.cluster import System, load_system
-from perfmodel.tasks.config import Task
-from perfmodel.tasks.estimate import Estimate
-from perfmodel.tasks.job import make_job
-from perfmodel.tasks.programs import Programs
-from perfmodel.tasks.result import Result
-from perfmodel.tasks.rules import Rule, enforce
 from perfmodel.tasks.serving.config import ALIASES, SERVING_KEYS, ServingTask
-from perfmodel.tasks.serving.cycle import Cycle
-from perfmodel.tasks.serving.deployment import Deployment
-from perfmodel.tasks.serving.served import Served
-from perfmodel.tasks.stepped import Stepped
+from perfmodel.tasks.serving.metrics import Serving
+from perfmodel.tasks.training.config import Task
+from perfmodel.tasks.training.metrics import Training
 
-COST_MODELS = ("calibrated", "madmax")
 AnyTask = Task | ServingTask
+Costs = str | CostModel | None
+COST_MODELS = {each.name: each for each in (CostModel(), MadMax())}
+_EVALUATIONS: dict[type[Config], type[Evaluation[Any]]] = {Task: Training, ServingTask: Serving}
 _STEPPED_KEYS = frozenset(Task.model_fields).difference(ServingTask.model_fields, ALIASES)
 
 
-class Evaluation(Protocol):
-    """A job whose numeric keys may be arrays. Nothing is worked out until it is asked for."""
-
-    def rules(self) -> Iterator[Rule]:
-        """What a row must satisfy for its columns to mean anything."""
-
-    def columns(self) -> dict[str, Num]:
-        """The result's scalar fields, each broadcastable to the batch."""
-
-    def result(self) -> Result:
-        """The whole result, for a legal batch of one."""
+def task_schema(data: Mapping[str, Any]) -> type[AnyTask]:
+    infers = str(data.get("type") or "inference").strip().lower() == "inference"
+    return ServingTask if infers and not SERVING_KEYS.isdisjoint(data) else Task
 
 
 def load_task(source: Source | AnyTask) -> AnyTask:
@@ -50,8 +42,7 @@ def load_task(source: Source | AnyTask) -> AnyTask:
         return source
     data, origin = read_config("task", source)
     given = {key: value for key, value in data.items() if value is not None}
-    infers = str(given.get("type", "inference")).strip().lower() == "inference"
-    if not infers or SERVING_KEYS.isdisjoint(data):
+    if task_schema(data) is Task:
         return parse(Task, given, origin)
     if foreign := sorted(_STEPPED_KEYS.intersection(given)):
         raise ConfigError(
@@ -62,33 +53,64 @@ def load_task(source: Source | AnyTask) -> AnyTask:
     return parse(ServingTask, {renamed.get(key, key): given[key] for key in given}, origin)
 
 
-def choose_cost_model(model: Model, system: System, task: AnyTask, asked: str | None) -> str:
+def choose_cost_model(model: Model, system: System, task: AnyTask, asked: Costs) -> CostModel:
     """`madmax` is the default when all three configs are in MAD-Max's format."""
     if asked is None:
-        theirs = isinstance(task, Task) and task.madmax_format
-        return "madmax" if theirs and model.madmax_format and system.madmax_format else "calibrated"
-    if (name := str(asked).strip().lower()) not in COST_MODELS:
-        raise ConfigError(f"cost model '{asked}' is not known; {suggest(asked, COST_MODELS)}")
-    if name == "madmax" and isinstance(task, ServingTask):
+        theirs = model.madmax_format and system.madmax_format
+        asked = "madmax" if theirs and getattr(task, "madmax_format", False) else "calibrated"
+    if not isinstance(asked, str | CostModel):
+        raise ConfigError(f"cost_model = {asked!r}: give a name, or an instance of a CostModel")
+    if isinstance(asked, str):
+        if (name := asked.strip().lower()) not in COST_MODELS:
+            raise ConfigError(f"cost model '{asked}' is not known; {suggest(asked, COST_MODELS)}")
+        asked = COST_MODELS[name]
+    if asked.framework and isinstance(task, ServingTask):
         raise ConfigError(
-            "cost model 'madmax' cannot price serving: it has no KV cache and no cost for reading "
-            "weights; use 'calibrated'"
+            f"cost model '{asked.name}' cannot price serving: it has no KV cache and no cost for "
+            "reading weights; use 'calibrated'"
         )
-    return name
+    return asked
 
 
-def batchable(task: AnyTask) -> bool:
-    """Whether a task's numeric keys may be arrays. QoS that is chosen per layout rules it out."""
-    return isinstance(task, ServingTask) or task.qos not in ("auto", "best")
+@dataclass(frozen=True, eq=False)
+class Case:
+    """All that an evaluation needs."""
+
+    model: Model
+    system: System
+    task: AnyTask
+    cost_model: CostModel = COST_MODELS["calibrated"]
+    constants: Constants = field(default_factory=shipped)
+
+    def having(self, task: Mapping[str, Any], system: Mapping[str, Any] | None = None) -> "Case":
+        """The case with other values, or arrays of values, that have been checked already."""
+        changed = with_arrays(self.system, system) if system else self.system
+        return replace(self, system=changed, task=with_arrays(self.task, task))
+
+    @property
+    def batchable(self) -> bool:
+        """Whether its numeric keys may be arrays. QoS that is chosen per layout rules it out."""
+        return self.task.qos not in ("auto", "best")
+
+    def evaluate(self) -> Evaluation[Any]:
+        kind = _EVALUATIONS[type(self.task)]
+        return kind(self.model, self.system, self.task, self.cost_model, self.constants)
+
+    def result(self) -> Result:
+        evaluation = self.evaluate()
+        enforce(evaluation.rules())
+        return evaluation.result()
 
 
-def evaluate(
-    model: Model, system: System, task: AnyTask, cost_model: str, constants: Constants
-) -> Evaluation:
-    if isinstance(task, ServingTask):
-        return Served(Cycle(Deployment(model, system, task), constants))
-    job = make_job(model, system, task, "madmax" if cost_model == "madmax" else None)
-    return Stepped(Estimate(Programs(job), cost_model, constants))
+def load_case(
+    model: Source | Model,
+    system: Source | System,
+    task: Source | AnyTask,
+    cost_model: Costs = None,
+    calibration: Calibration = None,
+) -> Case:
+    configs = load_model(model), load_system(system), load_task(task)
+    return Case(*configs, choose_cost_model(*configs, cost_model), load_calibration(calibration))
 
 
 def simulate(
@@ -96,12 +118,8 @@ def simulate(
     system: Source | System,
     task: Source | AnyTask,
     *,
-    cost_model: str | None = None,
+    cost_model: Costs = None,
     calibration: Calibration = None,
 ) -> Result:
     """Predict one job. Each config may also be a preset name, a path or a dict."""
-    model, system, task = load_model(model), load_system(system), load_task(task)
-    name = choose_cost_model(model, system, task, cost_model)
-    evaluation = evaluate(model, system, task, name, load_calibration(calibration))
-    enforce(evaluation.rules())
-    return evaluation.result()
+    return load_case(model, system, task, cost_model, calibration).result()

@@ -13,7 +13,7 @@ from perfmodel.arrays import Array, scalar
 from perfmodel.config import parse, with_arrays
 from perfmodel.constants import Constants
 from perfmodel.costs.algorithms import reached
-from perfmodel.costs.collectives import price_collective
+from perfmodel.costs.collectives import Collectives
 from perfmodel.errors import ConfigError, suggest
 from perfmodel.operations import DTYPE_BYTES, Axis, Collective, CollectiveKind, Group
 from perfmodel.systems.cluster import System
@@ -31,7 +31,7 @@ _WORTH_OF_SWEEP = 4.0
 _SWEEP_KEYS = ("source", "gpu", "op", "library", "kernel", "num_gpus", "num_nodes")
 
 
-class _Batch(NamedTuple):
+class _Timings(NamedTuple):
     rows: Array
     op: Collective
     system: System
@@ -83,9 +83,9 @@ def weights(table: pd.DataFrame) -> Array:
     return np.asarray(np.minimum(_WORTH_OF_SWEEP / rows, 1) / np.sqrt(sweeps), dtype=float)
 
 
-def _residuals(batches: Sequence[_Batch], measured_s: Array) -> Residuals:
+def _residuals(batches: Sequence[_Timings], measured_s: Array) -> Residuals:
     def residuals(constants: Constants) -> Array:
-        times = [price_collective(op, system, constants).time_s for _, op, system in batches]
+        times = [Collectives(system, constants).transfer(op).time_s for _, op, system in batches]
         settings = np.broadcast_shapes(*(np.shape(time)[:-1] for time in times))
         predicted = np.empty((*settings, len(measured_s)))
         for batch, time_s in zip(batches, times, strict=True):
@@ -103,7 +103,7 @@ def _batches(
     copies: Array,
     size_bytes: Array,
     per_node: Array,
-) -> list[_Batch]:
+) -> list[_Timings]:
     """A batch for each GPU and kind of collective. Unknown rates and sizes are the GPU's usual."""
     ranks, nic = _numbers(table, "num_gpus"), _numbers(table, "nic_gbps_per_gpu", optional=True)
     per_host = np.ceil(ranks / _numbers(table, "num_nodes", optional=True))
@@ -119,11 +119,11 @@ def _batches(
         if gpu.gpus_per_host is None:  # a host is a scale-up domain
             sizes = np.where(np.isnan(sizes), per_host[rows], sizes)
         sizes = np.nan_to_num(sizes, nan=gpu.scaleup_domain)
-        rates = np.nan_to_num(nic[rows], nan=gpu.default_nic_gbps)
+        rates = np.nan_to_num(nic[rows], nan=scalar(gpu.default_nic_gbps))
         keys = {"num_devices": ranks[rows], "gpus_per_node": sizes, "nic_gbps_per_gpu": rates}
         group = Group((Axis(ranks[rows], 1),), ranks[rows])
         op = Collective(kind, kind, "", group, size_bytes[rows], library, int(copy_count), True)
-        batches.append(_Batch(rows, op, with_arrays(system, keys)))
+        batches.append(_Timings(rows, op, with_arrays(system, keys)))
     return batches
 
 

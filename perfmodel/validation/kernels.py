@@ -214,10 +214,6 @@ _KINDS = (
 )
 
 
-def is_kernel_table(table: pd.DataFrame) -> bool:
-    return any(set(kind.columns) <= set(table.columns) for kind in _KINDS)
-
-
 def _read(table: pd.DataFrame) -> tuple[_Kind, pd.DataFrame]:
     """The kind of a table, and the table once checked, with numbers for sizes and a `source`."""
     kind = min(_KINDS, key=lambda kind: len(set(kind.columns) - set(table.columns)))

@@ -27,7 +27,7 @@ _RESULT = re.compile(
 )
 
 
-class Line(NamedTuple):
+class ResultLine(NamedTuple):
     size_bytes: int
     time_us: float
     reduces: bool
@@ -39,14 +39,14 @@ class Test(NamedTuple):
     kind: str
     ranks: int
     hosts: int  # 0 if the output does not say
-    lines: list[Line]
+    lines: list[ResultLine]
 
 
 @dataclass
 class _Section:
     program: str = ""
     hosts: dict[int, str] = field(default_factory=dict)
-    lines: list[Line] = field(default_factory=list)
+    lines: list[ResultLine] = field(default_factory=list)
 
 
 def read(path: Path, default_ranks: int) -> list[Test]:
@@ -70,7 +70,9 @@ def _sections(text: str) -> list[_Section]:
             size, reduction, time_us, *rates = result.groups()
             if int(size) and float(time_us):
                 reduces = reduction not in (None, "none")
-                last.lines.append(Line(int(size), float(time_us), reduces, *map(float, rates)))
+                last.lines.append(
+                    ResultLine(int(size), float(time_us), reduces, *map(float, rates))
+                )
             continue
         program, rank = _PROGRAM.search(line), _RANK.search(line)
         if "concluded" in line or "NCCL INFO" in line:

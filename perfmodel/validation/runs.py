@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,19 +10,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from perfmodel.arrays import Array
+from perfmodel.arrays import GIB, Array
 from perfmodel.config import Config, with_arrays
-from perfmodel.constants import Constants, shipped
+from perfmodel.constants import Constants
 from perfmodel.errors import ConfigError
+from perfmodel.frameworks.conventions import frameworks
+from perfmodel.lowering.constraints import enforce
 from perfmodel.models.registry import load_model
 from perfmodel.models.structure import Model
-from perfmodel.systems.cluster import System, load_system
-from perfmodel.tasks.config import Task
-from perfmodel.tasks.conventions import frameworks
-from perfmodel.tasks.memory import GIB
-from perfmodel.tasks.rules import enforce
+from perfmodel.systems.cluster import load_system
 from perfmodel.tasks.serving.config import ServingTask
-from perfmodel.tasks.simulate import AnyTask, batchable, evaluate, load_task
+from perfmodel.tasks.simulate import Case, load_task
+from perfmodel.tasks.training.config import Task
 
 Row = Mapping[str, Any]
 
@@ -50,7 +49,7 @@ _TABLE_WORDS = {
 }
 
 
-class Kind(NamedTuple):
+class TableKind(NamedTuple):
     """One of the four tables."""
 
     name: str
@@ -60,18 +59,18 @@ class Kind(NamedTuple):
 
 
 KINDS = (
-    Kind("dlrm", "bottom_mlp", ("step_time_s", "samples_per_s"), ("general",)),
-    Kind("vit", "patch", ("step_time_s", "samples_per_s"), ("general",)),
-    Kind(
+    TableKind("dlrm", "bottom_mlp", ("step_time_s", "samples_per_s"), ("general",)),
+    TableKind("vit", "patch", ("step_time_s", "samples_per_s"), ("general",)),
+    TableKind(
         "serving", "input_len", ("ttft_ms", "tpot_ms", "e2e_s", "output_tokens_per_s"), ("serving",)
     ),
-    Kind(
+    TableKind(
         "training", "global_batch", ("step_time_s", "peak_mem_gib", "oom"), ("training", "memory")
     ),
 )
 
 
-def kind_of(table: pd.DataFrame) -> Kind:
+def kind_of(table: pd.DataFrame) -> TableKind:
     for kind in KINDS:
         if kind.marker in table.columns:
             return kind
@@ -79,18 +78,12 @@ def kind_of(table: pd.DataFrame) -> Kind:
     raise ConfigError(f"not a table of runs: its first row must be a header with one of {markers}")
 
 
-class Case(NamedTuple):
-    model: Model
-    system: System
-    task: AnyTask
-
-
 @dataclass(frozen=True, eq=False)
 class Runs:
     """A table's rows as batches. A row that cannot be predicted has a reason instead."""
 
     table: pd.DataFrame
-    kind: Kind
+    kind: TableKind
     cases: list[Case | None]
     reasons: list[str]
     batches: list[tuple[list[int], Case]]
@@ -115,7 +108,7 @@ class Runs:
         found = {name: np.full((settings, len(self.table)), np.nan) for name in self.kind.measured}
         reserved = np.char.lower(self.column("mem_kind", "allocated").astype(str)) == "reserved"
         for rows, case in self.batches:
-            columns = evaluate(*case, "calibrated", constants).columns()
+            columns = replace(case, constants=constants).evaluate().columns()
             if "oom" in found:
                 sizes = columns["reserved_bytes"], columns["allocated_bytes"]
                 columns["peak_mem_gib"] = np.where(reserved[rows], *sizes) / GIB
@@ -144,7 +137,7 @@ def read_runs(table: pd.DataFrame, models: Path | None) -> Runs:
         row = {key: value for key, value in cells.items() if value is not None}
         try:
             case = _case(row, kind, model_of)
-            enforce(evaluate(*case, "calibrated", shipped()).rules())
+            enforce(case.evaluate().rules())
         except ConfigError as error:
             cases.append(None)
             reasons.append(str(error))
@@ -152,12 +145,12 @@ def read_runs(table: pd.DataFrame, models: Path | None) -> Runs:
         cases.append(case)
         reasons.append("")
         key = (case.model, _shape(case.system), _shape(case.task))
-        groups[key if batchable(case.task) else index].append((index, case))
+        groups[key if case.batchable else index].append((index, case))
     batches = [([i for i, _ in each], _stack([c for _, c in each])) for each in groups.values()]
     return Runs(table, kind, cases, reasons, batches, warnings)
 
 
-def _case(row: Row, kind: Kind, model_of: Callable[[Any], Model]) -> Case:
+def _case(row: Row, kind: TableKind, model_of: Callable[[Any], Model]) -> Case:
     own = {"dlrm": _DLRM_KEYS, "vit": _VIT_KEYS}.get(kind.name, ())
     skipped = {*_SYSTEM_KEYS, *_LABELS, *kind.measured, *own, "mem_kind"}
     task = {k: v for k, v in row.items() if k not in skipped}
@@ -180,7 +173,7 @@ def _case(row: Row, kind: Kind, model_of: Callable[[Any], Model]) -> Case:
     return Case(model, system, load_task(task))
 
 
-def _understood(table: pd.DataFrame, kind: Kind) -> tuple[pd.DataFrame, list[str]]:
+def _understood(table: pd.DataFrame, kind: TableKind) -> tuple[pd.DataFrame, list[str]]:
     """The table in words that perfmodel knows, and a warning for each that it had to leave out."""
     keys = (ServingTask if kind.name == "serving" else Task).model_fields
     known = {

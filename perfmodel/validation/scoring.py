@@ -9,8 +9,7 @@ import pandas as pd
 from perfmodel.arrays import Array
 from perfmodel.constants import Constants
 from perfmodel.errors import ConfigError
-from perfmodel.tasks.job import has_experts
-from perfmodel.tasks.verdicts import likely_range
+from perfmodel.results.diagnosis import likely_range
 from perfmodel.validation.runs import Runs
 
 
@@ -56,7 +55,7 @@ def job_kinds(runs: Runs) -> Array:
     """The kind of job whose range applies to each row."""
     if runs.kind.name != "training":
         return np.full(len(runs.table), runs.kind.name)
-    return np.array(["moe" if case and has_experts(case.model) else "dense" for case in runs.cases])
+    return np.array(["moe" if case and case.model.experts else "dense" for case in runs.cases])
 
 
 def error(predicted: Array, measured: Array) -> Array:

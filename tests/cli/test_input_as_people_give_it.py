@@ -10,7 +10,7 @@ import perfmodel as pm
 from perfmodel.constants import shipped
 from perfmodel.files import DATA, check_output, keeping_inputs, replacing
 from perfmodel.parallel import DistConfig, Qos
-from perfmodel.report.words import printable
+from perfmodel.report.formatting import printable
 from perfmodel.validation.tables import read_table
 
 SYSTEM = {"gpu": "h100-sxm", "num_devices": 16}

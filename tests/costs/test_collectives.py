@@ -6,7 +6,7 @@ import pytest
 from perfmodel import systems
 from perfmodel.config import with_arrays, with_key
 from perfmodel.constants import shipped
-from perfmodel.costs.collectives import describe_collective, price_collective
+from perfmodel.costs.collectives import Collectives
 from perfmodel.errors import ConfigError
 from perfmodel.operations import Axis, Collective, Group
 from perfmodel.systems.cluster import load_system
@@ -30,11 +30,11 @@ def collective(kind, ranks, size_bytes=1e9, stride=1, world=None, **more):
 
 
 def time_s(op, system):
-    return price_collective(op, system, shipped()).time_s
+    return Collectives(system, shipped()).transfer(op).time_s
 
 
 def described(op, system):
-    return describe_collective(op, system, shipped())
+    return Collectives(system, shipped()).describe(op)
 
 
 def random_case(seed):
@@ -59,8 +59,8 @@ def changed(system, key, value):
 def test_all_reduce_of_100_mb_on_8_ranks_at_50_gb_per_s():
     op = collective("all_reduce", 8, 100e6)
     inside = cluster(8, {"base": "a100-sxm-80gb", "scaleup_gbytes_per_s": 50})
-    assert price_collective(op, inside, IDEAL).scale_up_s == pytest.approx(3.5e-3)
-    across = price_collective(op, cluster(8, node_size=1), IDEAL)
+    assert Collectives(inside, IDEAL).transfer(op).scale_up_s == pytest.approx(3.5e-3)
+    across = Collectives(cluster(8, node_size=1), IDEAL).transfer(op)
     assert (across.scale_up_s, across.scale_out_s) == pytest.approx((0, 3.5e-3))
     assert 3.5e-3 < across.time_s < 4e-3
 
@@ -78,7 +78,7 @@ def test_nothing_to_send_takes_no_time(kind):
 def test_a_ring_uses_the_nics_of_all_its_local_ranks():
     def network_s(ranks, stride):
         op = collective("all_gather", ranks, 1e10, stride)
-        return price_collective(op, cluster(32), IDEAL).scale_out_s
+        return Collectives(cluster(32), IDEAL).transfer(op).scale_out_s
 
     assert network_s(32, 1) == pytest.approx(1e10 * 31 / 32 / (8 * 50e9))
     assert network_s(4, 8) == pytest.approx(1e10 * 3 / 4 / 50e9)
@@ -106,14 +106,14 @@ def test_an_engines_all_reduce_is_quicker_only_inside_a_node():
 
 
 def test_a_pair_on_a_mesh_gets_one_link():
-    transfer = price_collective(collective("all_reduce", 2), cluster(8, "mi300x"), IDEAL)
+    transfer = Collectives(cluster(8, "mi300x"), IDEAL).transfer(collective("all_reduce", 2))
     assert transfer.scale_up_s == pytest.approx(1e9 / 64e9)
 
 
 def test_deepep_sends_a_token_once_to_each_remote_node():
     def network_bytes(library):
         op = collective("all_to_all", 16, 8e9, library=library, copies=8)
-        return price_collective(op, cluster(16), IDEAL).scale_out_s * 50e9
+        return Collectives(cluster(16), IDEAL).transfer(op).scale_out_s * 50e9
 
     assert network_bytes("nccl") == network_bytes("deepep_low_latency") == pytest.approx(4e9)
     assert network_bytes("deepep") == pytest.approx(1e9 * (1 - 0.5**8))
@@ -125,7 +125,7 @@ def test_oversubscription_slows_only_what_leaves_a_leaf():
         under_a_leaf = collective(kind, 256, world=1024)
         assert time_s(under_a_leaf, thin) == time_s(under_a_leaf, plain)
     wide = collective("all_to_all", 1024)
-    assert price_collective(wide, thin, IDEAL).scale_out_s == pytest.approx(0.75e9 / 12.5e9)
+    assert Collectives(thin, IDEAL).transfer(wide).scale_out_s == pytest.approx(0.75e9 / 12.5e9)
     assert described(wide, thin) == ("pairwise", "leaf uplink")
 
 
@@ -143,9 +143,9 @@ def test_a_rank_map_moves_a_group_onto_the_network():
 
 def test_faults_slow_the_groups_that_meet_them():
     op = collective("all_gather", 4, 1e10, stride=8)
-    healthy_s, slow = price_collective(op, cluster(32), IDEAL).scale_out_s, {"nic3": 0.5}
+    healthy_s, slow = Collectives(cluster(32), IDEAL).transfer(op).scale_out_s, {"nic3": 0.5}
     for faults, factor in (({"degraded": slow}, 2), ({"failed": ["nic3"]}, 8 / 7)):
-        transfer = price_collective(op, cluster(32, **faults), IDEAL)
+        transfer = Collectives(cluster(32, **faults), IDEAL).transfer(op)
         assert transfer.scale_out_s == pytest.approx(healthy_s * factor)
     assert described(op, cluster(32, degraded=slow)) == ("ring", "nic gpu3--nic3")
 

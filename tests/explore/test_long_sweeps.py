@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import perfmodel as pm
-from perfmodel.explore import sweep as sweeping
+from perfmodel.explore.sweep import run as sweeping
 
 CONFIGS = "gpt2", "h100-8", {"global_batch": 64}
 OVER = {"task.tp": [5, 1, 2], "system.price_per_gpu_hour": [None, 2], "task.pp": [1, 2]}
@@ -61,7 +61,7 @@ def test_a_stopped_sweep_resumes_with_no_row_lost_or_doubled(spec, expected, tmp
 def test_a_killed_sweep_resumes(cli, spec, expected, tmp_path):
     args = ["sweep", spec, "--out", "out.parquet"]
     code = (
-        "import time, perfmodel.cli as cli, perfmodel.explore.sweep as s; s.CHUNK_POINTS = 2;"
+        "import time, perfmodel.cli as cli, perfmodel.explore.sweep.run as s; s.CHUNK_POINTS = 2;"
         "rows = s._rows; s._rows = lambda *a: (time.sleep(0.3), rows(*a))[1];"
         f"cli.main({[*args, '--workers', '1']})"
     )

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import perfmodel as pm
-from perfmodel.explore.search import LAYOUT_KEYS
+from perfmodel.explore.search.training_candidates import LAYOUT_KEYS
 
 SMALL = {"gpu": {"base": "h100-sxm", "hbm_gib": 12}, "num_devices": 8, "gpus_per_node": 4}
 SMALL |= {"nic_gbps_per_gpu": 100, "price_per_gpu_hour": 2}

@@ -5,7 +5,7 @@ import pytest
 
 import perfmodel as pm
 from perfmodel.cli import main
-from perfmodel.explore.serve_pools import _split
+from perfmodel.tasks.serving.disaggregated import split_gpus
 
 LENGTHS = {"input_len": 2048, "output_len": 256}
 CASES = {"llama3-70b": "h100-8", "deepseek-v3": "h200-64"}
@@ -62,7 +62,7 @@ def test_the_front_trades_throughput_for_speed(plans):
 def test_the_split_is_the_best_of_all():
     rng = np.random.default_rng(0)
     sizes, rates = rng.choice([1.0, 2, 4, 8], (2, 200)), rng.uniform(1, 20, (2, 200))
-    counts = _split(sizes, rates, 40)
+    counts = split_gpus(sizes, rates, 40)
     second = np.arange(1, 40)[:, None]
     best = np.minimum((40 - second * sizes[1]) // sizes[0] * rates[0], second * rates[1]).max(
         axis=0

@@ -245,7 +245,7 @@ def test_batches_and_chunks_of_any_size_give_one_table(monkeypatch):
     over = {"task.zero": [0, 1], "task.tp": [1, 2, 5], **RATES}
     whole = pm.sweep("gpt2", H100, TRAIN, over)
     monkeypatch.setattr(batch, "BATCH_ROWS", 3)
-    monkeypatch.setattr("perfmodel.explore.sweep.CHUNK_POINTS", 9)
+    monkeypatch.setattr("perfmodel.explore.sweep.run.CHUNK_POINTS", 9)
     seen = []
     pieces = pm.sweep("gpt2", H100, TRAIN, over, progress=lambda *counts: seen.append(counts))
     pd.testing.assert_frame_equal(pieces, whole, rtol=1e-9)

@@ -24,7 +24,7 @@ TYPES = ["DLRM", "DLRM_MoE", "DLRM_Transformer", "LLM", "LLM_MoE", "Seamless", "
 
 @pytest.fixture
 def private_registry(monkeypatch):
-    monkeypatch.setattr(registry, "_TYPES", dict(registry._TYPES))
+    monkeypatch.setattr(registry.TYPES, "entries", dict(registry.TYPES.entries))
 
 
 def test_every_type_has_a_preset():
@@ -139,7 +139,9 @@ def test_a_type_without_a_schema_gets_a_dict(private_registry):
     with pytest.raises(ConfigError, match="'width' is required"):
         load_model({"type": "Square"})
     with pytest.raises(ConfigError, match="already registered"):
-        register_model("SQUARE")(square)
+        register_model("llm")(square)
+    register_model("SQUARE")(lambda config: square({"width": 2}))  # as when a cell runs again
+    assert load_model({"type": "square"}).params == 4
 
 
 def test_the_documented_type(private_registry):

@@ -8,7 +8,7 @@ from perfmodel import systems
 from perfmodel.errors import ConfigError
 from perfmodel.operations import Axis, Group
 from perfmodel.systems.cluster import load_system
-from perfmodel.systems.routing import routes
+from perfmodel.systems.routing import Routes
 
 GPUS = [{"id": "a", "kind": "gpu"}, {"id": "b", "kind": "gpu"}]
 LINK = {"source": "a", "target": "b"}
@@ -60,7 +60,7 @@ def own_system(folder, graph, **keys):
 )
 def test_links_have_their_own_rate_or_the_systems(tmp_path, links, gbytes_per_s):
     system = own_system(tmp_path, {"nodes": GPUS, "links": links})
-    busy = routes(Group((Axis(2, 1),), 2), system).busy("ring")
+    busy = Routes(Group((Axis(2, 1),), 2), system).busy("ring")
     assert 1 / busy.scale_up == pytest.approx(gbytes_per_s * 1e9)
     assert load_system(system.given()) == system
 
@@ -69,7 +69,7 @@ def test_a_gpu_with_two_nics_spreads_over_both(tmp_path):
     leaves = [{"id": name, "kind": "leaf"} for name in "xy"]
     links = [{"source": gpu, "target": leaf} for gpu in "ab" for leaf in "xy"]
     system = own_system(tmp_path, {"nodes": GPUS + leaves, "edges": links})
-    assert 1 / routes(Group((Axis(2, 1),), 2), system).busy("cycle").scale_out == pytest.approx(
+    assert 1 / Routes(Group((Axis(2, 1),), 2), system).busy("cycle").scale_out == pytest.approx(
         1e11
     )
 

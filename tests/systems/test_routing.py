@@ -13,8 +13,8 @@ from perfmodel.operations import Axis, Group
 from perfmodel.systems import paths
 from perfmodel.systems.cluster import load_system
 from perfmodel.systems.fabric import LINKS
-from perfmodel.systems.routing import crosses_nodes, routes
-from perfmodel.systems.traffic import Shape
+from perfmodel.systems.patterns import Shape
+from perfmodel.systems.routing import Routes
 
 PATTERNS = ("ring", "all_to_all", "chain", "cycle")
 
@@ -47,7 +47,7 @@ def random_case(seed):
 @pytest.mark.parametrize("seed", range(160))
 def test_loads_without_a_graph_equal_routing_on_it(seed):
     system, group = random_case(seed)
-    route, fabric = routes(group, system), system.fabric
+    route, fabric = Routes(group, system), system.fabric
     assert route.spread == paths.routed_spread(route.shape(), fabric)
     for pattern in PATTERNS:
         loads = paths.class_loads(route.shape(), fabric, pattern)
@@ -102,7 +102,7 @@ def test_members_are_slices_of_the_rank_grid():
 )
 def test_groups_cross_nodes_by_where_their_ranks_are(node_size, size, stride, world, crosses):
     system = load_system({"gpu": "gb200", "num_devices": 144, "gpus_per_node": node_size})
-    assert crosses_nodes(Group((Axis(size, stride),), world), system) == crosses
+    assert Routes(Group((Axis(size, stride),), world), system).crosses_nodes == crosses
 
 
 @pytest.mark.parametrize("network", [{}, {"scatter_seed": 1}, {"degraded": {"nic1": 0.5}}])
@@ -116,12 +116,12 @@ def test_a_batch_equals_its_rows_and_survives_illegal_ones(network):
             "gpus_per_node": np.array(node_sizes)[:, None, None],
         },
     )
-    batch = routes(Group((Axis(np.array(sizes), 2),), 48), system).busy("all_to_all").scale_out
+    batch = Routes(Group((Axis(np.array(sizes), 2),), 48), system).busy("all_to_all").scale_out
     assert np.isfinite(batch).all()
     for i, j, k in np.ndindex(2, 2, 3):
         changed = {**base["network"], "oversubscription": thinning[j]}
         one = load_system({**base, "gpus_per_node": node_sizes[i], "network": changed})
-        alone = routes(Group((Axis(sizes[k], 2),), 48), one).busy("all_to_all").scale_out
+        alone = Routes(Group((Axis(sizes[k], 2),), 48), one).busy("all_to_all").scale_out
         assert batch[i, j, k] == pytest.approx(alone, rel=1e-9, abs=0)
 
 
@@ -130,10 +130,10 @@ def test_a_regular_fabric_needs_no_graph_library():
 import sys
 from perfmodel.operations import Axis, Group
 from perfmodel.systems.cluster import load_system
-from perfmodel.systems.routing import routes
+from perfmodel.systems.routing import Routes
 network = {"oversubscription": 2, "scatter_seed": 0}
 system = load_system({"gpu": "gb200", "num_devices": 4096, "network": network})
-assert routes(Group((Axis(512, 8),), 4096), system).busy("all_to_all").scale_out > 0
+assert Routes(Group((Axis(512, 8),), 4096), system).busy("all_to_all").scale_out > 0
 assert not {"networkx", "scipy"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)

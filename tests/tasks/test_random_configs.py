@@ -7,8 +7,8 @@ import pytest
 
 import perfmodel as pm
 from perfmodel.files import presets
+from perfmodel.frameworks.conventions import frameworks
 from perfmodel.systems.accelerators import catalogue
-from perfmodel.tasks.conventions import frameworks
 
 MODELS = [pm.load_model(name) for name in presets("model")]
 SWITCH = True, False

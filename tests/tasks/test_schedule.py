@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 import perfmodel as pm
+from perfmodel.engine.scheduler import Scheduler
 from perfmodel.operations import Collective, MemoryPass
 from perfmodel.parallel.layout import ALONE
-from perfmodel.tasks.schedule import COMPUTE, Launch, Repeat, Run, Scheduler, Wait, exposed
+from perfmodel.program import STREAMS, Launch, Repeat, Run, Wait
 
 
 class BytesAreSeconds:
@@ -24,23 +25,23 @@ def compute(seconds):
 
 
 def send(seconds):
-    return Launch(Collective("send", "all_reduce", "dp", ALONE, seconds), "dp")
+    return Launch(Collective("send", "all_reduce", "dp", ALONE, seconds), STREAMS["dp"])
 
 
 def run(*program):
-    return Scheduler(BytesAreSeconds()).run([*program, Repeat([Wait("dp", "dp")])])
+    return Scheduler(BytesAreSeconds()).run([*program, Repeat([Wait(STREAMS["dp"], "dp")])])
 
 
 @pytest.mark.parametrize(("send_s", "end_s"), [(1, 2 * 100 + 1), (3, 2 + 3 * 100)])
 def test_only_the_traffic_that_compute_cannot_hide_is_exposed(send_s, end_s):
     clocks = run(Repeat([compute(2), send(send_s)], 100))
-    assert (clocks[COMPUTE], exposed(clocks)["dp"]) == (end_s, end_s - 200)
+    assert (clocks.compute_s, clocks.exposed["dp"]) == (end_s, end_s - 200)
 
 
 def test_a_backlog_drains_at_its_own_rate():
     repeats = np.array([0, 1, 2, 10, 1000])
     clocks = run(Repeat([send(50)]), Repeat([compute(2), send(1)], repeats))
-    assert list(clocks[COMPUTE]) == [50, 51, 52, 60, 2001]
+    assert list(clocks.compute_s) == [50, 51, 52, 60, 2001]
 
 
 def random_layout(rng):

@@ -3,8 +3,8 @@
 import pytest
 
 import perfmodel as pm
+from perfmodel.lowering.table_planner import plan_tables
 from perfmodel.models.parts import Table
-from perfmodel.tasks.tables import plan_tables
 
 SYSTEM = {"gpu": "h100-sxm", "num_devices": 8}
 TYPES = {

@@ -8,7 +8,7 @@ from perfmodel.errors import ConfigError
 from perfmodel.operations import Gemm
 from perfmodel.systems.accelerators import Accelerator
 from perfmodel.validation.fitting import fit
-from perfmodel.validation.kernels import is_kernel_table, kernel_residuals, weights
+from perfmodel.validation.kernels import kernel_residuals, weights
 
 
 def gemms(**changes):
@@ -81,11 +81,6 @@ def test_a_gpu_with_more_rows_counts_no_more():
 def test_a_bad_table_is_refused(table, message):
     with pytest.raises(ConfigError, match=message):
         kernel_residuals(table)
-
-
-def test_tables_are_told_by_their_columns():
-    assert is_kernel_table(gemms())
-    assert not is_kernel_table(gemms().drop(columns="time_us"))
 
 
 def test_shipped_constants_lie_within_their_bounds():

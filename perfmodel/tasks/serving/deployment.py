@@ -1,20 +1,23 @@
 """A deployment: a model, a system and a serving task, and the layout and formats they make."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
-from perfmodel.arrays import Mask, Num, ceil, floor, maximum, some, where
-from perfmodel.models.structure import Block, Model
+from perfmodel.arrays import Num, floor, maximum, some, where
+from perfmodel.errors import ConfigError
+from perfmodel.frameworks.conventions import Conventions, conventions
+from perfmodel.lowering.data_parallel import POLICIES
+from perfmodel.lowering.options import Format, Options
+from perfmodel.models.counts import state_bytes
+from perfmodel.models.structure import Block, Model, Sample
 from perfmodel.operations import DTYPE_BYTES, Axis, Group
 from perfmodel.parallel.dist_config import Degrees, resolve
-from perfmodel.parallel.layout import Plan
+from perfmodel.parallel.layout import Layout, Plan
+from perfmodel.parallel.stages import Partition, total_layers
 from perfmodel.systems.cluster import System
-from perfmodel.tasks.job import has_experts
-from perfmodel.tasks.pipeline import Stage, holding, total_layers
-from perfmodel.tasks.recipe import Format, Recipe
 from perfmodel.tasks.serving.config import ServingTask
-from perfmodel.tasks.serving.engines import Engine, engine
 
+DRAFT = "draft"
 _WHOLE_BATCH_TOKENS = 16384  # a step's prompt tokens where no decode waits for it
 
 
@@ -25,15 +28,11 @@ class Deployment:
     task: ServingTask
 
     @cached_property
-    def engine(self) -> Engine:
-        return engine(self.task.engine, self.task.year)
-
-    @property
-    def blocks(self) -> tuple[Block, ...]:
-        return self.model.deployed
+    def engine(self) -> Conventions:
+        return conventions(self.task.engine, self.task.year, "engine")
 
     @cached_property
-    def wired(self) -> System:
+    def effective_system(self) -> System:
         """The system that traffic is priced on. PCIe cards have no scale-up domain, so a node of
         one, with no word of a network, means cards that share a host."""
         system, gpu = self.system, self.system.gpu
@@ -73,33 +72,47 @@ class Deployment:
         )
 
     @cached_property
-    def pipeline(self) -> Group:
-        return self.group(self.task.pp, self.degrees.world_size)
+    def layout(self) -> Layout:
+        pipeline = self.group(self.task.pp, self.degrees.world_size)
+        return Layout({}, self.plan, pipeline.world, self.task.dp, pp=pipeline)
 
     @cached_property
-    def dispatches(self) -> Mask:
-        """Whether tokens travel to their experts. If not, every rank sees them all."""
-        return (self.task.ep > 1) & ((self.task.dp > 1) | self.engine.always_dispatches)
+    def head(self) -> Block:
+        """The block that gives the next token."""
+        text = [block for block in self.model.deployed if block.follows_text]
+        heads = [block for block in text if block.is_head]
+        if not (self.model.is_language_model and heads and total_layers(text)):
+            raise ConfigError(
+                f"{self.model.name or 'the model'} is of type {self.model.type}, and only a "
+                "language model with a head can be served; for a forward pass give type inference "
+                "with global_batch, and no serving key such as batch or mode"
+            )
+        return heads[-1]
 
-    def stage(self, index: Num) -> Stage:
+    @cached_property
+    def blocks(self) -> dict[Block, Num]:
+        """Each with its share of `repeat`. A draft model is some layers like the served one's last,
+        and its head: they follow the head, and so are on the last stage."""
+        blocks: dict[Block, Num] = dict.fromkeys(self.model.deployed, 1)
+        if some(drafts := self.task.speculative_tokens > 0):
+            body = [block for block in blocks if block.depth and block.follows_text][-1]
+            for block, share in (body, self.task.draft_layers / body.depth), (self.head, 1):
+                blocks[replace(block, name=DRAFT, repeat=1, depth=0)] = share * drafts
+        return blocks
+
+    @cached_property
+    def partition(self) -> Partition:
         """Spare layers go to the earlier stages: the last one has the head."""
-        pp, layers = self.task.pp, total_layers(self.blocks)
-        start, stop = (ceil(edge * layers / pp - 1e-9) for edge in (index, index + 1))
-        return holding(self.blocks, index, start, stop, (index == 0, index == pp - 1))
+        return Partition(list(self.blocks), self.task.pp, work_ratio=1)
 
     @cached_property
-    def whole(self) -> Stage:
-        return holding(self.blocks, 0, 0, total_layers(self.blocks), (True, True))
+    def sample(self) -> Sample:
+        return Sample(**{**self.model.sample, "seq_len": self.task.input_len})
 
-    @cached_property
-    def stages(self) -> list[Stage]:
-        """Those that can be the slowest or the fullest: the ends, and the last long one."""
-        pp = self.task.pp
-        if not some(pp > 1):
-            return [self.whole]
-        spare = total_layers(self.blocks) % pp
-        long = where(spare > 0, floor((spare - 1) * pp / maximum(spare, 1)), maximum(pp - 2, 0))
-        return [self.stage(index) for index in (0, long, pp - 1)]
+    def state_bytes(self, length: Num, ranks: Num) -> list[Num]:
+        """What one repeat of each block holds for a request of `length` tokens."""
+        sample = replace(self.sample, seq_len=length)
+        return [state_bytes(x, x.lengths(sample), ranks, self.kv_dtype) for x in self.blocks]
 
     @cached_property
     def chunk_tokens(self) -> Num:
@@ -144,10 +157,10 @@ class Deployment:
         return Format(stored if native else self.plain_dtype, stored)
 
     @cached_property
-    def recipe(self) -> Recipe:
+    def options(self) -> Options:
         task, plain = self.task, self.plain_dtype
         # Experts hold nearly all the weights, so 4-bit checkpoints spare the sensitive rest.
-        spares = has_experts(self.model) and DTYPE_BYTES[task.weights] < 1
+        spares = bool(self.model.experts) and DTYPE_BYTES[task.weights] < 1
         stored = {
             "attention": task.attention_weights or (plain if spares else task.weights),
             "mlp": task.mlp_weights
@@ -155,8 +168,9 @@ class Deployment:
             "experts": task.expert_weights or task.weights,
         }
         formats = {kind: self.format(dtype) for kind, dtype in stored.items()}
-        return Recipe(
-            self.engine,
+        policy, width = POLICIES[self.engine.comm_policy], DTYPE_BYTES[plain]
+        return Options(
+            policy(self.model, self.effective_system, self.engine, self.layout, width),
             Format(plain, plain),
             plain,
             "flash3",
@@ -166,4 +180,5 @@ class Deployment:
             dispatcher="deepep",
             dispatch_dtype=formats["experts"].compute,
             all_reduce="custom",
+            redundant_experts=task.redundant_experts * (task.ep > 1) if task.enable_eplb else 0,
         )

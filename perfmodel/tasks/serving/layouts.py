@@ -8,10 +8,9 @@ from perfmodel.arrays import Array, divisors
 from perfmodel.config import with_arrays
 from perfmodel.constants import Constants
 from perfmodel.models.structure import Model
-from perfmodel.tasks.job import has_experts
+from perfmodel.tasks.serving.constraints import layout_rules
 from perfmodel.tasks.serving.deployment import Deployment
-from perfmodel.tasks.serving.memory import Budget
-from perfmodel.tasks.serving.rules import layout_rules
+from perfmodel.tasks.serving.kv_cache import KVCache
 
 LAYOUT_KEYS = ("tp", "dp", "ep", "pp")
 _MOST_TP = 64
@@ -23,17 +22,17 @@ _LARGEST_REPLICA = 1024  # GPUs: how far a layout that fits is looked for
 def candidates(model: Model, gpus: int, node_size: int) -> dict[str, Array]:
     """Degrees for replicas of at most `gpus`, the smallest first. Some may be illegal."""
     worlds = {2**power for power in range(10)} | {*divisors(node_size)}
-    if has_experts(model):
+    if model.experts:
         worlds |= {n for n in divisors(gpus) if n % min(node_size, 8) == 0}
     stages = {*_STAGES, *(n for n in divisors(gpus) if n <= max(_STAGES))}
     found = []
     for world in sorted(n for n in worlds if n <= min(gpus, _MOST_EP)):
         stage = [(world, 1, 1)] if world <= _MOST_TP else []
-        if world > 1 and has_experts(model):
-            # Attention teams of each size, beside experts that are dealt out whole or cut.
-            teams = [n for n in divisors(world) if n <= min(node_size, 16)]
-            stage += [(team, world // team, world) for team in teams]
-            stage += [(world, world // n, 1) for n in teams if n < world <= min(node_size, 16)]
+        if world > 1 and model.experts:
+            # Attention TP groups of each size, beside experts that are whole or sharded.
+            sizes = [n for n in divisors(world) if n <= min(node_size, 16)]
+            stage += [(size, world // size, world) for size in sizes]
+            stage += [(world, world // n, 1) for n in sizes if n < world <= min(node_size, 16)]
         found += [(*each, pp) for each in stage for pp in stages if world * pp <= gpus]
     found.sort(key=lambda each: (max(each[0], each[2]) * each[3], each[3], each[2], each[1]))
     return dict(zip(LAYOUT_KEYS, np.array(found).T, strict=True))
@@ -50,7 +49,7 @@ def smallest_that_fits(deployment: Deployment, constants: Constants) -> str:
     layouts = candidates(deployment.model, _LARGEST_REPLICA, int(deployment.system.node_size))
     unset = dict.fromkeys(("attn_tp", "mlp_tp", "moe_tp")) | {"dp_rank": 0}
     tried = replace(deployment, task=with_arrays(deployment.task, {**layouts, **unset}))
-    fits = legal(tried) & (Budget(tried, constants).max_requests >= 1)
+    fits = legal(tried) & (KVCache(tried, constants).max_requests >= 1)
     if not fits.any():
         return f"no layout of up to {_LARGEST_REPLICA} GPUs holds one request; shorten it"
     # Of equals, prefer tensor parallelism that stays inside a node.

@@ -1,117 +1,138 @@
-"""One engine step, scheduled. The same function serves prefill, decode and a mix of the two."""
+"""One engine step, as a workload: prefill, decode or a mix of the two."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cached_property
 
-from perfmodel.arrays import Num, maximum, some, total, where
+from perfmodel.arrays import Num, ceil, clip, masked, maximum, minimum, scale, some, where
+from perfmodel.constants import Constants
+from perfmodel.costs.serving import touched_experts
+from perfmodel.engine.pipeline_schedules import ForwardLoop
+from perfmodel.engine.workload import Workload
+from perfmodel.lowering.attention_data_parallel import dispatches
+from perfmodel.lowering.block import BlockWork
+from perfmodel.lowering.launch import Launching
+from perfmodel.lowering.options import Batch, Gradients, Sequences
 from perfmodel.models.structure import Block
-from perfmodel.operations import Collective
-from perfmodel.tasks.pipeline import Stage
-from perfmodel.tasks.placement import Placed
-from perfmodel.tasks.schedule import COMPUTE, Clocks, Program, Repeat, Run, Scheduler, Step, Work
-from perfmodel.tasks.serving.costs import Turn
-from perfmodel.tasks.serving.deployment import Deployment
-from perfmodel.tasks.serving.placing import Load, Placer, overlapped
-from perfmodel.tasks.units import make_unit
+from perfmodel.operations import Host
+from perfmodel.tasks.serving.deployment import DRAFT, Deployment
 
 
-@dataclass(eq=False)
-class EngineStep:
-    """One micro-batch's pass through a replica. `microbatches` like it share the pipeline."""
+@dataclass(frozen=True, eq=False)
+class Load:
+    """What one step of a replica holds."""
 
-    name: str  # prefill, mixed or decode
-    placer: Placer
-    microbatches: Num
-    scheduler: Scheduler
-
-    @property
-    def deployment(self) -> Deployment:
-        return self.placer.deployment
+    deployment: Deployment
+    constants: Constants
+    requests: Num = 0.0  # that decode, over all attention ranks
+    queries: Num = 1.0  # positions of each: more than one when drafts are checked
+    prompt_tokens: Num = 0.0  # on each attention rank that has any
+    prompt_ranks: Num = 1.0
 
     @cached_property
-    def blocks(self) -> Program:
-        """One repeat of each of the model's blocks."""
-        return [_repeat(self.placer, block) for block in self.deployment.blocks]
+    def decodes(self) -> Num:
+        """On the busiest attention rank."""
+        each = self.requests / self.deployment.task.dp
+        if self.deployment.task.mode in ("static", "decode"):  # no turnover evens the ranks out
+            return ceil(each - 1e-9)
+        return maximum(each, minimum(self.requests, 1))
 
     @cached_property
-    def drafting(self) -> Program:
-        """A pass of the draft model and the head for each token that it proposes."""
-        task, placer = self.deployment.task, self.placer
-        if not some(task.speculative_tokens) or not some(placer.load.decodes):
-            return []
-        placer = replace(placer, load=Load(placer.load.decodes))
-        *_, body, head = self.deployment.blocks
-        passes = task.speculative_tokens * (placer.load.decodes > 0)
-        sized = (body, task.draft_layers / body.depth), (head, 1)
-        repeats = ((_repeat(placer, block), count) for block, count in sized)
-        return [Repeat(steps, times * count * passes) for (steps, times), count in repeats]
+    def prompts(self) -> Num:
+        """Those that end in this step, on the busiest attention rank."""
+        return self.prompt_tokens / self.deployment.new_tokens
 
-    @cached_property
-    def handover(self) -> list[Step]:
-        """Each rank sends its share of a stage's output, and the receivers put it together."""
+    def workload(self, name: str, microbatches: Num = 1) -> Workload:
+        deployment, blocks = self.deployment, []
+        drafting = replace(self, queries=1.0, prompt_tokens=0.0)
+        for block, share in deployment.blocks.items():
+            if block.name == DRAFT:  # a pass for each token that it proposes
+                proposed = masked(deployment.task.speculative_tokens, self.requests > 0)
+                blocks.append(drafting.work(block, scale(proposed, share)))
+            else:
+                blocks.append(self.work(block, 1))
+        return Workload(
+            name,
+            blocks,
+            replace(deployment.layout, microbatches=microbatches),
+            deployment.partition,
+            deployment.options.policy,
+            ForwardLoop(),
+            host=Host("schedule and sample", 0, sequences=self.decodes),
+        )
+
+    def work(self, block: Block, passes: Num) -> BlockWork:
+        """Decode replays a captured graph; a step with prompts is launched kernel by kernel, and
+        one rank with a prompt puts all of them on DeepEP's normal path."""
+        deployment, load, prompts = self.deployment, self, some(self.prompt_tokens)
+        options = deployment.options
+        if not block.runs_in("prefill"):
+            load = replace(self, prompt_tokens=0.0)
+        elif not block.runs_in("decode"):
+            load = replace(self, requests=0.0)
+        halves = load._halves(block)
+        dispatcher = options.dispatcher if prompts else "deepep_low_latency"
+        options = replace(options, dispatcher=dispatcher, ep_overlap=halves - 1)
+        batch = load._batch(block, halves)
+        passes = scale(passes if load is self else masked(passes, batch.tokens > 0), halves)
+        launching: Launching = "paced" if prompts and block.depth else "graph"
+        return BlockWork(block, deployment.plan, options, batch, passes, Gradients(), launching, 1)
+
+    def _halves(self, block: Block) -> Num:
+        """Two-batch overlap halves the layers with experts, if each rank has two requests."""
         deployment = self.deployment
-        if not some(deployment.task.pp > 1):
-            return []
-        team, width = deployment.plan.tp, deployment.blocks[0].layers[-1].outputs
-        size_bytes = self.placer.tokens * (deployment.task.pp > 1)
-        size_bytes = size_bytes * (width * deployment.recipe.activation_bytes)
-        share = size_bytes / team.size
-        return [
-            Run(Collective("stage output", "send_recv", "pp", deployment.pipeline, share)),
-            Run(Collective("stage input", "all_gather", "tp", team, size_bytes)),
-        ]
+        if not deployment.task.enable_microbatch or all(x.kind != "experts" for x in block.layers):
+            return 1
+        sent = dispatches(deployment.plan, deployment.engine)
+        return where(sent & (self.decodes + ceil(self.prompts) >= 2), 2, 1)
 
-    @cached_property
-    def turn(self) -> list[Step]:
-        return [Run(Turn("schedule and sample", 0, sequences=self.placer.decodes))]
-
-    def program(self, stage: Stage, handovers: Num | None = None) -> Program:
-        """A stage's part of the step. The last stage also drafts and samples."""
-        last = 1 * stage.last
-        held = zip(self.blocks, stage.repeats, strict=True)
-        return [
-            *(Repeat(steps, times * repeats) for (steps, times), repeats in held),
-            Repeat(self.handover, 1 - last if handovers is None else handovers),
-            *(Repeat(steps, times * last) for steps, times in self.drafting),
-            Repeat(self.turn, last),
-        ]
-
-    @cached_property
-    def stage_clocks(self) -> list[Clocks]:
-        return [self.scheduler.run(self.program(stage)) for stage in self.deployment.stages]
-
-    @cached_property
-    def latency_s(self) -> Num:
-        """Through every stage, with no other micro-batch in the way."""
+    def _batch(self, block: Block, halves: Num) -> Batch:
         deployment = self.deployment
-        if len(deployment.stages) == 1:
-            return self.stage_clocks[0][COMPUTE]
-        return self.scheduler.run(self.program(deployment.whole, deployment.task.pp - 1))[COMPUTE]
+        if not block.follows_text:  # such as an image's patches: all of them, once for a prompt
+            length = maximum(block.tokens(deployment.sample), 1)
+            own = Sequences(self.prompts / halves, length, length)
+            return Batch(own.batch * length, (own,), active_experts=self._active_experts)
+        source_len = block.source_tokens(deployment.sample) if block.source_tokens else 0
+        whole = self._text
+        if not some(source_len) and not some(halves > 1):
+            return whole
+        return replace(
+            whole,
+            tokens=whole.tokens / halves,
+            sequences=tuple(each._replace(batch=each.batch / halves) for each in whole.sequences),
+            source_len=source_len,
+            source_tokens=scale(self.prompts, source_len),
+            mean_tokens=self._mean_tokens / halves,
+        )
 
     @cached_property
-    def slowest_s(self) -> Num:
-        return reduce(maximum, (clocks[COMPUTE] for clocks in self.stage_clocks))
+    def _mean_tokens(self) -> Num:
+        together = self.requests * self.queries + self.prompt_tokens * self.prompt_ranks
+        return together / self.deployment.task.dp
 
     @cached_property
-    def time_s(self) -> Num:
-        """Until every micro-batch has taken a step."""
-        return maximum(self.latency_s, self.microbatches * self.slowest_s)
+    def _text(self) -> Batch:
+        task, new, sequences = self.deployment.task, self.deployment.new_tokens, []
+        if some(self.prompt_tokens):
+            # A chunk attends to what is cached and to the chunks before it: take the middle one.
+            queries = clip(self.prompt_tokens, 1, new)
+            keys = task.input_len - (new - queries) / 2
+            sequences.append(Sequences(self.prompt_tokens / queries, queries, keys))
+        if some(self.requests):
+            context = task.input_len + task.output_len / 2
+            sequences.append(
+                Sequences(self.decodes, self.queries, context + self.queries, "decode")
+            )
+        decoded = self.decodes * self.queries
+        return Batch(
+            decoded + self.prompt_tokens,
+            tuple(sequences),
+            active_experts=self._active_experts,
+            mean_tokens=self._mean_tokens,
+            sampled=decoded + ceil(self.prompts),
+        )
 
-    @cached_property
-    def exposed_comm_s(self) -> Num:
-        """On the stage that sets the pace."""
-        chosen: Num = 0.0
-        for clocks in self.stage_clocks:
-            waited_s = total(clocks.get(f"exposed {name}", 0.0) for name in ("tp", "ep", "pp"))
-            chosen = where(clocks[COMPUTE] >= self.slowest_s, waited_s, chosen)
-        return chosen * self.microbatches
-
-
-def _repeat(placer: Placer, block: Block) -> Repeat:
-    """Decode replays a captured graph; a step with prompts is launched kernel by kernel."""
-    halves = placer.halves(block)
-    steps = [step for layer in placer.layers(block) for step in layer.forward]
-    steps = overlapped(steps, "ep", halves - 1)
-    if some(placer.load.prompt_tokens) and block.depth:
-        return Repeat(make_unit([Placed(steps, [])], (), placer.recipe).forward, halves)
-    return Repeat((Work(tuple(steps)),), halves)
+    def _active_experts(self, local: Num, top_k: int, copies: Num) -> Num:
+        task = self.deployment.task
+        if task.routing == "balanced":
+            return clip(copies, minimum(copies * task.ep, 1), local)
+        return touched_experts(self.constants, task.ep, local, top_k, copies)

@@ -8,8 +8,7 @@ import pytest
 
 import perfmodel as pm
 from perfmodel.config import with_arrays
-from perfmodel.constants import shipped
-from perfmodel.tasks.simulate import evaluate
+from perfmodel.tasks.simulate import Case
 
 MODES = ("static", "concurrency", "offline", "prefill", "decode")
 ONE = {"gpu": "h100-sxm", "num_devices": 1, "price_per_gpu_hour": 3.6}
@@ -136,7 +135,7 @@ def test_random_deployments_add_up_and_a_batch_equals_its_rows(seed):
     rows = [random_task(rng) for _ in range(6)]
     arrays = {key: np.array([row[key] for row in rows]) for key in rows[0]}
     batch = with_arrays(pm.load_task(shared), arrays)
-    columns = evaluate(model, system, batch, "calibrated", shipped()).columns()
+    columns = Case(model, system, batch).evaluate().columns()
     for index, row in enumerate(rows):
         result = pm.simulate(model, system, {**shared, **row})
         for name, column in columns.items():
@@ -156,7 +155,7 @@ def test_more_work_is_never_quicker(mode, engine):
     arrays = {"batch": sizes[:, None], "input_len": 4 * sizes}
     task = with_arrays(pm.load_task({"mode": mode, "engine": engine}), arrays)
     model, system = pm.load_model("llama3-8b"), pm.load_system(ONE)
-    times = evaluate(model, system, task, "calibrated", shipped()).columns()["e2e_s"]
+    times = Case(model, system, task).evaluate().columns()["e2e_s"]
     assert all((np.diff(times, axis=axis) > 0).all() for axis in (0, 1))
 
 
@@ -166,3 +165,23 @@ def test_the_timeline_is_one_step_of_each_kind():
         sum(x.step_time_s for x in result.phases.values())
     )
     assert result.comm_domains[0].rank_list == [[0, 1], [2, 3]]
+
+
+def test_serving_draws_power_between_idle_and_the_boards_limit():
+    result = pm.simulate("llama3-70b", "h100-8", "llama3-70b-serve")
+    watts = result.energy_per_token_j * result.output_tokens_per_s
+    assert watts == pytest.approx(result.energy_per_step_j / result.step_time_s)
+    assert 8 * 140 < watts < 8 * 700
+    ranked = pm.search("llama3-70b", "h100-8", {"input_len": 512, "batch": 64}, by="energy")
+    assert ranked.energy_per_token_j.is_monotonic_increasing
+
+
+def test_a_pipelines_sends_contend_with_its_layers_traffic_as_qos_says():
+    system = {"gpu": "h100-sxm", "num_devices": 16, "gpus_per_node": 4, "nic_gbps_per_gpu": 50}
+    task = {"mode": "prefill", "input_len": 4096, "batch": 8, "tp": 8, "pp": 2}
+    plain, first, last, best = (
+        pm.simulate("llama3-70b", system, task | {"qos": qos})
+        for qos in (None, "{pp:high,tp:low}", "{pp:low,tp:high}", "best")
+    )
+    assert first.domains["pp"].time_s < plain.domains["pp"].time_s < last.domains["pp"].time_s
+    assert best.step_time_s <= min(each.step_time_s for each in (plain, first, last))

@@ -3,7 +3,7 @@
 import pytest
 
 import perfmodel as pm
-from perfmodel.tasks.serving.placing import idle_share
+from perfmodel.costs.serving import idle_share
 
 H200 = {"gpu": "h200-sxm", "num_devices": 8}
 

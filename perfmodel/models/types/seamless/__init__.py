@@ -5,9 +5,8 @@ from functools import partial
 
 from perfmodel.errors import ConfigError
 from perfmodel.models.checks import check_divides
-from perfmodel.models.registry import register_madmax, register_model
+from perfmodel.models.registry import register_model
 from perfmodel.models.structure import Model, Sample
-from perfmodel.models.types.madmax import ByteSizes, with_byte_sizes
 from perfmodel.models.types.seamless import audio, text
 from perfmodel.models.types.seamless.config import (
     FRAMES_PER_S,
@@ -28,15 +27,6 @@ def seamless(config: SeamlessConfig) -> Model:
     check_divides(config, "speech_encoder_attention_heads", "hidden_size")
     check_divides(config, "decoder_attention_heads", "hidden_size")
     return _whisper(config) if config.architecture == "whisper" else _m4t(config)
-
-
-class _MadMaxConfig(SeamlessConfig, ByteSizes):
-    """MAD-Max published no keys for this type beyond the two that all its files have."""
-
-
-@register_madmax("Seamless")
-def _madmax(config: _MadMaxConfig) -> Model:
-    return with_byte_sizes(config, seamless(config))
 
 
 def _m4t(config: SeamlessConfig) -> Model:

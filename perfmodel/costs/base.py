@@ -1,0 +1,52 @@
+"""The cost model: the time of an operation that has the device and the fabric to itself."""
+
+import copy
+from typing import ClassVar, Self
+
+from perfmodel.arrays import Mask, Num
+from perfmodel.costs.calibrated import Calibrated
+from perfmodel.costs.collectives import Transfer
+from perfmodel.operations import Collective, Host, Kernel
+from perfmodel.systems.cluster import System
+
+
+class CostModel:
+    """The calibrated cost model. A subclass overrides what it prices otherwise. Sizes, and the
+    rates of `system`, may be arrays."""
+
+    framework: ClassVar[str | None] = None  # conventions that it brings, in place of the task's
+    calibrated: Calibrated
+
+    @property
+    def name(self) -> str:
+        return "calibrated" if type(self) is CostModel else type(self).__name__.lower()
+
+    @property
+    def system(self) -> System:
+        return self.calibrated.system
+
+    def bound(self, calibrated: Calibrated) -> Self:
+        """A copy that prices one job."""
+        own = copy.copy(self)
+        vars(own)["calibrated"] = calibrated
+        return own
+
+    def crosses_nodes(self, op: Collective) -> Mask:
+        return self.calibrated.collectives.routes(op.group).crosses_nodes
+
+    def kernel_s(self, op: Kernel) -> Num:
+        return self.calibrated.kernel_s(op)
+
+    def host_s(self, op: Host) -> Num:
+        return self.calibrated.host_s(op)
+
+    def transfer(self, op: Collective) -> Transfer:
+        return self.calibrated.transfer(op)
+
+    def stall(self, domain: str) -> Num:
+        """The share of a domain's overlapped time that compute loses all the same."""
+        return self.calibrated.stall(domain)
+
+    def describe(self, op: Collective) -> tuple[str, str]:
+        """The algorithm and the limiting link, in a batch of one."""
+        return self.calibrated.collectives.describe(op)

@@ -1,0 +1,118 @@
+"""The calibrated costs: benchmarks' curves, times what whole runs add to them."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from perfmodel.arrays import Mask, Num, log2, maximum, some, total, where
+from perfmodel.constants import Constants
+from perfmodel.costs import kernels
+from perfmodel.costs.collectives import Collectives, Transfer
+from perfmodel.operations import DTYPE_BYTES, Attention, Collective, Gemm, Host, Kernel, Lookup
+from perfmodel.systems.cluster import System
+
+
+@dataclass(frozen=True, eq=False)
+class Software:
+    """What a job's prices depend on besides its operations and its hardware."""
+
+    workload: str  # whose run-level constants apply: training, serving or general
+    runtime: tuple[str, ...]  # the framework's keys
+    fusion: str
+    compiled: bool
+    expert_ranks: Num = 1  # that share the experts under real routing; 1 if routing is balanced
+    pipelined: Mask = False  # across nodes
+
+
+@dataclass(frozen=True, eq=False)
+class Calibrated:
+    system: System
+    constants: Constants
+    software: Software
+
+    @cached_property
+    def collectives(self) -> Collectives:
+        return Collectives(self.system, self.constants)
+
+    def _factor(self, name: str, *keys: str) -> Num:
+        return self.constants(f"{self.software.workload}.{name}", *keys)
+
+    @cached_property
+    def _slowest_rank(self) -> Num:
+        """All wait for the slowest GPU, and the more there are the slower that one is."""
+        doublings = log2(maximum(self.system.num_devices / 8, 1))
+        return (1 + self._factor("jitter") * doublings) / self.system.slowest_gpu_speed
+
+    @cached_property
+    def _sustained(self) -> Num:
+        return self._slowest_rank * self._factor("matmul", *self.system.gpu.curve_keys)
+
+    @cached_property
+    def _busiest_expert_rank(self) -> Num:
+        """The largest of n loads grows as the root of ln n."""
+        return 1 + self._factor("imbalance") * log2(self.software.expert_ranks) ** 0.5
+
+    def kernel_s(self, op: Kernel) -> Num:
+        gpu, constants = self.system.gpu, self.constants
+        if isinstance(op, Gemm):
+            factor = self._sustained
+            if op.role == "expert":
+                factor = factor * self._factor("experts") * self._busiest_expert_rank
+            elif op.role == "scores":
+                factor = factor * self._scores(op)
+            factor = factor * self._factor("precision", f"{op.dtype}-{gpu.architecture}", op.dtype)
+            return kernels.gemm_s(op, gpu, constants) * factor
+        if isinstance(op, Attention):
+            kernel = "decode" if op.phase == "decode" else op.kernel
+            factor = self._factor("attention", f"{kernel}-{gpu.architecture}", kernel)
+            return kernels.attention_s(op, gpu, constants) * (factor * self._sustained)
+        if isinstance(op, Lookup):
+            return (
+                kernels.lookup_s(op, gpu, constants)
+                * self._slowest_rank
+                * constants("lookup_factor", "update" if op.update else "read")
+            )
+        key = self.software.fusion if op.kind == "elementwise" else op.kind
+        factor = self._factor("memory", key) * self._slowest_rank
+        if op.kind == "permute":
+            factor = factor * self._busiest_expert_rank
+        return kernels.memory_pass_s(op, gpu, constants) * factor
+
+    def _scores(self, op: Gemm) -> Num:
+        """A sequence that is not a multiple of 8, as with a class token, rules out the aligned
+        16-bit kernels."""
+        unaligned = self.constants("unaligned_scores", self.system.gpu.architecture)
+        odd = (maximum(op.n, op.k) % 8 > 0) & (op.m > 1) & (DTYPE_BYTES[op.dtype] == 2)
+        return self._factor("scores") * where(odd, unaligned, 1.0)
+
+    def host_s(self, op: Host) -> Num:
+        return total(
+            count * each_s
+            for count, each_s in zip(op.counts, self._host_s, strict=True)
+            if some(count)
+        )
+
+    @cached_property
+    def _host_s(self) -> list[Num]:
+        """The host's time for one of each thing that `Host.counts` lists."""
+        runtime = self.software.runtime
+        per_peer = self.constants("pipeline_peer_s", *runtime) * self.software.pipelined
+        each = [
+            self._factor("launch_s", *runtime),
+            self._factor("collective_launch_s", *runtime),
+            per_peer,
+            self._factor("router_s"),
+            self._factor("expert_s"),
+        ]
+        share = self._factor("compiled_launch", *runtime) if self.software.compiled else 1.0
+        return [time_s * share for time_s in each]
+
+    def transfer(self, op: Collective) -> Transfer:
+        alone = self.collectives.transfer(op)
+        factor = self._factor("collective", *self.software.runtime, op.kind)
+        factor = where(alone.crosses_nodes, factor * self._factor("network"), factor)
+        if op.domain == "ep":
+            factor = factor * self._busiest_expert_rank
+        return replace(alone, time_s=alone.time_s * factor)
+
+    def stall(self, domain: str) -> Num:
+        return self._factor("stall", *(f"{domain}-{key}" for key in self.software.runtime), domain)

@@ -1,0 +1,99 @@
+"""The calibrated cost model, with what a serving engine adds to it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from perfmodel.arrays import Num, log2, maximum, minimum
+from perfmodel.constants import Constants
+from perfmodel.costs.calibrated import Calibrated
+from perfmodel.costs.collectives import Transfer
+from perfmodel.operations import Attention, Collective, Gemm, Host, Kernel
+from perfmodel.systems.accelerators import Accelerator
+
+_FLOORS = ("kernel_floor_s", "expert_floor_s", "attention_floor_s", "decode_floor_s")
+
+
+@dataclass(frozen=True, eq=False)
+class ServingCosts(Calibrated):
+    stage_gpus: Num  # of one replica
+    expert_load: Num  # tokens on the busiest expert rank, over the mean
+    splits_context: bool  # decode attention spreads one long context over the GPU
+
+    def _factor(self, name: str, *keys: str) -> Num:
+        """A ratio that only training runs call for is 1 here."""
+        return super()._factor(name, *keys) if f"serving.{name}" in self.constants.values else 1.0
+
+    @cached_property
+    def _slowest_rank(self) -> Num:
+        """Replicas do not wait for each other, so only one's GPUs count."""
+        doublings = log2(maximum(self.stage_gpus / 8, 1))
+        return (1 + self._factor("jitter") * doublings) / self.system.slowest_gpu_speed
+
+    def kernel_s(self, op: Kernel) -> Num:
+        if isinstance(op, Gemm):
+            return self._gemm_s(op)
+        time_s = super().kernel_s(op)
+        if self.splits_context or not isinstance(op, Attention) or op.phase != "decode":
+            return time_s
+        serial_s = op.context * self._factor("serial_key_s") * (op.batch > 0)
+        return (time_s * time_s + serial_s * serial_s) ** 0.5
+
+    def _gemm_s(self, op: Gemm) -> Num:
+        gpu = self.system.gpu
+        if op.role == "expert":  # more rows to compute, but the same weights to read
+            op = replace(op, m=op.m * self.expert_load)
+        # Power limits slow the arithmetic, not the reading of weights.
+        reading = self._factor("read", *gpu.curve_keys) / self._factor("matmul", *gpu.curve_keys)
+        factor = reading + (1 - reading) * compute_share(op, gpu)
+        if op.weight_dtype:
+            factor = factor * self._factor("weight_only", *gpu.curve_keys)
+        return super().kernel_s(op) * factor
+
+    def host_s(self, op: Host) -> Num:
+        runtime = self.software.runtime
+        if op.sequences is not None:
+            each_s = self._factor("sequence_s", *runtime)
+            return self._factor("step_s", *runtime) + each_s * op.sequences
+        return (op.kernels + op.collectives) * self._factor("launch_s", *runtime)
+
+    def transfer(self, op: Collective) -> Transfer:
+        if op.domain == "ep":
+            op = replace(op, size_bytes=op.size_bytes * self.expert_load)
+        return super().transfer(op)
+
+
+def with_engine_floors(constants: Constants, gpu: Accelerator, runtime: Sequence[str]) -> Constants:
+    """Engines fuse kernels and overlap their launches, which scales every kernel's floor."""
+    keys, share = gpu.curve_keys, constants("serving.floor", *runtime)
+    return constants.updated({f"{x}.{keys[0]}": constants(x, *keys) * share for x in _FLOORS})
+
+
+def touched_experts(constants: Constants, ep: Num, local: Num, top_k: int, copies: Num) -> Num:
+    """Under real routing, the experts that get a token on the rank where most do. `copies` is a
+    rank's mean."""
+    idle = idle_share(top_k / (local * ep), copies * ep / top_k, constants("serving.skew"))
+    touched = local * (1 - idle)
+    spread = (touched * idle * log2(ep) * math.log(2)) ** 0.5
+    return minimum(touched + constants("serving.expert_spread") * spread, local)
+
+
+def idle_share(chance: Num, tokens: Num, skew: Num) -> Num:
+    """The share of experts that no token picks, if one token picks each with a mean `chance` and
+    their popularity is gamma-distributed with shape `skew`."""
+    missed = maximum(1 - chance, 1e-12)
+    rate = -log2(missed) * math.log(2)
+    return missed * (1 + maximum(tokens - 1, 0) * rate / skew) ** -skew
+
+
+def compute_share(op: Kernel, gpu: Accelerator) -> Num:
+    """How far a kernel is bound by arithmetic rather than by memory, from 0 to 1."""
+    if isinstance(op, Gemm):
+        moved = op.moved_bytes
+    elif isinstance(op, Attention):
+        moved = op.key_bytes * minimum(op.keys, op.context + op.queries)
+    else:
+        return 0.0
+    ratio = op.flops / maximum(moved, 1) * (gpu.memory_bytes_per_s / gpu.peak_flops(op.dtype))
+    return 1 - 1 / (1 + ratio * ratio)

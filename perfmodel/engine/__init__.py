@@ -1,0 +1,1 @@
+"""Schedule a workload: streams, contention, pipelines and timelines. It knows no task."""

@@ -1,0 +1,221 @@
+"""The estimate of a step, for one layout or a batch."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Generic, NamedTuple, TypeVar
+
+from perfmodel.arrays import (
+    Mask,
+    Num,
+    add,
+    checked,
+    largest,
+    masked,
+    maximum,
+    scale,
+    some,
+    total,
+    where,
+)
+from perfmodel.engine.contention import contended
+from perfmodel.engine.op_times import OpTimes, PerLink
+from perfmodel.engine.pipeline_schedules import PipelineTimes
+from perfmodel.engine.programs import Programs
+from perfmodel.engine.scheduler import Clocks, Scheduler
+from perfmodel.parallel.stages import Stage
+from perfmodel.program import Program, Repeat
+
+IDLE_POWER = 0.2  # of TDP, drawn by a GPU that waits with its clocks up (H100: 120-150 W of 700)
+T = TypeVar("T")
+
+
+class Passes(NamedTuple, Generic[T]):
+    """A stage's programs, or their clocks. Each but `update` runs one micro-batch."""
+
+    first_forward: T
+    forward: T
+    backward: T
+    last_backward: T
+    update: T
+
+
+@dataclass(eq=False)
+class Estimate:
+    """Each figure is worked out when first read, in as many dimensions as it depends on."""
+
+    programs: Programs
+    uncontended: OpTimes
+    priorities: Mapping[str, PerLink] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.workload = workload = self.programs.workload
+        self.stages, self.microbatches = workload.layout.pp.size, workload.layout.microbatches
+        self.representatives = workload.partition.representatives
+
+    def _passes(self, stage: Stage) -> Passes[Program]:
+        programs = self.programs
+        forward = programs.forward(stage, False)
+        first = programs.forward(stage, True) if programs.gathers else forward
+        steady, last = (
+            programs.backward(stage, x) + programs.finish(stage, x) for x in (False, True)
+        )
+        return Passes(first, forward, steady, last, programs.update(stage))
+
+    def repeats(self, stage: Stage) -> Iterator[tuple[str, Repeat]]:
+        """A stage's steps, each with its pass and how often it runs in a step."""
+        name, steady = self.workload.name, self.microbatches - 1
+        phases = (
+            (name, 1.0),
+            (name, steady),
+            ("backward", steady),
+            ("backward", 1.0),
+            ("update", 1.0),
+        )
+        for (phase, times), program in zip(phases, self._passes(stage), strict=True):
+            for steps, count in program:
+                if steps and some(repeats := scale(times, count)):
+                    yield phase, Repeat(steps, repeats)
+
+    @cached_property
+    def op_times(self) -> OpTimes:
+        policy, whole = self.workload.policy, self.workload.partition.whole
+        if not policy.concurrent or not (policy.overlap or some(self.stages > 1)):
+            return self.uncontended
+        mean = replace(whole, repeats=tuple(n / self.stages for n in whole.repeats), last=False)
+        step = [repeat for _, repeat in self.repeats(mean)]
+        return contended(self.uncontended, step, policy.overlap, self.priorities)
+
+    @cached_property
+    def scheduler(self) -> Scheduler:
+        return Scheduler(self.op_times)
+
+    def clocks(self, stage: Stage) -> Passes[Clocks]:
+        first, forward, *others = self._passes(stage)
+        steady = self.scheduler.run(forward)
+        start = steady if first is forward else self.scheduler.run(first)
+        return Passes(start, steady, *map(self.scheduler.run, others))
+
+    @cached_property
+    def _clocks(self) -> list[Passes[Clocks]]:
+        return [self.clocks(stage) for stage in self.representatives]
+
+    @cached_property
+    def _microbatch_s(self) -> list[Num]:
+        pairs = zip(self._clocks, self.representatives, strict=True)
+        return [masked(microbatch_s(clocks), stage.weight > 0) for clocks, stage in pairs]
+
+    @cached_property
+    def slowest_s(self) -> Num:
+        return largest(self._microbatch_s)
+
+    def _latency_s(self) -> Num:
+        if len(self.representatives) == 1:
+            return self._clocks[0].forward.compute_s
+        whole, programs = self.workload.partition.whole, self.programs
+        sends = Repeat(programs.sends.steps(whole, True), self.stages - 1)
+        return self.scheduler.run([*programs.layers_forward(whole, False), sends]).compute_s
+
+    def _part_s(self, phase: str) -> Num:
+        if phase == "forward":
+            return self.on_slowest(lambda i: self._clocks[i].forward.compute_s)
+        deferred = (self.programs.weight_gradients(stage) for stage in self.representatives)
+        weights_s = self.on_slowest([self.scheduler.run(x).compute_s for x in deferred].__getitem__)
+        inputs_s = self.slowest_s - self._part_s("forward") - weights_s
+        return {"weight_gradient": weights_s, "input_gradient": inputs_s}[phase]
+
+    @cached_property
+    def pipeline_s(self) -> Num:
+        all_s = total(map(scale, self._microbatch_s, (x.weight for x in self.representatives)))
+        sizes = self.stages, self.microbatches, self.workload.partition.interleaving
+        times = PipelineTimes(*sizes, self.slowest_s, all_s, self._part_s, self._latency_s)
+        return checked(self.workload.schedule.time_s(times), "the pipeline schedule's time_s")
+
+    @cached_property
+    def device_s(self) -> Num:
+        """The step, if the input pipeline keeps up."""
+        if not (self.workload.has_backward or self.programs.gathers):
+            return self.pipeline_s
+        first, vpp = self._clocks[0], self.workload.layout.vpp
+        gathering, reducing, updating = [], [], []
+        for each, stage in zip(self._clocks, self.representatives, strict=True):
+            # A later stage starts late and ends early, and has its other chunks to hide traffic.
+            index, here = stage.index, stage.weight > 0
+            idle = (index + (vpp - 1) * self.workload.policy.overlap) / vpp if some(index) else 0.0
+            before_s = each.first_forward.compute_s - each.forward.compute_s
+            after_s = each.last_backward.compute_s - each.backward.compute_s
+            gathering.append(masked(before_s - scale(idle, first.forward.compute_s), here))
+            reducing.append(masked(after_s - scale(idle, first.backward.compute_s), here))
+            updating.append(masked(each.update.compute_s, here))
+        return total([self.pipeline_s, *map(largest, (gathering, reducing, updating))])
+
+    @cached_property
+    def step_time_s(self) -> Num:
+        input_s = self.workload.input_s
+        return maximum(self.device_s, input_s) if some(input_s) else self.device_s
+
+    @cached_property
+    def _bottlenecks(self) -> list[tuple[int, Mask]]:
+        """The stages that are slowest in some row, with those rows. Of equals, the last counts."""
+        rows = (time_s >= self.slowest_s for time_s in self._microbatch_s)
+        return [(index, mask) for index, mask in enumerate(rows) if some(mask)]
+
+    def on_slowest(self, value: Callable[[int], Num]) -> Num:
+        """Of a value for each representative stage, that of the bottleneck."""
+        (first, _), *others = self._bottlenecks or [(0, True)]  # none, if all rows are illegal
+        chosen = value(first)
+        for index, rows in others:
+            chosen = where(rows, value(index), chosen)
+        return chosen
+
+    def _over_a_step(self, read: Callable[[Clocks], Num]) -> Num:
+        def summed(index: int) -> Num:
+            first, forward, backward, last, update = map(read, self._clocks[index])
+            steady = scale(add(forward, backward), self.microbatches - 1)
+            return total([steady, first, last, update])
+
+        return self.on_slowest(summed)
+
+    def exposed_s(self, domain: str) -> Num:
+        waited_s = self._over_a_step(lambda clocks: clocks.exposed.get(domain, 0.0))
+        if domain != "dp" or len(self.representatives) == 1:
+            return waited_s
+        # What a stage waits for while the pipeline fills or drains costs the step nothing.
+        return maximum(waited_s - maximum(self.bubble_s - self._idle_s, 0), 0)
+
+    @cached_property
+    def _idle_s(self) -> Num:
+        return self.device_s - self._over_a_step(lambda clocks: clocks.compute_s)
+
+    @cached_property
+    def domains(self) -> list[str]:
+        """Those that some row of the batch waits for."""
+        waited = {name for each in self._clocks for clocks in each for name in clocks.exposed}
+        return sorted(waited - {"host"})
+
+    @cached_property
+    def exposed_comm_s(self) -> Num:
+        return total(self.exposed_s(domain) for domain in self.domains)
+
+    @cached_property
+    def bubble_s(self) -> Num:
+        """How long the slowest stage stands idle for want of the other stages."""
+        if len(self.representatives) == 1:
+            return 0.0
+        filling_s = self.pipeline_s - self.microbatches * self.slowest_s
+        return masked(maximum(filling_s, self._idle_s), self.stages > 1)
+
+    @property
+    def busy_s(self) -> Num:
+        """The time in which the slowest stage runs kernels."""
+        waits = self.exposed_comm_s, self.bubble_s, self.exposed_s("host")
+        return maximum(self.device_s - total(waits), 0)
+
+
+def microbatch_s(clocks: Passes[Clocks]) -> Num:
+    return add(clocks.forward.compute_s, clocks.backward.compute_s)
+
+
+def full_power_s(step_s: Num, busy_s: Num) -> Num:
+    """A step's energy, in seconds at a GPU's TDP."""
+    return IDLE_POWER * step_s + (1 - IDLE_POWER) * busy_s

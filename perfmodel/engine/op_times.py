@@ -1,0 +1,86 @@
+"""Operations' times as the scheduler sees them: each is asked of the cost model once."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import reduce
+from typing import Any, NamedTuple, TypeVar, cast
+
+import numpy as np
+
+from perfmodel.arrays import Num, checked, maximum, some
+from perfmodel.costs.base import CostModel
+from perfmodel.costs.collectives import Transfer
+from perfmodel.errors import ConfigError
+from perfmodel.operations import Collective, Host, Operation
+
+Op = TypeVar("Op", bound=Operation)
+
+
+class PerLink(NamedTuple):
+    scale_up: Num
+    scale_out: Num
+
+
+@dataclass(eq=False)
+class _Duplicates:
+    """Operations that differ only in name, as a layer's two gathers do, need one time."""
+
+    _first: dict[Operation, Operation] = field(default_factory=dict)
+    _by_outline: dict[tuple[Any, ...], Operation] = field(default_factory=dict)
+
+    def first(self, op: Op) -> Op:
+        if op not in self._first:
+            sizes = _sizes(op)
+            outline = [(v.shape, v.item(-1)) if isinstance(v, np.ndarray) else v for v in sizes]
+            other = self._by_outline.setdefault((type(op), *outline), op)
+            same = other is op or all(map(_equal, sizes, _sizes(other)))
+            self._first[op] = other if same else op
+        return cast(Op, self._first[op])
+
+
+def _sizes(op: Operation) -> list[Any]:
+    return [getattr(op, name) for name in op.__dataclass_fields__ if name != "name"]
+
+
+def _equal(a: Any, b: Any) -> bool:
+    return a is b or not some(a != b)
+
+
+@dataclass(eq=False)
+class OpTimes:
+    cost: CostModel
+    waits: Mapping[str, PerLink] = field(default_factory=dict)  # per second of a domain's wire time
+    _duplicates: _Duplicates = field(default_factory=_Duplicates)
+    _alone: dict[Operation, Num] = field(default_factory=dict)
+    _transfers: dict[Collective, Transfer] = field(default_factory=dict)
+    _stalls: dict[str, Num] = field(default_factory=dict)
+    _times: dict[Operation, Num] = field(default_factory=dict, init=False)  # with the waits
+
+    def transfer(self, op: Collective) -> Transfer:
+        if (op := self._duplicates.first(op)) not in self._transfers:
+            found = self._transfers[op] = self.cost.transfer(op)
+            if not isinstance(found, Transfer):
+                raise ConfigError(f"cost model '{self.cost.name}': transfer must return a Transfer")
+            checked(found.time_s, "the cost model's transfer")
+        return self._transfers[op]
+
+    def time_s(self, op: Operation) -> Num:
+        op = self._duplicates.first(op)
+        if not isinstance(op, Collective):
+            if op not in self._alone:
+                time_s = self.cost.host_s(op) if isinstance(op, Host) else self.cost.kernel_s(op)
+                self._alone[op] = checked(time_s, "the cost model's kernel_s or host_s")
+            return self._alone[op]
+        if op not in self._times:
+            alone = self.transfer(op)
+            self._times[op] = alone.time_s
+            if wait := self.waits.get(op.domain):
+                links = (alone.scale_up_s, wait.scale_up), (alone.scale_out_s, wait.scale_out)
+                if queued_s := [busy_s * share for busy_s, share in links if some(busy_s)]:
+                    self._times[op] = alone.time_s + reduce(maximum, queued_s)
+        return self._times[op]
+
+    def stall(self, domain: str) -> Num:
+        if domain not in self._stalls:
+            self._stalls[domain] = checked(self.cost.stall(domain), "the cost model's stall")
+        return self._stalls[domain]

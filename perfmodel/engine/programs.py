@@ -1,0 +1,180 @@
+"""What a stage runs: its blocks in order, with side branches, pipeline sends and the update."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+
+from perfmodel.arrays import Num, scale, some, total
+from perfmodel.engine.workload import Workload
+from perfmodel.lowering.block import BlockWork
+from perfmodel.lowering.data_parallel import GATHERED, Unit
+from perfmodel.lowering.optimizer import update_steps
+from perfmodel.lowering.pipeline_parallel import PipelineSends
+from perfmodel.parallel.stages import Stage
+from perfmodel.program import STREAMS, Clock, Launch, Program, Repeat, Run, Step, Wait, scaled
+
+
+@dataclass(eq=False)
+class Programs:
+    """A workload's steps, in order. They hold no time.
+
+    An `edge` pass is a step's first forward or last backward. A `whole` stage has all its chunks.
+    """
+
+    workload: Workload
+    _steps: dict[tuple[int, bool, bool], list[Step]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.blocks, self.policy = self.workload.blocks, self.workload.policy
+        self.sends = PipelineSends(self.blocks, self.workload.layout)
+        self._arrived = {work.block.name: Clock(work.block.name) for work in self.blocks}
+        self._side_branches = {name for work in self.blocks for name in work.block.waits_for}
+
+    def forward(self, stage: Stage, edge: bool, whole: bool = True) -> Program:
+        after = self.workload.schedule.sender_waits
+        sends = self.sends.steps(stage, after, whole)
+        program = self.layers_forward(stage, edge and not some(stage.index))
+        program = [*program, Repeat(sends, 1 - stage.last)] if after else [Repeat(sends), *program]
+        if edge and some(stage.index):
+            gathers = self._each_unit(stage, partial(self.policy.in_bubble, backward=False))
+            program = [*gathers, Repeat([Wait(GATHERED, "dp")]), *program]
+        return [*program, Repeat([Wait(STREAMS["pp"], "pp")])]
+
+    def layers_forward(self, stage: Stage, edge: bool) -> Program:
+        program = []
+        for index in self._used:
+            if branches := self._branches(index):
+                program.append(Repeat([self._arrival(each) for each in branches]))
+            program.append(Repeat(self._block(index, False, edge), self._count(stage, index)))
+        return [*program, Repeat(self._host, 1 * stage.last)]
+
+    def backward(self, stage: Stage, edge: bool, whole: bool = True) -> Program:
+        """It may end with reductions still in flight: `finish` waits for them."""
+        if not self.workload.has_backward:
+            return []
+        program, reductions = [Repeat(self.sends.steps(stage, True, whole))], []
+        if edge and some(stage.index):
+            reductions, edge = self.late_reductions(stage), False
+        for index in reversed(self._used):
+            work = self.blocks[index]
+            if work.tables and work.layers[0].sends:
+                program.append(Repeat([self._arrival(work)]))
+            program.append(Repeat(self._block(index, True, edge), self._count(stage, index)))
+            if work.block.repeat > 1:
+                program.append(Repeat(self._returns(index)))
+        return [*program, Repeat([Wait(STREAMS["pp"], "pp")]), *reductions]
+
+    def late_reductions(self, stage: Stage) -> Program:
+        return self._each_unit(stage, partial(self.policy.in_bubble, backward=True))
+
+    def weight_gradients(self, stage: Stage) -> Program:
+        """The part of backward that a schedule may defer."""
+        return [
+            Repeat(layer.weight_gradient, self._count(stage, index))
+            for index in self._used
+            for layer in self.blocks[index].layers
+        ]
+
+    def finish(self, stage: Stage, edge: bool) -> Program:
+        """The end of a backward pass."""
+        if not self.workload.has_backward:
+            return []
+        program = [Repeat(self.policy.drain())]
+        if edge:
+            program += self._each_unit(stage, self.policy.deferred)
+            program.append(Repeat(self._tied_gradients, 1 * (stage.first | stage.last)))
+        return program
+
+    def update(self, stage: Stage) -> Program:
+        """The optimizer's step, and any gather that must follow it."""
+        if self.workload.update_bytes is None:
+            return []
+        owned = total(
+            scale(repeats, each.weights.trained) / each.shards
+            for work, repeats in zip(self.blocks, stage.repeats, strict=True)
+            for unit in work.units
+            for each in unit.params
+        )
+        step = [Repeat(update_steps(owned * self.workload.update_bytes))] if some(owned) else []
+        return step + self._each_unit(stage, lambda unit: unit.after_update)
+
+    @cached_property
+    def gathers(self) -> bool:
+        """Whether a step's first forward differs from the others."""
+        return any(unit.gathers for work in self.blocks if work.plan.zero for unit in work.units)
+
+    @cached_property
+    def _used(self) -> list[int]:
+        return [index for index, work in enumerate(self.blocks) if some(work.passes)]
+
+    @cached_property
+    def _host(self) -> list[Step]:
+        return [Run(self.workload.host)] if self.workload.host else []
+
+    @cached_property
+    def _tied_gradients(self) -> list[Step]:
+        return self.sends.tied_gradients(self.policy.gradient_bytes)
+
+    def _block(self, index: int, backward: bool, edge: bool) -> list[Step]:
+        """One repeat of a block in one pass."""
+        if (key := (index, backward, edge)) not in self._steps:
+            work = self.blocks[index]
+            if not backward:
+                steps = [step for unit in work.units for step in self.policy.forward(unit, edge)]
+                steps += self._exchange(work)
+            else:
+                steps = [x for unit in work.units[::-1] for x in self.policy.backward(unit, edge)]
+                if work.block.repeat == 1:  # gradients go back as soon as they exist
+                    steps = _without_last_wait(steps) if self._reads_input(index) else steps
+                    steps += self._returns(index)
+            self._steps[key] = steps
+        return self._steps[key]
+
+    def _reads_input(self, index: int) -> bool:
+        """Whether only side branches come before a block, and it runs beside them."""
+        earlier = {work.block.name for work in self.blocks[:index]}
+        beside = earlier and not self.blocks[index].block.waits_for
+        return bool(beside) and earlier <= self._side_branches
+
+    def _each_unit(self, stage: Stage, steps: Callable[[Unit], Sequence[Step]]) -> Program:
+        """Some steps for each of a stage's units. They only queue up, so need no walk each."""
+        return [
+            Repeat(scaled((step for unit in work.units for step in steps(unit)), repeats))
+            for work, repeats in zip(self.blocks, stage.repeats, strict=True)
+            if some(repeats)
+        ]
+
+    def _count(self, stage: Stage, index: int) -> Num:
+        return scale(stage.repeats[index], self.blocks[index].passes)
+
+    def _branches(self, index: int) -> list[BlockWork]:
+        """The earlier blocks whose exchange this one waits for."""
+        senders = [(i, x) for i, x in enumerate(self.blocks) if x.tables and x.layers[0].sends]
+        if self.policy.conventions.pipelines_batches:
+            return [work for _, work in senders if index == len(self.blocks) - 1]
+        return [
+            work
+            for position, work in senders
+            if (position < index and work.block.name in self.blocks[index].block.waits_for)
+            or (position == index - 1 and work.block.name not in self._side_branches)
+        ]
+
+    def _arrival(self, work: BlockWork) -> Step:
+        return Wait(self._arrived[work.block.name], "emb")
+
+    def _exchange(self, work: BlockWork) -> list[Step]:
+        stream, signal = self.policy.stream("emb"), self._arrived[work.block.name]
+        overlaps = self.policy.conventions.overlaps_exchange
+        return [
+            Launch(x, stream, signal=signal) if overlaps else Run(x) for x in work.layers[0].sends
+        ]
+
+    def _returns(self, index: int) -> list[Step]:
+        trained = [work for work in self._branches(index) if work.gradients.backward]
+        return [step for work in trained for step in self._exchange(work)]
+
+
+def _without_last_wait(steps: list[Step]) -> list[Step]:
+    """Nothing needs the gradient of the model's own input, so nothing waits for its reduction."""
+    waits = [i for i, step in enumerate(steps) if isinstance(step, Wait) and step.domain == "tp"]
+    return [step for i, step in enumerate(steps) if i not in waits[-1:]]

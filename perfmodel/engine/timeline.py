@@ -1,0 +1,196 @@
+"""A step written out in full: the scheduler's walk, for every stage and micro-batch."""
+
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import product
+from typing import NamedTuple
+
+from perfmodel.arrays import ceil, integer, scalar
+from perfmodel.engine.estimate import Estimate
+from perfmodel.engine.pipeline_schedules import Pass
+from perfmodel.engine.programs import Programs
+from perfmodel.engine.scheduler import Clocks, Event, Scheduler
+from perfmodel.engine.workload import Workload
+from perfmodel.errors import ConfigError
+from perfmodel.lowering.data_parallel import PREFETCH
+from perfmodel.operations import Operation, category
+from perfmodel.parallel.stages import Stage
+from perfmodel.program import (
+    COMPUTE,
+    HOST,
+    Program,
+    Release,
+    Repeat,
+    Work,
+    operations,
+    scaled,
+    without,
+)
+
+MAX_BLOCK_PASSES = 60_000  # a longer step is written out with fewer micro-batches
+_MOST_REPEATS = 2048  # of one block in one pass; more, as in a long decode, are drawn merged
+
+
+class Slot(NamedTuple):
+    """One pass of one micro-batch through one chunk, or a stage's update."""
+
+    stage: int
+    chunk: int
+    microbatch: int
+    phase: str  # the name of a forward pass, a phase of backward, or update
+    start_s: float
+    end_s: float
+    events: list[Event]
+    scheduler: Scheduler
+
+
+class Span(NamedTuple):
+    """An operation on a stream."""
+
+    stage: int
+    stream: str
+    name: str
+    category: str
+    start_s: float
+    end_s: float
+
+
+@dataclass(frozen=True, eq=False)
+class Timeline:
+    slots: list[Slot]
+    microbatches: int  # written out, of `all_microbatches`
+    all_microbatches: int
+    _inner: dict[Work, list[Event]] = field(default_factory=dict)
+
+    @property
+    def end_s(self) -> float:
+        return max(slot.end_s for slot in self.slots)
+
+    def spans(self, slots: list[Slot] | None = None) -> Iterator[Span]:
+        """Every operation of some slots, or of all."""
+        for slot in self.slots if slots is None else slots:
+            for op, stream, start_s, end_s in self._flattened(slot.events, 0.0, slot.scheduler):
+                if end_s > start_s:
+                    yield Span(slot.stage, stream, op.name, category(op), start_s, end_s)
+
+    def _flattened(
+        self, events: list[Event], offset_s: float, scheduler: Scheduler
+    ) -> Iterator[tuple[Operation, str, float, float]]:
+        for what, stream, start_s, end_s, _ in events:
+            if not isinstance(what, Work):
+                yield what, stream, offset_s + start_s, offset_s + end_s
+                continue
+            if what not in self._inner:
+                self._inner[what] = []
+                scheduler.walk(what.steps, None, self._inner[what])
+            yield from self._flattened(self._inner[what], offset_s + start_s, scheduler)
+
+
+def _write_out(
+    program: Program, scheduler: Scheduler, clocks: Clocks
+) -> tuple[Clocks, list[Event]]:
+    """Walk every repeat of a program."""
+    events: list[Event] = []
+    for steps, count in program:
+        if not steps or not (count := scalar(count)):
+            continue
+        walks = min(int(ceil(count)), _MOST_REPEATS)
+        each = steps if walks == count else scaled(steps, count / walks)
+        for _ in range(walks):
+            clocks = scheduler.walk(each, clocks, events)
+    return clocks, events
+
+
+def timeline(estimates: Sequence[Estimate]) -> Timeline:
+    """For a batch of one: a step of each kind in turn. A micro-batch begins each after the last."""
+    workload = estimates[0].workload
+    pp, vpp = integer(workload.layout.pp.size), integer(workload.layout.vpp)
+    wanted = integer(ceil(workload.layout.microbatches - 1e-9))
+    per_microbatch = 2 * (sum(work.block.repeat for work in workload.blocks) + 4 * pp * vpp)
+    microbatches = min(wanted, max(MAX_BLOCK_PASSES // per_microbatch // pp, 1) * pp)
+    clocks, slots = [Clocks.zero() for _ in range(pp)], list[Slot]()
+    for estimate in estimates:
+        done_s = {slot.microbatch: slot.end_s for slot in slots if slot.stage == pp - 1}
+        slots += _passes(estimate, clocks, microbatches, done_s)
+        slots += _updates(estimate, clocks, microbatches)
+    return Timeline(slots, microbatches, wanted)
+
+
+def _passes(
+    estimate: Estimate, clocks: list[Clocks], microbatches: int, done_s: Mapping[int, float]
+) -> Iterator[Slot]:
+    workload, chunks = estimate.workload, estimate.workload.partition.chunks
+    pp, vpp = len(chunks), len(chunks[0])
+    queues = [_order(workload, stage, pp, vpp, microbatches) for stage in range(pp)]
+    # By phase, place in the model and micro-batch.
+    ends = {("forward", -1, each): done_s.get(each, 0.0) for each in range(microbatches)}
+    while left := sum(map(len, queues)):
+        for stage, queue in enumerate(queues):
+            while queue:
+                phase, chunk, microbatch = queue[0]
+                place = chunk * pp + stage
+                if (ready_s := ends.get((*_input_of(phase, place, pp * vpp), microbatch))) is None:
+                    break
+                queue.popleft()
+                start_s = max(scalar(clocks[stage].compute_s), ready_s)
+                clocks[stage].at.update(dict.fromkeys((COMPUTE, PREFETCH, HOST), start_s))
+                edge = microbatch == (0 if phase == "forward" else microbatches - 1)
+                program = _program(estimate.programs, chunks[stage][chunk], phase, edge)
+                clocks[stage], events = _write_out(program, estimate.scheduler, clocks[stage])
+                end_s = scalar(clocks[stage].compute_s)
+                ends[phase.replace("input_gradient", "backward"), place, microbatch] = end_s
+                name = workload.name if phase == "forward" else phase
+                yield Slot(
+                    stage, chunk, microbatch, name, start_s, end_s, events, estimate.scheduler
+                )
+        if left == sum(map(len, queues)):
+            stuck = next(f"stage {i} at {queue[0]}" for i, queue in enumerate(queues) if queue)
+            raise ConfigError(f"the pipeline schedule's order waits for itself: {stuck}")
+
+
+def _order(workload: Workload, stage: int, pp: int, vpp: int, microbatches: int) -> deque[Pass]:
+    order = [Pass(*each) for each in workload.schedule.order(stage, pp, vpp, microbatches)]
+    whole = any(each.phase == "backward" for each in order)
+    phases = ("forward", *(("backward",) if whole else ("input_gradient", "weight_gradient")))
+    if sorted(order) != sorted(product(phases, range(vpp), range(microbatches))):
+        raise ConfigError(
+            f"the pipeline schedule's order must list {', '.join(phases)} once for each chunk and "
+            f"micro-batch; that of stage {stage} does not"
+        )
+    return deque(each for each in order if workload.has_backward or each.phase == "forward")
+
+
+def _input_of(phase: str, place: int, places: int) -> tuple[str, int]:
+    if phase in ("forward", "weight_gradient"):
+        return ("forward", place - 1) if phase == "forward" else ("backward", place)
+    return ("forward", place) if place == places - 1 else ("backward", place + 1)
+
+
+def _program(programs: Programs, chunk: Stage, phase: str, edge: bool) -> Program:
+    if phase == "forward":
+        return programs.forward(chunk, edge, whole=False)
+    release = [Repeat([Release(programs.policy.stream("dp"))])]
+    ending = release if edge else programs.finish(chunk, False)
+    if phase == "backward":
+        return programs.backward(chunk, edge, whole=False) + ending
+    deferred = programs.weight_gradients(chunk)
+    if phase == "weight_gradient":
+        return deferred + (programs.late_reductions(chunk) if edge else [])
+    ops = {step.op for steps, _ in deferred for step in operations(steps)}
+    backward = programs.backward(chunk, False, whole=False)
+    return [Repeat(without(steps, ops), times) for steps, times in backward] + ending
+
+
+def _updates(estimate: Estimate, clocks: list[Clocks], microbatches: int) -> Iterator[Slot]:
+    """Each stage finishes reducing; all agree on the gradient norm; then each updates."""
+    programs, scheduler, together_s = estimate.programs, estimate.scheduler, 0.0
+    phases = (partial(programs.finish, edge=True), programs.update)
+    for program_of in phases if estimate.workload.has_backward else ():
+        for index, stage in enumerate(estimate.workload.partition.stages):
+            start_s = clocks[index].at[COMPUTE] = max(scalar(clocks[index].compute_s), together_s)
+            clocks[index], events = _write_out(program_of(stage), scheduler, clocks[index])
+            if (end_s := scalar(clocks[index].compute_s)) > start_s or events:
+                yield Slot(index, 0, microbatches - 1, "update", start_s, end_s, events, scheduler)
+        together_s = max(scalar(each.compute_s) for each in clocks)

@@ -1,0 +1,31 @@
+"""All that the engine sees of a task."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from perfmodel.arrays import Num
+from perfmodel.engine.pipeline_schedules import PipelineSchedule
+from perfmodel.lowering.block import BlockWork
+from perfmodel.lowering.data_parallel import CommPolicy
+from perfmodel.operations import Host
+from perfmodel.parallel.layout import Layout
+from perfmodel.parallel.stages import Partition
+
+
+@dataclass(frozen=True, eq=False)
+class Workload:
+    """One kind of step: every micro-batch through every stage, and then any update."""
+
+    name: str  # of its forward pass
+    blocks: Sequence[BlockWork]
+    layout: Layout
+    partition: Partition
+    policy: CommPolicy
+    schedule: PipelineSchedule
+    update_bytes: float | None = None  # the optimizer's traffic per parameter, if there is one
+    host: Host | None = None  # what the last stage's host does after each micro-batch
+    input_s: Num = 0.0  # the time that the input pipeline takes to supply it
+
+    @property
+    def has_backward(self) -> bool:
+        return self.update_bytes is not None

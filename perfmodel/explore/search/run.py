@@ -1,0 +1,196 @@
+"""Search: the best values of every layout key that a task leaves out."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from perfmodel.arrays import integer
+from perfmodel.config import MAX_DEVICES
+from perfmodel.constants import Calibration
+from perfmodel.errors import ConfigError
+from perfmodel.explore.batch import Rows, batching
+from perfmodel.explore.search.branch_and_bound import PRUNED, SPACES, Goal, Priced, Ranking
+from perfmodel.explore.search.candidates import Keys
+from perfmodel.explore.search.training_candidates import LAYOUT_KEYS, WHOLE_KEYS
+from perfmodel.files import Source
+from perfmodel.models.structure import Model
+from perfmodel.results.diagnosis import MARGIN
+from perfmodel.systems.cluster import System, load_system
+from perfmodel.tasks.simulate import AnyTask, Case, Costs, load_case
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+TOP = 1000
+_MOST_DOUBLINGS = 10  # of the GPUs, in looking for a count that fits
+_COUNTS_BETWEEN = 16
+
+
+def search(
+    model: Source | Model,
+    system: Source | System,
+    task: Source | AnyTask,
+    *,
+    by: str = "time",
+    margin: float = MARGIN,
+    top: int | None = TOP,
+    cost_model: Costs = None,
+    calibration: Calibration = None,
+) -> "pd.DataFrame":
+    """The `top` layouts by time, cost or energy that leave `margin` of memory free, best first.
+
+    `top=None` prices and returns all that fit. The table's `attrs` hold `candidates`, the count
+    `rejected` for each reason, and the winner as a `task`; or, with none that fits, the
+    `nearest_miss` and the `fewest_gpus` that would do.
+    """
+    goal = Goal(by, margin, top)
+    case = load_case(model, system, task, cost_model, calibration)
+    found = find(case, goal)
+    table = found.rows().frame({}).iloc[found.order].reset_index(drop=True)
+    layout = [key for key in LAYOUT_KEYS if key in table]
+    table = table[[*layout, *table.columns.drop(layout)]]
+    whole = [key for key in (*WHOLE_KEYS, "global_batch", "params") if key in table]
+    table = table.astype(dict.fromkeys(whole, int))
+    table.attrs = {"candidates": sum(found.rejected.values()) + len(table)}
+    table.attrs["rejected"] = found.rejected
+    if len(table):
+        table.attrs["task"] = found.task()
+    else:
+        table.attrs |= {
+            "nearest_miss": found.nearest_miss(),
+            "fewest_gpus": fewest_gpus(case, goal),
+        }
+    return table
+
+
+@dataclass(frozen=True, eq=False)
+class Found:
+    """A finished search."""
+
+    ranking: Ranking
+    order: Any  # of the best among the candidates kept
+    rejected: dict[str, int]
+
+    def rows(self) -> Rows:
+        """Every candidate kept, in the order they were found."""
+        case, kept = self.ranking.case, self.ranking.kept
+        table, start = Rows(sum(len(each.scores) for each in kept)), 0
+        for each in kept:
+            rows = np.arange(start, start := start + len(each.scores))
+            table.put(rows, _row(case, {**each.variant, **each.keys}, each.columns))
+        if not kept:
+            blank = {"step_time_s": 0.0, "fits": False, "peak_memory_bytes": 0.0}
+            table.put(np.arange(0), dict.fromkeys(("tp", "pp", "dp", "ep"), 1) | blank)
+        return table
+
+    def winner(self) -> tuple[Keys, dict[str, Any]]:
+        """The keys that the search chose, and their figures."""
+        index = self.order[0]
+        for each in self.ranking.kept:
+            if index < len(each.scores):
+                break
+            index -= len(each.scores)
+        keys = {key: int(column[index]) for key, column in each.keys.items()}
+        return keys | dict(each.variant), {k: v[index] for k, v in each.columns.items()}
+
+    def task(self) -> dict[str, Any]:
+        return _as_task(self.ranking.case, self.winner()[0])
+
+    def nearest_miss(self) -> dict[str, Any] | None:
+        """The legal layout that needs the least memory."""
+        ranking = self.ranking
+        if not np.isfinite(ranking.least_bytes):
+            return None
+        figures = ranking.case.having(ranking.least_memory).evaluate().columns()
+        return {
+            "task": _as_task(ranking.case, ranking.least_memory),
+            "peak_memory_bytes": float(figures["peak_memory_bytes"]),
+            "capacity_bytes": ranking.case.system.gpu.memory_bytes,
+        }
+
+
+def find(case: Case, goal: Goal) -> Found:
+    _check_goal(case, goal)
+    ranking = Ranking(case, goal)
+    with batching():
+        for group in SPACES[type(case.task)].groups(case):
+            ranking.add(group)
+    order = _best_first(ranking.kept)
+    ranking.rejected[PRUNED] += len(order) - len(order := order[: goal.top])
+    return Found(ranking, order, dict((+ranking.rejected).most_common()))
+
+
+def best_row(case: Case, goal: Goal) -> dict[str, Any]:
+    """The winner as a row of a sweep, or the reason that there is none."""
+    try:
+        found = find(case, goal)
+    except ConfigError as error:
+        return {"reason": str(error)}
+    if len(found.order):
+        return _row(case, *found.winner())
+    return {"reason": "no layout fits" if found.nearest_miss() else "no layout is legal"}
+
+
+def _check_goal(case: Case, goal: Goal) -> None:
+    by = goal.by
+    if goal.margin not in (0, MARGIN) and case.evaluate().keeps_margin:
+        raise ConfigError("a serving engine keeps its own margin; set the task's memory_fraction")
+    if by == "cost" and case.system.price_per_gpu_hour is None:
+        raise ConfigError("to rank by cost, give the system's price_per_gpu_hour")
+    if by == "energy" and case.system.gpu.tdp_w is None:
+        raise ConfigError("to rank by energy, give the system's gpu.tdp_w")
+
+
+def _best_first(kept: list[Priced]) -> Any:
+    """Of equals, the one that needs less memory comes first."""
+    if not kept:
+        return np.arange(0)
+    peaks = np.concatenate([each.columns["peak_memory_bytes"] for each in kept])
+    return np.lexsort((peaks, np.concatenate([each.scores for each in kept])))
+
+
+def _row(case: Case, keys: Keys, figures: Keys) -> dict[str, Any]:
+    shared = {"params": case.model.params, "cost_model": case.cost_model.name}
+    return {
+        **SPACES[type(case.task)].layout(case.having(keys), keys),
+        "valid": True,
+        **figures,
+        **shared,
+    }
+
+
+def _as_task(case: Case, keys: Keys) -> dict[str, Any]:
+    """The task as a file would hold it."""
+    ordered = {key: keys[key] for key in LAYOUT_KEYS if key in keys}
+    plain = {key: list(v) if isinstance(v, tuple) else v for key, v in ordered.items()}
+    return {**case.task.given(), **plain}
+
+
+def fewest_gpus(case: Case, goal: Goal) -> int | None:
+    """Double the GPUs until a layout fits, then try the whole nodes between the last two counts."""
+    start, node = integer(case.system.num_devices), integer(case.system.node_size)
+    for enough in _doublings(start):
+        if _fits_on(case, goal, enough):
+            short = max(enough // 2, start)
+            step = 1 if enough <= node else node * max(enough // (2 * _COUNTS_BETWEEN * node), 1)
+            between = range((short // step + 1) * step, enough, step)
+            return next((count for count in between if _fits_on(case, goal, count)), enough)
+    return None
+
+
+def _doublings(start: int) -> Iterator[int]:
+    """Powers of two, which most models and batches divide; and multiples of the count given."""
+    powers = (1 << start.bit_length() + step for step in range(_MOST_DOUBLINGS))
+    multiples = (start << step + 1 for step in range(_MOST_DOUBLINGS))
+    return (count for count in sorted({*powers, *multiples}) if count <= MAX_DEVICES)
+
+
+def _fits_on(case: Case, goal: Goal, count: int) -> bool:
+    try:
+        case = replace(case, system=load_system({**case.system.given(), "num_devices": count}))
+    except ConfigError:  # the fabric cannot grow so far
+        return False
+    with batching():
+        return any(map(Ranking(case, goal).fits_any, SPACES[type(case.task)].groups(case)))

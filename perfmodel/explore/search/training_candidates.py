@@ -1,0 +1,227 @@
+"""The layouts that a search tries for a task that runs in steps."""
+
+from collections.abc import Iterator, Sequence
+from itertools import permutations, product
+from typing import Any, get_args
+
+import numpy as np
+
+from perfmodel.arrays import Array, Num, divisors, integer, scalar, total
+from perfmodel.errors import ConfigError
+from perfmodel.explore.search.candidates import (
+    CandidateGroup,
+    Keys,
+    Table,
+    dividing,
+    extended,
+    left_out,
+    length,
+    taken,
+    thinner,
+)
+from perfmodel.parallel.stages import Stage, total_layers
+from perfmodel.tasks.simulate import Case
+from perfmodel.tasks.training.config import (
+    DEGREE_KEYS,
+    LAYER_GROUPS,
+    RecomputePolicy,
+    Sharding,
+    Task,
+)
+from perfmodel.tasks.training.job import Job, make_job
+
+_BASE_KEYS = ("pp", "tp", "cp", "micro_batch", "ep", "etp")
+_DENSE_STRATEGIES = ("ddp", "fsdp", "tp")
+WHOLE_KEYS = ("tp", "cp", "pp", "vpp", "dp", "ep", "etp", "zero", "shard_degree", "micro_batch")
+_LIST_KEYS = tuple(f"{group}_parallel{end}" for group in LAYER_GROUPS for end in ("", "_degree"))
+LAYOUT_KEYS = (*WHOLE_KEYS, "recompute", "sequence_parallel", "sharding", *_LIST_KEYS)
+
+
+def job_of(case: Case) -> Job:
+    assert isinstance(case.task, Task)
+    return make_job(case.model, case.system, case.task, case.cost_model.framework)
+
+
+def groups(case: Case) -> Iterator[CandidateGroup]:
+    job = job_of(case)
+    task = job.task
+    if task.global_batch is None and not any(task.strategy(g)[2] for g in LAYER_GROUPS):
+        raise ConfigError("task: a search needs 'global_batch', in samples per step")
+    in_degrees = not job.given_keys.isdisjoint({*DEGREE_KEYS, "zero", "order"})
+    by_group = task.has_strategies or (case.model.has_tables and not in_degrees)
+    planned = case.model.has_tables and job.conventions.shards != "fractional"
+    for tables in _choices(case, "sharding", get_args(Sharding)) if planned else [{}]:
+        yield from (_strategy_groups if by_group else _degree_groups)(case, tables)
+
+
+def _choices(case: Case, key: str, every: Sequence[Any]) -> list[Keys]:
+    return [{key: value} for value in _options(case, key, every)]
+
+
+def _options(case: Case, key: str, every: Sequence[Any]) -> list[Any]:
+    """The value that the task gives, or else those that its framework can run."""
+    if key in case.task.model_fields_set:
+        return [getattr(case.task, key)]
+    runs = job_of(case).conventions.runs
+    return [value for value in every if key not in runs or value in runs[key]]
+
+
+def _recomputes(case: Case) -> list[Keys]:
+    """The policies that have something to drop."""
+    job = job_of(case)
+    if not job.task.trains or not total_layers(job.blocks):
+        return [{}]
+    biased = any(layer.scores and layer.scores.position_products for layer in job.model.layers)
+    acts = {"attention": job.task.attention == "unfused" or biased, "moe": bool(job.model.experts)}
+    return _choices(case, "recompute", [p for p in get_args(RecomputePolicy) if acts.get(p, True)])
+
+
+def _strategy_groups(case: Case, tables: Keys) -> Iterator[CandidateGroup]:
+    """A strategy for each layer group: one level, or one inside a node and another across."""
+    task, used = job_of(case).task, {block.group for block in case.model.blocks}
+
+    def choices(group: str) -> list[Keys]:
+        if group not in used or task.strategy(group)[0]:
+            return [{}]
+        keys = f"{group}_parallel", f"{group}_parallel_degree"
+        return [dict(zip(keys, each, strict=True)) for each in _strategies(case, group)]
+
+    # MAD-Max's format has no key for recomputation.
+    recomputes = [{}] if case.cost_model.framework else _recomputes(case)
+    for emb in choices("emb"):
+        least_bytes = _table_bytes(case.having({**tables, **emb}))
+        for mlp, transformer in product(choices("mlp"), choices("transformer")):
+            keys = {**tables, **emb, **mlp, **transformer}
+            yield CandidateGroup([{**keys, **each} for each in recomputes], least_bytes=least_bytes)
+
+
+def _strategies(case: Case, group: str) -> list[tuple[tuple[str, ...], tuple[int, ...]]]:
+    world, node = integer(case.system.num_devices), case.system.node_size
+    inner = [size for size in divisors(world)[1:-1] if world <= node or size % node == 0]
+    if group == "emb":
+        nested = [(("mp", "ddp"), (size, world // size)) for size in inner]
+        return [(("mp",), (world,)), *nested, (("ddp",), (world,))][: 1 if world == 1 else None]
+    flat = [((strategy,), (world,)) for strategy in _DENSE_STRATEGIES[: 1 if world == 1 else None]]
+    sizes = [size for size in inner if size <= node]
+    pairs = permutations(_DENSE_STRATEGIES, 2)
+    return [*flat, *((pair, (size, world // size)) for pair in pairs for size in sizes)]
+
+
+def _degree_groups(case: Case, tables: Keys) -> Iterator[CandidateGroup]:
+    fixed = {**tables, **_given_split(case)}
+    # ZeRO's stage may choose the framework. A forward pass has only its weights to shard.
+    every = job_of(case).task.trains or not left_out(case, "zero")
+    for stages in ((1, 0), (3, 2)) if every else ((0,), (3,)):
+        zeros = [zero for zero in stages if _runs_at(case, zero)]
+        if not zeros:
+            continue
+        own = case.having({**fixed, "zero": zeros[0]})
+        vpps = _left_to_vary(own, "vpp", range(1, total_layers(job_of(own).blocks) // 2 + 2))
+        dense = _bases(own, vpps) if case.model.experts else None
+        bases = _bases(own, vpps) if dense is None else _with_experts(own, dense)
+        free = tuple(key for key in _BASE_KEYS if left_out(own, key))
+        shards = _left_to_vary(own, "shard_degree", divisors(integer(case.system.num_devices)))
+        for switch, rows in _sequence_parallel(own, bases):
+            variants = [
+                {**fixed, "zero": zero, **switch, **recompute}
+                for recompute in _recomputes(own)
+                for zero in zeros
+            ]
+            yield CandidateGroup(variants, rows, free, vpps, shards, dense, bounded=True)
+
+
+def _left_to_vary(case: Case, key: str, every: Sequence[int]) -> list[int]:
+    return _options(case, key, every) if left_out(case, key) else []
+
+
+def _runs_at(case: Case, zero: int) -> bool:
+    if not left_out(case, "zero"):
+        return zero == job_of(case).task.zero
+    return zero in job_of(case.having({"zero": zero})).conventions.runs.get("zero", [zero])
+
+
+def _given_split(case: Case) -> Keys:
+    """A list of layers settles the stages and their chunks."""
+    task = job_of(case).task
+    if task.pp_layers is None:
+        return {}
+    pp = max(len(task.pp_layers) // task.vpp, 1) if left_out(case, "pp") else task.pp
+    vpp = max(len(task.pp_layers) // pp, 1) if left_out(case, "vpp") else task.vpp
+    return {"pp": pp, "vpp": vpp}
+
+
+def _sequence_parallel(case: Case, bases: Table) -> Iterator[tuple[Keys, Table]]:
+    """Each setting of the switch. Where tp is 1 it does nothing, and keeps its default."""
+    job = job_of(case)
+    default = job.task.sequence_parallel
+    yield {"sequence_parallel": default}, bases
+    needed = bool(job.model.experts) and job.conventions.experts_need_sequence_parallel
+    if left_out(case, "sequence_parallel") and not needed:
+        yield {"sequence_parallel": not default}, taken(bases, bases["tp"] > 1)
+
+
+def _bases(case: Case, vpps: Sequence[int]) -> Table:
+    """The degrees that tile the GPUs, each with the micro-batches that divide its share."""
+    job, world = job_of(case), integer(case.system.num_devices)
+    degrees, batch = divisors(world), int(job.global_batch)
+    table = {"stage": np.array([float(world)])}
+    table = _varied(case, table, "pp", table["stage"], degrees)
+    table["stage"] = world / table["pp"]
+    table = _varied(case, table, "tp", table["stage"], degrees)
+    table["replicas"] = table["stage"] / table["tp"]
+    table["shard_options"] = dividing(degrees, table["replicas"]).sum(axis=1).clip(1)
+    most = np.ceil(total_layers(job.blocks) / table["pp"]).clip(1)  # a layer to a chunk
+    table["most_vpp"] = np.where(table["pp"] > 1, most if vpps else job.task.vpp, 1)
+    table["vpp_options"] = thinner(vpps, table["most_vpp"]).sum(axis=1)
+    table = _varied(case, table, "cp", table["replicas"], degrees)
+    dp = table["replicas"] / table["cp"]
+    share = np.where(batch % dp == 0, batch / dp, 1)
+    return _varied(case, table, "micro_batch", share, divisors(batch))
+
+
+def _with_experts(case: Case, dense: Table) -> Table:
+    degrees = divisors(integer(case.system.num_devices))
+    table = dense | {"dense": np.arange(length(dense))}
+    table = _varied(case, table, "ep", table["stage"], degrees)
+    return _varied(case, table, "etp", table["stage"] / table["ep"], degrees)
+
+
+def _varied(case: Case, table: Table, key: str, within: Array, every: Sequence[int]) -> Table:
+    """Each row with the values that divide its `within`. A row with none, as a given value may
+    leave, stays in for the rules to say why."""
+    options = _options(case, key, every)
+    allowed = dividing(options, within)
+    allowed[:, 0] |= ~allowed.any(axis=1)
+    return extended(table, key, options, allowed)
+
+
+def _table_bytes(case: Case) -> float:
+    """A lower bound on memory: that of the embedding tables, whatever the other layers do."""
+    evaluation = case.evaluate()
+    if not case.model.has_tables or evaluation.task.micro_batch is not None:
+        return 0.0  # a given micro-batch ties the tables' plan to the dense layers' replicas
+    repeats = tuple(each.block.repeat if each.tables else 0 for each in evaluation.workload.blocks)
+    return scalar(total(evaluation.memory(Stage(0, repeats, (), True, True)).values()))
+
+
+def score(rows: Table, by: str, full_power_w: Num) -> Array:
+    """In seconds, as the lower bounds are. On one system, cost goes with time."""
+    return (
+        np.asarray(rows["energy_per_step_j"] / full_power_w)
+        if by == "energy"
+        else rows["step_time_s"]
+    )
+
+
+def layout(case: Case, chosen: Keys) -> dict[str, Any]:
+    """Every layout key, given or chosen, written so that it can go back into a task."""
+    job, task = job_of(case), case.task
+    layout = {key: getattr(task, key) for key in LAYOUT_KEYS if key in chosen}
+    if job.task.has_strategies:
+        lists = {key: getattr(task, key) for key in _LIST_KEYS}
+        return layout | {key: ",".join(map(str, each)) for key, each in lists.items() if each}
+    layout |= {key: getattr(task, key) for key in ("tp", "cp", "pp", "vpp", "ep", "micro_batch")}
+    layout |= {"dp": job.degrees.dp, "shard_degree": job.degrees.shard}
+    if case.model.experts:
+        layout["etp"] = job.degrees.etp
+    return {key: layout[key] for key in LAYOUT_KEYS if key in layout}

@@ -1,0 +1,1 @@
+"""Sweeps: a row for each point in the product of some keys' values."""

@@ -1,0 +1,221 @@
+"""Sweeps: one row for each point in the product of some keys' values."""
+
+import json
+import math
+import os
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from concurrent.futures import Executor, Future
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from perfmodel.arrays import Array
+from perfmodel.constants import Calibration, Constants, load_calibration
+from perfmodel.errors import ConfigError
+from perfmodel.explore.batch import Rows
+from perfmodel.explore.search.branch_and_bound import Goal
+from perfmodel.explore.search.run import best_row
+from perfmodel.explore.sweep.space import Over, Space, SweptKey, make_space
+from perfmodel.explore.sweep.vectorize import grids, predict
+from perfmodel.files import Source
+from perfmodel.models.structure import Model
+from perfmodel.results.diagnosis import MARGIN
+from perfmodel.systems.cluster import System
+from perfmodel.tasks.simulate import AnyTask, Costs
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Progress: TypeAlias = Callable[[int, int], object]  # points done, and points in all
+Chunk: TypeAlias = tuple[slice, ...]
+
+MAX_POINTS = 20_000_000  # in one DataFrame: about 4 GB
+MAX_STREAMED_POINTS = 2_000_000_000
+MAX_GROUPS = 1_000_000  # passes through the engine, of some milliseconds each
+MAX_SEARCHES = 10_000
+CHUNK_POINTS = 2**19
+_CHUNK_GROUPS = 256
+IN_FLIGHT = 2 * (os.cpu_count() or 1)  # chunks, where the caller does not say
+
+
+@dataclass(frozen=True, eq=False)
+class SweepPlan:
+    """A sweep that has been checked, in chunks of consecutive points."""
+
+    space: Space
+    labels: dict[str, Any]  # each key's values, as the table shows them
+    cost_model: Costs
+    constants: Constants
+    goal: Goal | None  # of the search at each point, if there is one
+
+    @cached_property
+    def chunks(self) -> list[Chunk]:
+        """Each takes about a second at most."""
+        if self.goal:
+            return list(self.space.chunks(1))
+        most = CHUNK_POINTS
+        while _groups(self.space.part(next(self.space.chunks(most)))) > _CHUNK_GROUPS:
+            most //= 2
+        return list(self.space.chunks(most))
+
+    def frames(
+        self, chunks: Iterable[Chunk], executor: Executor | None, in_flight: int
+    ) -> Iterator["pd.DataFrame"]:
+        """The table of each chunk, in order. Few are in memory at once."""
+        pending: deque[tuple[Chunk, Future[Rows]]] = deque()
+        try:
+            for chunk in chunks:
+                work = self.space.part(chunk), self.cost_model, self.constants, self.goal
+                if executor is None:
+                    yield self._frame(chunk, _rows(*work))
+                    continue
+                pending.append((chunk, executor.submit(_rows, *work)))
+                if len(pending) >= in_flight:
+                    yield self._frame(pending[0][0], pending.popleft()[1].result())
+            while pending:
+                yield self._frame(pending[0][0], pending.popleft()[1].result())
+        finally:
+            for _, future in pending:
+                future.cancel()
+
+    def _frame(self, chunk: Chunk, rows: Rows) -> "pd.DataFrame":
+        keys, inner = {}, rows.count
+        for (key, labels), cut in zip(self.labels.items(), chunk, strict=True):
+            count = len(labels[cut])
+            outer, inner = rows.count // inner, inner // count
+            if isinstance(labels, np.ndarray):
+                keys[key] = np.tile(np.repeat(labels[cut], inner), outer)
+            else:
+                keys[key] = labels[cut].take(np.tile(np.repeat(np.arange(count), inner), outer))
+        return rows.frame(keys)
+
+
+def _rows(space: Space, cost_model: Costs, constants: Constants, goal: Goal | None) -> Rows:
+    if goal is None:
+        return predict(space, cost_model, constants)
+    table = Rows(len(space))
+    for grid in grids(space, cost_model, constants, table, arrays=False):
+        table.put(grid.offset, best_row(grid.case, goal))
+    return table
+
+
+def _groups(space: Space) -> int:
+    return math.prod(len(axis) for axis in space.axes if not axis.may_be_array)
+
+
+def plan_sweep(
+    configs: Sequence[Any],
+    over: Over,
+    best: str | bool | None,
+    margin: float,
+    cost_model: Costs,
+    calibration: Calibration,
+    streamed: bool,
+) -> SweepPlan:
+    """Check a sweep, and refuse one that is too large."""
+    goal = Goal("time" if best is True else best, margin, top=1) if best else None
+    most, way_out = MAX_POINTS, "vary less, or stream it with sweep_to_file or --out"
+    if goal:
+        most, way_out = MAX_SEARCHES, "each is a search, so vary less"
+    elif streamed:
+        most, way_out = MAX_STREAMED_POINTS, "vary less"
+    model, system, task = configs
+    space = make_space({"model": model, "system": system, "task": task}, over, most, way_out)
+    if (groups := _groups(space)) > MAX_GROUPS:
+        looped = ", ".join(axis.key for axis in space.axes if not axis.may_be_array)
+        raise ConfigError(
+            f"the sweep has {groups:,} combinations of keys that cannot be batched, past "
+            f"{MAX_GROUPS:,}; give fewer values of {looped}"
+        )
+    labels = {axis.key: _labels(axis, over[axis.key]) for axis in space.axes}
+    return SweepPlan(space, labels, cost_model, load_calibration(calibration), goal)
+
+
+def _labels(axis: SweptKey, given: Collection[Any]) -> Any:
+    """Numbers, switches and words as they are; a config by its name; anything else as JSON."""
+    import pandas as pd
+
+    if axis.values.dtype != object:
+        return axis.values
+    values: Array | list[Any] = axis.values
+    if not axis.path:
+        pairs = zip(given, values, strict=True)
+        values = [_name(each, keys) for each, keys in pairs]
+    kinds = {type(each) for each in values} - {type(None)}
+    if kinds <= {int, float} and all(abs(each or 0) < 2**53 for each in values):
+        return np.array(values, float)
+    if kinds == {bool} and None not in list(values):
+        return np.array(values, bool)
+    return pd.Index([_text(each) for each in values]).array
+
+
+def _name(given: Any, keys: Any) -> Any:
+    if isinstance(given, str | os.PathLike):
+        return os.fspath(given)
+    return keys.name if isinstance(keys, Model) else keys.get("name") or keys
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, default=str)
+
+
+def sweep(
+    model: Source | Model,
+    system: Source | System,
+    task: Source | AnyTask,
+    over: Over,
+    *,
+    best: str | bool | None = None,
+    margin: float = MARGIN,
+    cost_model: Costs = None,
+    calibration: Calibration = None,
+    executor: Executor | None = None,
+    progress: Progress | None = None,
+) -> "pd.DataFrame":
+    """Predict each point in the product of `over`, such as {"task.tp": [1, 2, 4]}, in its order.
+
+    The table has a column for each key, `valid`, `reason` and the result's figures. With `best`
+    (time, cost or energy), each row holds the layout that `search` finds for that point.
+    """
+    configs = model, system, task
+    plan = plan_sweep(configs, over, best, margin, cost_model, calibration, streamed=False)
+    return collect(plan, executor, progress)
+
+
+def collect(
+    plan: SweepPlan,
+    executor: Executor | None,
+    progress: Progress | None,
+    in_flight: int = IN_FLIGHT,
+) -> "pd.DataFrame":
+    import pandas as pd
+
+    frames, done = [], 0
+    for frame in plan.frames(plan.chunks, executor, in_flight):
+        frames.append(frame)
+        done += len(frame)
+        if progress:
+            progress(done, len(plan.space))
+    blanks = blank_row(frame.dtypes.to_dict() for frame in frames)
+    frames = [completed(frame, blanks) for frame in frames]
+    return frames[0] if len(frames) == 1 else pd.concat(frames, ignore_index=True)
+
+
+def blank_row(tables: Iterable[dict[str, Any]]) -> dict[str, Any]:
+    """Every column of some tables, given by their types, and what it holds where it is absent."""
+    blanks: dict[str, Any] = {}
+    for types in tables:
+        blanks |= {name: {"b": False, "O": ""}.get(t.kind, np.nan) for name, t in types.items()}
+    if "fits" not in blanks:  # no point is valid
+        blanks |= {"step_time_s": np.nan, "fits": False, "peak_memory_bytes": np.nan}
+    return blanks
+
+
+def completed(frame: "pd.DataFrame", blanks: dict[str, Any]) -> "pd.DataFrame":
+    if list(frame.columns) == list(blanks):
+        return frame
+    absent = {name: blank for name, blank in blanks.items() if name not in frame}
+    return frame.assign(**absent)[list(blanks)]

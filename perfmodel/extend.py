@@ -1,0 +1,39 @@
+"""What a new part, pipeline schedule, communication policy or cost model is written with."""
+
+from perfmodel.costs.base import CostModel
+from perfmodel.costs.collectives import Transfer
+from perfmodel.engine.pipeline_schedules import (
+    Pass,
+    PipelineSchedule,
+    PipelineTimes,
+    register_schedule,
+)
+from perfmodel.lowering.data_parallel import CommPolicy, register_policy
+from perfmodel.lowering.part import Context, LoweredPart, lower
+from perfmodel.models.parts import Lengths, Part, State
+from perfmodel.operations import Attention, Collective, Gemm, Host, Lookup, MemoryPass
+from perfmodel.program import Run
+
+__all__ = [
+    "Attention",
+    "Collective",
+    "CommPolicy",
+    "Context",
+    "CostModel",
+    "Gemm",
+    "Host",
+    "Lengths",
+    "Lookup",
+    "LoweredPart",
+    "MemoryPass",
+    "Part",
+    "Pass",
+    "PipelineSchedule",
+    "PipelineTimes",
+    "Run",
+    "State",
+    "Transfer",
+    "lower",
+    "register_policy",
+    "register_schedule",
+]

@@ -1,0 +1,1 @@
+"""How training frameworks and serving engines behave."""

@@ -1,0 +1,48 @@
+"""The flags that start a predicted layout in a real framework."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from perfmodel.errors import ConfigError, either, suggest
+from perfmodel.launch import serving, training
+from perfmodel.launch.flags import LaunchFlags
+from perfmodel.results.result import Result, ServingResult
+
+
+class _Target(NamedTuple):
+    release: str  # whose argument parser the flags were checked against
+    serves: bool
+    write: Callable[[Result], LaunchFlags]
+
+
+TARGETS = {
+    "megatron": _Target("Megatron-LM (megatron-core 0.21.0)", False, training.megatron),
+    "torchtitan": _Target("torchtitan 0.2.2", False, training.torchtitan),
+    "vllm": _Target("vLLM 0.35.0", True, serving.vllm),
+    "sglang": _Target("SGLang 1.0.1", True, serving.sglang),
+    "lmdeploy": _Target("LMDeploy 0.18.0", True, serving.lmdeploy),
+}
+
+
+def launch_flags(result: Result, framework: str) -> LaunchFlags:
+    """A result's layout, batch and precision as one framework's flags. The model, the data and
+    the launcher are the user's to add. What the framework cannot express is a ConfigError."""
+    name = framework.strip().lower().removesuffix("-lm")
+    if name not in TARGETS:
+        raise ConfigError(f"no flags are known for '{framework}'; {suggest(name, TARGETS)}")
+    target, serves = TARGETS[name], isinstance(result, ServingResult)
+    if target.serves != serves or (result.task == "inference" and not serves):
+        if result.task == "inference" and not serves:
+            way_out = "a forward pass has no flags; give input_len and output_len to serve it"
+        else:
+            way_out = f"use {either(n for n, t in TARGETS.items() if t.serves == serves)}"
+        job = "serving" if target.serves else "training"
+        raise ConfigError(f"{name}'s flags are for {job}, and this task is not; {way_out}")
+    launch = target.write(result)
+    if launch.refusals:
+        raise ConfigError(f"{target.release} cannot express {'; '.join(launch.refusals)}")
+    launch.notes.insert(0, f"flags for {target.release}")
+    if result.framework != name:
+        key = "engine" if serves else "framework"
+        launch.notes.append(f"the prediction is for {result.framework}; set task.{key} to {name}")
+    return launch

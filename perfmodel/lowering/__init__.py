@@ -1,0 +1,1 @@
+"""Layers to operations, with a file for each kind of parallelism."""

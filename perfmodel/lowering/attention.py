@@ -1,0 +1,89 @@
+"""The core of attention: fused, or as two matmuls round a softmax."""
+
+from perfmodel.arrays import masked, maximum, some
+from perfmodel.lowering.context_parallel import add_context_exchange
+from perfmodel.lowering.elementwise import hbm_traffic
+from perfmodel.lowering.linear import gradient_gemms
+from perfmodel.lowering.part import Context, LoweredPart, lower
+from perfmodel.models.parts import Scores
+from perfmodel.operations import Attention, Gemm, MemoryPass
+from perfmodel.program import Run, scaled
+
+
+@lower.register
+def _scores(part: Scores, context: Context) -> LoweredPart:
+    options, cp = context.options, context.cp.size
+    heads, kv_heads = part.heads * context.share, context.kv_heads
+    query_bytes = context.tokens * heads * (part.qk_dim * options.activation_bytes)
+    output_bytes = query_bytes * (part.v_dim / part.qk_dim)
+    kv_tokens = context.batch.source_tokens if part.cross else context.tokens
+    kv_bytes = kv_tokens * kv_heads * ((part.qk_dim + part.v_dim) * options.activation_bytes)
+
+    lowered = LoweredPart(output_bytes=output_bytes)
+    by_heads = options.cp_kind == "all_to_all"  # else a rank takes a share of the queries
+    if by_heads:
+        heads, kv_heads = heads / cp, maximum(kv_heads / cp, 1)
+    # A ring runs a kernel for each rank's keys. Otherwise this is a share of one large kernel.
+    pieces = cp if options.cp_kind == "ring" and part.window is None else 1
+    for sequences in context.batch.sequences:
+        absorbed = bool(part.latent_dim) and sequences.phase == "decode"
+        op = Attention(
+            f"attention {sequences.phase}" if len(context.batch.sequences) > 1 else "attention",
+            sequences.phase,
+            options.attention,
+            sequences.batch,
+            sequences.queries / pieces,
+            (context.batch.source_len if part.cross else sequences.keys) / pieces,
+            heads,
+            1 if absorbed else kv_heads,
+            part.latent_dim if absorbed else part.qk_dim,
+            part.latent_dim - part.rope_dim if absorbed else part.v_dim,
+            part.causal,
+            part.window,
+            options.activation_dtype,
+            options.kv_dtype or options.activation_dtype,
+            absorbed,
+        )
+        # A bias from relative positions is added to the scores, so they must exist in memory.
+        if options.attention == "unfused" or part.position_products:
+            _add_unfused(op, part, context, lowered)
+        else:
+            # In rows that have no such sequences, the host launches nothing for them.
+            lowered.forward.append(Run(op, masked(1.0, op.batch > 0)))
+            gradient = {**vars(op), "name": "attention backward", "phase": "backward"}
+            lowered.input_gradient.append(Run(Attention(**gradient)))
+    lowered.saved["latent qkv" if part.latent_dim else "qkv"] = query_bytes + kv_bytes
+    if some(cp > 1):
+        if not by_heads:
+            times = pieces * pieces / cp
+            lowered.forward = scaled(lowered.forward, times)
+            lowered.input_gradient = scaled(lowered.input_gradient, times)
+            lowered.saved["scores"] = lowered.saved.get("scores", 0.0) * times
+        add_context_exchange(context, lowered, query_bytes, kv_bytes)
+    return lowered
+
+
+def _add_unfused(op: Attention, part: Scores, context: Context, lowered: LoweredPart) -> None:
+    """Two batched matmuls round a softmax, over the whole square whatever the mask."""
+    options = context.options
+    dtype = context.format.compute if context.format.compute == "tf32" else options.activation_dtype
+    count = op.batch * op.heads
+    products = [
+        Gemm("scores", op.queries, op.keys, op.qk_dim, dtype, count=count, role="scores"),
+        Gemm("values", op.queries, op.v_dim, op.keys, dtype, count=count, role="scores"),
+    ]
+    passes = [hbm_traffic(options.fusion, "softmax")]
+    if part.dropout and options.loss and options.conventions.dropout:
+        passes.append(hbm_traffic("eager", "dropout")._replace(saved=1.5))  # its mask and output
+    if part.position_products:
+        passes.append(hbm_traffic(options.fusion, "residual"))
+    forward, backward, saved, kernels = map(sum, zip(*passes, strict=True))
+    size = count * op.queries * op.keys * options.activation_bytes
+    # Heads are moved to the front and back again: Q, K, V and the output are each copied once.
+    copies = 8 * count * op.queries * op.qk_dim * options.activation_bytes
+    for gemm, times in zip(products, (1 + part.position_products, 1.0), strict=True):
+        lowered.forward.append(Run(gemm, times))
+        lowered.input_gradient += scaled(gradient_gemms(gemm), times)
+    for steps, moved in ((lowered.forward, forward), (lowered.input_gradient, backward)):
+        steps.append(Run(MemoryPass("softmax", size * moved + copies, "softmax", kernels + 4)))
+    lowered.saved["scores"] = lowered.scratch_bytes = size * saved

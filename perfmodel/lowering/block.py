@@ -1,0 +1,68 @@
+"""A block's work on one device. Nothing is lowered until it is asked for."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from perfmodel.arrays import Num
+from perfmodel.lowering.attention_data_parallel import lower_uneven_layer
+from perfmodel.lowering.data_parallel import Unit
+from perfmodel.lowering.embedding import lower_tables
+from perfmodel.lowering.launch import Launching
+from perfmodel.lowering.layer import LoweredLayer, lower_layer
+from perfmodel.lowering.options import Batch, Gradients, Options
+from perfmodel.lowering.table_planner import TableShards, table_shards
+from perfmodel.models.parts import Embedding, Table, Tables
+from perfmodel.models.structure import Block
+from perfmodel.parallel.layout import Plan
+
+
+@dataclass(frozen=True, eq=False)
+class BlockWork:
+    block: Block
+    plan: Plan
+    options: Options
+    batch: Batch  # of one pass
+    passes: Num  # per micro-batch: 0 if the step does not use it, and one per decoded position
+    gradients: Gradients
+    launching: Launching
+    unit_count: int  # in one repeat
+
+    @cached_property
+    def _sparse_tables(self) -> tuple[Table, ...]:
+        """Its tables, if it is trained by the rows it looks up rather than as dense weights."""
+        parts = [part for layer in self.block.layers for part in layer.core]
+        dense = [part for part in parts if isinstance(part, Embedding)]
+        if len(dense) == len(parts) and self.options.policy.words_are_sparse(self.plan):
+            dtype = self.options.formats.get("embedding", self.options.matrices).stored
+            return tuple(Table(part.rows, part.width, 1.0, dtype) for part in dense)
+        return tuple(table for part in parts if isinstance(part, Tables) for table in part.tables)
+
+    @cached_property
+    def tables(self) -> TableShards | None:
+        tables = self._sparse_tables
+        return table_shards(tables, self.plan, self.options) if tables else None
+
+    @cached_property
+    def layers(self) -> list[LoweredLayer]:
+        plan, options, batch = self.plan, self.options, self.batch
+        if self.tables:
+            whole = replace(plan, micro_batch=batch.tokens)
+            return [lower_tables(self._sparse_tables, self.tables, whole, options, self.gradients)]
+        lower = lower_layer if batch.mean_tokens is None else lower_uneven_layer
+        distinct = dict.fromkeys(self.block.layers)
+        lowered = {layer: lower(layer, plan, options, self.gradients, batch) for layer in distinct}
+        return [lowered[layer] for layer in self.block.layers]
+
+    @cached_property
+    def units(self) -> list[Unit]:
+        return self.options.policy.units(self)
+
+    @cached_property
+    def output_bytes(self) -> Num:
+        """What one pass hands to the next layer."""
+        width = self.block.layers[-1].outputs * self.options.activation_bytes
+        return self.batch.tokens * width / (self.plan.mp.size if self.tables else 1)
+
+    @property
+    def tied_params(self) -> Num:
+        return self.block.tied_params and self.block.tied_params / self.plan.tp.size

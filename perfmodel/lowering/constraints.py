@@ -1,0 +1,79 @@
+"""Which layouts can be lowered. A broken rule is a reason in a batch, and an error alone."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from perfmodel.arrays import Mask, Num, divides, divisors, scalar
+from perfmodel.errors import ConfigError, either
+from perfmodel.frameworks.conventions import Conventions
+from perfmodel.lowering.layer import shard_units
+from perfmodel.models.structure import Layer, Model
+
+
+class Rule(NamedTuple):
+    reason: str  # the rule, in words that hold for any row
+    holds: Mask
+    explain: Callable[[], str]  # the values, and a way out; for a batch of one
+
+
+def enforce(rules: Iterator[Rule]) -> None:
+    for rule in rules:
+        if not rule.holds:
+            raise ConfigError(f"{rule.reason}: {rule.explain()}")
+
+
+def shown(value: Num) -> str:
+    return f"{scalar(value):.12g}"
+
+
+def nearest(value: Num, legal: list[int]) -> str:
+    """The legal values on either side of `value`."""
+    below = [each for each in legal if each < value]
+    above = [each for each in legal if each > value]
+    return either(below[-1:] + above[:1])
+
+
+def multiples(value: Num, step: Num) -> str:
+    low = int(value // step * step)
+    return either(each for each in (low, int(low + step)) if each)
+
+
+def shardable(layers: list[Layer], ranks: Num, conventions: Conventions) -> Mask:
+    """Whether tensor parallelism over `ranks` can shard these layers."""
+    legal: Mask = True
+    for layer in layers:
+        units = shard_units(layer)
+        if conventions.shards == "fractional" or (units == 1 and not layer.scores):
+            continue
+        legal = legal & (divides(ranks, units) if conventions.shards == "even" else ranks <= units)
+        if layer.scores and conventions.shards == "even":
+            kv_heads = layer.scores.kv_heads
+            spare = conventions.spare_kv_ranks != "refuse" and divides(kv_heads, ranks)
+            legal = legal & (divides(ranks, kv_heads) | spare)
+    return legal
+
+
+def shard_rule(key: str, ranks: Num, model: Model, kind: str, conventions: Conventions) -> Rule:
+    """The rule that `ranks`, the task's `key`, must be able to shard the layers of one kind."""
+    layers = [layer for layer in model.layers if layer.kind == kind]
+    what = "attention heads" if kind == "attention" else f"{kind} width"
+    verb = "divide" if conventions.shards == "even" else "not exceed"
+
+    def explain() -> str:
+        sizes = sorted({shard_units(layer) for layer in layers})
+        kv_heads = {layer.scores.kv_heads for layer in layers if layer.scores}
+        legal = [
+            n for n in divisors(sizes[0]) if n <= 2 * ranks and shardable(layers, n, conventions)
+        ]
+        return (
+            f"{key} is {shown(ranks)}, and the model has {either(sizes)}"
+            + (f" heads and {either(kv_heads)} KV heads" if kv_heads else "")
+            + f"; {conventions.name} can run {key} {either(legal)}"
+            + (" (`other` allows uneven shards)" if conventions.shards == "even" else "")
+        )
+
+    return Rule(f"{key} must {verb} the {what}", shardable(layers, ranks, conventions), explain)
+
+
+def no_experts_rule(ep: Num) -> Rule:
+    return Rule("ep needs experts", ep == 1, lambda: "the model has none; set ep to 1")

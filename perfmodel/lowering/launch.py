@@ -1,0 +1,39 @@
+"""The host's part in a pass: it launches each kernel and collective."""
+
+from typing import Literal, TypeAlias
+
+from perfmodel.arrays import Num, masked, scale, total
+from perfmodel.operations import DTYPE_BYTES, Collective, Gemm, Host, MemoryPass
+from perfmodel.program import HOST, Launch, Step, Wait, Work, operations, overlapped
+
+# graph: replayed from a capture. paced: in step with the device. ahead: as early as the host can.
+Launching: TypeAlias = Literal["graph", "paced", "ahead"]
+
+
+def launched(steps: list[Step], how: Launching, ep_overlap: Num) -> tuple[Step, ...]:
+    """One pass over a unit, which can end no sooner than the host has launched it. Under
+    `ep_overlap` two micro-batches take turns, so one's expert traffic has the other's compute."""
+    work = tuple(overlapped(steps, "ep", ep_overlap))
+    if not steps or how == "graph":
+        return (Work(work),) if steps else ()
+    if how == "ahead":
+        return Launch(_host_work(steps), HOST, after=None), Work(work), Wait(HOST, "host")
+    return (Work((Launch(_host_work(steps), HOST), *work, Wait(HOST, "host"))),)
+
+
+def _host_work(steps: list[Step]) -> Host:
+    kernels, collectives, peers, routers, experts = [], [], [], [], []
+    for step in operations(steps):
+        op, times = step.op, step.times
+        if isinstance(op, Collective):
+            collectives.append(masked(times, (op.group.size > 1) & (op.size_bytes > 0)))
+            peers.append(scale(collectives[-1], op.group.size))
+        elif isinstance(op, MemoryPass):
+            kernels.append(masked(scale(times, op.kernels), op.size_bytes > 0))
+            routers.append(masked(times, op.kind == "permute"))
+        elif isinstance(op, Gemm):
+            kernels.append(scale(times, 2 if DTYPE_BYTES[op.dtype] < 2 else 1))
+            experts.append(times * op.count if op.role == "expert" else 0.0)
+        else:
+            kernels.append(times)
+    return Host("launch", *map(total, (kernels, collectives, peers, routers, experts)))

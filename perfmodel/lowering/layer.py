@@ -1,0 +1,314 @@
+"""Lower one layer: its steps on one device in each pass, and what it holds there."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from perfmodel.arrays import Num, ceil, exp, minimum, scale, some, total
+from perfmodel.lowering import attention, elementwise, linear  # noqa: F401 (they register parts)
+from perfmodel.lowering.expert_parallel import permutation
+from perfmodel.lowering.options import Batch, Gradients, Options
+from perfmodel.lowering.part import Context, LoweredPart, lower_part
+from perfmodel.lowering.recompute import SAVED, Recompute, recompute_for
+from perfmodel.lowering.tensor_parallel import LayerCollectives, outside_tokens, tensor_collectives
+from perfmodel.models.parts import Embedding, Linear, Part, Pointwise
+from perfmodel.models.structure import Layer
+from perfmodel.operations import Collective, Group, MemoryPass
+from perfmodel.parallel.layout import ALONE, Plan
+from perfmodel.parallel.sharding import largest_shard
+from perfmodel.program import Launch, Run, Step, Wait, scaled
+
+_GRANULARITY = 32  # an MLP's shards are whole multiples of this many features
+
+
+@dataclass(frozen=True, eq=False)
+class Weights:
+    """Parameters on one device, before ZeRO shards them."""
+
+    params: Num = 0.0
+    stored_bytes: Num = 0.0
+    trained: Num = 0.0  # adapters included
+
+    def __add__(self, other: "Weights") -> "Weights":
+        return Weights(
+            self.params + other.params,
+            self.stored_bytes + other.stored_bytes,
+            self.trained + other.trained,
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class LoweredLayer:
+    """A layer on one device, for one micro-batch."""
+
+    forward: list[Step]
+    backward: list[Step]
+    weight_gradient: Sequence[Step] = ()  # the steps of `backward` that a schedule may defer
+    dense: Weights = Weights()
+    experts: Weights = Weights()
+    saved_bytes: Num = 0.0  # from forward until backward
+    recomputed_bytes: Num = 0.0  # alive again while backward recomputes it
+    widest_bytes: Num = 0.0  # the largest tensors that it works on at once
+    logits_bytes: Num = 0.0
+    imbalance: Num = 0.0  # how far its largest shard exceeds an even one
+    sends: Sequence[Collective] = ()  # a side branch's output, to its consumers
+
+
+def lower_layer(
+    layer: Layer, plan: Plan, options: Options, gradients: Gradients, batch: Batch
+) -> LoweredLayer:
+    route = _collectives(layer, plan, options, batch.tokens)
+    outside = Context(
+        options,
+        gradients,
+        batch,
+        options.formats.get(layer.kind, options.matrices),
+        outside_tokens(plan, batch.tokens),
+        plan.cp,
+    )
+    inside = _core_context(layer, plan, route, outside)
+    outer = [lower_part(part, outside) for part in (*layer.before, *layer.after)]
+    core = [lower_part(part, inside) for part in layer.core]
+    local_experts = options.local_experts(layer, plan) if layer.kind == "experts" else 1.0
+    if layer.kind == "experts":
+        outer.append(permutation(layer, route, inside))
+
+    redo = recompute_for(options.recompute, layer)
+    regather = _kv_regather(layer, plan, inside)
+    forward = _forward(layer, outer, core, route, regather, options, redo=None)
+    backward: list[Step] = []
+    dense, cores = _weights(outer, gradients, 1.0), _weights(core, gradients, local_experts)
+    if gradients.backward:
+        backward = [
+            *(_forward(layer, outer, core, route, regather, options, redo) if redo.repeats else ()),
+            *_accumulation(dense.trained + cores.trained, options),
+            *_backward(outer, core, route, regather, options),
+        ]
+    saved = _saved(layer, plan, outer, core, outside) if gradients.backward else {}
+    stays = total(size * redo.keeps(tag) for tag, size in saved.items() if redo.keeps(tag))
+    widest = [lowered.output_bytes for lowered in core if layer.kind != "head"]
+    return LoweredLayer(
+        forward,
+        backward,
+        [step for lowered in (*outer, *core) for step in lowered.weight_gradient if backward],
+        dense if layer.kind == "experts" else dense + cores,
+        cores if layer.kind == "experts" else Weights(),
+        saved_bytes=stays,
+        recomputed_bytes=total(size for tag, size in saved.items() if redo.restores(tag)),
+        widest_bytes=total([*widest, *(lowered.scratch_bytes for lowered in core)]),
+        logits_bytes=total(lowered.saved.get("logits", 0.0) for lowered in core),
+        imbalance=inside.share * route.group.size - 1,
+    )
+
+
+def _collectives(layer: Layer, plan: Plan, options: Options, tokens: Num) -> LayerCollectives:
+    """How a TP group's `tokens` reach the core of a layer."""
+    matrices = [part for part in layer.core if isinstance(part, Linear | Embedding)]
+    if not any(part.split not in ("none", False) for part in matrices):
+        return LayerCollectives(ALONE, outside_tokens(plan, tokens) * layer.top_k)
+    if layer.kind == "experts":
+        return options.policy.expert_collectives(layer, plan, options, tokens)
+    group = plan.mlp_tp if layer.kind == "mlp" else plan.tp
+    return tensor_collectives(layer, plan, options, tokens, group)
+
+
+def _core_context(layer: Layer, plan: Plan, route: LayerCollectives, outside: Context) -> Context:
+    """The busiest rank's share of a layer's core."""
+    ranks, conventions = route.group.size, outside.options.conventions
+    context = replace(
+        outside, tokens=route.tokens, share=_share(layer, route.group, outside.options)
+    )
+    if scores := layer.scores:
+        held = context.share * scores.heads if scores.kv_heads == scores.heads else None
+        held = largest_shard(scores.kv_heads, ranks) if held is None else held
+        split = conventions.spare_kv_ranks == "gather" or conventions.shards == "fractional"
+        return replace(
+            context, kv_heads=held, kv_share=context.share if split else held / scores.kv_heads
+        )
+    if layer.kind == "experts":
+        local = outside.options.local_experts(layer, plan)
+        if outside.batch.active_experts:
+            active = outside.batch.active_experts(local, layer.top_k, route.tokens)
+        else:
+            active = local * (1 - exp(-route.tokens / local))
+        return replace(context, role="expert", experts=minimum(active, local))
+    return replace(context, role="head") if layer.kind == "head" else context
+
+
+def _share(layer: Layer, group: Group, options: Options) -> Num:
+    ranks, conventions = group.size, options.conventions
+    matrix = next((part for part in layer.core if isinstance(part, Linear | Embedding)), None)
+    if conventions.shards == "fractional" or matrix is None:
+        return 1 / ranks
+    if layer.kind in ("embedding", "head"):
+        rows = matrix.rows if isinstance(matrix, Embedding) else matrix.outputs
+        multiple = conventions.vocab_multiple
+        return ceil(rows / (multiple * ranks)) * multiple / rows
+    units = shard_units(layer)
+    if layer.scores is None and conventions.shards == "uneven" and units % _GRANULARITY == 0:
+        units //= _GRANULARITY
+    return largest_shard(units, ranks) / units
+
+
+def shard_units(layer: Layer) -> int:
+    """What tensor parallelism shards a layer by: heads, or an MLP's inner features."""
+    if layer.scores:
+        return layer.scores.heads
+    sharded = [part for part in layer.core if isinstance(part, Linear) and part.split != "none"]
+    if not sharded:
+        return 1
+    return sharded[-1].inputs if sharded[-1].split == "row" else sharded[-1].outputs
+
+
+def _kv_regather(layer: Layer, plan: Plan, context: Context) -> list[Step]:
+    """Megatron shards Q, K and V evenly even past the KV heads, then gathers them again."""
+    scores = layer.scores
+    if not scores or context.options.conventions.spare_kv_ranks != "gather":
+        return []
+    if not some(spare := plan.tp.size > scores.kv_heads):
+        return []
+    width = scores.heads * scores.qk_dim + scores.cached_elements
+    size_bytes = context.tokens * spare * (width * context.options.activation_bytes)
+    return [Run(Collective("qkv regather", "all_gather", "tp", plan.tp, size_bytes))]
+
+
+def _elementwise(name: str, parts: Iterable[LoweredPart], backward: bool) -> list[Step]:
+    """All of a layer's elementwise kernels as one operation."""
+    counted = [(lowered.traffic, lowered.unit_bytes) for lowered in parts if lowered.traffic]
+    if not counted:
+        return []
+    size = total(scale(row.backward if backward else row.forward, size) for row, size in counted)
+    return [Run(MemoryPass(name, size, kernels=sum(row.kernels for row, _ in counted)))]
+
+
+def _around(
+    ops: Sequence[Collective], beside: Sequence[Step], options: Options, overlap: bool
+) -> tuple[list[Step], list[Step]]:
+    """Collectives that block, and `beside` with those that may run under it."""
+    policy, stream = options.policy, options.policy.stream("tp")
+    waited: list[Step] = []
+    launched: list[Step] = []
+    for op in ops:
+        if overlap and op.domain == "tp" and beside and policy.concurrent:
+            launched.append(Launch(op, stream))
+        else:
+            waited += policy.blocking(op)
+    return waited, [*launched, *beside, *([Wait(stream, "tp")] if launched else ())]
+
+
+def _through_core(
+    pieces: list[list[Step]],
+    first: tuple[Sequence[Collective], bool],
+    last: tuple[Sequence[Collective], bool],
+    options: Options,
+) -> list[Step]:
+    """A core's steps between two sets of collectives, each of which may overlap its own GEMM."""
+    pieces = [piece for piece in pieces if piece] or [[]]
+    before, pieces[0] = _around(first[0], pieces[0], options, first[1])
+    after, pieces[-1] = _around(last[0], pieces[-1], options, last[1])
+    return [*before, *(step for piece in pieces for step in piece), *after]
+
+
+def _forward(
+    layer: Layer,
+    outer: list[LoweredPart],
+    core: list[LoweredPart],
+    route: LayerCollectives,
+    regather: list[Step],
+    options: Options,
+    redo: Recompute | None,
+) -> list[Step]:
+    """The forward pass, or the part of it that `redo` repeats."""
+
+    def again(steps: list[Step], share: float) -> list[Step]:
+        return steps if share == 1 else scaled(steps, share) if share else []
+
+    redo = redo or recompute_for("full", layer)
+    overlap = options.tp_overlap
+    pieces = [
+        again(lowered.forward, redo.of(part, layer))
+        for part, lowered in zip(layer.core, core, strict=True)
+    ]
+    first = (route.enter if redo.enter else ()), overlap
+    last = (route.leave if redo.leave else ()), overlap
+    steps = [
+        *again([step for lowered in outer for step in lowered.forward], redo.matmuls),
+        *again(_elementwise("elementwise", (*outer, *core), False), redo.elementwise),
+        *again(regather, redo.enter),
+        *_through_core(pieces, first, last, options),
+    ]
+    return again(steps, redo.layers)
+
+
+def _backward(
+    outer: list[LoweredPart],
+    core: list[LoweredPart],
+    route: LayerCollectives,
+    regather: list[Step],
+    options: Options,
+) -> list[Step]:
+    overlap = options.tp_overlap
+    first = route.leave_back, overlap
+    last = route.enter_back, overlap or options.conventions.overlaps_input_gradient
+    pieces = [each.input_gradient + each.weight_gradient for each in core[::-1]]
+    return [
+        *(step for each in outer for step in each.input_gradient + each.weight_gradient),
+        *_elementwise("elementwise backward", (*outer, *core), True),
+        *regather,
+        *_through_core(pieces, first, last, options),
+    ]
+
+
+def _accumulation(trained: Num, options: Options) -> list[Step]:
+    size_bytes = trained * options.accumulation_bytes
+    return [Run(MemoryPass("accumulate gradients", size_bytes))] if some(size_bytes) else []
+
+
+def _weights(parts: list[LoweredPart], gradients: Gradients, copies: Num) -> Weights:
+    own = total(lowered.params for lowered in parts) * copies
+    stored = total(lowered.stored_bytes for lowered in parts) * copies
+    if not gradients.adapters:
+        return Weights(own, stored, own if gradients.weights else 0.0)
+    adapters = total(lowered.adapter_params for lowered in parts) * copies
+    return Weights(own + adapters, stored + 2 * adapters, adapters)
+
+
+def _saved(
+    layer: Layer, plan: Plan, outer: list[LoweredPart], core: list[LoweredPart], outside: Context
+) -> dict[str, Num]:
+    """Bytes that backward needs, by the tags that `Recompute.keeps` reads."""
+    options = outside.options
+    saved: dict[str, Num] = {}
+
+    def keep(tag: str, size_bytes: Num) -> None:
+        saved[tag] = saved[tag] + size_bytes if tag in saved else size_bytes
+
+    sharded = plan.sequence_parallel and options.conventions.regathers_input
+    previous: Part | None = None
+    for part, lowered in zip(layer.core, core, strict=True):
+        if "input" in lowered.saved:
+            size = lowered.saved["input"]
+            if layer.kind == "experts" and previous is None:
+                keep("routing", size)
+            elif isinstance(part, Linear) and part.split == "column":
+                # A shared expert reads the tensor that the router keeps.
+                keep(
+                    "norm output", 0.0 if layer.joined else size / plan.tp.size if sharded else size
+                )
+            else:
+                keep("norm output" if isinstance(previous, Pointwise) else "attention output", size)
+        previous = part
+    if layer.scores and "attention output" not in saved and options.attention != "unfused":
+        # The fused kernel needs its own output, even if the frozen matrix after it does not.
+        keep("attention output", core[layer.core.index(layer.scores)].output_bytes)
+    for lowered in (*outer, *core):
+        for tag, size in lowered.saved.items():
+            if tag not in ("input", "logits"):
+                keep(tag if tag in SAVED else "pointwise", size)
+    # Matrices outside the core all read the same normalised input.
+    keep("norm output", next((each.saved["input"] for each in outer if "input" in each.saved), 0.0))
+    if options.recompute != "none":
+        pairs = zip(layer.core, core, strict=True)
+        keep("matmuls", total(x.output_bytes for part, x in pairs if isinstance(part, Linear)))
+        width = layer.outputs * options.activation_bytes
+        keep("block input" if layer.kind == "attention" else "layer input", outside.tokens * width)
+    return saved

@@ -1,0 +1,131 @@
+"""Programs: operations in the order in which a device runs them, and what each waits for."""
+
+from collections.abc import Container, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple, TypeAlias
+
+from perfmodel.arrays import Num, scale, some
+from perfmodel.operations import Collective, Host, Operation
+
+
+@dataclass(frozen=True, eq=False)
+class Clock:
+    """A stream, or an event that one stream records for another to wait on."""
+
+    name: str
+
+
+COMPUTE, HOST = Clock("compute"), Clock("host")
+STREAMS = {domain: Clock(domain) for domain in ("tp", "cp", "ep", "pp", "dp", "emb")}
+
+
+@dataclass(eq=False, slots=True)
+class Run:
+    """An operation that holds up the compute stream: a kernel, or a blocking collective."""
+
+    op: Operation
+    times: Num = 1.0
+
+
+@dataclass(eq=False, slots=True)
+class Launch:
+    """An operation on another stream, which starts once that stream is free."""
+
+    op: Collective | Host
+    stream: Clock
+    times: Num = 1.0
+    after: Clock | None = COMPUTE  # and once this clock has been reached
+    signal: Clock | None = None  # an event recorded at its end, for a later Wait
+    held: bool = False  # it joins the queue only at the stream's next Release
+    in_bubble: bool = False  # it runs while the stage is idle, so takes nothing from compute
+
+
+class Wait(NamedTuple):
+    """The compute stream waits for a clock. The wait is exposed time of `domain`."""
+
+    clock: Clock
+    domain: str
+
+
+class Mark(NamedTuple):
+    """Record an event where the compute stream is."""
+
+    clock: Clock
+
+
+class Release(NamedTuple):
+    stream: Clock
+
+
+@dataclass(frozen=True, eq=False)
+class Work:
+    """Steps that wait for all they launch, on streams of their own. They always take the same time,
+    so they are walked once however often they recur."""
+
+    steps: tuple["Step", ...]
+
+    @cached_property
+    def operations(self) -> list[Run | Launch]:
+        return list(operations(self.steps))
+
+
+Step: TypeAlias = Run | Launch | Wait | Mark | Release | Work
+
+
+class Repeat(NamedTuple):
+    steps: Sequence[Step]
+    times: Num = 1
+
+
+Program: TypeAlias = list[Repeat]
+
+
+def operations(steps: Iterable[Step]) -> Iterator[Run | Launch]:
+    """Every operation in some steps, and how often it runs."""
+    for step in steps:
+        if isinstance(step, Work):
+            yield from step.operations
+        elif isinstance(step, Run | Launch):
+            yield step
+
+
+def scaled(steps: Iterable[Step], factor: Num) -> list[Step]:
+    return [_scaled(step, factor) for step in steps]
+
+
+def _scaled(step: Step, factor: Num) -> Step:
+    if isinstance(step, Run):
+        return Run(step.op, scale(step.times, factor))
+    if isinstance(step, Launch):
+        return replace(step, times=scale(step.times, factor))
+    return Work(tuple(scaled(step.steps, factor))) if isinstance(step, Work) else step
+
+
+def without(steps: Iterable[Step], ops: Container[Operation]) -> list[Step]:
+    kept = (step for step in steps if not (isinstance(step, Run) and step.op in ops))
+    return [Work(tuple(without(x.steps, ops))) if isinstance(x, Work) else x for x in kept]
+
+
+def is_collective(step: Step, domain: str) -> bool:
+    return isinstance(step, Run) and isinstance(step.op, Collective) and step.op.domain == domain
+
+
+def overlapped(steps: Sequence[Step], domain: str, share: Num) -> list[Step]:
+    """`steps`, with a share of one domain's blocking traffic moved under the rest of them."""
+    if not some(share):
+        return list(steps)
+    launches: list[Step] = []
+    others: list[Step] = []
+    for step in steps:
+        if isinstance(step, Run) and isinstance(step.op, Collective) and step.op.domain == domain:
+            launches.append(Launch(step.op, STREAMS[domain], step.times * share))
+            others += scaled([step], 1 - share) if some(share < 1) else []
+        else:
+            others.append(step)
+    return [*launches, *others, Wait(STREAMS[domain], domain)]
+
+
+def present(*ops: Collective) -> tuple[Collective, ...]:
+    """The collectives that send something in some row."""
+    return tuple(op for op in ops if some(op.group.size > 1) and some(op.size_bytes))

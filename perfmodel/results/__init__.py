@@ -1,0 +1,1 @@
+"""One result for every kind of task, built from its weighted steps."""

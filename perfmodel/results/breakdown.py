@@ -1,0 +1,151 @@
+"""Where the time goes, for a batch of one: by category, by domain and by operation."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from perfmodel.arrays import Num, integer, scalar, scale, total
+from perfmodel.costs.base import CostModel
+from perfmodel.engine.estimate import Estimate
+from perfmodel.operations import Collective, Host, Operation, category
+from perfmodel.parallel.layout import ALONE, Layout
+from perfmodel.parallel.qos import DOMAINS, ParallelCommDomain
+from perfmodel.parallel.ranks import rank_lists
+from perfmodel.program import operations
+
+KERNELS = ("gemm", "attention", "embedding", "elementwise", "optimizer")
+COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send_recv")
+
+
+@dataclass(frozen=True)
+class Domain:
+    """One kind of parallelism's traffic in a step, from one GPU."""
+
+    size: int
+    bytes: float
+    time_s: float
+    exposed_s: float
+    crosses_nodes: bool
+    link: str  # that limits its longest collective
+
+
+class WeightedStep(NamedTuple):
+    estimate: Estimate
+    share: Num  # of a task's steps
+
+
+def mean(steps: Iterable[WeightedStep], read: Callable[[Estimate], Num]) -> Num:
+    return total(scale(read(estimate), share) for estimate, share in steps)
+
+
+class Entry(NamedTuple):
+    """An operation, on the stage that sets the pace."""
+
+    phase: str
+    op: Operation
+    times: float  # that it runs in the mean step
+    each_s: float
+
+
+def entries(steps: Iterable[WeightedStep]) -> Iterator[Entry]:
+    for estimate, share in steps:
+        slowest = estimate.representatives[integer(estimate.on_slowest(float))]
+        counts: dict[tuple[str, Operation], float] = defaultdict(float)
+        for phase, (program, repeats) in estimate.repeats(slowest):
+            for run in operations(program):
+                counts[phase, run.op] += scalar(run.times * repeats * share)
+        for (phase, op), times in counts.items():
+            if times and (each_s := scalar(estimate.op_times.time_s(op))):
+                yield Entry(phase, op, times, each_s)
+
+
+def serialized_s(counted: Iterable[Entry]) -> dict[str, float]:
+    """By category, as if nothing overlapped."""
+    found = dict.fromkeys((*KERNELS, *COLLECTIVES), 0.0)
+    for _, op, times, each_s in counted:
+        if not isinstance(op, Host):
+            found[category(op)] += each_s * times
+    return found
+
+
+def domains(steps: Sequence[WeightedStep], counted: Iterable[Entry]) -> dict[str, Domain]:
+    sent: dict[str, list[tuple[float, float, Collective]]] = defaultdict(list)
+    for _, op, times, each_s in counted:
+        if isinstance(op, Collective):
+            sent[op.domain].append((each_s * times, scalar(op.wire_bytes) * times, op))
+    found, first = {}, steps[0].estimate
+    for name, each in sent.items():
+        longest = max(each, key=lambda entry: entry[0])[2]
+        size = integer(first.workload.layout.groups.get(name, ALONE).size)
+        found[name] = Domain(
+            size if size > 1 else integer(longest.group.size),
+            sum(entry[1] for entry in each),
+            sum(entry[0] for entry in each),
+            scalar(mean(steps, partial(Estimate.exposed_s, domain=name))),
+            any(first.uncontended.transfer(entry[2]).crosses_nodes for entry in each),
+            first.uncontended.cost.describe(longest)[1],
+        )
+    return _share_waits(found)
+
+
+def idle_s(steps: Sequence[WeightedStep]) -> dict[str, float]:
+    """The waits that no overlap of operations removes."""
+    waits = {
+        "host": mean(steps, lambda step: step.exposed_s("host")),
+        "bubble": mean(steps, lambda step: step.bubble_s),
+        "input": mean(steps, lambda step: step.step_time_s - step.device_s),
+    }
+    return {name: scalar(time_s) for name, time_s in waits.items() if time_s > 0}
+
+
+def modules_s(steps: Iterable[WeightedStep]) -> dict[str, float]:
+    """Each module's passes, walked alone and summed over the stages."""
+    times: dict[str, float] = defaultdict(float)
+    for estimate, share in steps:
+        for work in (each for each in estimate.workload.blocks if each.passes):
+            both = (step for unit in work.units for step in (*unit.forward, *unit.backward))
+            repeats = work.block.repeat * work.passes * estimate.microbatches * share
+            times[work.block.name] += scalar(estimate.scheduler.walk(both).compute_s * repeats)
+    return {name: time_s for name, time_s in times.items() if time_s}
+
+
+def comm_domains(layout: Layout, found: Mapping[str, Domain]) -> Iterator[ParallelCommDomain]:
+    for name in DOMAINS:
+        ranks = rank_lists(replace(layout.groups[name], world=layout.world))
+        each = found.get(name)
+        sent = (each.bytes, each.bytes * each.exposed_s / each.time_s) if each else (0.0, 0.0)
+        yield ParallelCommDomain(name, ranks, len(ranks[0]), *sent)
+
+
+def operation_row(entry: Entry, cost: CostModel) -> dict[str, Any]:
+    phase, op, times, each_s = entry
+    row = {"name": op.name, "pass": phase, "category": category(op), "count": times}
+    row |= {"each_s": each_s, "time_s": each_s * times, "flops": 0.0, "bytes": 0.0}
+    if isinstance(op, Collective):
+        row |= {
+            "bytes": scalar(op.size_bytes),
+            "domain": op.domain,
+            "ranks": integer(op.group.size),
+        }
+        return row | dict(zip(("algorithm", "link"), cost.describe(op), strict=True))
+    if isinstance(op, Host):
+        return row
+    return row | {"flops": scalar(op.flops), "bytes": scalar(op.moved_bytes)}
+
+
+def _share_waits(domains: dict[str, Domain]) -> dict[str, Domain]:
+    """On a shared stream a collective also waits for those ahead of it: charge that to them."""
+    excess = sum(max(each.exposed_s - each.time_s, 0) for each in domains.values())
+    hidden = sum(max(each.time_s - each.exposed_s, 0) for each in domains.values())
+    share = min(excess / hidden, 1) if hidden else 0.0
+    return {
+        name: replace(
+            each,
+            exposed_s=min(
+                each.exposed_s + share * max(each.time_s - each.exposed_s, 0), each.time_s
+            ),
+        )
+        for name, each in domains.items()
+    }

@@ -1,0 +1,80 @@
+"""A result's words: whether it fits, what limits it, and how far to trust it."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+from perfmodel.arrays import GIB, Mask, scalar
+from perfmodel.constants import Constants
+from perfmodel.results.breakdown import Domain
+from perfmodel.systems.cluster import System
+
+MARGIN = 0.10  # within this share of capacity the verdict is too close to call
+
+
+# Those that some whole run in the calibration tables used.
+_MEASURED_GPUS = (
+    *("v100-sxm-32gb", "a100-sxm-40gb", "a100-sxm-80gb", "l40s", "mi300x", "h100-sxm", "h200-sxm"),
+    *("h100-hbm2e-96gb", "h800-sxm", "gh200", "b200", "b300", "gb200", "gb300"),
+)
+_CAUSES = {
+    "gemm": "matrix multiplication",
+    "attention": "attention",
+    "embedding": "embedding lookups",
+    "elementwise": "elementwise kernels",
+    "optimizer": "the optimizer",
+    "host": "the host, which launches kernels more slowly than the GPU runs them",
+    "bubble": "the pipeline bubble",
+    "input": "the input pipeline",
+}
+
+
+def verdict(peak_bytes: float, capacity_bytes: float) -> str:
+    if peak_bytes > capacity_bytes:
+        return "does not fit"
+    return "marginal" if peak_bytes > (1 - MARGIN) * capacity_bytes else "fits"
+
+
+def shortfall(peak_bytes: float, capacity_bytes: float) -> str:
+    close = " (a close call)" if peak_bytes < (1 + MARGIN) * capacity_bytes else ""
+    needed, room = peak_bytes / GIB, capacity_bytes / GIB
+    return (
+        f"does not fit: it needs {needed:,.1f} GiB of each GPU's {room:,.1f}, "
+        f"so is {needed - room:,.1f} GiB short{close}"
+    )
+
+
+def bottleneck(breakdown_s: Mapping[str, float], domains: Mapping[str, Domain]) -> str:
+    """One sentence on the largest part of a step, and the largest loss if that part is compute."""
+    step_s = sum(breakdown_s.values())
+
+    def named(part: str) -> str:
+        cause = _CAUSES.get(part) or f"exposed {part} traffic on the {domains[part].link} link"
+        return f"{cause} ({breakdown_s[part] / step_s:.0%})"
+
+    ranked = sorted(breakdown_s, key=lambda part: -breakdown_s[part])
+    waits = [part for part in ranked if part in ("host", "bubble", "input", *domains)]
+    sentence = f"The step is bound by {named(ranked[0])}"
+    if waits and waits[0] != ranked[0] and breakdown_s[waits[0]] >= 0.02 * step_s:
+        sentence += f"; the longest wait is for {named(waits[0])}"
+    return sentence + "."
+
+
+def likely_range(kind: str, value: float, constants: Constants) -> tuple[float, float]:
+    """Where 80% of measured runs of this kind of job fell, when their family was left out."""
+    low, high = (scalar(constants(name, kind)) for name in ("range_low", "range_high"))
+    return value * low, value * high
+
+
+def unmeasured_gpu(system: System) -> list[str]:
+    gpu = system.gpu
+    if gpu.base in _MEASURED_GPUS:
+        return []
+    return [
+        f"no measured run used {gpu.name}, so it is priced from its datasheet: expect more error"
+    ]
+
+
+def without_effect(changed: Iterable[str], needs: Mapping[str, tuple[Mask, str]]) -> Iterator[str]:
+    """`needs` holds, for some keys, whether the job has what each acts on, and what that is."""
+    for key in changed:
+        if key in needs and not needs[key][0]:
+            yield f"{key} has no effect without {needs[key][1]}"

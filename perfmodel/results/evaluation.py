@@ -1,0 +1,210 @@
+"""A task as weighted steps, and the one builder of a result from them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Any, ClassVar, Generic, TypeVar
+
+from perfmodel.arrays import Num, collapsed, integer, largest, masked, scalar, scale, total
+from perfmodel.config import Config
+from perfmodel.constants import Constants
+from perfmodel.costs.base import CostModel
+from perfmodel.engine.estimate import full_power_s, microbatch_s
+from perfmodel.engine.op_times import PerLink
+from perfmodel.engine.qos import best_qos, priorities
+from perfmodel.engine.timeline import Timeline, timeline
+from perfmodel.engine.workload import Workload
+from perfmodel.lowering.constraints import Rule
+from perfmodel.models.structure import Model
+from perfmodel.operations import Group
+from perfmodel.parallel.qos import DOMAINS, ParallelCommDomain, Qos
+from perfmodel.parallel.stages import Stage
+from perfmodel.results import breakdown, diagnosis
+from perfmodel.results.breakdown import Domain, WeightedStep, mean
+from perfmodel.results.result import Result, StageReport
+from perfmodel.systems.cluster import System
+
+TaskT = TypeVar("TaskT", bound=Config)
+
+
+@dataclass(eq=False)
+class Evaluation(ABC, Generic[TaskT]):
+    """A job whose numeric keys may be arrays. Nothing is worked out until it is asked for.
+
+    A kind of task supplies the abstract methods. A `Result` keeps this as its `details`.
+    """
+
+    model: Model
+    system: System
+    given: TaskT
+    cost_model: CostModel
+    constants: Constants
+
+    time_figure: ClassVar[str]  # the column that says how long its user waits
+    keeps_margin: ClassVar[bool]  # its software leaves memory free, so a search need not
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(self)}
+
+    @property
+    @abstractmethod
+    def task(self) -> TaskT:
+        """With its defaults filled in."""
+
+    @abstractmethod
+    def rules(self) -> Iterator[Rule]:
+        """What a row must satisfy for its columns to mean anything."""
+
+    @property
+    @abstractmethod
+    def plain_steps(self) -> Sequence[WeightedStep]:
+        """Without QoS."""
+
+    @abstractmethod
+    def columns(self) -> dict[str, Num]:
+        """The result's scalar fields. Those that the inputs do not determine are left out."""
+
+    @abstractmethod
+    def memory(self, stage: Stage) -> dict[str, Num]:
+        """The parts of a stage's peak."""
+
+    @abstractmethod
+    def params(self, stage: Stage) -> Num:
+        """On one of its GPUs, before ZeRO shards them."""
+
+    @abstractmethod
+    def finish(self, shared: dict[str, Any]) -> Result:
+        """The result, from the fields that `result` found and those of this kind of task."""
+
+    @property
+    def workload(self) -> Workload:
+        """Its steps share their layout and their stages."""
+        return self.plain_steps[0].estimate.workload
+
+    @cached_property
+    def memories(self) -> list[tuple[Stage, dict[str, Num]]]:
+        return [(stage, self.memory(stage)) for stage in self.workload.partition.representatives]
+
+    @cached_property
+    def peak_memory_bytes(self) -> Num:
+        return largest(masked(total(parts.values()), x.weight > 0) for x, parts in self.memories)
+
+    @cached_property
+    def qos(self) -> Qos | None:
+        """The priorities that the task asks for. `auto` and `best` need a batch of one."""
+        if (mode := getattr(self.given, "qos", None)) not in ("auto", "best"):
+            return Qos.manual(mode) if mode else None
+        plain, workload = self.plain_steps, self.workload
+        found = breakdown.domains(plain, breakdown.entries(plain))
+        groups = list(breakdown.comm_domains(workload.layout, found))
+        auto = Qos.auto(groups, workload.policy.overlap, integer(self.system.node_size))
+        active = [name for name in DOMAINS if any(name in x.estimate.domains for x in plain)]
+        if mode == "auto":
+            return auto
+        return best_qos(lambda each: step_time_s(self._prioritised(each)), active, auto)
+
+    def _prioritised(self, each: Mapping[str, PerLink]) -> list[WeightedStep]:
+        return [WeightedStep(replace(x, priorities=each), share) for x, share in self.plain_steps]
+
+    @cached_property
+    def steps(self) -> Sequence[WeightedStep]:
+        return self._prioritised(priorities(self.qos)) if self.qos else self.plain_steps
+
+    def running_costs(self, step_s: Num) -> dict[str, Num]:
+        """Of the mean step. GPUs that the layout leaves idle are paid for and powered too."""
+        system, found = self.system, {}
+        if (price := system.price_per_gpu_hour) is not None:
+            found["dollars_per_step"] = step_s * (system.num_devices * price / 3600)
+        if system.gpu.tdp_w is not None:
+            used = collapsed(self.workload.layout.world / system.num_devices)
+            drawn_s = full_power_s(step_s, scale(mean(self.steps, lambda step: step.busy_s), used))
+            found["energy_per_step_j"] = drawn_s * (system.num_devices * system.gpu.tdp_w)
+        return found
+
+    # The rest is for a legal batch of one.
+
+    def result(self) -> Result:
+        figures: dict[str, Any] = {name: scalar(value) for name, value in self.columns().items()}
+        figures |= {"fits": bool(figures["fits"]), "global_batch": round(figures["global_batch"])}
+        serialized_s, idle_s = breakdown.serialized_s(self._entries), breakdown.idle_s(self.steps)
+        parts_s = {name: serialized_s[name] for name in breakdown.KERNELS}
+        parts_s |= {name: each.exposed_s for name, each in self._domains.items()} | idle_s
+        fullest, memory = self.fullest
+        layers = (x for work in self.workload.blocks if work.block.depth for x in work.layers)
+        shared = {
+            "model": self.model.name,
+            "system": self.system.name or self.system.gpu.name,
+            "cost_model": self.cost_model.name,
+            "framework": self.workload.policy.conventions.name,
+            "num_devices": self.system.num_devices,
+            "params": self.model.params,
+            "active_params": self.model.active_params,
+            "params_per_device": scalar(self.params(fullest)),
+            "serialized_s": serialized_s | idle_s,
+            "breakdown_s": (parts_s := {name: x for name, x in parts_s.items() if x > 0}),
+            "bottleneck": diagnosis.bottleneck(parts_s, self._domains),
+            "modules_s": breakdown.modules_s(self.steps),
+            "domains": self._domains,
+            "bubble_s": idle_s.get("bubble", 0.0),
+            "input_stall_s": idle_s.get("input", 0.0),
+            "shard_imbalance": round(max([0.0, *(scalar(x.imbalance) for x in layers)]), 9),
+            "qos": self._qos_report(),
+            "memory_bytes": {name: scalar(size) for name, size in memory.items()},
+        }
+        return self.finish({**shared, **figures, "details": self})
+
+    def likely_range(self, kind: str, value: float) -> tuple[float, float] | None:
+        calibrated = self.cost_model.name == "calibrated"
+        return diagnosis.likely_range(kind, value, self.constants) if calibrated else None
+
+    @property
+    def fullest(self) -> tuple[Stage, dict[str, Num]]:
+        return max(self.memories, key=lambda each: scalar(total(each[1].values())))
+
+    @cached_property
+    def _entries(self) -> list[breakdown.Entry]:
+        return list(breakdown.entries(self.steps))
+
+    @cached_property
+    def _domains(self) -> dict[str, Domain]:
+        return breakdown.domains(self.steps, self._entries)
+
+    def _qos_report(self) -> dict[str, Any] | None:
+        if not (qos := self.qos):
+            return None
+        values = {
+            x: {"sdma": qos.sdma_qos(x), "roce": qos.roce_qos(x), "hccl_config": qos.hccl_config(x)}
+            for x in DOMAINS
+        }
+        change_s = scalar(step_time_s(self.steps) - step_time_s(self.plain_steps))
+        return {"domains": values, "step_time_change_s": change_s}
+
+    @property
+    def groups(self) -> dict[str, Group]:
+        return self.workload.layout.groups
+
+    def operations(self) -> list[dict[str, Any]]:
+        cost = self.steps[0].estimate.uncontended.cost
+        return [breakdown.operation_row(entry, cost) for entry in self._entries]
+
+    def timeline(self) -> Timeline:
+        return timeline([step.estimate for step in self.steps])
+
+    def stages(self) -> list[StageReport]:
+        return [
+            StageReport(
+                scalar(stage.layers),
+                scalar(self.params(stage)),
+                sum(scalar(microbatch_s(x.clocks(stage)) * share) for x, share in self.steps),
+                {name: scalar(size) for name, size in self.memory(stage).items()},
+            )
+            for stage in self.workload.partition.stages
+        ]
+
+    def comm_domains(self) -> list[ParallelCommDomain]:
+        return list(breakdown.comm_domains(self.workload.layout, self._domains))
+
+
+def step_time_s(steps: Sequence[WeightedStep]) -> Num:
+    return mean(steps, lambda step: step.step_time_s)

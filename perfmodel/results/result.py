@@ -1,0 +1,169 @@
+"""What a simulation returns."""
+
+from dataclasses import asdict, dataclass, field, fields, is_dataclass
+from functools import cached_property, singledispatch
+from typing import TYPE_CHECKING, Any
+
+from perfmodel.engine.timeline import Timeline
+from perfmodel.parallel.qos import ParallelCommDomain
+from perfmodel.results.breakdown import Domain
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from perfmodel.results.evaluation import Evaluation
+
+FLOP_CONVENTION = "matmuls only; causal attention counts half; recomputation is not counted"
+_OPERATION_COLUMNS = (
+    *("name", "pass", "category", "count", "each_s", "time_s", "flops", "bytes"),
+    *("domain", "ranks", "algorithm", "link"),
+)
+
+
+@dataclass(frozen=True)
+class StageReport:
+    """One pipeline stage."""
+
+    layers: float
+    params: float  # on one GPU, before ZeRO shards them
+    microbatch_s: float
+    memory_bytes: dict[str, float]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Result:
+    """One prediction. Times and bytes are one GPU's, on the slowest or the fullest stage."""
+
+    model: str
+    system: str
+    task: str
+    cost_model: str
+    framework: str
+    precision: str
+    num_devices: int
+    layout: dict[str, Any]
+    params: int
+    active_params: int
+    params_per_device: float
+    global_batch: int
+
+    step_time_s: float
+    step_time_range_s: tuple[float, float] | None  # holds 80% of runs like it
+    samples_per_s: float
+    tokens_per_s: float | None = None
+    mfu: float  # of the peak at `precision`
+    flop_convention: str = FLOP_CONVENTION
+    bottleneck: str
+
+    serialized_s: dict[str, float]  # by category, as if nothing overlapped
+    breakdown_s: dict[str, float]  # what the step is made of: these add up to it
+    modules_s: dict[str, float] = field(default_factory=dict)  # serialized, by part of the model
+    domains: dict[str, Domain]
+    exposed_comm_s: float
+    bubble_s: float = 0.0
+    input_stall_s: float = 0.0
+    shard_imbalance: float = 0.0  # how far the largest tensor shard exceeds an even one
+    real_time_factor: float | None = None  # speech: seconds taken per second of audio
+    qos: dict[str, Any] | None = None
+
+    fits: bool
+    verdict: str  # fits, marginal or does not fit
+    peak_memory_bytes: float  # what must fit: the sum of `memory_bytes`
+    memory_bytes: dict[str, float]
+    allocated_bytes: float
+    reserved_bytes: float
+    capacity_bytes: float
+
+    dollars_per_step: float | None = None
+    energy_per_step_j: float | None = None
+    days: float | None = None
+    gpu_hours: float | None = None
+    dollars: float | None = None
+    energy_kwh: float | None = None
+
+    warnings: list[str]
+    details: "Evaluation[Any]" = field(repr=False)  # the inputs, and what is found only on request
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(self)}
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything but the tables, in plain types that `json.dumps` takes."""
+        names = [each.name for each in fields(self) if each.name != "details"]
+        return {name: _plain(getattr(self, name)) for name in names}
+
+    @cached_property
+    def operations(self) -> "pd.DataFrame":
+        """Each operation of a step: its count, time, FLOPs and bytes; its algorithm and link."""
+        import pandas as pd
+
+        return pd.DataFrame(self.details.operations(), columns=_OPERATION_COLUMNS)
+
+    @cached_property
+    def timeline(self) -> Timeline:
+        return self.details.timeline()
+
+    @cached_property
+    def stages(self) -> list[StageReport]:
+        return self.details.stages()
+
+    @cached_property
+    def comm_domains(self) -> list[ParallelCommDomain]:
+        """tp, dp, pp, ep and cp, each with its rank groups."""
+        return self.details.comm_domains()
+
+    def _repr_html_(self) -> str | None:
+        return to_html(self)
+
+
+@dataclass(frozen=True)
+class Phase:
+    """One kind of engine step: prefill, decode, or a mix of the two."""
+
+    step_time_s: float
+    share: float  # of the replica's time
+    decodes: float  # sequences in the step, on the busiest attention rank
+    prompt_tokens: float  # the same
+    bound: str  # compute, memory, communication or host: the largest of `parts_s`
+    parts_s: dict[str, float]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ServingResult(Result):
+    """A step is the engine's mean one, and a sample is a request. Rates are over all GPUs."""
+
+    mode: str
+    input_len: int
+    output_len: int
+    kv_cache: str
+
+    ttft_ms: float  # under concurrency, good to a factor of two
+    tpot_ms: float  # zero in prefill mode
+    e2e_s: float  # a request's latency under concurrency; otherwise the whole batch's
+    output_tokens_per_s: float
+    tokens_per_s_per_gpu: float  # generated ones; `tokens_per_s` counts prompts too
+    tokens_per_s_per_user: float
+    dollars_per_million_tokens: float | None = None  # generated ones
+    energy_per_token_j: float | None = None  # the same
+    ranges: dict[str, tuple[float, float]]  # by figure: each holds 80% of runs like it
+    phases: dict[str, Phase]
+
+    replicas: int
+    running_batch: float  # requests that run at once; the others queue
+    max_batch: int  # the most that the KV cache holds, at these lengths
+    kv_capacity_tokens: float
+    kv_bytes_per_request: float  # at its full length, each KV head counted once
+
+
+@singledispatch
+def to_html(result: object) -> str | None:
+    """How a notebook shows a result. `perfmodel.report` registers the tables."""
+    return None
+
+
+def _plain(value: Any) -> Any:
+    if is_dataclass(value) and not isinstance(value, type):
+        return asdict(value)
+    if isinstance(value, dict):
+        return {key: _plain(each) for key, each in value.items()}
+    return [_plain(each) for each in value] if isinstance(value, list | tuple) else value

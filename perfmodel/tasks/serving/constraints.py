@@ -1,0 +1,78 @@
+"""Which serving layouts are legal."""
+
+from collections.abc import Iterator
+
+from perfmodel.arrays import Mask, divides
+from perfmodel.errors import ConfigError
+from perfmodel.lowering.constraints import Rule, no_experts_rule, shard_rule, shown
+from perfmodel.parallel import dist_config
+from perfmodel.parallel.dist_config import DistConfig
+from perfmodel.parallel.stages import total_layers
+from perfmodel.tasks.serving.config import ServingTask
+from perfmodel.tasks.serving.deployment import Deployment
+
+
+def rules(deployment: Deployment) -> Iterator[Rule]:
+    """In order: each may take those before it to hold."""
+    yield from layout_rules(deployment)
+    gpus, devices = deployment.replica_gpus, deployment.system.num_devices
+    yield Rule(
+        "a replica must not need more GPUs than num_devices",
+        gpus <= devices,
+        lambda: (
+            f"world_size {shown(deployment.degrees.world_size)} x pp {deployment.task.pp} is "
+            f"{shown(gpus)}, and the system has {devices}; lower tp, ep or pp, or add GPUs"
+        ),
+    )
+
+
+def layout_rules(deployment: Deployment) -> Iterator[Rule]:
+    """Those that hold on a cluster of any size."""
+    _ = deployment.head  # a model without one is refused
+    task, model, degrees = deployment.task, deployment.model, deployment.degrees
+    legal: Mask = task.dp_rank < task.dp
+    for rule in dist_config.rules(task.dp, degrees):
+        legal = legal & divides(rule.divisor, rule.value)
+    yield Rule("the degrees must make a DistConfig", legal, lambda: _refusal(task))
+    yield Rule(
+        "dp x attn_tp must be the world size",
+        task.dp * degrees.attn_tp == degrees.world_size,
+        lambda: (
+            f"{task.dp} x {task.attn_tp} is not {shown(degrees.world_size)}, so some ranks would "
+            "have no batch; leave attn_tp out"
+        ),
+    )
+    yield shard_rule("tp", degrees.attn_tp, model, "attention", deployment.engine)
+    yield shard_rule("tp", degrees.mlp_tp, model, "mlp", deployment.engine)
+    if model.experts:
+        slots = model.experts + task.redundant_experts * task.enable_eplb
+        yield Rule(
+            "ep must not exceed the experts",
+            task.ep <= slots,
+            lambda: f"ep is {task.ep} and there are {slots}; lower it, or set enable_eplb",
+        )
+        yield shard_rule("tp", deployment.plan.etp.size, model, "experts", deployment.engine)
+    else:
+        yield no_experts_rule(task.ep)
+    layers = total_layers(model.deployed)
+    yield Rule(
+        "pp must not exceed the layers",
+        task.pp <= layers,
+        lambda: f"pp is {task.pp}; use {layers} or less",
+    )
+
+
+def as_dist_config(task: ServingTask) -> DistConfig:
+    """For a batch of one."""
+    keys = ("dp", "ep", "dp_rank", "tp", "attn_tp", "mlp_tp", "moe_tp")
+    switches = ("enable_microbatch", "enable_eplb")
+    return DistConfig(**{key: getattr(task, key) for key in (*keys, *switches)})
+
+
+def _refusal(task: ServingTask) -> str:
+    try:
+        as_dist_config(task)
+    except ConfigError as error:
+        replicas = "; for whole replicas leave dp at 1, and spare GPUs run them"
+        return f"{error}{replicas if task.dp > max(task.tp, task.ep) else ''}"
+    return ""

@@ -1,0 +1,42 @@
+"""Disaggregated serving: prefill and decode on separate pools, with the KV cache sent between."""
+
+import numpy as np
+
+from perfmodel.arrays import Array, Num, largest, maximum, minimum
+from perfmodel.operations import Axis, Collective, Group
+from perfmodel.tasks.serving.metrics import Serving
+
+_BATCHES_AHEAD = 0.5  # a prompt arrives, on average, halfway through the batch before it
+
+
+def pool_figures(pool: Serving) -> dict[str, Num]:
+    """One replica's rate and latencies, where its task's mode is prefill or decode. Each attention
+    rank's links carry one request's cache at a time."""
+    found, transfer_s = pool.columns(), _kv_transfer_s(pool)
+    requests_per_s = found["samples_per_s"] / pool.deployment.replicas
+    found["requests_per_s"] = minimum(requests_per_s, pool.given.dp / maximum(transfer_s, 1e-30))
+    if pool.given.mode == "prefill":
+        front_ms = 1e3 * pool.constants("serving.front_s")
+        found["ttft_ms"] = found["ttft_ms"] * (1 + _BATCHES_AHEAD) + front_ms
+    return found | {"kv_transfer_ms": transfer_s * 1e3}
+
+
+def _kv_transfer_s(pool: Serving) -> Num:
+    """Each GPU moves its own share of a prompt's cache, to or from the other half of the ranks."""
+    stages, length = pool.deployment.partition.representatives, pool.given.input_len
+    size_bytes = largest(pool.state.cache.sequence_bytes(stage, length) for stage in stages)
+    half = maximum(pool.system.num_devices // 2, 1)
+    pairs = Group((Axis(2, half),), 2 * half)
+    return pool.op_times.time_s(Collective("kv transfer", "send_recv", "kv", pairs, size_bytes))
+
+
+def split_gpus(sizes: Array, rates: Array, gpus: int) -> Array:
+    """Replicas in each of two pools. In the best split, one of them is next to the count at which
+    the rates would match, and the other has the GPUs that are left."""
+    matched = gpus / (sizes / rates).sum(axis=0) / rates
+    beside_first = (gpus - np.ceil(matched[0]) * sizes[0]) // sizes[1]
+    seconds = np.stack([np.floor(matched[1]), np.ceil(matched[1]), beside_first])
+    firsts = (gpus - np.clip(seconds, 1, (gpus - sizes[0]) // sizes[1]) * sizes[1]) // sizes[0]
+    seconds = (gpus - firsts * sizes[0]) // sizes[1]
+    best = np.minimum(firsts * rates[0], seconds * rates[1]).argmax(axis=0)
+    return np.stack([np.choose(best, counts) for counts in (firsts, seconds)])

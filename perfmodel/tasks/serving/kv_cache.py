@@ -1,0 +1,131 @@
+"""What a serving GPU holds, and how many requests its KV cache has room for."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property, reduce
+
+from perfmodel.arrays import GIB, Num, floor, largest, masked, maximum, minimum, scale, total, where
+from perfmodel.constants import Constants
+from perfmodel.lowering.block import BlockWork
+from perfmodel.lowering.layer import Weights
+from perfmodel.parallel.stages import Stage
+from perfmodel.tasks.serving.deployment import DRAFT, Deployment
+from perfmodel.tasks.serving.step import Load
+
+_LIVE_STREAMS = 3  # tensors of the hidden width beside a layer's own: input, residual and output
+_MOST_UNUSED = 0.5  # of the free memory: past this, whoever launches the job raises the fraction
+
+
+@dataclass(eq=False)
+class KVCache:
+    """Bytes on one GPU. The cache gets what weights, activations and the engine's reserve leave."""
+
+    deployment: Deployment
+    constants: Constants
+
+    @cached_property
+    def _blocks(self) -> list[BlockWork]:
+        """The largest step, which is what engines measure before they size the cache."""
+        deployment = self.deployment
+        load = Load(
+            deployment, self.constants, 0.0, 1.0, deployment.chunk_tokens, deployment.task.dp
+        )
+        return [load.work(block, 1) for block in deployment.blocks]
+
+    def _held(self, sizes: Iterable[Num], stage: Stage) -> Num:
+        """The sum over a stage's blocks."""
+        return total(map(scale, sizes, map(scale, stage.repeats, self.deployment.blocks.values())))
+
+    @cached_property
+    def _weights(self) -> list[tuple[Weights, Num]]:
+        """Each block's own, and those it shares. The draft model's head is the served one's."""
+        return [
+            (Weights(), 0.0)
+            if work.block.name == DRAFT and work.block.is_head
+            else (sum((x.dense + x.experts for x in work.layers), Weights()), work.tied_params)
+            for work in self._blocks
+        ]
+
+    def weights(self, stage: Stage) -> Weights:
+        """A head that shares the embedding's weights needs a copy if it is on another stage."""
+        own, tied = zip(*self._weights, strict=True)
+        copied = masked(total(tied), stage.last & (stage.first ^ True))
+        stored = self._held((x.stored_bytes for x in own), stage)
+        width = self.deployment.options.activation_bytes
+        return Weights(self._held((x.params for x in own), stage) + copied, stored + copied * width)
+
+    @cached_property
+    def activation_bytes(self) -> Num:
+        deployment = self.deployment
+        widest = largest(x.widest_bytes + x.logits_bytes for w in self._blocks for x in w.layers)
+        width = deployment.head.layers[-1].inputs * deployment.options.activation_bytes
+        return widest + deployment.chunk_tokens * (_LIVE_STREAMS * width)
+
+    @property
+    def context_bytes(self) -> Num:
+        return self.constants("serving.runtime_gib") * GIB
+
+    def sequence_bytes(self, stage: Stage, length: Num) -> Num:
+        """One request's cache on one GPU, once it is `length` tokens long."""
+        deployment = self.deployment
+        return self._held(deployment.state_bytes(length, deployment.degrees.attn_tp), stage)
+
+    def cache_bytes(self, stage: Stage) -> tuple[Num, Num]:
+        """The room for the cache, and what the engine leaves unused."""
+        task, engine = self.deployment.task, self.deployment.engine
+        capacity = self.deployment.system.gpu.memory_bytes
+        used = self.weights(stage).stored_bytes + self.activation_bytes + self.context_bytes
+        free = maximum(capacity - used, 0)
+        if task.memory_fraction is None:
+            unused = minimum((1 - engine.memory_fraction) * capacity, _MOST_UNUSED * free)
+        else:
+            unused = (1 - task.memory_fraction) * capacity
+        share = engine.kv_fraction if task.kv_fraction is None else task.kv_fraction
+        room = maximum(free - unused, 0) * share
+        return room, maximum(free - room, unused)
+
+    @cached_property
+    def held_len(self) -> Num:
+        """The tokens set aside for a running request. Paged caches hold staggered requests at
+        their mean length."""
+        task = self.deployment.task
+        staggered = task.mode not in ("static", "prefill")
+        if staggered and not self.deployment.engine.reserves_output:
+            return task.input_len + task.output_len / 2
+        return self.deployment.longest
+
+    @cached_property
+    def _rooms(self) -> list[Num]:
+        return [self.cache_bytes(stage)[0] for stage in self.deployment.partition.representatives]
+
+    def requests(self, length: Num) -> Num:
+        """How many requests of one length fit on an attention rank: not a whole number."""
+        pairs = zip(self._rooms, self.deployment.partition.representatives, strict=True)
+        each = (room / maximum(self.sequence_bytes(stage, length), 1e-9) for room, stage in pairs)
+        # With no state to hold, the limit is the sequences that a step's activations are sized for.
+        stateless = total(self.deployment.state_bytes(length, 1)) == 0
+        return minimum(
+            reduce(minimum, each), where(stateless, self.deployment.chunk_tokens, math.inf)
+        )
+
+    @cached_property
+    def max_requests(self) -> Num:
+        """On one attention rank; none if a single one could not finish."""
+        return where(
+            self.requests(self.deployment.longest) >= 1, floor(self.requests(self.held_len)), 0
+        )
+
+    def itemised(self, stage: Stage, requests: Num) -> dict[str, Num]:
+        """A stage's peak, with `requests` on each attention rank."""
+        one, each = (
+            self.sequence_bytes(stage, n) for n in (self.deployment.longest, self.held_len)
+        )
+        return {
+            "weights": self.weights(stage).stored_bytes,
+            "gradients": 0.0,
+            "optimizer": 0.0,
+            "kv_cache": maximum(requests * each, one),
+            "activations": self.activation_bytes,
+            "runtime": self.context_bytes + self.cache_bytes(stage)[1],
+        }

@@ -1,0 +1,208 @@
+"""A serving task, evaluated. A step is the engine's mean one, and a sample is a request."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from perfmodel.arrays import Num, integer, log2, scalar, total, where
+from perfmodel.costs.calibrated import Software
+from perfmodel.costs.serving import ServingCosts, compute_share, with_engine_floors
+from perfmodel.engine.estimate import Estimate
+from perfmodel.engine.op_times import OpTimes
+from perfmodel.engine.programs import Programs
+from perfmodel.lowering.constraints import Rule
+from perfmodel.models.counts import block_flops
+from perfmodel.models.structure import Block
+from perfmodel.operations import Kernel
+from perfmodel.parallel.stages import Stage
+from perfmodel.results import breakdown
+from perfmodel.results.breakdown import WeightedStep, mean
+from perfmodel.results.diagnosis import MARGIN
+from perfmodel.results.evaluation import Evaluation, step_time_s
+from perfmodel.results.result import Phase, ServingResult
+from perfmodel.tasks.serving.config import ServingTask
+from perfmodel.tasks.serving.constraints import rules
+from perfmodel.tasks.serving.deployment import Deployment
+from perfmodel.tasks.serving.steady_state import SteadyState
+from perfmodel.tasks.serving.warnings import warnings
+
+_RANGED = ("ttft_ms", "tpot_ms", "e2e_s", "output_tokens_per_s")
+_PER_TOKEN = {
+    "dollars_per_step": ("dollars_per_million_tokens", 1e6),
+    "energy_per_step_j": ("energy_per_token_j", 1),
+}
+
+
+class Serving(Evaluation[ServingTask]):
+    time_figure, keeps_margin = "e2e_s", True
+
+    @cached_property
+    def deployment(self) -> Deployment:
+        return Deployment(self.model, self.system, self.given)
+
+    @cached_property
+    def state(self) -> SteadyState:
+        return SteadyState(self.deployment, self.constants)
+
+    @property
+    def task(self) -> ServingTask:
+        return self.given.model_copy(update={"kv_cache": self.deployment.kv_dtype})
+
+    def rules(self) -> Iterator[Rule]:
+        return rules(self.deployment)
+
+    @cached_property
+    def op_times(self) -> OpTimes:
+        deployment, engine, task = self.deployment, self.deployment.engine, self.given
+        load: Num = 1.0
+        if task.expert_load is not None:
+            load = where(task.ep > 1, task.expert_load, 1.0)
+        elif task.routing == "real":
+            excess = self.constants("serving.imbalance") * log2(task.ep) ** 0.5
+            load = 1 + excess * (
+                self.constants("serving.eplb_imbalance") if task.enable_eplb else 1
+            )
+        costs = ServingCosts(
+            deployment.effective_system,
+            with_engine_floors(self.constants, self.system.gpu, engine.runtime),
+            Software("serving", engine.runtime, engine.fusion, compiled=False),
+            deployment.degrees.world_size,
+            load,
+            engine.splits_context,
+        )
+        return OpTimes(self.cost_model.bound(costs))
+
+    @cached_property
+    def plain_steps(self) -> list[WeightedStep]:
+        state, found = self.state, []
+        steps = total(count for _, count in state.loads.values())
+        for name, (load, count) in state.loads.items():
+            programs = Programs(load.workload(name, state.microbatches))
+            found.append(WeightedStep(Estimate(programs, self.op_times), count / steps))
+        return found
+
+    def memory(self, stage: Stage) -> dict[str, Num]:
+        return self.state.cache.itemised(stage, self.state.cached_requests)
+
+    def params(self, stage: Stage) -> Num:
+        return self.state.cache.weights(stage).params
+
+    def columns(self) -> dict[str, Num]:
+        state, deployment, cache = self.state, self.deployment, self.state.cache
+        task, system, step_s = self.given, self.system, step_time_s(self.steps)
+        ttft_s, tpot_s, e2e_s = state.latencies([x.estimate.step_time_s for x in self.steps])
+        requests_per_s = state.batch / e2e_s
+        output_per_s = requests_per_s * (1 if task.mode == "prefill" else task.output_len)
+        input_per_s = requests_per_s * (0 if task.mode == "decode" else task.input_len)
+        peak_flops = system.gpu.peak_flops(deployment.format(task.weights).compute)
+        ranks = task.dp * deployment.replicas
+        found = {
+            "global_batch": state.batch,
+            "step_time_s": step_s,
+            "samples_per_s": requests_per_s,
+            "tokens_per_s": input_per_s + output_per_s,
+            "mfu": _request_flops(deployment) * requests_per_s / (system.num_devices * peak_flops),
+            "exposed_comm_s": mean(self.steps, lambda step: step.exposed_comm_s),
+            "fits": cache.max_requests >= state.cached_requests,
+            "peak_memory_bytes": self.peak_memory_bytes,
+            "capacity_bytes": system.gpu.memory_bytes,
+            "ttft_ms": ttft_s * 1e3,
+            "tpot_ms": tpot_s * 1e3,
+            "e2e_s": e2e_s,
+            "output_tokens_per_s": output_per_s,
+            "tokens_per_s_per_gpu": output_per_s / system.num_devices,
+            "tokens_per_s_per_user": 1 / (e2e_s if task.mode == "prefill" else tpot_s),
+            "replicas": deployment.replicas,
+            "running_batch": state.batch * state.admitted / state.offered,
+            "max_batch": cache.max_requests * ranks,
+            "kv_capacity_tokens": cache.requests(cache.held_len) * cache.held_len * ranks,
+        }
+        for name, cost in self.running_costs(step_s).items():
+            column, tokens = _PER_TOKEN[name]
+            found |= {name: cost, column: cost / step_s * tokens / output_per_s}
+        return found
+
+    def finish(self, shared: dict[str, Any]) -> ServingResult:
+        deployment, task, memory = self.deployment, self.given, shared["memory_bytes"]
+        shared |= {name: round(shared[name]) for name in ("replicas", "max_batch")}
+        allocated = sum(memory.values()) - memory["runtime"]
+        room = scalar(self.state.cache.cache_bytes(self.fullest[0])[0])
+        held = zip(deployment.state_bytes(deployment.longest, 1), self.model.deployed, strict=False)
+        ranges = {x: each for x in _RANGED if (each := self.likely_range("serving", shared[x]))}
+        if ranges and task.mode in ("concurrency", "offline"):
+            ranges["ttft_ms"] = shared["ttft_ms"] / 2, shared["ttft_ms"] * 2
+        return ServingResult(
+            **shared,
+            task=task.type,
+            precision=task.weights,
+            layout=self._layout(),
+            step_time_range_s=self.likely_range("serving", shared["step_time_s"]),
+            verdict=self._verdict() if shared["fits"] else "does not fit",
+            allocated_bytes=allocated,
+            reserved_bytes=allocated + max(room - memory["kv_cache"], 0),
+            warnings=list(warnings(self.state, shared)),
+            mode=task.mode,
+            input_len=integer(task.input_len),
+            output_len=integer(task.output_len),
+            kv_cache=deployment.kv_dtype,
+            ranges=ranges,
+            phases=self.phases(),
+            kv_bytes_per_request=sum(scalar(size) * block.repeat for size, block in held),
+        )
+
+    def _verdict(self) -> str:
+        """A cache that a queue keeps full is no close call."""
+        state, cache = self.state, self.state.cache
+        needed = state.cached_requests if state.mode in ("static", "decode") else 1
+        return "marginal" if cache.requests(cache.held_len) < (1 + MARGIN) * needed else "fits"
+
+    def _layout(self) -> dict[str, Any]:
+        task, degrees = self.given, self.deployment.degrees
+        layout = {"tp": task.tp, "dp": task.dp, "ep": task.ep, "pp": task.pp}
+        if task.dp > 1 or task.ep > 1:
+            layout |= {key: round(getattr(degrees, key)) for key in ("attn_tp", "mlp_tp", "moe_tp")}
+        switches = {key: True for key in ("enable_microbatch", "enable_eplb") if getattr(task, key)}
+        return layout | {"replicas": integer(self.deployment.replicas)} | switches
+
+    def phases(self) -> dict[str, Phase]:
+        found, mean_s = {}, step_time_s(self.steps)
+        for (name, (load, _)), (step, share) in zip(
+            self.state.loads.items(), self.steps, strict=True
+        ):
+            parts_s = self._parts_s(step)
+            sizes = step.step_time_s * share / mean_s, load.decodes, load.prompt_tokens
+            time_s, part, decodes, tokens = map(scalar, (step.step_time_s, *sizes))
+            bound = max(parts_s, key=parts_s.__getitem__)
+            found[name] = Phase(time_s, part, decodes, tokens, bound, parts_s)
+        return found
+
+    def _parts_s(self, step: Estimate) -> dict[str, float]:
+        """A step by what it waits for. The other stages are taken to be like the slowest."""
+        parts: dict[str, Num] = {"compute": 0.0, "memory": 0.0}
+        for _, op, times, each_s in breakdown.entries([WeightedStep(step, 1.0)]):
+            if isinstance(op, Kernel):
+                computing = compute_share(op, self.system.gpu)
+                parts["compute"] += each_s * times * computing
+                parts["memory"] += each_s * times * (1 - computing)
+        parts |= {"communication": step.exposed_comm_s, "host": step.exposed_s("host")}
+        stretch = step.step_time_s / (step.microbatches * step.slowest_s)
+        return {name: scalar(time_s * stretch) for name, time_s in parts.items()}
+
+
+def _request_flops(deployment: Deployment) -> Num:
+    """Useful FLOPs of one request: no cached prefix, no rejected draft, no unsampled logits."""
+    task, sample = deployment.task, deployment.sample
+    sampled = 1 if task.mode == "prefill" else task.output_len
+    first = task.input_len - (1 if task.mode == "decode" else deployment.new_tokens)
+
+    def flops(block: Block) -> Num:
+        if not block.follows_text:
+            return block_flops(block, sample) * (task.mode != "decode")
+        start = first if block.runs_in("prefill") else task.input_len
+        stop = task.input_len + (sampled - 1) * block.runs_in("decode")
+        ends = (0, sampled) if block.is_head else (start, stop)
+        before, after = (block_flops(block, replace(sample, seq_len=end)) for end in ends)
+        return after - before
+
+    return total(block.repeat * flops(block) for block in deployment.model.deployed)

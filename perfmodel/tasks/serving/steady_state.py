@@ -1,0 +1,204 @@
+"""The five modes in a steady state. A cycle is the steps that serve each running request once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from perfmodel.arrays import Num, ceil, clip, maximum, minimum, total, where
+from perfmodel.constants import Constants
+from perfmodel.tasks.serving.deployment import Deployment
+from perfmodel.tasks.serving.kv_cache import KVCache
+from perfmodel.tasks.serving.step import Load
+
+_OFFLINE_SEQS = 2048  # running on one attention rank, where nothing else limits them
+_TAIL_WAVES = 0.5  # the last wave is on average half full, and takes as many steps as the others
+_NO_TOKENS = 1e-6  # decoded after an output's only token: TPOT stays what a second would take
+
+
+class Latencies(NamedTuple):
+    ttft_s: Num
+    tpot_s: Num
+    e2e_s: Num  # one request's under concurrency; otherwise the whole batch's
+
+
+@dataclass(eq=False)
+class SteadyState:
+    """Counts are those of the busiest replica. Each figure is worked out when first read."""
+
+    deployment: Deployment
+    constants: Constants
+
+    @cached_property
+    def cache(self) -> KVCache:
+        return KVCache(self.deployment, self.constants)
+
+    @property
+    def mode(self) -> str:
+        return self.deployment.task.mode
+
+    @property
+    def endless(self) -> bool:
+        return self.mode == "offline" and self.deployment.task.batch is None
+
+    @cached_property
+    def _limit(self) -> Num | None:
+        """The scheduler's cap on a replica's running requests."""
+        task = self.deployment.task
+        if task.max_num_seqs is not None:
+            return task.max_num_seqs * task.dp
+        return _OFFLINE_SEQS * task.dp if self.mode == "offline" else None
+
+    @cached_property
+    def offered(self) -> Num:
+        """The requests that a replica is given."""
+        deployment, task = self.deployment, self.deployment.task
+        if task.batch is not None:
+            return ceil(task.batch / deployment.replicas)
+        if self._limit is None or not self.endless:
+            return 1
+        return clip(self.cache.max_requests * task.dp, 1, self._limit)
+
+    @cached_property
+    def batch(self) -> Num:
+        """The requests of all replicas."""
+        given = self.deployment.task.batch
+        return self.offered * self.deployment.replicas if given is None else given
+
+    @cached_property
+    def scheduled(self) -> Num:
+        """Those that would run at once, given the memory."""
+        return self.offered if self._limit is None else minimum(self.offered, self._limit)
+
+    @cached_property
+    def admitted(self) -> Num:
+        """Those that do. A model that does not fit is timed as if it did."""
+        room = self.cache.max_requests * self.deployment.task.dp
+        return where(room > 0, minimum(self.scheduled, room), self.scheduled)
+
+    @cached_property
+    def waves(self) -> Num:
+        """Cycles that the offered requests take."""
+        waves = self.offered / self.admitted
+        if self.mode in ("static", "offline"):
+            return waves + minimum(waves - 1, _TAIL_WAVES)
+        return waves
+
+    @cached_property
+    def microbatches(self) -> Num:
+        return clip(self.offered / self.waves, 1, self.deployment.task.pp)
+
+    @cached_property
+    def running(self) -> Num:
+        """Requests in one micro-batch."""
+        return maximum(self.offered / self.waves / self.microbatches, 1)
+
+    @property
+    def mixes(self) -> bool:
+        return self.mode in ("concurrency", "offline") and self.deployment.engine.mixes
+
+    @cached_property
+    def decoded(self) -> Num:
+        """A request's tokens that come from decode steps: prefill yields the first."""
+        tokens = self.deployment.task.output_len
+        return tokens if self.mode == "decode" else maximum(tokens - 1, _NO_TOKENS)
+
+    @cached_property
+    def decode_steps(self) -> Num:
+        """Those that one request takes part in."""
+        steps = maximum(self.decoded / self.deployment.tokens_per_step, minimum(self.decoded, 1))
+        return 0.0 if self.mode == "prefill" else steps
+
+    @cached_property
+    def ahead(self) -> Num:
+        """Under concurrency, the other prompts that a request waits for.
+
+        Mixed steps stagger the requests. Where prompts go first, requests that start together
+        end together, and come back together.
+        """
+        others = self.running - 1
+        if self.mixes:
+            return minimum(self.constants("serving.queue") * others**0.5, others)
+        return self.constants("serving.wave_queue") * others
+
+    @cached_property
+    def prompts(self) -> Load:
+        """The prompt tokens of a step that has any."""
+        deployment = self.deployment
+        together = 1 + self.ahead / 2 if self.mode == "concurrency" else self.running
+        ranks = minimum(together, deployment.task.dp)
+        each = together / ranks
+        if self.mode in ("static", "prefill"):
+            ranks = together / (each := ceil(each - 1e-9))
+        tokens = minimum(each * deployment.new_tokens, deployment.chunk_tokens)
+        return Load(deployment, self.constants, prompt_tokens=tokens, prompt_ranks=ranks)
+
+    def _steps_for(self, prompts: Num) -> Num:
+        return prompts * self.deployment.new_tokens / self.prompts.prompt_tokens
+
+    @cached_property
+    def prompt_steps(self) -> Num:
+        """Steps of the cycle that hold prompts."""
+        if self.mode == "decode":
+            return 0.0
+        return self._steps_for(self.running / self.prompts.prompt_ranks)
+
+    @cached_property
+    def waiting_steps(self) -> Num:
+        """Those of them that pass before a request's first token."""
+        if self.mode not in ("concurrency", "offline"):
+            return self.prompt_steps
+        if self.mode == "concurrency":
+            steps = self._steps_for((1 + self.ahead) / self.prompts.prompt_ranks)
+        else:  # only the first wave starts all at once
+            steps = 0.0 if self.endless else self.prompt_steps / self.waves
+        steps = maximum(steps, self._steps_for(1))
+        # If prompts fill every step, they queue.
+        return maximum(steps, self.prompt_steps - self.decode_steps) if self.mixes else steps
+
+    @cached_property
+    def _beside(self) -> Num:
+        """The other requests that decode in a mixed step."""
+        return (self.running - 1) * self.decode_steps / (self.decode_steps + self.waiting_steps)
+
+    @cached_property
+    def loads(self) -> dict[str, tuple[Load, Num]]:
+        """Each kind of step, and how many the cycle has."""
+        queries, plain = 1 + self.deployment.task.speculative_tokens, self.decode_steps
+        found = {}
+        if self.mixes:
+            plain = maximum(plain + self.waiting_steps - self.prompt_steps, 0)
+            mixed = replace(self.prompts, requests=self._beside, queries=queries)
+            found["mixed"] = mixed, self.prompt_steps
+        elif self.mode != "decode":
+            found["prefill"] = self.prompts, self.prompt_steps
+        if self.mode != "prefill":
+            requests = 1 + self._beside if self.mixes else self.running
+            found["decode"] = Load(self.deployment, self.constants, requests, queries), plain
+        return found
+
+    def latencies(self, steps_s: Sequence[Num]) -> Latencies:
+        """From the time of each kind of step, in the order of `loads`."""
+        cycle_s = total(
+            x * count for x, (_, count) in zip(steps_s, self.loads.values(), strict=True)
+        )
+        wait_s = 0.0 if self.mode == "decode" else self.waiting_steps * steps_s[0]
+        # By Little's law, a request spends decoding whatever it does not spend waiting.
+        tpot_s, queued_s = (cycle_s - wait_s) / self.decoded, (self.waves - 1) * cycle_s
+        if self.mode == "concurrency":  # it also waits for the step in progress, and the server
+            held = (self.deployment.task.dp > 1) & self.deployment.engine.holds_prompts
+            steps = where(held, self.constants("serving.balance_steps"), 1)
+            ttft_s = queued_s + wait_s + steps * steps_s[-1] + self.constants("serving.front_s")
+            return Latencies(ttft_s, tpot_s, ttft_s + tpot_s * self.decoded)
+        queued_s = queued_s / 2 if self.mode == "offline" else queued_s  # the mean over the queue
+        first_s = steps_s[-1] if self.mode == "decode" else wait_s
+        return Latencies(queued_s + first_s, tpot_s, self.waves * cycle_s)
+
+    @cached_property
+    def cached_requests(self) -> Num:
+        """The requests whose caches an attention rank must hold at once. A queue can wait for room,
+        and a prefill pool hands its caches on; a batch that runs together cannot."""
+        dp = self.deployment.task.dp
+        if self.mode in ("static", "decode"):
+            return ceil(self.scheduled / dp)
+        return where(self.cache.max_requests > 0, ceil(self.admitted / dp), 1)

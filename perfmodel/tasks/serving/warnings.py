@@ -1,0 +1,73 @@
+"""The warnings of a serving result."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from perfmodel.arrays import integer
+from perfmodel.lowering.attention_data_parallel import dispatches
+from perfmodel.results import diagnosis
+from perfmodel.tasks.serving.constraints import as_dist_config
+from perfmodel.tasks.serving.deployment import Deployment
+from perfmodel.tasks.serving.layouts import smallest_that_fits
+from perfmodel.tasks.serving.steady_state import SteadyState
+
+TTFT_NOTE = "TTFT under load is a factor-of-two estimate: it depends on how requests arrive"
+
+
+def warnings(state: SteadyState, figures: Mapping[str, Any]) -> Iterator[str]:
+    deployment = state.deployment
+    yield from _memory(state, figures)
+    yield from as_dist_config(deployment.task).warnings
+    yield from _without_effect(deployment)
+    gpus = integer(deployment.replica_gpus)
+    if idle := deployment.system.num_devices % gpus:
+        yield f"{idle} of the GPUs stand idle: a replica takes {gpus}"
+    if deployment.effective_system is not deployment.system and gpus > 1:
+        yield "PCIe cards are taken to share a host; give nic_gbps_per_gpu if a network joins them"
+    yield from too_long(deployment)
+    yield from diagnosis.unmeasured_gpu(deployment.system)
+    if state.mode in ("concurrency", "offline"):
+        yield TTFT_NOTE
+
+
+def too_long(deployment: Deployment) -> Iterator[str]:
+    positions, length = deployment.model.max_positions, deployment.longest
+    if positions and length > positions:
+        yield f"a request's {length} tokens exceed the {positions} model positions"
+
+
+def _memory(state: SteadyState, figures: Mapping[str, Any]) -> Iterator[str]:
+    held = (
+        f"the KV cache holds {figures['max_batch']:,} of the {figures['global_batch']:,} requests"
+    )
+    if not figures["fits"]:
+        shortfall = diagnosis.shortfall(figures["peak_memory_bytes"], figures["capacity_bytes"])
+        if (fraction := state.deployment.task.memory_fraction) is not None:
+            shortfall += f", with the {1 - fraction:.0%} that memory_fraction leaves unused"
+        if figures["max_batch"]:
+            yield f"{shortfall}; {held}, so they are timed in waves"
+        else:
+            yield f"{shortfall}; {smallest_that_fits(state.deployment, state.constants)}"
+    elif state.mode == "concurrency" and state.admitted < state.scheduled:
+        yield f"{held}; the others queue, which TTFT includes"
+
+
+def _without_effect(deployment: Deployment) -> Iterator[str]:
+    task, experts = deployment.task, bool(deployment.model.experts)
+    drafts = task.speculative_tokens > 0 and task.mode != "prefill"
+    needs = {
+        "enable_microbatch": (dispatches(deployment.plan, deployment.engine), "ep and dp above 1"),
+        "enable_eplb": (task.ep > 1, "ep above 1"),
+        "redundant_experts": (task.enable_eplb, "enable_eplb"),
+        "expert_load": (task.ep > 1, "ep above 1"),
+        "expert_weights": (experts, "experts"),
+        "moe_tp": (
+            task.dp == 1 or task.moe_tp == 1 or (experts and task.ep == 1),
+            "experts at ep 1",
+        ),
+        "acceptance_rate": (drafts, "speculative_tokens and a decode phase"),
+        "draft_layers": (drafts, "speculative_tokens and a decode phase"),
+        "prefix_hit_rate": (task.mode != "decode", "a prefill phase"),
+    }
+    changed = task.model_dump(exclude_defaults=True)
+    return diagnosis.without_effect([key for key in needs if key in changed], needs)

@@ -1,0 +1,264 @@
+"""Which layouts of a task that runs in steps are legal."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from perfmodel.arrays import Mask, divides, divisors, integer
+from perfmodel.errors import ConfigError, either, suggest
+from perfmodel.lowering.constraints import (
+    Rule,
+    multiples,
+    nearest,
+    no_experts_rule,
+    shard_rule,
+    shown,
+)
+from perfmodel.operations import Group
+from perfmodel.parallel.stages import total_layers
+from perfmodel.tasks.training.config import LAYER_GROUPS
+from perfmodel.tasks.training.finetune import matrix_names
+from perfmodel.tasks.training.job import Job
+
+
+def rules(job: Job) -> Iterator[Rule]:
+    """In order: each may take those before it to hold."""
+    _check_keys(job)
+    yield from _strategy_rules(job) if job.task.has_strategies else _grid_rules(job)
+    yield from _batch_rules(job)
+    yield from _group_rules(job) if job.task.has_strategies else ()
+    yield from _tensor_rules(job)
+    if not job.task.has_strategies:
+        yield from _expert_rules(job)
+        yield from _pipeline_rules(job)
+
+
+def _check_keys(job: Job) -> None:
+    """Faults that no choice of degrees can mend."""
+    task = job.task
+    job.system.gpu.peak_flops(task.precision)
+    if task.trains and task.global_batch is None and not task.has_strategies:
+        raise ConfigError("task: 'global_batch' is required, in samples per step")
+    if task.freeze_layers > (layers := total_layers(job.blocks)):
+        raise ConfigError(
+            f"freeze_layers = {task.freeze_layers}: the model has {layers} transformer layers"
+        )
+    modules = {block.name for block in job.blocks}
+    for key, names, known in (
+        ("freeze", task.freeze, modules),
+        (
+            "lora_targets",
+            task.lora_targets,
+            matrix_names(job.blocks) if task.lora_targets else set(),
+        ),
+    ):
+        for name in set(names) - known:
+            raise ConfigError(f"{key} = '{name}': the model has none; {suggest(name, known)}")
+    if task.type == "finetune" and not any(t.weights or t.adapters for _, t in job.gradients):
+        raise ConfigError("everything is frozen; leave something to train, or use type inference")
+
+
+def _grid_rules(job: Job) -> Iterator[Rule]:
+    task, degrees, world = job.task, job.degrees, job.system.num_devices
+    ranks = task.tp * task.cp * task.pp
+    yield Rule(
+        "tp x cp x pp must divide num_devices",
+        divides(ranks, world),
+        lambda: (
+            f"{task.tp} x {task.cp} x {task.pp} = {ranks} does not divide {world}; "
+            f"use {multiples(world, ranks)} GPUs, or degrees whose product is "
+            f"{nearest(ranks, divisors(integer(world)))}"
+        ),
+    )
+    if task.dp is not None:
+        yield Rule(
+            "dp must be num_devices / (tp x cp x pp)",
+            degrees.dp == task.dp,
+            lambda: f"dp is {task.dp}, not {shown(degrees.dp)}; leave dp out",
+        )
+    for axis, size in degrees._asdict().items():
+        if axis in ("tp", "cp", "dp", "pp", "ep") and axis not in task.order.split("-"):
+            yield Rule(f"order must name {axis}", size == 1, lambda: f"it is '{task.order}'")
+    if task.shard_degree is not None:
+        replicas = degrees.dp * task.cp
+        yield Rule(
+            "shard_degree must divide dp x cp",
+            divides(task.shard_degree, replicas) & _is_whole(job.layout.main.levels[-1].group),
+            lambda: (
+                f"{task.shard_degree} does not cut {shown(replicas)} replicas evenly; "
+                f"use {nearest(task.shard_degree or 1, divisors(int(replicas)))}"
+            ),
+        )
+
+
+def _strategy_rules(job: Job) -> Iterator[Rule]:
+    task, world = job.task, job.system.num_devices
+    for group in LAYER_GROUPS:
+        strategies, sizes, _ = task.strategy(group)
+        if not strategies:
+            continue
+        covered = job.layout.plans[group].levels[0].group.world
+        yield Rule(
+            f"{group}_parallel_degree must multiply to num_devices",
+            covered == world,
+            lambda s=sizes, c=covered: f"{list(s)} makes {c}, and the system has {world}",  # type: ignore[misc]
+        )
+    for group in LAYER_GROUPS:
+        local, replicas = task.strategy(group)[2], job.replicas(group)
+        if local is not None:
+            yield Rule(
+                "every layer group must see the same global batch",
+                local * replicas == job.global_batch,
+                lambda g=group, n=local, r=replicas: (  # type: ignore[misc]
+                    f"local_{g}_bs {n} x {r} replicas is not {shown(job.global_batch)}; "
+                    f"set it to {shown(job.global_batch / r)}"
+                ),
+            )
+
+
+def _batch_rules(job: Job) -> Iterator[Rule]:
+    task, batch, dp = job.task, job.global_batch, job.replicas(job.main_group)
+    yield Rule(
+        "dp must divide global_batch",
+        divides(dp, batch),
+        lambda: (
+            f"dp {shown(dp)} does not divide {shown(batch)}; "
+            f"the nearest batches are {multiples(batch, dp * (task.micro_batch or 1))}"
+        ),
+    )
+    yield Rule(
+        "dp x micro_batch must divide global_batch",
+        divides(1, job.microbatches) & divides(job.microbatches, batch / dp),
+        lambda: (
+            f"each of {shown(dp)} replicas has {shown(batch / dp)} samples; use micro_batch "
+            f"{nearest(batch / dp / job.microbatches, divisors(int(batch / dp)))}, or global_batch "
+            f"{multiples(batch, dp * (task.micro_batch or task.pp))}"
+        ),
+    )
+
+
+def _group_rules(job: Job) -> Iterator[Rule]:
+    batch = job.global_batch / job.microbatches
+    for group in dict.fromkeys(x.group for x in job.blocks if x.group in LAYER_GROUPS):
+        replicas = job.replicas(group) if job.strategy(group)[0] else 1
+        yield Rule(
+            f"the replicas of {group}_parallel must each get whole samples",
+            divides(replicas, batch),
+            partial("{} of them share {}; use a larger batch, or fewer".format, replicas, batch),
+        )
+
+
+def _tensor_rules(job: Job) -> Iterator[Rule]:
+    task, model = job.task, job.model
+    plan = job.layout.plans["transformer"]
+    if not model.madmax_format or not task.has_strategies:
+        yield shard_rule("tp", plan.tp.size, model, "attention", job.conventions)
+        yield shard_rule("tp", job.layout.main.tp.size, model, "mlp", job.conventions)
+    heads = min((layer.scores.heads for layer in model.layers if layer.scores), default=0)
+    yield Rule("cp needs attention", (task.cp == 1) | (heads > 0), lambda: "set cp to 1")
+    if task.cp_kind == "all_to_all":
+        yield Rule(
+            "tp x cp must divide the heads under all_to_all",
+            (task.cp == 1) | divides(task.tp * task.cp, heads),
+            lambda: f"{task.tp} x {task.cp} does not divide {heads}; use cp_kind ring",
+        )
+    if "seq_len" in model.sample:
+        # Causal attention is balanced by giving each rank two pieces of the sequence.
+        pieces = task.cp * (1 + (task.cp > 1) * (task.cp_kind != "all_to_all"))
+        length = job.sample.seq_len
+        if task.sequence_parallel and job.conventions.shards == "even":
+            ranks = plan.tp.size * task.cp
+            yield Rule(
+                "sequence_parallel needs tp x cp to divide seq_len",
+                divides(ranks, length),
+                lambda: (
+                    f"{shown(ranks)} does not divide {shown(length)}; "
+                    f"use {multiples(length, ranks)}"
+                ),
+            )
+        yield Rule(
+            "cp must cut seq_len evenly",
+            divides(pieces, length),
+            lambda: (
+                f"{shown(length)} is not a multiple of {pieces}; use {multiples(length, pieces)}"
+            ),
+        )
+
+
+def _expert_rules(job: Job) -> Iterator[Rule]:
+    task, degrees = job.task, job.degrees
+    if not (experts := job.model.experts):
+        yield no_experts_rule(task.ep)
+        return
+    stage = job.system.num_devices / task.pp
+
+    def legal_ep() -> str:
+        legal = [n for n in divisors(experts) if divides(n * degrees.etp, stage)]
+        return f"use ep {either(legal)}" if legal else "use a smaller etp"
+
+    yield Rule(
+        "ep must divide the experts",
+        divides(task.ep, experts) if job.conventions.shards == "even" else task.ep <= experts,
+        lambda: f"ep is {task.ep} and there are {experts}; {legal_ep()}",
+    )
+    plan = job.layout.main
+    yield Rule(
+        "etp x ep must divide the GPUs of a stage",
+        divides(task.ep * degrees.etp, stage) & _is_whole(plan.ep) & _is_whole(plan.etp),
+        lambda: f"{degrees.etp} x {task.ep} does not tile {shown(stage)}; {legal_ep()}",
+    )
+    yield Rule(
+        "shard_degree must leave whole copies of the experts",
+        divides(plan.levels[-1].group.size, stage / (task.ep * degrees.etp)) | (task.zero == 0),
+        lambda: f"use a multiple of {shown(task.ep * degrees.etp / task.tp)}, or leave it out",
+    )
+    yield shard_rule("etp", degrees.etp, job.model, "experts", job.conventions)
+    if job.conventions.experts_need_sequence_parallel and not task.sequence_parallel:
+        yield Rule(
+            "experts with tp above 1 need sequence_parallel",
+            task.tp == 1,
+            lambda: f"{job.conventions.name} requires it; set sequence_parallel to true",
+        )
+
+
+def _pipeline_rules(job: Job) -> Iterator[Rule]:
+    task, layers = job.task, total_layers(job.blocks)
+    if job.model.has_tables:
+        yield Rule("a recommender has no pipeline", task.pp == 1, lambda: "set pp to 1")
+    if (given := task.pp_layers) is not None:
+        yield Rule(
+            "pp_layers must deal every layer to the stages or their chunks",
+            ((len(given) == task.pp) | (len(given) == task.pp * task.vpp)) & (sum(given) == layers),
+            lambda: (
+                f"it has {len(given)} entries that sum to {sum(given)}; give "
+                f"{either(sorted({task.pp, task.pp * task.vpp}))} that sum to {layers}"
+                + (", multi-token prediction included" if job.blocks != job.model.deployed else "")
+            ),
+        )
+    # The embedding and the head may each have a chunk to themselves; a short stage, an empty one.
+    thinnest = task.pp * (task.vpp - 1) < layers
+    yield Rule(
+        "pp x vpp must not exceed the layers",
+        (task.pp == 1) | (task.pp * task.vpp <= layers + 2) | (task.pp <= layers) & thinnest,
+        lambda: (
+            f"{task.pp} x {task.vpp} chunks for {layers} layers; use "
+            + (f"vpp {(layers + 2) // task.pp}" if task.pp <= layers else f"pp {max(layers, 1)}")
+            + " or less"
+        ),
+    )
+    if job.conventions.whole_groups and task.trains:
+        per_group = task.pp * job.global_batch / job.microbatches
+        yield Rule(
+            "interleaving needs micro-batches in multiples of pp",
+            (job.layout.vpp == 1) | divides(task.pp, job.microbatches),
+            lambda: (
+                f"there are {shown(job.microbatches)} for pp {task.pp}; use vpp 1, or "
+                f"global_batch {multiples(job.global_batch, per_group)}"
+            ),
+        )
+
+
+def _is_whole(group: Group) -> Mask:
+    whole: Mask = True
+    for axis in group.axes:
+        whole = whole & divides(1, axis.size) & divides(1, axis.stride)
+    return whole

@@ -1,0 +1,163 @@
+"""A job: a model, a system and a task with every default filled in, and the layout they make."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from perfmodel.arrays import Num, maximum, minimum, some, where
+from perfmodel.frameworks.conventions import Conventions, conventions
+from perfmodel.lowering.data_parallel import POLICIES
+from perfmodel.lowering.options import Gradients
+from perfmodel.models.counts import block_flops
+from perfmodel.models.structure import Block, Model, Sample
+from perfmodel.operations import Axis, Group
+from perfmodel.parallel.layout import Layout, MegatronDegrees, Plan, from_degrees
+from perfmodel.parallel.ranks import parse_order
+from perfmodel.parallel.stages import Partition, total_layers
+from perfmodel.systems.cluster import System
+from perfmodel.tasks.training.config import LAYER_GROUPS, SAMPLE_KEYS, Task
+from perfmodel.tasks.training.finetune import with_gradients
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    model: Model
+    system: System
+    task: Task
+    conventions: Conventions
+    given_keys: set[str]  # of the task, before its defaults were filled in
+
+    @cached_property
+    def sample(self) -> Sample:
+        given = {name: getattr(self.task, key) for name, key in SAMPLE_KEYS.items()}
+        return Sample(**{**self.model.sample, **{k: v for k, v in given.items() if v is not None}})
+
+    @cached_property
+    def blocks(self) -> tuple[Block, ...]:
+        return self.model.blocks if self.task.trains else self.model.deployed
+
+    @cached_property
+    def degrees(self) -> MegatronDegrees:
+        task = self.task
+        dp = self.system.num_devices / (task.tp * task.cp * task.pp)
+        etp = task.tp if task.etp is None else task.etp
+        shard = dp * task.cp if task.shard_degree is None else task.shard_degree
+        return MegatronDegrees(task.tp, task.cp, dp, task.pp, task.ep, etp, shard)
+
+    def strategy(self, group: str) -> tuple[tuple[str, ...], tuple[int, ...]]:
+        """A layer group's strategies and their degrees. Dense layers that are given none follow
+        the model's main group."""
+        given = self.task.strategy(group)[:2]
+        if given[0] or (group == "emb" and self.model.has_tables):
+            return given
+        return self.task.strategy(self.main_group)[:2]
+
+    def replicas(self, group: str) -> Num:
+        """How many parts the global batch is cut into for a layer group."""
+        strategies, sizes = self.strategy(group)
+        if not strategies:
+            return self.degrees.dp
+        return math.prod(n for x, n in zip(strategies, sizes, strict=True) if x in ("ddp", "fsdp"))
+
+    @cached_property
+    def main_group(self) -> str:
+        used = {block.group for block in self.blocks}
+        return "mlp" if "mlp" in used else "transformer"
+
+    @cached_property
+    def global_batch(self) -> Num:
+        if self.task.global_batch is not None:
+            return self.task.global_batch
+        for group in LAYER_GROUPS[::-1]:
+            if (local := self.task.strategy(group)[2]) is not None:
+                return local * self.replicas(group)
+        one_each = 1 if self.task.micro_batch is None else self.task.micro_batch
+        return one_each * self.replicas(self.main_group)
+
+    @cached_property
+    def microbatches(self) -> Num:
+        task = self.task
+        local = self.global_batch / self.replicas(self.main_group)
+        if task.micro_batch is not None:
+            return local / task.micro_batch
+        one_at_a_time = self.model.is_language_model and task.trains and not task.has_strategies
+        return local if one_at_a_time else minimum(local, task.pp)
+
+    @cached_property
+    def layout(self) -> Layout:
+        task, world = self.task, self.system.num_devices
+        # An illegal row of a batch is still priced, so keep its degrees positive.
+        microbatches = maximum(self.microbatches, 1)
+        batch = self.global_batch / microbatches
+        dp = self.replicas(self.main_group)
+        base = Plan(batch / dp, zero=task.zero, sequence_parallel=task.sequence_parallel)
+        plan, pipeline = from_degrees(self.degrees, parse_order(task.order), world, base)
+        plans = dict.fromkeys(LAYER_GROUPS, plan)
+        if self.model.has_tables:
+            plans["emb"] = Plan(batch, mp=Group((Axis(world, 1),), world))
+        for group in LAYER_GROUPS:
+            strategies, sizes = self.strategy(group)
+            if strategies:
+                own = replace(
+                    base, micro_batch=batch / self.replicas(group), zero=self._zero(group)
+                )
+                plans[group] = POLICIES[self.conventions.comm_policy].plan(strategies, sizes, own)
+        vpp = where(task.pp > 1, task.vpp, 1)
+        return Layout(plans, plans[self.main_group], world, dp, microbatches, pipeline, vpp)
+
+    def _zero(self, group: str) -> int:
+        return (self.task.zero or 3) if "fsdp" in self.strategy(group)[0] else 0
+
+    @cached_property
+    def gradients(self) -> list[tuple[Block, Gradients]]:
+        return with_gradients(self.blocks, self.task, self.sample, self.conventions)
+
+    @cached_property
+    def partition(self) -> Partition:
+        blocks, ratio = [block for block, _ in self.gradients], None
+        if self.task.pp_balance == "flops" and total_layers(blocks):
+            flops = [block.repeat * block_flops(block, self.sample) for block in blocks]
+            ratio = sum(flops) / sum(
+                x for x, block in zip(flops, blocks, strict=True) if block.depth
+            )
+        return Partition(blocks, self.layout.pp.size, self.layout.vpp, self.task.pp_layers, ratio)
+
+
+def default_framework(model: Model, task: Task) -> str:
+    if model.has_tables:
+        return "torchrec"
+    if not model.is_language_model:
+        return "pytorch"
+    if task.has_strategies or not task.trains:
+        return "other"
+    return "torchtitan" if task.zero >= 2 else "megatron"
+
+
+def make_job(model: Model, system: System, task: Task, framework: str | None = None) -> Job:
+    """Fill in what the task leaves out. A cost model may bring its own `framework`."""
+    name = framework or task.framework or default_framework(model, task)
+    rules = conventions(name, task.year, "framework")
+    defaults: dict[str, Any] = {"framework": name, **rules.defaults}
+    if system.gpu.architecture not in ("hopper", "blackwell"):  # which DeepEP needs
+        defaults["dispatcher"] = "nccl"
+    if model.precision:
+        defaults["precision"] = model.precision
+    if model.experts and rules.experts_need_sequence_parallel:
+        defaults["sequence_parallel"] = True
+    precision = task.precision if "precision" in task.model_fields_set else model.precision
+    if precision == "fp16" and not rules.shards_are_master:
+        defaults["grad_dtype"] = "fp16"
+    if precision in ("fp32", "tf32", "fp64"):  # the fused kernels are 16-bit
+        defaults["attention"] = "unfused"
+    if "optimizer" not in task.model_fields_set:
+        defaults["emb_optimizer"] = "rowwise_adagrad"
+    if not task.master_weights:
+        defaults["grad_dtype"] = "bf16"
+    unset = {key: value for key, value in defaults.items() if key not in task.model_fields_set}
+    job = Job(model, system, task.model_copy(update=unset), rules, task.model_fields_set)
+    if rules.longest_fused and "attention" not in task.model_fields_set:
+        lengths = (block.tokens(job.sample) for block in model.blocks if block.depth)
+        if any(some(length > rules.longest_fused) for length in lengths):
+            return replace(job, task=job.task.model_copy(update={"attention": "unfused"}))
+    return job

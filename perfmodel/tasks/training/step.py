@@ -1,0 +1,111 @@
+"""A job's one kind of step, as the engine sees it."""
+
+from dataclasses import replace
+
+from perfmodel.arrays import Num, maximum, where
+from perfmodel.engine.pipeline_schedules import SCHEDULES
+from perfmodel.engine.workload import Workload
+from perfmodel.lowering.block import BlockWork
+from perfmodel.lowering.data_parallel import POLICIES
+from perfmodel.lowering.launch import Launching
+from perfmodel.lowering.optimizer import update_bytes
+from perfmodel.lowering.options import Batch, Format, Gradients, Options, Sequences
+from perfmodel.models.structure import Block
+from perfmodel.operations import DTYPE_BYTES
+from perfmodel.parallel.layout import Plan
+from perfmodel.parallel.world import locate
+from perfmodel.tasks.training.job import Job
+
+
+def workload(job: Job) -> Workload:
+    task, options = job.task, _options(job)
+    state_bytes = 4.0 if task.master_weights else 2.0
+    update = update_bytes(task.optimizer, state_bytes, options.policy.gradient_bytes)
+    input_s: Num = 0.0
+    if task.loader_workers is not None and task.loader_samples_per_s is not None:
+        # The ranks of a replica all read the same samples, so the loaders see one rank of each.
+        loaders = locate(0, job.layout.dp, job.system.node_size, 0, task.loader_workers)
+        input_s = job.global_batch / (loaders.global_num_workers * task.loader_samples_per_s)
+    return Workload(
+        "forward",
+        [_work(job, block, gradients, options) for block, gradients in job.gradients],
+        job.layout,
+        job.partition,
+        options.policy,
+        SCHEDULES[task.pp_schedule],
+        update if task.trains else None,
+        input_s=input_s,
+    )
+
+
+def _options(job: Job) -> Options:
+    task, rules, precision = job.task, job.conventions, job.task.precision
+    activations = (
+        "bf16" if DTYPE_BYTES[precision] < 2 and not rules.uniform_precision else precision
+    )
+    width = DTYPE_BYTES[activations]
+    gradient = width if rules.uniform_precision else max(DTYPE_BYTES[task.grad_dtype], width)
+    compiles = task.compiled and rules.fusion == "eager"
+    loss = "compiled" if compiles and rules.compiles_loss and rules.loss == "eager" else rules.loss
+    policy = POLICIES[rules.comm_policy]
+    return Options(
+        policy(job.model, job.system, rules, job.layout, width, gradient, task.dp_overlap),
+        # Training keeps 16-bit weights, and casts them for each fp8 matmul.
+        Format(precision, task.quantize or (activations if task.trains else precision)),
+        activations,
+        task.attention,
+        fusion="fused" if compiles else rules.fusion,
+        loss=loss if task.trains else None,
+        formats={"embedding": Format(activations, job.model.embedding_dtype or activations)},
+        recompute=task.recompute,
+        cp_kind=task.cp_kind,
+        tp_overlap=task.tp_overlap,
+        ep_overlap=(1 - 1 / job.layout.microbatches) * (task.ep > 1) if task.ep_overlap else 0.0,
+        dispatcher=task.dispatcher,
+        lora_rank=0 if task.lora_rank is None else task.lora_rank,
+        lora_targets=task.lora_targets,
+        table_sharding=task.sharding,
+        table_optimizer=task.emb_optimizer or task.optimizer,
+    )
+
+
+def _work(job: Job, block: Block, gradients: Gradients, options: Options) -> BlockWork:
+    task, layout = job.task, job.layout
+    plan = layout.plans.get(block.group, layout.plans["transformer"])
+    if block.name in job.conventions.centralised and not task.has_strategies:
+        plan = Plan(plan.micro_batch * layout.dp)
+    # Sharded gradients are added as they are reduced; but a pipeline reduces only once a step.
+    adds = task.trains and (plan.zero < 2 or layout.pp.size > 1)
+    # Fused, the GEMM reads the sum and writes it back, in place of writing its own result.
+    own = options.activation_bytes * (-1 if job.conventions.fused_accumulation else 1)
+    options = replace(
+        options,
+        accumulation_bytes=adds * (2 * options.policy.gradient_bytes + own),
+        recompute=task.recompute if block.depth else "none",
+    )
+    decodes = generates(job, block)
+    # The host can run ahead of the device, but gains nothing by that in a stack of like layers.
+    launching: Launching = "ahead" if block.repeat == 1 and not decodes else "paced"
+    batch, passes = _batch(job, block, plan, decodes)
+    units = block.depth or len(block.layers)
+    return BlockWork(block, plan, options, batch, passes, gradients, launching, units)
+
+
+def generates(job: Job, block: Block) -> bool:
+    """Whether the job runs a block one position at a time."""
+    return not job.task.trains and not block.runs_in("prefill")
+
+
+def _batch(job: Job, block: Block, plan: Plan, decodes: bool) -> tuple[Batch, Num]:
+    """What a block works on in one pass, and how many passes a micro-batch takes."""
+    length = block.tokens(job.sample)
+    used, length = where(length > 0, 1, 0), maximum(length, 1)
+    source_len = block.source_tokens(job.sample) if block.source_tokens else 0
+    count, cp = plan.micro_batch, plan.cp.size
+    if not decodes:
+        sequences = Sequences(count, length, length)
+        return Batch(count * length / cp, (sequences,), source_len, count * source_len / cp), used
+    # Step by step, at the mean context. The source's keys and values are made once for all steps.
+    count = count * job.task.num_beams
+    sequences = Sequences(count, 1, (length + 1) / 2, "decode")
+    return Batch(count, (sequences,), source_len, count * source_len, length), used * length

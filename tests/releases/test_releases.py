@@ -1,0 +1,65 @@
+"""Programs and files from each release, in a folder named for its commit, still work."""
+
+import json
+import runpy
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import perfmodel as pm
+
+HERE = Path(__file__).parent
+FIRST = HERE / "b1f6587"
+
+
+@pytest.mark.parametrize("listed", HERE.glob("*/surface.json"), ids=lambda x: x.parent.name)
+def test_every_name_argument_flag_and_key_is_still_there(listed):
+    now = runpy.run_path(str(HERE / "surface.py"))["surface"]()
+    then = json.loads(listed.read_text())
+    assert then.keys() - now.keys() == set()
+    assert {name: lost for name in then if (lost := set(then[name]) - set(now[name]))} == {}
+
+
+@pytest.mark.parametrize("kind", ["model", "system", "task"])
+def test_every_preset_is_still_there(kind, cli):
+    names = json.loads((FIRST / "presets.json").read_text())[f"{kind}s"]
+    assert set(names) <= set(cli("list", "--json").json[f"{kind}s"])
+
+
+def test_a_calibration_opens_whole():
+    stored = json.loads((FIRST / "calibration.json").read_text())["constants"]
+    loaded = pm.load_calibration(FIRST / "calibration.json")
+    assert len(stored) > 10
+    assert {name: loaded(name) for name in stored} == stored
+
+
+def test_configs_a_saved_task_and_a_graph_run():
+    result = pm.simulate(*(FIRST / f"{kind}.json" for kind in ("model", "system", "saved_task")))
+    saved = json.loads((FIRST / "saved_task.json").read_text())
+    assert result.params == 8_030_261_248
+    assert {key: getattr(result.details.task, key) for key in saved} == saved
+    assert result.details.system.network.graph.endswith("fabric.graphml")
+
+
+@pytest.mark.parametrize("name", ["fabric.graphml", "fabric.json"])
+def test_a_graph_opens_whole(name):
+    system = {"gpu": "h100-sxm", "num_devices": 16}
+    stored = pm.load_system(system | {"network": {"graph": str(FIRST / name)}})
+    edges = [
+        pm.systems.graph(x).edges(data="gbytes_per_s") for x in (stored, pm.load_system(system))
+    ]
+    assert sorted((*sorted(x[:2]), x[2]) for x in edges[0]) == sorted(
+        (*sorted(x[:2]), x[2]) for x in edges[1]
+    )
+
+
+@pytest.mark.parametrize("name", ["sweep.csv", "sweep.parquet"])
+def test_a_spec_gives_the_rows_of_its_stored_table_and_that_can_be_drawn(name, cli):
+    stored = (pd.read_csv if name.endswith("csv") else pd.read_parquet)(FIRST / name)
+    again = pd.DataFrame(cli("sweep", FIRST / "spec.json", "--json", "--workers", 1).json)
+    keys = ["task.tp", "task.seq_len", "valid"]
+    assert set(stored) <= set(again)
+    assert stored[keys].to_numpy().tolist() == again[keys].to_numpy().tolist()
+    assert len(pm.pareto(stored, "step_time_s", "samples_per_s"))
+    assert pm.report.plot_heatmap(stored, "task.tp", "task.seq_len").images
