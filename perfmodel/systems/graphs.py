@@ -4,26 +4,31 @@ A vertex has a `kind`, and a GPU its `device` number. A link carries its rate ea
 `gbytes_per_s`, or else `share` times the system's rate for one GPU.
 """
 
+import difflib
 import itertools
 import json
 import math
 import os
+import re
+from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeVar, get_args
 from xml.etree.ElementTree import ParseError
 
 import networkx as nx
 import numpy as np
 
 from perfmodel.config import Config, Fraction, Positive, Whole, parse
-from perfmodel.errors import ConfigError, suggest
+from perfmodel.errors import ConfigError
 from perfmodel.files import read_json, read_text, replacing
 from perfmodel.systems.fabric import Fabric, levels
 
 Graph: TypeAlias = Any  # networkx has no types
 
-KINDS = ("gpu", "board", "switch", "nic", "leaf", "spine", "core")
+VertexKind: TypeAlias = Literal["gpu", "board", "switch", "nic", "leaf", "spine", "core"]
+
+KINDS = get_args(VertexKind)
 SCALE_UP_KINDS = KINDS[:3]
 MAX_GRAPH_DEVICES = 2**15
 MAX_GRAPH_LINKS = 2**20
@@ -49,12 +54,24 @@ def devices_in(graph: Graph) -> list[str]:
 @lru_cache(maxsize=2)
 def working_graph(fabric: Fabric) -> Graph:
     """The fabric less its failed links, with the `speed` left to degraded ones. Do not edit it."""
-    graph = _read(Path(fabric.graph_file[0])) if fabric.graph_file else _generate(fabric)
+    graph = _read(Path(fabric.graph_file[0]))[0] if fabric.graph_file else _generate(fabric)
     for name, speed in fabric.degraded:
         for a, b in _links_of(graph, name, "degraded"):
             graph[a][b]["speed"] = graph[a][b].get("speed", 1.0) * speed
     graph.remove_edges_from([e for name in fabric.failed for e in _links_of(graph, name, "failed")])
     return graph
+
+
+def graph_warnings(fabric: Fabric) -> list[str]:
+    """Names the attributes in a graph's file that are not read."""
+    if not fabric.graph_file or not (names := _unread(*fabric.graph_file)):
+        return []
+    return [f"network.graph: these attributes have no effect: {', '.join(names)}"]
+
+
+@lru_cache(maxsize=2)
+def _unread(path: str, _changed_at: int) -> list[str]:
+    return sorted(_read(Path(path))[1])
 
 
 def write_graph(graph: Graph, path: str | os.PathLike[str]) -> None:
@@ -166,42 +183,76 @@ def _check_size(devices: int, links: int) -> None:
         )
 
 
-class _Numbers(Config):
+class _VertexKeys(Config):
+    kind: VertexKind
     device: Whole | None = None
+
+
+class _LinkKeys(Config):
     gbytes_per_s: Positive | None = None
     share: Positive = 1.0
     speed: Fraction = 1.0
 
 
-def _read(path: Path) -> Graph:
+_Keys = TypeVar("_Keys", bound=Config)
+_RATE = re.compile(r"bandwidth|capacity|throughput|bps|byte|gbit|(?<![a-z])(bw|gb|rate)(?![a-z])")
+_DRAWN = ("shape", "shade")  # near in spelling to share
+
+
+@lru_cache(maxsize=256)
+def _is_slip(name: str, schema: type[Config]) -> bool:
+    """Whether an attribute looks meant to be read: a key misspelt or misplaced, or a rate."""
+    word, keys = name.strip().lower(), [*schema.model_fields, *_LinkKeys.model_fields]
+    near = word not in _DRAWN and difflib.get_close_matches(word, keys, cutoff=0.75)
+    return bool(near or (schema is _LinkKeys and _RATE.search(word)))
+
+
+def _attributes(
+    schema: type[_Keys], given: Mapping[str, Any], origin: str, unread: set[str]
+) -> _Keys:
+    """Check a vertex or a link. Attributes that are other tools' business join `unread`."""
+    others = {name for name in given.keys() - schema.model_fields if not _is_slip(name, schema)}
+    unread |= others - {"id", "key"}  # networkx's own
+    return parse(schema, {name: given[name] for name in given if name not in others}, origin)
+
+
+def _read(path: Path) -> tuple[Graph, set[str]]:
+    """The graph in a file, and the attributes that it passes over."""
     given = _parsed(path)
     if given.is_directed():
         raise ConfigError(f"{path}: the graph must be undirected; a link runs both ways")
-    graph = nx.Graph()
-    gpus: list[int | None] = []
-    for vertex, data in given.nodes(data=True):
-        if (kind := data.get("kind")) not in KINDS:
-            raise ConfigError(f"{path}: '{vertex}' has kind {kind!r}; {suggest(kind, KINDS)}")
-        graph.add_node(str(vertex), kind=kind)
-        if kind == "gpu":
-            numbers = parse(
-                _Numbers, {"device": data.get("device", len(gpus))}, f"{path}: {vertex}"
-            )
-            graph.nodes[str(vertex)]["device"] = numbers.device
-            gpus.append(numbers.device)
+    # GraphML's <default> values, which networkx does not apply.
+    on_vertices, on_links = (given.graph.pop(f"{x}_default", {}) for x in ("node", "edge"))
+    graph, unread = nx.Graph(), set(given.graph) - {"name"}
+    if slips := [name for name in unread if _is_slip(name, _LinkKeys)]:
+        raise ConfigError(f"{path}: '{min(slips)}' is set on the graph; give each link its rate")
+    gpus: list[int] = []
+    for name, data in given.nodes(data=True):
+        vertex = _attributes(_VertexKeys, on_vertices | data, f"{path}: vertex {name}", unread)
+        graph.add_node(str(name), kind=vertex.kind)
+        if vertex.kind == "gpu":
+            gpus.append(len(gpus) if vertex.device is None else vertex.device)
+            graph.nodes[str(name)]["device"] = gpus[-1]
+        elif "device" in data:
+            unread.add("device (except on GPUs)")
     _check_size(len(gpus), given.number_of_edges())
     if set(gpus) != set(range(len(gpus))) or len(graph) < len(given):
         raise ConfigError(
             f"{path}: names must differ, and the GPUs' 'device' numbers be 0 to {len(gpus) - 1}"
         )
     for a, b, data in given.edges(data=True):
-        _add_link(graph, str(a), str(b), data, f"{path}: link {a}{LINK_MARK}{b}")
-    return graph
+        origin = f"{path}: link {a}{LINK_MARK}{b}"
+        # A link's own share goes before a default rate.
+        keys = on_links | ({"gbytes_per_s": None} if "share" in data else {}) | data
+        link = _attributes(_LinkKeys, keys, origin, unread)
+        if link.gbytes_per_s and "share" in data:
+            unread.add("share (beside gbytes_per_s)")
+        _add_link(graph, str(a), str(b), link, origin)
+    return graph, unread
 
 
-def _add_link(graph: Graph, a: str, b: str, given: dict[str, Any], origin: str) -> None:
+def _add_link(graph: Graph, a: str, b: str, link: _LinkKeys, origin: str) -> None:
     """Parallel links add up."""
-    link = parse(_Numbers, {x: given[x] for x in given.keys() & _Numbers.model_fields}, origin)
     key = "share" if link.gbytes_per_s is None else "gbytes_per_s"
     amount = getattr(link, key) * link.speed
     known = graph.get_edge_data(a, b, {key: 0.0})
@@ -217,7 +268,15 @@ def _parsed(path: Path) -> Graph:
     try:
         if isinstance(content, str):
             return nx.parse_graphml(content)
-        return nx.node_link_graph(content, edges="links" if "links" in content else "edges")
+        edges = "links" if "links" in content else "edges"
+        graph = nx.node_link_graph(content, edges=edges)
+        graph.graph = dict(graph.graph)
     except (nx.NetworkXError, ParseError, KeyError, TypeError, ValueError, AttributeError) as error:
         form = "GraphML" if isinstance(content, str) else "node-link JSON with nodes and edges"
         raise ConfigError(f"{path}: not {form}: {error}") from None
+    if len(graph) < len(content["nodes"]) or graph.number_of_edges() < len(content[edges]):
+        raise ConfigError(
+            f"{path}: a vertex or a link is listed twice; remove one, or for parallel links set "
+            '"multigraph": true and give no two the same "key"'
+        )
+    return graph

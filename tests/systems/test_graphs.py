@@ -8,6 +8,7 @@ from perfmodel import systems
 from perfmodel.errors import ConfigError
 from perfmodel.operations import Axis, Group
 from perfmodel.systems.cluster import load_system
+from perfmodel.systems.graphs import graph_warnings
 from perfmodel.systems.routing import Routes
 
 GPUS = [{"id": "a", "kind": "gpu"}, {"id": "b", "kind": "gpu"}]
@@ -83,6 +84,12 @@ def test_a_gpu_with_two_nics_spreads_over_both(tmp_path):
         ({"nodes": GPUS, "edges": [{**LINK, "gbytes_per_s": -1}]}, "a--b: gbytes_per_s = -1"),
         ({"nodes": GPUS, "edges": [LINK], "directed": True}, "undirected"),
         ({"nodes": [{**gpu, "device": 1} for gpu in GPUS], "edges": []}, "0 to 1"),
+        ({"nodes": [{**GPUS[0], "devise": 1}, GPUS[1]], "edges": []}, "vertex a: .*'device'"),
+        ({"nodes": [{**GPUS[0], "speed": 0.5}, GPUS[1]], "edges": []}, "unknown key 'speed'"),
+        ({"nodes": GPUS, "edges": [{**LINK, "share": True}]}, "not true or false"),
+        ({"nodes": GPUS, "edges": [LINK], "graph": {"gbytes_per_s": 9}}, "each link its rate"),
+        ({"nodes": GPUS, "edges": [LINK, LINK], "multigraph": False}, "listed twice"),
+        ({"nodes": [*GPUS, GPUS[0]], "edges": [LINK]}, "listed twice"),
     ],
 )
 def test_a_bad_graph_is_refused(tmp_path, graph, message):
@@ -93,3 +100,28 @@ def test_a_bad_graph_is_refused(tmp_path, graph, message):
 def test_keys_of_a_generated_fabric_are_refused_beside_a_graph(tmp_path):
     with pytest.raises(ConfigError, match="oversubscription = 2"):
         own_system(tmp_path, {"nodes": GPUS, "edges": [LINK]}, oversubscription=2)
+
+
+@pytest.mark.parametrize(
+    "name", ["gbyte_per_s", "GBytes_per_s", "gbps", "gb_per_s", "bandwidth", "bw", "shares", "sped"]
+)
+def test_an_attribute_that_looks_like_a_rate_is_refused(tmp_path, name):
+    with pytest.raises(ConfigError, match=f"link a--b: unknown key '{name}'"):
+        own_system(tmp_path, {"nodes": GPUS, "edges": [{**LINK, name: 1}]})
+
+
+def test_a_drawing_tools_attributes_are_named_and_change_nothing(tmp_path):
+    drawn = [{**gpu, "label": "GPU", "x": 1.5, "shape": "box", "size": 9} for gpu in GPUS]
+    system = own_system(tmp_path, {"nodes": drawn, "edges": [{**LINK, "colour": "red"}]})
+    assert systems.graph(system)["a"]["b"] == {"gbytes_per_s": 450}
+    assert graph_warnings(system.fabric)[0].endswith("colour, label, shape, size, x")
+
+
+def test_graphml_defaults_apply(tmp_path):
+    graph = nx.Graph(edge_default={"gbytes_per_s": 7.0}, node_default={"kind": "gpu"})
+    graph.add_node("a", kind="gpu")
+    graph.add_edges_from([("a", "b"), ("b", "c", {"gbytes_per_s": 3.0})])
+    nx.write_graphml_xml(graph, path := tmp_path / "fabric.graphml")
+    system = load_system({"gpu": "h100-sxm", "num_devices": 3, "network": {"graph": path}})
+    assert [rate for *_, rate in systems.graph(system).edges(data="gbytes_per_s")] == [7, 3]
+    assert graph_warnings(system.fabric) == []
