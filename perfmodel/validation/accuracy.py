@@ -1,16 +1,20 @@
 """`validate`: predict a table of runs, and score the predictions."""
 
 import os
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+
+import pandas as pd
 
 from perfmodel.arrays import Array
 from perfmodel.constants import Calibration, Constants, load_calibration
 from perfmodel.errors import ConfigError
-from perfmodel.files import DATA
+from perfmodel.files import DATA, as_path
 from perfmodel.validation.objective import Objective
 from perfmodel.validation.runs import Runs, read_runs
 from perfmodel.validation.scoring import Validation, score
-from perfmodel.validation.tables import Table, read_table
+from perfmodel.validation.tables import Table, name_of, naming, read_table
 
 REFERENCE = DATA / "reference" / "training.csv"
 
@@ -19,11 +23,24 @@ Folder = str | os.PathLike[str] | None
 
 def load_runs(table: Table, models: Folder) -> Runs:
     """Without `models`, the configs are looked for in a folder of that name beside the table."""
-    if models is not None and not Path(models).is_dir():
-        raise ConfigError(f"models: {os.fspath(models)} is not a folder")
-    if models is None and isinstance(table, str | os.PathLike):
-        models = Path(table).parent / "models"
-    return read_runs(read_table(table), None if models is None else Path(models))
+    frame = read_table(table)
+    if (folder := models_folder(models)) is None and not isinstance(table, pd.DataFrame):
+        folder = Path(name_of(table)).parent / "models"
+    with naming(name_of(table)):
+        return read_runs(frame, folder)
+
+
+def models_folder(models: Folder) -> Path | None:
+    folder = None if models is None else as_path(models, "models is a folder")
+    if folder and not os.path.isdir(folder):  # noqa: PTH112 (Path.is_dir raises on a long name)
+        raise ConfigError(f"models: {folder} is not a folder")
+    return folder
+
+
+def unused_models(models: Folder, tables: Sequence[Runs]) -> list[str]:
+    if (folder := models_folder(models)) is None or any(runs.uses_folder for runs in tables):
+        return []
+    return [f"models (--models) has no effect: no row names a config in {folder}"]
 
 
 def validate(
@@ -38,10 +55,9 @@ def validate(
     The default table is perfmodel's own small one. `leave_one_family_out` refits the constants from
     their priors without each family before it scores that family.
     """
-    runs, constants = (
-        load_runs(REFERENCE if table is None else table, models),
-        load_calibration(calibration),
-    )
+    runs = load_runs(REFERENCE if table is None else table, models)
+    runs = replace(runs, warnings=runs.warnings + unused_models(models, [runs]))
+    constants = load_calibration(calibration)
     if leave_one_family_out:
         return score(runs, Objective([runs]).left_out(constants)[0], constants)
     return score(runs, predict(runs, constants), constants)

@@ -1,10 +1,9 @@
 """`calibrate`: fit the constants to tables of runs, tables of kernels and nccl-tests output."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,20 +13,20 @@ from perfmodel.constants import (
     Calibration,
     Constants,
     load_calibration,
+    priors,
     save_calibration,
     shipped,
-    unfitted,
 )
 from perfmodel.errors import ConfigError
-from perfmodel.files import Source, read_text
+from perfmodel.files import Source
 from perfmodel.systems.cluster import System, load_system
-from perfmodel.validation import collectives, kernels
-from perfmodel.validation.accuracy import Folder, load_runs, predict
-from perfmodel.validation.fitting import Residuals, fit, fittable
+from perfmodel.validation.accuracy import Folder, predict
+from perfmodel.validation.fitting import fit, fittable
+from perfmodel.validation.inputs import Benchmark, read_inputs
 from perfmodel.validation.objective import Objective
 from perfmodel.validation.runs import KINDS, Runs
 from perfmodel.validation.scoring import ranges, score, scored
-from perfmodel.validation.tables import Table, read_table
+from perfmodel.validation.tables import Table, places
 
 # A user's benchmark is of the very cluster to be predicted, not one sample of many clusters.
 _OWN_WEIGHT = 10.0
@@ -39,25 +38,18 @@ class Fit(Constants):
     """Constants to pass as any function's `calibration`, and what fitting them gained."""
 
     errors: pd.DataFrame  # each table's rows, and its error before and after
-    warnings: list[str]  # the columns and rows that it left out
-    whole: bool = False  # rebuilt from the priors, so it owes nothing to the shipped values
+    warnings: list[str]  # the files, columns, rows and lines that it left out
+    rebuilt: frozenset[str] = frozenset()  # the constants that were fitted from their priors
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the constants that differ from the shipped ones; for a rebuild, all fitted ones."""
-        base = unfitted() if self.whole else shipped()
-        values = {name: scalar(value) for name, value in self.values.items()}
-        moved = {name: x for name, x in values.items() if not np.isclose(x, base(name), 1e-4, 0)}
+        moved = {
+            name: scalar(value)
+            for name, value in self.values.items()
+            for base in (shipped()(name), *[priors()[name].value] * (name in self.rebuilt))
+            if not np.isclose(scalar(value), base, 1e-4, 0)
+        }
         save_calibration(moved, Path(path))
-
-
-class _Benchmark(NamedTuple):
-    name: str
-    constants: str  # the set that it fits
-    residuals: Residuals
-    weights: Array
-
-    def error(self, constants: Constants) -> float:
-        return float(np.nanmedian(np.abs(np.expm1(self.residuals(constants)))))
 
 
 def calibrate(
@@ -69,56 +61,77 @@ def calibrate(
 ) -> Fit:
     """Fit the constants that the tables bear on, staying near the shipped ones, or `calibration`.
 
-    A folder stands for the tables in it. nccl-tests output needs the `system` that it ran on.
+    A folder stands for the files in it. nccl-tests output needs the `system` that it ran on.
     `from_priors` starts afresh, as the shipped constants did, and also sets the 80% ranges.
     """
     if from_priors and calibration is not None:
         raise ConfigError("from_priors and calibration are two starting points; give one")
-    inputs = [each for table in tables for each in _read(table, models, system)]
-    if not inputs:
-        raise ConfigError("nothing to fit to: give tables of runs or kernels, or nccl-tests output")
-    before = after = unfitted() if from_priors else load_calibration(calibration)
-    benchmarks = [each for each in inputs if isinstance(each, _Benchmark)]
-    runs = [each for each in inputs if not isinstance(each, _Benchmark)]
-
+    given = None if system is None else load_system(system)
+    benchmarks, runs, warnings = read_inputs(tables, models, given)
+    if not benchmarks and not runs:
+        wanted = "nothing to fit to: give tables of runs or kernels, or nccl-tests output"
+        raise ConfigError("; ".join([wanted, *warnings[:5]]))
+    before = base = load_calibration(calibration)
+    if from_priors:
+        sets = {b.constants for b in benchmarks}.union(*(r.kind.constants for _, r in runs))
+        before = base.updated({k: each.value for k, each in priors().items() if each.set in sets})
+    for benchmark in benchmarks:
+        _check_benchmark_units(benchmark, before)
     for name, table in runs:
-        _check_units(name, table, before)
+        _check_run_units(name, table, before)
 
-    # Runs are fitted last, since their constants say what they add to the benchmarks' curves.
-    for name in ("kernels", "collectives"):
-        if alike := [each for each in benchmarks if each.constants == name]:
-            after = after.updated(_fit_benchmarks(alike, after, 1 if from_priors else _OWN_WEIGHT))
-    for sets in dict.fromkeys(kind.constants for kind in KINDS):
-        if tables_of_set := [table for _, table in runs if table.kind.constants == sets]:
-            objective = Objective(tables_of_set)
-            after = after.updated(objective.fit(after))
-            after = after.updated(_ranges(objective, after) if from_priors else {})
-
+    fitted = _fit_all(benchmarks, [table for _, table in runs], before, from_priors)
+    after = base.updated(fitted)
     errors = [(b.name, len(b.weights), b.error(before), b.error(after)) for b in benchmarks]
     errors += [(name, len(r.table), _error(r, before), _error(r, after)) for name, r in runs]
     report = pd.DataFrame(errors, columns=["table", "rows", "error_before", "error_after"])
-    warnings = [f"{name}: {each}" for name, table in runs for each in _left_out(table)]
-    return Fit(after.values, report, warnings, from_priors)
+    return Fit(after.values, report, warnings, frozenset(fitted if from_priors else ()))
 
 
-def _left_out(runs: Runs) -> Iterator[str]:
-    yield from runs.warnings
-    for index, reason in enumerate(runs.reasons):
-        if reason:
-            yield f"row {index + 1} is not fitted: {reason}"
+def _fit_all(
+    benchmarks: Sequence[Benchmark], runs: Sequence[Runs], start: Constants, from_priors: bool
+) -> dict[str, float]:
+    """Runs are fitted last, since their constants say what they add to the benchmarks' curves."""
+    fitted: dict[str, float] = {}
+    for name in ("kernels", "collectives"):
+        if alike := [each for each in benchmarks if each.constants == name]:
+            trust = 1 if from_priors else _OWN_WEIGHT
+            fitted |= _fit_benchmarks(alike, start.updated(fitted), trust)
+    for sets in dict.fromkeys(kind.constants for kind in KINDS):
+        if tables := [table for table in runs if table.kind.constants == sets]:
+            objective = Objective(tables)
+            fitted |= objective.fit(start.updated(fitted))
+            fitted |= _ranges(objective, start.updated(fitted)) if from_priors else {}
+    return fitted
 
 
-def _check_units(name: str, runs: Runs, constants: Constants) -> None:
+def _check_run_units(name: str, runs: Runs, constants: Constants) -> None:
     for column, predicted in predict(runs, constants).items():
         measured = runs.numbers(column)
-        ratios = measured / predicted
-        off = ((ratios > _WRONG_UNIT) | (ratios < 1 / _WRONG_UNIT)) & scored(runs)
-        if off.any() and column not in ("ttft_ms", "oom"):  # a queue can make TTFT any length
-            row = int(off.argmax())
-            raise ConfigError(
-                f"{name}: row {row + 1}: {column} = {measured[row]:g}, where {predicted[row]:.3g} "
-                "is predicted; check its unit and its keys, or set scored to false"
-            )
+        ratios = np.where(scored(runs) & (column != "oom"), measured / predicted, 1)
+        if column == "ttft_ms":  # a queue can make it any length, but no shorter
+            queues = np.isin(runs.column("mode"), ("concurrency", "offline"))
+            ratios = np.where(queues, np.minimum(ratios, 1), ratios)
+        _check_units(name, runs.table, column, ratios, "set scored to false")
+
+
+def _check_benchmark_units(benchmark: Benchmark, constants: Constants) -> None:
+    name, table = benchmark.name, benchmark.table
+    ratios = np.where(benchmark.weights > 0, np.exp(-benchmark.residuals(constants)), 1)
+    timed = table["time_us"].notna()
+    _check_units(name, table, "time_us", np.where(timed, ratios, 1), "remove it")
+    _check_units(name, table, "reported_gbytes_per_s", np.where(timed, 1, 1 / ratios), "remove it")
+
+
+def _check_units(name: str, table: pd.DataFrame, column: str, ratios: Array, way_out: str) -> None:
+    """`ratios` are measured over predicted."""
+    if (off := (ratios > _WRONG_UNIT) | (ratios < 1 / _WRONG_UNIT)).any():
+        row = int(off.argmax())
+        measured = table[column].iloc[row]
+        raise ConfigError(
+            f"{name}: {places(table)[row]}: {column} = {measured:g}, where "
+            f"{measured / ratios[row]:.3g} is predicted; check its unit and its keys, or {way_out}"
+        )
 
 
 def _error(runs: Runs, constants: Constants) -> float:
@@ -127,7 +140,7 @@ def _error(runs: Runs, constants: Constants) -> float:
 
 
 def _fit_benchmarks(
-    tables: Sequence[_Benchmark], centre: Constants, trust: float
+    tables: Sequence[Benchmark], centre: Constants, trust: float
 ) -> dict[str, float]:
     def residuals(constants: Constants) -> Array:
         settings = max(np.size(value) for value in constants.values.values())
@@ -141,58 +154,3 @@ def _fit_benchmarks(
 def _ranges(objective: Objective, constants: Constants) -> dict[str, float]:
     left_out = zip(objective.tables, objective.left_out(constants), strict=True)
     return ranges(pd.concat(score(runs, each, constants).rows for runs, each in left_out))
-
-
-def _read(
-    table: Table, models: Folder, system: Source | System | None
-) -> Iterator[_Benchmark | tuple[str, Runs]]:
-    path = None if isinstance(table, pd.DataFrame) else Path(table)
-    if path and path.is_dir():
-        for file in sorted(path.rglob("*.csv")):
-            columns = set(read_table(file).columns)
-            if "time_us" in columns or any({k.marker, k.measured[0]} <= columns for k in KINDS):
-                yield from _read(file, models, system)
-        return
-    name = path.name if path else "table"
-    if path and "busbw" in read_text(path):
-        if system is None:
-            raise ConfigError(f"{path}: nccl-tests output needs the system that it ran on")
-        frame = collectives.read_nccl_tests(path, load_system(system))
-    else:
-        frame = read_table(table)
-    try:
-        if "time_us" in frame:
-            yield _benchmark(name, _marked_fit(frame, path).infer_objects())
-        else:
-            yield name, _measured(load_runs(table, models))
-    except ConfigError as error:
-        raise ConfigError(f"{name}: {error}") from None
-
-
-def _measured(runs: Runs) -> Runs:
-    usable = np.array(runs.reasons) == ""
-    if not usable.any():
-        raise ConfigError(f"no row can be predicted; the first: {runs.reasons[0]}")
-    if not any(np.isfinite(runs.numbers(name)[usable]).any() for name in runs.kind.measured):
-        raise ConfigError(f"no row has a measurement; fill in {runs.kind.measured[0]}")
-    return runs
-
-
-def _marked_fit(frame: pd.DataFrame, path: Path | None) -> pd.DataFrame:
-    """A sources.csv beside a table may keep some sources out of the fit, by their `use`."""
-    if path is None or "source" not in frame or not path.with_name("sources.csv").is_file():
-        return frame
-    sources = read_table(path.with_name("sources.csv")).reindex(columns=["source", "use"])
-    kept_out = sources["source"][sources["use"].notna() & (sources["use"] != "fit")]
-    return frame[~frame["source"].isin(kept_out)].reset_index(drop=True)
-
-
-def _benchmark(name: str, frame: pd.DataFrame) -> _Benchmark:
-    residuals: Callable[[pd.DataFrame], Residuals]
-    if "tokens_per_gpu" in frame:
-        residuals = collectives.dispatch_residuals
-    elif "size_bytes" in frame:
-        residuals = collectives.collective_residuals
-    else:
-        return _Benchmark(name, "kernels", kernels.kernel_residuals(frame), kernels.weights(frame))
-    return _Benchmark(name, "collectives", residuals(frame), collectives.weights(frame))

@@ -1,10 +1,9 @@
 """The errors of measured collectives under given constants."""
 
 import math
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,18 +13,12 @@ from perfmodel.config import parse, with_arrays
 from perfmodel.constants import Constants
 from perfmodel.costs.algorithms import reached
 from perfmodel.costs.collectives import Collectives
-from perfmodel.errors import ConfigError, suggest
-from perfmodel.operations import DTYPE_BYTES, Axis, Collective, CollectiveKind, Group
+from perfmodel.errors import ConfigError
+from perfmodel.operations import DTYPE_BYTES, Axis, Collective, Group
 from perfmodel.systems.cluster import System
-from perfmodel.validation import nccl_tests
+from perfmodel.validation import columns, nccl_tests
 from perfmodel.validation.fitting import Residuals
 
-_KINDS = {kind: kind for kind in get_args(CollectiveKind)}
-_KERNELS = {
-    "deepep-normal": "deepep",
-    "deepep-low-latency": "deepep_low_latency",
-    "trtllm-nvlink": "deepep",  # it too sends a token once to each rank that the token reaches
-}
 # The sizes of one sweep are not independent, nor are the sweeps of one source.
 _WORTH_OF_SWEEP = 4.0
 _SWEEP_KEYS = ("source", "gpu", "op", "library", "kernel", "num_gpus", "num_nodes")
@@ -38,34 +31,33 @@ class _Timings(NamedTuple):
 
 
 def collective_residuals(table: pd.DataFrame) -> Residuals:
-    """Log errors of rows with `gpu`, `op`, `num_gpus`, `size_bytes` and `time_us`, and optionally
-    `library`, `gpus_per_domain` and `nic_gbps_per_gpu`. `gpu` is a name or a datasheet."""
-    custom = table.get("library", pd.Series("", table.index)).astype(str).str.endswith("custom")
+    """log(predicted / measured) for each row of a table of collectives."""
+    table = columns.timings(table, columns.CollectiveRow)
     batches = _batches(
         table,
-        kinds=_translated(table, "op", _KINDS),
-        libraries=np.where(custom, "custom", "nccl").tolist(),
+        kinds=table["op"].tolist(),
+        libraries=table["library"].map(columns.LIBRARIES).tolist(),
         copies=np.ones(len(table)),
         size_bytes=_numbers(table, "size_bytes"),
-        per_node=_numbers(table, "gpus_per_domain", optional=True),
+        per_node=_numbers(table, "gpus_per_domain"),
     )
     return _residuals(batches, _numbers(table, "time_us") * 1e-6)
 
 
 def dispatch_residuals(table: pd.DataFrame) -> Residuals:
-    """Log errors of expert dispatch and combine: rows with `gpu`, `kernel`, `dtype`, `num_gpus`,
-    `num_nodes`, `tokens_per_gpu`, `hidden`, `topk`, and `time_us` or `reported_gbytes_per_s`."""
+    """The same for expert dispatch and combine."""
+    table = columns.timings(table, columns.DispatchRow)
     ranks, nodes, copies = (_numbers(table, key) for key in ("num_gpus", "num_nodes", "topk"))
     values = _numbers(table, "tokens_per_gpu") * copies * _numbers(table, "hidden")
-    size_bytes = values * _translated(table, "dtype", DTYPE_BYTES)
+    size_bytes = values * table["dtype"].map(DTYPE_BYTES).to_numpy(float)
     # DeepEP's rates count a token once for each node it reaches, or each rank within one node.
     counted_bytes = size_bytes * reached(np.where(nodes > 1, nodes, ranks), copies)
-    from_rate_s = counted_bytes / _numbers(table, "reported_gbytes_per_s", optional=True) / 1e9
-    time_s = _numbers(table, "time_us", optional=True) * 1e-6
+    from_rate_s = counted_bytes / _numbers(table, "reported_gbytes_per_s") / 1e9
+    time_s = _numbers(table, "time_us") * 1e-6
     batches = _batches(
         table,
         kinds=["all_to_all"] * len(table),
-        libraries=_translated(table, "kernel", _KERNELS),
+        libraries=table["kernel"].map(columns.DISPATCH_KERNELS).tolist(),
         copies=copies,
         size_bytes=size_bytes,
         per_node=np.full(len(table), np.nan),
@@ -105,9 +97,9 @@ def _batches(
     per_node: Array,
 ) -> list[_Timings]:
     """A batch for each GPU and kind of collective. Unknown rates and sizes are the GPU's usual."""
-    ranks, nic = _numbers(table, "num_gpus"), _numbers(table, "nic_gbps_per_gpu", optional=True)
-    per_host = np.ceil(ranks / _numbers(table, "num_nodes", optional=True))
-    gpus = _column(table, "gpu").tolist()
+    ranks, nic = _numbers(table, "num_gpus"), _numbers(table, "nic_gbps_per_gpu")
+    per_host = np.ceil(ranks / _numbers(table, "num_nodes"))
+    gpus = table["gpu"].tolist()
     cases: dict[tuple[Any, ...], list[int]] = {}
     for row, case in enumerate(zip(map(repr, gpus), kinds, libraries, copies, strict=True)):
         cases.setdefault(case, []).append(row)
@@ -127,31 +119,21 @@ def _batches(
     return batches
 
 
-def _column(table: pd.DataFrame, key: str) -> pd.Series:
-    if key not in table:
-        raise ConfigError(f"the table needs a column '{key}'")
-    return table[key]
+def _numbers(table: pd.DataFrame, key: str) -> Array:
+    return np.asarray(table[key], float)
 
 
-def _numbers(table: pd.DataFrame, key: str, optional: bool = False) -> Array:
-    cells = table.get(key, pd.Series(np.nan, table.index)) if optional else _column(table, key)
-    values = np.asarray(pd.to_numeric(cells, errors="coerce"), dtype=float)
-    wrong = ~((values > 0) & np.isfinite(values)) & ~(optional & cells.isna().to_numpy())
-    if wrong.any():
-        raise ConfigError(f"the table has {key} = {cells[wrong].iloc[0]}: must be a number above 0")
-    return values
-
-
-def _translated(table: pd.DataFrame, key: str, known: Mapping[str, Any]) -> list[Any]:
-    cells = _column(table, key).tolist()
-    for cell in dict.fromkeys(cells):
-        if cell not in known:
-            raise ConfigError(f"the table has {key} = {cell!r}: {suggest(cell, known)}")
-    return [known[cell] for cell in cells]
-
-
-def read_nccl_tests(path: str | os.PathLike[str], system: System) -> pd.DataFrame:
-    """What nccl-tests printed on `system`, as a table for `collective_residuals`."""
+def read_nccl_tests(path: Path, system: System) -> tuple[pd.DataFrame, list[str]]:
+    """What nccl-tests printed on `system`, as a table for `collective_residuals`, and what in it
+    was left out."""
+    tests, warnings = nccl_tests.read(path, int(system.num_devices))
+    for test in tests:
+        racks = system.gpu.gpus_per_host and test.groups * test.ranks > system.node_size
+        if racks and test.groups > 1:
+            raise ConfigError(
+                f"{path}: NCCL_TESTS_SPLIT made {test.groups} groups, and the output does not say "
+                "which racks each spans; run it without the split"
+            )
     rows = [
         {
             "gpu": system.given()["gpu"],
@@ -162,13 +144,14 @@ def read_nccl_tests(path: str | os.PathLike[str], system: System) -> pd.DataFram
             "nic_gbps_per_gpu": scalar(system.nic_bytes_per_s) * 8 / 1e9,
             "size_bytes": line.size_bytes,
             "time_us": line.time_us,
-            "source": Path(path).name,
+            "source": path.name,
             "gpus_per_domain": _domain_size(test, system),
         }
-        for test in nccl_tests.read(Path(path), int(system.num_devices))
+        for test in tests
         for line in test.lines
     ]
-    return pd.DataFrame(rows)
+    numbers = [line.number for test in tests for line in test.lines]
+    return pd.DataFrame(rows, pd.Index(numbers, name="line")), warnings
 
 
 def _domain_size(test: nccl_tests.Test, system: System) -> int:

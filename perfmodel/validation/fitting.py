@@ -16,6 +16,7 @@ NOISE = 0.04  # log error past which the loss turns linear: the spread between s
 _NUDGE = 0.02  # wide enough for the finite differences to see past a kink
 _FIRST_REACH = 0.6  # how far a round may move a log constant; it shrinks, so the rounds settle
 _SHRINK = 0.65
+_ROUNDING = 1e-9  # a slope below this is no slope
 
 
 def fittable(*sets: str) -> list[str]:
@@ -31,12 +32,14 @@ def fit(
     A weight is how many independent measurements a row counts as, against log-normal priors around
     `centre`. Each round prices every fit and every nudged constant in one batch, then solves the
     linearised problems; so leaving out each family in turn costs little more than one fit.
+    A constant that no weighted measurement responds to is left out of the result.
     """
     start = np.log([scalar(centre(name)) for name in names])
     sigma = np.array([priors()[name].sigma for name in names])
     low, high = np.log([(priors()[name].low, priors()[name].high) for name in names]).T
     logs = np.tile(start, (len(weights), 1))
     nudges = np.vstack([np.zeros(len(names)), _NUDGE * np.eye(len(names))])
+    felt = np.zeros(logs.shape, bool)
     for turn in range(rounds):
         tried = np.exp(logs[:, None, :] + nudges).reshape(-1, len(names))
         batch = centre.updated({name: tried[:, [i]] for i, name in enumerate(names)})
@@ -45,8 +48,12 @@ def fit(
         for i, error in enumerate(errors.reshape(len(weights), len(nudges), -1)):
             bounds = np.maximum(low - logs[i], -reach), np.minimum(high - logs[i], reach)
             slopes = (error[1:] - error[0]).T / _NUDGE
+            felt[i] |= (np.abs(slopes[weights[i] > 0]) > _ROUNDING).any(axis=0)
             logs[i] += _best_move(error[0], slopes, weights[i], logs[i] - start, sigma, bounds)
-    return [dict(zip(names, np.exp(row).tolist(), strict=True)) for row in logs]
+    return [
+        {name: float(np.exp(row[at])) for at, name in enumerate(names) if moves[at]}
+        for row, moves in zip(logs, felt, strict=True)
+    ]
 
 
 def _best_move(

@@ -7,26 +7,18 @@ import numpy as np
 import pandas as pd
 
 from perfmodel.arrays import Array, Num
-from perfmodel.config import parse
+from perfmodel.config import Config
 from perfmodel.constants import Constants
 from perfmodel.costs.kernels import attention_s, gemm_s, lookup_s, matmul_s, memory_pass_s
-from perfmodel.errors import ConfigError, either
 from perfmodel.operations import DTYPE_BYTES, Attention, Gemm, Lookup, MemoryPass
 from perfmodel.systems.accelerators import Accelerator
+from perfmodel.validation import columns
+from perfmodel.validation.columns import ATTENTION_KERNELS, DTYPES, accelerator
 from perfmodel.validation.fitting import Residuals
 
 # Rows that share a GPU and their words: a word for each text column, an array for each size.
 Rows: TypeAlias = Mapping[str, Any]
 
-_DTYPES = {name: name for name in DTYPE_BYTES} | {"fp8_block": "fp8", "mxfp8": "fp8"}
-_KERNELS = {"fa1": "flash1", "fa2": "flash2"}  # any other is taken as the GPU's best
-_CHOICES: dict[str, tuple[object, ...]] = {
-    "dtype": tuple(_DTYPES),
-    "kv_dtype": tuple(_DTYPES),
-    "phase": ("prefill", "backward", "decode"),
-    "op": ("lookup", "update"),
-    "causal": (True, False),
-}
 # What a benchmark's time covers, by the start of its `source`.
 _PREQUANTISED = ("infersim", "aiter", "azure", "mleng")  # leaves out the input's cast
 _PAGED = ("aic-",)  # takes in the write to the KV cache
@@ -39,11 +31,13 @@ _GROUP_ROWS = 250  # a fit sees at most this many of them
 def kernel_residuals(table: pd.DataFrame) -> Residuals:
     """log(predicted / measured) for each row of a GEMM, attention, MLA, expert or lookup table."""
     kind, table = _read(table)
+    sizes = table.select_dtypes("number").columns
+    words = list(table.columns.difference(sizes))
     groups = []
-    for words, index in table.groupby(["gpu", "source", *kind.words]).indices.items():
-        rows = dict(zip(["gpu", "source", *kind.words], words, strict=True))
-        rows |= {name: table[name].to_numpy(float)[index] for name in kind.sizes}
-        groups.append((index, rows, _gpu(rows["gpu"])))
+    for index in table.groupby(words).indices.values():
+        rows = {name: table[name].iloc[index[0]] for name in words}
+        rows |= {name: table[name].to_numpy(float)[index] for name in sizes}
+        groups.append((index, rows, accelerator(rows["gpu"])))
     measured_s = table["time_us"].to_numpy(float) * 1e-6
 
     def residuals(constants: Constants) -> Array:
@@ -61,7 +55,7 @@ def weights(table: pd.DataFrame) -> Array:
     within each, the shapes and kernels that real models run count most."""
     kind, table = _read(table)
     regime, relevance = kind.weigh(table)
-    groups = [table["gpu"], table["dtype"].map(_DTYPES), regime]
+    groups = [table["gpu"], table["dtype"].map(DTYPES), regime]
     rows = table["gpu"].groupby(groups)
     kept = rows.cumcount() % np.ceil(rows.transform("size") / _GROUP_ROWS) == 0
     worth = np.minimum(1.0, _GROUP_WORTH / kept.groupby(groups).transform("sum"))
@@ -70,7 +64,7 @@ def weights(table: pd.DataFrame) -> Array:
 
 def _gemm_s(rows: Rows, gpu: Accelerator, constants: Constants) -> Num:
     price = matmul_s if rows["source"].startswith(_PREQUANTISED) else gemm_s
-    op = Gemm("gemm", rows["m"], rows["n"], rows["k"], _DTYPES[rows["dtype"]])
+    op = Gemm("gemm", rows["m"], rows["n"], rows["k"], DTYPES[rows["dtype"]])
     return price(op, gpu, constants)
 
 
@@ -80,7 +74,7 @@ def _attention_s(rows: Rows, gpu: Accelerator, constants: Constants) -> Num:
     op = Attention(
         "attention",
         rows["phase"],
-        _KERNELS.get(rows["kernel"], "flash3"),
+        ATTENTION_KERNELS[rows["kernel"]],
         batch=rows["batch"],
         queries=1.0 if decode else length,
         keys=length,
@@ -89,8 +83,8 @@ def _attention_s(rows: Rows, gpu: Accelerator, constants: Constants) -> Num:
         qk_dim=rows["qk_head_dim" if mla else "head_dim"],
         v_dim=rows["v_head_dim" if mla else "head_dim"],
         causal=bool(rows["causal"]),
-        dtype=_DTYPES[rows["dtype"]],
-        kv_dtype=_DTYPES[rows["kv_dtype"]],
+        dtype=DTYPES[rows["dtype"]],
+        kv_dtype=DTYPES[rows["kv_dtype"]],
         latent=mla and decode,
     )
     time_s = attention_s(op, gpu, constants)
@@ -121,7 +115,7 @@ def _busiest_rank(rows: Rows, constants: Constants) -> tuple[Num, Num]:
 def _experts_s(rows: Rows, gpu: Accelerator, constants: Constants) -> Num:
     """One rank's gated expert layer. Every rank sees all tokens and picks out its own."""
     count, load = _busiest_rank(rows, constants)
-    hidden, width, dtype = rows["hidden"], rows["intermediate"] / rows["tp"], _DTYPES[rows["dtype"]]
+    hidden, width, dtype = rows["hidden"], rows["intermediate"] / rows["tp"], DTYPES[rows["dtype"]]
     up = Gemm("up", load / count, 2 * width, hidden, dtype, count=count, role="expert")
     down = Gemm("down", load / count, hidden, width, dtype, count=count, role="expert")
     activation = MemoryPass("activation", 2 * 3 * width * load)
@@ -180,59 +174,24 @@ def _favour(chosen: pd.Series, others: float) -> pd.Series:
     return others + (1 - others) * chosen
 
 
-def _gpu(name: str) -> Accelerator:
-    return parse(Accelerator, {"base": name}, "kernel table")
-
-
 def _architecture(table: pd.DataFrame) -> pd.Series:
-    return table["gpu"].map({name: _gpu(name).architecture for name in table["gpu"].unique()})
+    return table["gpu"].map(lambda name: accelerator(name).architecture)
 
 
 class _Kind(NamedTuple):
-    name: str
-    words: tuple[str, ...]
-    sizes: tuple[str, ...]
     price: Callable[[Rows, Accelerator, Constants], Num]
     weigh: Callable[[pd.DataFrame], tuple[pd.Series, pd.Series]]  # each row's regime and relevance
 
-    @property
-    def columns(self) -> tuple[str, ...]:
-        return ("gpu", *self.words, *self.sizes, "time_us")
 
-
-_ATTENTION_WORDS = ("kernel", "phase", "dtype", "kv_dtype", "causal")
-_ATTENTION_SIZES = ("batch", "seq_len", "heads", "kv_heads", "head_dim")
-_MLA_SIZES = ("batch", "seq_len", "heads", "qk_head_dim", "v_head_dim")
-_EXPERT_SIZES = ("tokens", "hidden", "intermediate", "experts", "topk", "tp", "ep")
-_LOOKUP_SIZES = ("rows", "row_bytes", "batch", "pooling")
-_KINDS = (
-    _Kind("GEMM", ("dtype",), ("m", "n", "k"), _gemm_s, _weigh_gemm),
-    _Kind("attention", _ATTENTION_WORDS, _ATTENTION_SIZES, _attention_s, _weigh_attention),
-    _Kind("MLA", _ATTENTION_WORDS, _MLA_SIZES, _attention_s, _weigh_attention),
-    _Kind("expert", ("dtype", "routing"), _EXPERT_SIZES, _experts_s, _weigh_experts),
-    _Kind("lookup", ("op", "dtype"), _LOOKUP_SIZES, _lookup_s, _weigh_lookups),
-)
+_KINDS: dict[type[Config], _Kind] = {
+    columns.GemmRow: _Kind(_gemm_s, _weigh_gemm),
+    columns.AttentionRow: _Kind(_attention_s, _weigh_attention),
+    columns.MlaRow: _Kind(_attention_s, _weigh_attention),
+    columns.ExpertRow: _Kind(_experts_s, _weigh_experts),
+    columns.LookupRow: _Kind(_lookup_s, _weigh_lookups),
+}
 
 
 def _read(table: pd.DataFrame) -> tuple[_Kind, pd.DataFrame]:
-    """The kind of a table, and the table once checked, with numbers for sizes and a `source`."""
-    kind = min(_KINDS, key=lambda kind: len(set(kind.columns) - set(table.columns)))
-    if missing := [name for name in kind.columns if name not in table]:
-        raise ConfigError(
-            f"kernel table: no column {either(missing)}; "
-            f"a table of {kind.name} timings has {', '.join(kind.columns)}"
-        )
-    table = table.reset_index(drop=True)
-    for name in kind.columns:
-        given = table[name]
-        if name in (*kind.sizes, "time_us"):
-            table[name] = pd.to_numeric(given, errors="coerce")
-            good, rule = np.isfinite(table[name]) & (table[name] > 0), "a positive number"
-        elif name in _CHOICES:
-            good, rule = given.isin(_CHOICES[name]), either(_CHOICES[name])
-        else:
-            good, rule = given.notna(), "filled in"
-        if not good.all():
-            raise ConfigError(f"kernel table: {name} = {given[~good].iloc[0]}: must be {rule}")
-    source = table["source"].fillna("").astype(str) if "source" in table else ""
-    return kind, table.assign(source=source)
+    schema = columns.nearest(table, _KINDS)
+    return _KINDS[schema], columns.timings(table.reset_index(drop=True), schema)

@@ -64,7 +64,9 @@ class Objective:
             raise ConfigError("leaving one family out needs measured runs of two or more families")
         kept = np.array([weights * (family != name) for name in folds] + [weights])
         fits = fit(self.residuals, kept, self.names(), centre)
-        batch = centre.updated({key: np.array([[each[key]] for each in fits]) for key in fits[0]})
+        batch = centre.updated(
+            {key: np.array([[each.get(key, centre(key))] for each in fits]) for key in self.names()}
+        )
         found = []
         for runs in self.tables:
             fold = [folds.index(name) if name in folds else -1 for name in scoring.families(runs)]
@@ -102,7 +104,8 @@ def _terms(runs: Runs) -> Iterator[_Term]:
         yield against(loaded, itemgetter("ttft_ms"), _TTFT_WEIGHT)
     if "oom" in measured:
         yield against(measured["peak_mem_gib"], itemgetter("peak_mem_gib"), 1)
-        failed, known = measured["oom"] == 1, scored & np.isfinite(np.fmin(timed, measured["oom"]))
+        # A step time is no verdict: the run may have saved memory in ways that its row omits.
+        failed, known = measured["oom"] == 1, scored & np.isfinite(measured["oom"])
         side = np.where(failed, -1, 1)  # only a wrong verdict costs anything
         yield _Term(
             lambda columns: np.maximum(side * np.log(columns["oom"]) + _VERDICT_MARGIN, 0),

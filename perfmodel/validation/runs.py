@@ -1,7 +1,8 @@
 """Turn the rows of a table of runs into jobs, and predict them all in a few batches."""
 
-from collections import defaultdict
+import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -11,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from perfmodel.arrays import GIB, Array
-from perfmodel.config import Config, with_arrays
+from perfmodel.config import Config, parse
 from perfmodel.constants import Constants
 from perfmodel.errors import ConfigError
 from perfmodel.frameworks.conventions import frameworks
@@ -19,27 +20,22 @@ from perfmodel.lowering.constraints import enforce
 from perfmodel.models.registry import load_model
 from perfmodel.models.structure import Model
 from perfmodel.systems.cluster import load_system
-from perfmodel.tasks.serving.config import ServingTask
+from perfmodel.tasks.serving.config import ALIASES, ServingTask
 from perfmodel.tasks.simulate import Case, load_task
 from perfmodel.tasks.training.config import Task
+from perfmodel.validation import columns
+from perfmodel.validation.batches import in_batches
+from perfmodel.validation.tables import LABELS, checked, is_placeholder, unread
 
 Row = Mapping[str, Any]
 
 _SYSTEM_KEYS = ("gpu", "num_gpus", "num_devices", "gpus_per_node", "nic_gbps_per_gpu")
-_LABELS = ("id", "family", "scored", "sweep", "metric", "source", "assumed", "note", "model")
 _DLRM_KEYS = (
     *("dense_features", "bottom_mlp", "top_mlp", "interaction", "cross_layers", "cross_rank"),
     *("num_tables", "embedding_dim", "total_rows", "lookups_per_sample", "table_rows"),
     *("table_lookups", "embedding_dtype"),
 )
 _VIT_KEYS = ("layers", "hidden", "heads", "ffn", "mlp", "patch", "image_size")
-_RESTATED = ("system", "mode", "local_batch", "samples_per_s")
-# Numbers that may differ between the rows of one batch.
-_ARRAY_KEYS = {
-    *("num_devices", "gpus_per_node", "nic_gbps_per_gpu", "seq_len", "global_batch", "micro_batch"),
-    *("tp", "pp", "vpp", "cp", "ep", "etp", "dp", "shard_degree"),
-    *("input_len", "output_len", "batch"),
-}
 _TABLE_WORDS = {
     "attention": {"fused": "flash2"},
     "sharding": {
@@ -56,17 +52,18 @@ class TableKind(NamedTuple):
     marker: str  # the describing column that only this table has
     measured: tuple[str, ...]
     constants: tuple[str, ...]  # the sets that its runs fit
+    run: type[Config]  # its columns that are no config's keys
+    model_keys: tuple[str, ...] = ()
 
 
+_RATES = ("step_time_s", "samples_per_s")
+_LATENCIES = ("ttft_ms", "tpot_ms", "e2e_s", "output_tokens_per_s")
+_STEPS = ("step_time_s", "peak_mem_gib", "oom")
 KINDS = (
-    TableKind("dlrm", "bottom_mlp", ("step_time_s", "samples_per_s"), ("general",)),
-    TableKind("vit", "patch", ("step_time_s", "samples_per_s"), ("general",)),
-    TableKind(
-        "serving", "input_len", ("ttft_ms", "tpot_ms", "e2e_s", "output_tokens_per_s"), ("serving",)
-    ),
-    TableKind(
-        "training", "global_batch", ("step_time_s", "peak_mem_gib", "oom"), ("training", "memory")
-    ),
+    TableKind("dlrm", "bottom_mlp", _RATES, ("general",), columns.DescribedRun, _DLRM_KEYS),
+    TableKind("vit", "patch", _RATES, ("general",), columns.DescribedRun, _VIT_KEYS),
+    TableKind("serving", "input_len", _LATENCIES, ("serving",), columns.ServingRun),
+    TableKind("training", "global_batch", _STEPS, ("training", "memory"), columns.TrainingRun),
 )
 
 
@@ -75,7 +72,7 @@ def kind_of(table: pd.DataFrame) -> TableKind:
         if kind.marker in table.columns:
             return kind
     markers = ", ".join(f"{kind.marker} ({kind.name})" for kind in KINDS)
-    raise ConfigError(f"not a table of runs: its first row must be a header with one of {markers}")
+    raise ConfigError(f"not a table of runs: its header must have one of {markers}")
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,6 +85,7 @@ class Runs:
     reasons: list[str]
     batches: list[tuple[list[int], Case]]
     warnings: list[str]
+    uses_folder: bool  # whether a row's model is from the folder of configs
 
     def column(self, name: str, default: Any = None) -> Array:
         cells = self.table.get(name, [None] * len(self.table))
@@ -95,132 +93,135 @@ class Runs:
 
     def numbers(self, name: str) -> Array:
         """A measurement column, with NaN where it is empty."""
-        cells = self.column(name, np.nan)
-        for index, cell in enumerate(cells):
-            if isinstance(cell, str) or cell < 0 or (cell == 0 and name != "oom"):
-                raise ConfigError(f"row {index + 1}: {name} = {cell!r}: must be a positive number")
-        return cells.astype(float)
+        return self.column(name, np.nan).astype(float)
 
     def predict(self, constants: Constants) -> dict[str, Array]:
         """Each measurement column, as (settings of the constants, rows). `oom` is the peak's share
         of the capacity."""
         settings = max(np.size(value) for value in constants.values.values())
         found = {name: np.full((settings, len(self.table)), np.nan) for name in self.kind.measured}
-        reserved = np.char.lower(self.column("mem_kind", "allocated").astype(str)) == "reserved"
+        reserved = self.column("mem_kind") == "reserved"
         for rows, case in self.batches:
-            columns = replace(case, constants=constants).evaluate().columns()
+            figures = replace(case, constants=constants).evaluate().columns()
             if "oom" in found:
-                sizes = columns["reserved_bytes"], columns["allocated_bytes"]
-                columns["peak_mem_gib"] = np.where(reserved[rows], *sizes) / GIB
-                columns["oom"] = columns["peak_memory_bytes"] / columns["capacity_bytes"]
+                sizes = figures["reserved_bytes"], figures["allocated_bytes"]
+                figures["peak_mem_gib"] = np.where(reserved[rows], *sizes) / GIB
+                figures["oom"] = figures["peak_memory_bytes"] / figures["capacity_bytes"]
             for name, values in found.items():
-                values[:, rows] = columns.get(name, np.nan)
+                values[:, rows] = figures.get(name, np.nan)
         return found
 
 
 def read_runs(table: pd.DataFrame, models: Path | None) -> Runs:
     """`models` is the folder of the configs that the `model` column names; presets also serve."""
     kind = kind_of(table)
+    if table.empty:
+        raise ConfigError("the table has no rows")
     table, warnings = _understood(table, kind)
 
     @cache
     def model_of(source: str | tuple[tuple[str, Any], ...]) -> Model:
         if isinstance(source, tuple):
             return load_model(dict(source))
-        paths = (models / f"{source}.json", models / source) if models else ()
-        return load_model(next((path for path in paths if path.exists()), source))
+        return load_model(_in_folder(source, models) or source)
 
-    cases: list[Case | None] = []
-    reasons = []
-    groups: dict[Any, list[tuple[int, Case]]] = defaultdict(list)
-    for index, cells in enumerate(table.to_dict("records")):
-        row = {key: value for key, value in cells.items() if value is not None}
+    rows, cases, reasons = table.to_dict("records"), {}, {}
+    for index, row in enumerate(rows):
         try:
-            case = _case(row, kind, model_of)
+            own = {key: row[key] for key in kind.run.model_fields if row.get(key) is not None}
+            row.update(parse(kind.run, own, "run"))
+            case = _case({str(k): v for k, v in row.items() if v is not None}, kind, model_of)
             enforce(case.evaluate().rules())
         except ConfigError as error:
-            cases.append(None)
-            reasons.append(str(error))
+            reasons[index] = str(error)
             continue
-        cases.append(case)
-        reasons.append("")
-        key = (case.model, _shape(case.system), _shape(case.task))
-        groups[key if case.batchable else index].append((index, case))
-    batches = [([i for i, _ in each], _stack([c for _, c in each])) for each in groups.values()]
-    return Runs(table, kind, cases, reasons, batches, warnings)
+        cases[index] = case
+        if (metric := row["metric"]) and row[metric] is None:
+            warnings.append(f"row {index + 1} is not scored: its metric, {metric}, is empty")
+    batches, failures = in_batches(cases)
+    reasons |= failures
+    names = () if kind.model_keys else {row.get("model") for row in rows}
+    return Runs(
+        pd.DataFrame([{**dict.fromkeys(kind.run.model_fields), **x} for x in rows], dtype=object),
+        kind,
+        [None if index in reasons else cases[index] for index in range(len(rows))],
+        [reasons.get(index, "") for index in range(len(rows))],
+        batches,
+        warnings,
+        any(_in_folder(str(name), models) for name in names),
+    )
+
+
+def _in_folder(name: str, models: Path | None) -> Path | None:
+    paths = (models / f"{name}.json", models / name) if models else ()
+    return next(filter(os.path.exists, paths), None)  # Path.exists raises on a long name
 
 
 def _case(row: Row, kind: TableKind, model_of: Callable[[Any], Model]) -> Case:
-    own = {"dlrm": _DLRM_KEYS, "vit": _VIT_KEYS}.get(kind.name, ())
-    skipped = {*_SYSTEM_KEYS, *_LABELS, *kind.measured, *own, "mem_kind"}
-    task = {k: v for k, v in row.items() if k not in skipped}
+    task = {key: value for key, value in row.items() if key in _task_keys(kind)}
     for key, words in _TABLE_WORDS.items():
         if key in task:
             task[key] = words.get(str(task[key]).lower(), task[key])
-    if own:
-        described = {"type": "DLRM" if kind.name == "dlrm" else "ViT"}
-        model = model_of(tuple((described | {k: row[k] for k in own if k in row}).items()))
-        predicts = str(row.get("mode", "train")).lower().startswith("infer")
-        unused = (*_RESTATED, "seq_len", *(("optimizer", "recompute") if predicts else ()))
-        task = {key: value for key, value in task.items() if key not in unused}
-        task["type"] = "inference" if predicts else "pretrain"
+    if kind.name == "serving":
+        task = {"type": "inference", "mode": row["mode"]} | task
+    elif "mode" in row:
+        infers = row["mode"].startswith("infer")
+        task.setdefault("type", "inference" if infers else "pretrain")
+        if infers != (str(task["type"]).lower() == "inference"):
+            raise ConfigError(f"mode = {row['mode']} and type = {task['type']} disagree; keep one")
+        for key in ("optimizer", "recompute") if infers and kind.model_keys else ():
+            parse(Task, {key: task.pop(key)} if key in task else {}, "task")
+    if kind.model_keys:
+        described = {key: row[key] for key in kind.model_keys if key in row}
+        model = model_of((("type", "DLRM" if kind.name == "dlrm" else "ViT"), *described.items()))
     elif "model" not in row:
         raise ConfigError("'model' is required")
     else:
         model = model_of(str(row["model"]))
-        task.setdefault("type", "inference" if kind.name == "serving" else "pretrain")
     system = load_system({key: row[key] for key in _SYSTEM_KEYS if key in row})
     return Case(model, system, load_task(task))
 
 
+@cache
+def _task_keys(kind: TableKind) -> set[str]:
+    keys = {*ServingTask.model_fields, *ALIASES} if kind.name == "serving" else {*Task.model_fields}
+    return keys.difference(LABELS, kind.run.model_fields, kind.model_keys)
+
+
 def _understood(table: pd.DataFrame, kind: TableKind) -> tuple[pd.DataFrame, list[str]]:
     """The table in words that perfmodel knows, and a warning for each that it had to leave out."""
-    keys = (ServingTask if kind.name == "serving" else Task).model_fields
-    known = {
-        *keys,
-        *_SYSTEM_KEYS,
-        *_LABELS,
-        *_DLRM_KEYS,
-        *_VIT_KEYS,
-        *_RESTATED,
-        *kind.measured,
-        "mem_kind",
-    }
-    unknown = [name for name in table.columns if name not in known]
-    warnings = [f"column '{name}' is not a key, so it is not read" for name in unknown]
-    table = table.drop(columns=unknown)
-    for role in {"framework", "engine"} & set(table.columns):
-        names = {label: _software(str(label).lower(), role) for label in table[role].dropna()}
+    scoring = ["scored", *kind.measured]
+    keys = {*_task_keys(kind), *_SYSTEM_KEYS, *kind.model_keys, *kind.run.model_fields}
+    known = {*keys, *scoring, *LABELS, "model"}
+    warnings = unread(table, known)
+    table = table[[name for name in table if name in known]].copy()
+    for name in table.columns.intersection(list(kind.measured)):
+        if (absent := table[name].map(is_placeholder)).any():
+            warnings.append(
+                f"row {absent.argmax() + 1}: {name} = {table[name][absent].iloc[0]!r} is taken as "
+                f"not measured ({absent.sum()} in all)"
+            )
+            table.loc[absent, name] = None
+    measured = checked(table, columns.RunMeasurements)[scoring]
+    table[scoring] = measured.astype(object).where(measured.notna(), None)
+    role = "engine" if kind.name == "serving" else "framework"
+    for key in table.columns.intersection(["framework", "engine"]):
+        cells = [_software(label, role) for label in table[key]]
         warnings += [
-            f"{role} '{label}' is not known, so it runs as other"
-            for label in names
-            if not names[label]
+            f"{key} '{label}' is not known, so it runs as other"
+            for label in dict.fromkeys(
+                old for old, new in zip(table[key], cells, strict=True) if new == ""
+            )
         ]
-        table[role] = pd.Series(
-            [label and (names[label] or "other") for label in table[role]], dtype=object
-        )
+        table[key] = pd.Series(["other" if cell == "" else cell for cell in cells], dtype=object)
     return table, warnings
 
 
-def _software(label: str, role: str) -> str:
-    """Tables may label a release too, as in pytorch-1.12-eager."""
-    known = [each for each in frameworks(role) if label == each or label.startswith(f"{each}-")]
+def _software(label: Any, role: str) -> Any:
+    """Tables may label a release too, as in pytorch-1.12-eager. An unknown name gives ""."""
+    if not isinstance(label, str) or is_placeholder(label) or label.startswith("#"):
+        return label  # no name at all, so the task's own check speaks
+    with suppress(ConfigError):
+        return getattr(parse(ServingTask if role == "engine" else Task, {role: label}, role), role)
+    known = [each for each in frameworks(role) if label.lower().startswith(f"{each}-")]
     return max(known, key=len, default="")
-
-
-def _shape(config: Config) -> tuple[tuple[str, str], ...]:
-    """What rows must share to be one batch."""
-    given = config.given()
-    return tuple((key, "" if key in _ARRAY_KEYS else repr(given[key])) for key in sorted(given))
-
-
-def _stack(cases: list[Case]) -> Case:
-    def stacked(configs: list[Any]) -> Any:
-        values = {key: [getattr(c, key) for c in configs] for key in configs[0].model_fields_set}
-        varied = {
-            k: np.array(v, float) for k, v in values.items() if k in _ARRAY_KEYS and len(set(v)) > 1
-        }
-        return with_arrays(configs[0], varied)
-
-    systems, tasks = [case.system for case in cases], [case.task for case in cases]
-    return Case(cases[0].model, stacked(systems), stacked(tasks))

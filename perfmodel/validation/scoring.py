@@ -8,7 +8,6 @@ import pandas as pd
 
 from perfmodel.arrays import Array
 from perfmodel.constants import Constants
-from perfmodel.errors import ConfigError
 from perfmodel.results.diagnosis import likely_range
 from perfmodel.validation.runs import Runs
 
@@ -29,11 +28,7 @@ def families(runs: Runs) -> Array:
 
 
 def scored(runs: Runs) -> Array:
-    cells = runs.column("scored", True)
-    for index, cell in enumerate(cells):
-        if cell not in (True, False):
-            raise ConfigError(f"row {index + 1}: scored = {cell!r}: must be true or false")
-    return cells.astype(bool)
+    return runs.column("scored").astype(bool)
 
 
 def metric(runs: Runs, columns: Mapping[str, Array]) -> Array:

@@ -151,7 +151,7 @@ def test_a_dict_nests_no_deeper_than_a_file(load):
         (b"global_batch;step_time_s\n2.000;1,5\n", "differ in their decimal mark"),
         (b"PK\x03\x04\x00\x00", "save it as CSV"),
         (b"c," * 2000 + b"\n1\n", "limit of 1024 columns"),
-        (b"model,global_batch,step_time_s\ngpt2,8,inf\n", "must be a positive number"),
+        (b"model,global_batch,step_time_s\ngpt2,8,inf\n", "must be a finite number"),
     ],
     ids=["marks", "workbook", "wide", "infinite"],
 )

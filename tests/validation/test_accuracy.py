@@ -190,5 +190,5 @@ def test_what_a_table_cannot_say_is_a_warning(reference):
     found = pm.validate(reference.head(2).assign(date="May", framework="ours"), models=MODELS)
     assert found.scores["predicted"] == 2
     assert [text.split("'")[1] for text in found.warnings] == ["date", "ours"]
-    with pytest.raises(pm.ConfigError, match="scored = 'no'"):
-        pm.validate(reference.head(2).assign(scored="no"), models=MODELS)
+    with pytest.raises(pm.ConfigError, match="scored = 'maybe'"):
+        pm.validate(reference.head(2).assign(scored="maybe"), models=MODELS)

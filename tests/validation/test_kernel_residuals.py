@@ -71,11 +71,11 @@ def test_a_gpu_with_more_rows_counts_no_more():
     ("table", "message"),
     [
         (gemms().drop(columns="k"), "no column k; a table of GEMM timings has gpu, dtype"),
-        (gemms(time_us=[1, 0, 1]), "time_us = 0: must be a positive number"),
-        (gemms(m=[1, "many", 1]), "m = many: must be a positive number"),
-        (gemms(dtype="bf17"), "dtype = bf17: must be fp64"),
-        (gemms(gpu="h100-sxn"), "did you mean 'h100-sxm'"),
-        (gemms(gpu=None), "gpu = None: must be filled in"),
+        (gemms(time_us=[1, 0, 1]), "row 2: time_us = 0: must be greater"),
+        (gemms(m=[1, "many", 1]), "row 2: m = 'many': must be a plain number"),
+        (gemms(dtype="bf17"), "dtype = 'bf17': .*did you mean 'bf16'"),
+        (gemms(gpu="h100-sxn"), "gpu = 'h100-sxn'.*did you mean 'h100-sxm'"),
+        (gemms(gpu=None), "'gpu' is required"),
     ],
 )
 def test_a_bad_table_is_refused(table, message):

@@ -62,7 +62,7 @@ def test_median_errors_of_expert_dispatch(shared):
 
 def read(folder, text, name="run.log"):
     (folder / name).write_text(text)
-    return read_nccl_tests(folder / name, load_system({"gpu": "h100-sxm", "num_devices": 16}))
+    return read_nccl_tests(folder / name, load_system({"gpu": "h100-sxm", "num_devices": 16}))[0]
 
 
 def test_several_tests_in_one_file(tmp_path):
