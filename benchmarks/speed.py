@@ -23,7 +23,7 @@ import numpy as np
 
 import perfmodel as pm
 from perfmodel.explore.batch import BATCH_ROWS, batching, broken
-from perfmodel.tasks.simulate import Case
+from perfmodel.tasks.case import Case
 
 ROOT = Path(__file__).parent.parent
 PEER = ROOT / ".venv-peer"
@@ -88,7 +88,7 @@ def flat_batch(layers: int = 96, batches: int = 1, gpus: int = 1024) -> Callable
 
     @batching()
     def work() -> None:
-        evaluation = case.evaluate()
+        evaluation = case.having({}).evaluation  # afresh
         assert broken(evaluation.rules())[0].all()
         assert len(evaluation.columns()["step_time_s"]) == BATCH_ROWS
 

@@ -16,7 +16,8 @@ from perfmodel.models.counts import inspect_model
 from perfmodel.models.registry import load_model, register_model
 from perfmodel.results.result import Result, ServingResult
 from perfmodel.systems.cluster import load_system
-from perfmodel.tasks.simulate import load_task, simulate
+from perfmodel.tasks.case import load_task
+from perfmodel.tasks.simulate import simulate
 
 if TYPE_CHECKING:
     from perfmodel.validation.accuracy import validate

@@ -4,7 +4,7 @@ import operator
 import reprlib
 from collections.abc import Collection, Iterator, Mapping
 from itertools import product
-from typing import TYPE_CHECKING, Annotated, Any, TypeAlias, TypeVar, get_args
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeAlias, TypeVar, get_args
 
 import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -32,6 +32,12 @@ _RULES = {
     "too_long": "has more than the limit of {max_length:,} items",
     "too_short": "must not be empty",
 }
+# Other tools' words for values of ours.
+_SYNONYMS = {
+    **{"float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16"},
+    **{"nvfp4": "fp4", "mxfp4": "fp4"},
+    **dict.fromkeys(("adamw", "adamw_torch", "adamw_torch_fused", "fused_adam"), "adam"),
+}
 
 
 def _number(value: Any) -> Any:
@@ -48,7 +54,9 @@ def _number(value: Any) -> Any:
 
 
 def _word(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    return _SYNONYMS.get(word := value.strip().lower(), word)
 
 
 def _items(value: Any) -> Any:
@@ -91,6 +99,9 @@ class Config(BaseModel):
         defer_build=True,
     )
 
+    # Keys that are labels, facts that a job need not use, or always act: none is tried for effect.
+    untried: ClassVar[tuple[str, ...]] = ("name", "note", "type")
+
     def given(self) -> dict[str, Any]:
         """The keys that were set, as they would stand in a file."""
         return self.model_dump(mode="json", exclude_unset=True)
@@ -119,7 +130,7 @@ def parse(schema: type[C], data: Mapping[str, Any], origin: str) -> C:
 def within_limits(schema: type[BaseModel], path: str, values: Array) -> Array | None:
     """Which values a (dotted) key's declaration allows; None unless it is `Batched`."""
     key, _, rest = path.partition(".")
-    marks = list(_marks(schema.model_fields.get(key)))
+    marks = list(declared(schema.model_fields.get(key)))
     if rest:
         inner = (each for each in marks if isinstance(each, type) and issubclass(each, BaseModel))
         return next((within_limits(each, rest, values) for each in inner), None)
@@ -132,12 +143,12 @@ def within_limits(schema: type[BaseModel], path: str, values: Array) -> Array | 
     return np.asarray(allowed)
 
 
-def _marks(declared: Any) -> Iterator[Any]:
+def declared(field: Any) -> Iterator[Any]:
     """The types and the constraints in a field's declaration."""
-    yield declared
-    own = (declared.annotation, *declared.metadata) if isinstance(declared, FieldInfo) else ()
-    for inner in own or get_args(declared):
-        yield from _marks(inner)
+    yield field
+    own = (field.annotation, *field.metadata) if isinstance(field, FieldInfo) else ()
+    for inner in own or get_args(field):
+        yield from declared(inner)
 
 
 def with_arrays(config: C, values: Mapping[str, Any]) -> C:
@@ -160,6 +171,13 @@ def with_key(data: Mapping[str, Any], path: str, value: Any) -> dict[str, Any]:
         **data,
         key: with_key(inner if isinstance(inner, dict) else {"base": inner}, rest, value),
     }
+
+
+def without_key(data: Mapping[str, Any], path: str) -> dict[str, Any]:
+    key, _, rest = path.partition(".")
+    if rest and isinstance(data.get(key), dict):
+        return {**data, key: without_key(data[key], rest)}
+    return {name: value for name, value in data.items() if rest or name != key}
 
 
 def _explain(schema: type[BaseModel], fault: ErrorDetails) -> str:

@@ -16,7 +16,7 @@ from typing import Annotated, Literal
 from perfmodel.arrays import Num, clip, scalar
 from perfmodel.config import Amount, Config, Number, parse
 from perfmodel.errors import ConfigError, suggest
-from perfmodel.files import DATA, as_path, read_json, replacing
+from perfmodel.files import DATA, as_path, read_keys, replacing
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ def unfitted() -> Constants:
 
 @cache
 def shipped() -> Constants:
-    # Not through read_json, which would guard it as an input that a rebuild may not replace.
+    # Not through read_keys, which would guard it as an input that a rebuild may not replace.
     return unfitted().updated(json.loads((DATA / "fitted.json").read_bytes())["constants"])
 
 
@@ -90,7 +90,7 @@ def load_calibration(source: Calibration = None) -> Constants:
     if isinstance(source, Constants):
         return source
     path = as_path(source, "a calibration is a path, or what calibrate returns")
-    values = parse(CalibrationFile, read_json(path), os.fspath(source)).constants
+    values = parse(CalibrationFile, read_keys(path), os.fspath(source)).constants
     for name, value in values.items():
         if (prior := priors().get(name)) is None:
             raise ConfigError(f"{source}: unknown constant '{name}'; {suggest(name, priors())}")

@@ -6,7 +6,7 @@ import reprlib
 import shutil
 import tempfile
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
@@ -19,7 +19,9 @@ Kind: TypeAlias = Literal["model", "system", "task"]
 Source: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 
 MAX_FILE_BYTES = 64 * 2**20
+MAX_YAML_BYTES = 2**20  # its parser is slow
 MAX_NESTING = 32
+MAX_VALUES = 10**7  # at one level of a file, or of one key of a sweep
 
 PACKAGE = Path(__file__).parent
 DATA = PACKAGE / "data"
@@ -64,7 +66,9 @@ def mark_input(path: Path) -> None:
 
 def check_output(path: Path) -> None:
     if path.is_file() and any(read.exists() and path.samefile(read) for read in _INPUTS.get(set())):
-        raise ConfigError(f"{path}: is an input, and would be overwritten; choose another path")
+        raise ConfigError(
+            f"{path}: is an input or another output, and would be overwritten; choose another path"
+        )
 
 
 @contextmanager
@@ -98,24 +102,51 @@ def read_text(path: Path) -> str:
     return data.decode(json.detect_encoding(data), errors="replace")
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """The JSON object in a file."""
-    text = read_text(path)
+def read_keys(path: Path) -> dict[str, Any]:
+    """The keys in a file: YAML or TOML by its ending, and else JSON."""
+    text, (name, load, advice) = read_text(path), _FORMATS.get(path.suffix.lower(), _JSON)
     try:
-        data = json.loads(text, object_pairs_hook=_without_repeats)
+        data = load(text)
     except RecursionError:
         raise ConfigError(f"{path}: nested deeper than the limit of {MAX_NESTING}") from None
-    except json.JSONDecodeError as error:
-        raise ConfigError(
-            f'{path}: not valid JSON: {error}; write {{"key": value, ...}} with straight double '
-            "quotes, and without comments or a comma at the end"
-        ) from None
     except ValueError as error:
-        raise ConfigError(f"{path}: not valid JSON: {error}") from None
+        way_out = advice if isinstance(error, json.JSONDecodeError) else ""
+        raise ConfigError(f"{path}: not valid {name}: {error}{way_out}") from None
     if not isinstance(data, dict):
-        raise ConfigError(f"{path}: must hold one JSON object, {{...}}")
+        raise ConfigError(f"{path}: must hold one {name} object of keys and values")
     _check_nesting(data, str(path))
     return data
+
+
+def _load_yaml(text: str) -> Any:
+    import yaml
+
+    class Loader(yaml.SafeLoader):  # YAML itself would let the last of a repeated key win
+        def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+            own = [pair for pair in node.value if not pair[0].tag.endswith(":merge")]
+            _without_repeats([(str(k.value), self.construct_object(v, True)) for k, v in own])
+            return super().construct_mapping(node, deep)
+
+    if len(text) > MAX_YAML_BYTES:
+        raise ValueError(f"larger than the limit of {MAX_YAML_BYTES >> 20} MiB; write it as JSON")
+    try:
+        return yaml.load(text, Loader)
+    except yaml.YAMLError as error:
+        raise ValueError(
+            " ".join(str(error).replace('in "<unicode string>", ', "").split())
+        ) from None
+
+
+_JSON = (
+    "JSON",
+    lambda text: json.loads(text, object_pairs_hook=_without_repeats),
+    '; write {"key": value, ...} with straight double quotes, and without comments or a comma at '
+    "the end",
+)
+_FORMATS: dict[str, tuple[str, Callable[[str], Any], str]] = {
+    ".toml": ("TOML", tomllib.loads, ""),
+    **dict.fromkeys((".yaml", ".yml"), ("YAML", _load_yaml, "")),
+}
 
 
 def read_config(kind: Kind, source: Source) -> tuple[dict[str, Any], str]:
@@ -124,20 +155,35 @@ def read_config(kind: Kind, source: Source) -> tuple[dict[str, Any], str]:
         _check_nesting(data := dict(source), kind)
         return data, kind
     path = as_path(source, f"a {kind} is a preset name, a path or a dict")
-    return read_json(_locate(kind, path, os.fspath(source))), os.fspath(source)
+    name = os.fspath(source)
+    gpus = read_data("gpus.toml") if kind == "system" else {}
+    if _spelled(name) in gpus and not os.path.exists(path) and _spelled(name) not in presets(kind):  # noqa: PTH110
+        return {"gpu": name, "num_devices": 1}, name
+    return read_keys(_locate(kind, path, name, gpus)), name
 
 
-def _locate(kind: Kind, path: Path, name: str) -> Path:
+def stem(path: Path) -> str:
+    """What a config is called after its file, or after the folder of a config.json."""
+    if path.name == "config.json":
+        return path.absolute().parent.name
+    return path.stem if path.suffix.lower() in (".json", *_FORMATS) else path.name
+
+
+def _spelled(name: str) -> str:
+    return name.strip().lower().replace("_", "-").replace(" ", "-")
+
+
+def _locate(kind: Kind, path: Path, name: str, others: Iterable[str]) -> Path:
     for candidate in (path, path / "config.json", PRESETS / path):
         if os.path.isfile(candidate):  # noqa: PTH113 (Path.is_file raises on a long name)
             return candidate
     known = presets(kind)
-    spelled = {key.replace("_", "-"): value for key, value in known.items()}
-    if found := spelled.get(name.strip().lower().replace("_", "-")):
+    spelled = {_spelled(key): value for key, value in known.items()}
+    if found := spelled.get(_spelled(name)):
         return found
     raise ConfigError(
         f"{kind} '{name}' is not a file, a folder with config.json or a preset; "
-        f"{suggest(path.name.removesuffix('.json'), known)}"
+        f"{suggest(stem(path), [*known, *others])}"
     )
 
 
@@ -151,12 +197,14 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _check_nesting(data: dict[str, Any], origin: str) -> None:
-    if _nests_past(data, MAX_NESTING):
-        raise ConfigError(f"{origin}: nested deeper than the limit of {MAX_NESTING}")
-
-
-def _nests_past(data: object, depth: int) -> bool:
-    if not isinstance(data, (dict, list, tuple)):
-        return False
-    children = data.values() if isinstance(data, dict) else data
-    return depth == 0 or any(_nests_past(child, depth - 1) for child in children)
+    """Level by level, since YAML's aliases can make a short file stand for a vast one."""
+    level: list[Any] = [data]
+    for _ in range(MAX_NESTING):
+        if sum(map(len, level)) > MAX_VALUES:
+            raise ConfigError(f"{origin}: holds more than the limit of {MAX_VALUES:,} values")
+        children = (
+            x for each in level for x in (each.values() if isinstance(each, dict) else each)
+        )
+        if not (level := [x for x in children if isinstance(x, dict | list | tuple)]):
+            return
+    raise ConfigError(f"{origin}: nested deeper than the limit of {MAX_NESTING}")

@@ -11,7 +11,7 @@ import pytest
 from matplotlib import pyplot
 
 from perfmodel.cli import main
-from perfmodel.files import read_json
+from perfmodel.files import read_keys
 from perfmodel.models import registry
 
 ROOT = Path(__file__).parents[1]
@@ -71,6 +71,6 @@ def test_a_pages_links_lead_to_files(page):
 
 
 def test_notebooks_are_stored_without_outputs():
-    cells = [cell for path in ROOT.glob("notebooks/*.ipynb") for cell in read_json(path)["cells"]]
+    cells = [cell for path in ROOT.glob("notebooks/*.ipynb") for cell in read_keys(path)["cells"]]
     assert cells
     assert not any(cell.get("outputs") for cell in cells)

@@ -313,7 +313,7 @@ def test_a_wrong_schedule_is_named(methods, message):
         ({}, Flat, "an instance of a CostModel"),
         ({}, type("Mute", (CostModel,), {"kernel_s": lambda *_: None})(), "returned None"),
         ({}, type("Terse", (CostModel,), {"transfer": lambda *_: 1.0})(), "return a Transfer"),
-        ({"pp_schedule": "1f2b"}, None, "did you mean '1f1b'"),
+        ({"pp_schedule": "1f2b"}, None, "schedule '1f2b' is not known"),
         ({"framework": {"base": "megatron", "bucket_param": 1}}, None, "mean 'bucket_params'"),
         ({"framework": {"base": "vllm"}}, None, "base = 'vllm'"),
         ({"framework": {"fusion": "total"}}, None, "fusion = 'total'"),

@@ -1,5 +1,6 @@
 """The command line. Each command is one function in a file of its own, listed here."""
 
+import io
 import sys
 from collections.abc import Sequence
 from typing import Annotated
@@ -61,6 +62,8 @@ def _program(
 
 def main(args: Sequence[str] | None = None) -> None:
     """Run one command and exit: with 2 for bad input, or for a file that cannot be written."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name need not be in the locale's alphabet
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with keeping_inputs():
             app(args, prog_name="perfmodel")

@@ -42,11 +42,15 @@ def compare(
     """Set variants of a job side by side. One alone is set beside the base."""
     if len(runs) > MAX_RUNS:
         raise ConfigError(f"{len(runs)} runs are past the limit of {MAX_RUNS}; use perfmodel sweep")
+    options.parse_settings(settings)  # a run may replace these, but they may not replace each other
+    options.check_figures(no_figures, figures_dir, figure_format)
     results = {}
     for run in ["base", *runs] if len(runs) == 1 else runs:
         sources, changes = _split(run, {"model": model, "system": system, "task": task})
         try:
-            configs = options.load_configs(**sources, settings=[*(settings or ()), *changes])
+            configs = options.load_configs(
+                **sources, settings=[*(settings or ()), *changes], quiet=True
+            )
             results[run] = simulate(*configs, cost_model=cost_model, calibration=calibration)
         except ConfigError as error:
             raise ConfigError(f"run '{run}': {error}") from None

@@ -12,7 +12,7 @@ from perfmodel.report.text import facts_table
 
 
 def inspect(
-    model: Annotated[str, Argument(help="A preset, a JSON file, or a folder with config.json.")],
+    model: Annotated[str, Argument(help="A preset, a file, or a folder with config.json.")],
     seq_len: Annotated[
         int | None, Option("--seq-len", metavar="N", parser=count, help="Default: the model's.")
     ] = None,

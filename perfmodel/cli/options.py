@@ -7,13 +7,14 @@ from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from typer import Option
 
+from perfmodel.cli.output import warn
 from perfmodel.config import with_key
 from perfmodel.errors import ConfigError
-from perfmodel.files import MAX_NESTING, Kind, Source, read_config
+from perfmodel.files import MAX_NESTING, Kind, Source, read_config, stem
 from perfmodel.models.registry import check_read, load_model
 from perfmodel.models.structure import Model
 from perfmodel.systems.cluster import System, load_system
-from perfmodel.tasks.simulate import AnyTask, load_task
+from perfmodel.tasks.case import AnyTask, load_task
 
 # MAD-Max's defaults. Where no such file exists, the path names a preset.
 DEFAULT_MODEL = "model_cfgs/dlrm/dlrm_a.json"
@@ -40,10 +41,14 @@ def count(text: str) -> int:
 
 
 ModelOption = Annotated[
-    str, _config_option("model", "A preset, a JSON file, or a folder with config.json.")
+    str, _config_option("model", "A preset, a file, or a folder with config.json.")
 ]
-SystemOption = Annotated[str, _config_option("system", "A preset or a JSON file.")]
-TaskOption = Annotated[str, _config_option("task", "A preset or a JSON file.")]
+SystemOption = Annotated[
+    str, _config_option("system", "A preset, a file, or a GPU's name for one.")
+]
+TaskOption = Annotated[
+    str, _config_option("task", "A preset or a file; or give its keys by --set.")
+]
 SetOption = Annotated[
     list[str] | None,
     Option("--set", metavar="KEY=VALUE", help="Change one key, as in task.tp=8. May be repeated."),
@@ -76,6 +81,11 @@ FormatOption = Annotated[
 T = TypeVar("T")
 
 
+def check_figures(no_figures: bool, folder: Path, kind: str, **others: object) -> None:
+    given = {"figures-dir": folder != DEFAULT_FIGURES_DIR, "format": kind != "png", **others}
+    warn(f"--{x} has no effect beside --no-figures" for x in given if no_figures and given[x])
+
+
 def parse_value(text: str) -> Any:
     """A value as typed: JSON where it is valid JSON, else plain text."""
     try:
@@ -84,19 +94,29 @@ def parse_value(text: str) -> Any:
         return text
 
 
-def parse_settings(settings: Iterable[str] | None) -> dict[Kind, dict[str, Any]]:
+def parse_settings(
+    settings: Iterable[str] | None, quiet: bool = False
+) -> dict[Kind, dict[str, Any]]:
     """The value of each dotted key that `--set` gives, by kind of config."""
     changes: dict[Kind, dict[str, Any]] = {kind: {} for kind in get_args(Kind)}
     for setting in settings or ():
         path, equals, text = setting.partition("=")
         kind, _, key = path.strip().partition(".")
-        if kind not in changes or not key or not equals or key.count(".") > MAX_NESTING:
+        value: Any = text if key in ("name", "note") else parse_value(text)
+        whole = not key and isinstance(value, dict)
+        if kind not in changes or not (key or whole) or not equals or key.count(".") > MAX_NESTING:
             raise ConfigError(
                 f"--set {setting}: write model.KEY=VALUE, system.KEY=VALUE or task.KEY=VALUE, "
                 "as in task.tp=8"
             )
-        key = "num_devices" if key == "num_gpus" else key
-        changes[kind][key] = text if key in ("name", "note") else parse_value(text)
+        for name, each in value.items() if whole else [(key, value)]:
+            own, name = changes[kind], "num_devices" if name == "num_gpus" else name
+            for old in [x for x in own if f"{x}.".startswith(f"{name}.")]:
+                if own.pop(old) != each and not quiet:
+                    warn(
+                        [f"--set {kind}.{old} has no effect: the later --set {setting} replaces it"]
+                    )
+            own[name] = each
     return changes
 
 
@@ -104,9 +124,13 @@ def load_changed(
     load: Callable[[Source], T], kind: Kind, source: Source, changes: dict[str, Any]
 ) -> T:
     """One config, as if its file had been edited."""
+    if source == "" and not changes:
+        raise ConfigError(
+            f"no {kind} is given; name one with -{kind[0]}, or give its keys by --set"
+        )
     if not changes:
         return load(source)
-    data, origin = read_config(kind, source)
+    data, origin = read_config(kind, source or {})
     data = _without_file(kind, data, Path(origin))
     for key, value in changes.items():
         data = with_key(data, key, value)
@@ -120,16 +144,23 @@ def load_changed(
 
 
 def load_configs(
-    model: Source, system: Source, task: Source, settings: Iterable[str] | None = None
+    model: Source,
+    system: Source,
+    task: Source,
+    settings: Iterable[str] | None = None,
+    quiet: bool = False,
 ) -> tuple[Model, System, AnyTask]:
     """The three configs, with the values of `--set`."""
-    changes = parse_settings(settings)
+    changes = parse_settings(settings, quiet)
     loaded = load_changed(load_model, "model", model, changes["model"])
     if task == DEFAULT_TASK and not loaded.has_tables:
-        raise ConfigError(
-            f"the default task is for recommenders, and {loaded.name} is of type {loaded.type}; "
-            "give a task with -t (see `perfmodel list tasks`)"
-        )
+        if not changes["task"]:
+            raise ConfigError(
+                f"the default task is for recommenders, and {loaded.name} is of type "
+                f"{loaded.type}; give a task with -t (see `perfmodel list tasks`), or its keys by "
+                "--set, as in --set task.global_batch=8"
+            )
+        task = ""
     return (
         loaded,
         load_changed(load_system, "system", system, changes["system"]),
@@ -140,9 +171,7 @@ def load_configs(
 def _without_file(kind: Kind, data: dict[str, Any], file: Path) -> dict[str, Any]:
     """Write in what a config takes from its file's place: a name, and the folder of a graph."""
     if kind == "model" and not data.get("name"):
-        file = file.absolute()
-        named = file.parent if file.name == "config.json" else file
-        return {**data, "name": named.name.removesuffix(".json")}
+        return {**data, "name": stem(file)}
     if kind == "system" and "num_gpus" in data and "num_devices" not in data:
         data["num_devices"] = data.pop("num_gpus")
     if isinstance(network := data.get("network"), dict) and isinstance(network.get("graph"), str):

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console, RenderableType
 
 from perfmodel.errors import ConfigError
-from perfmodel.files import check_output, replacing
+from perfmodel.files import check_output, mark_input, replacing
 from perfmodel.report.formatting import printable
 from perfmodel.report.style import save_figure
 from perfmodel.report.tables import frame_table, spreadsheet_safe
@@ -32,6 +32,11 @@ def show(renderable: RenderableType, width: int | None = None) -> None:
 
 def note(text: str) -> None:
     print(printable(text), file=sys.stderr)
+
+
+def warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        note(f"warning: {warning}")
 
 
 def print_json(data: Any) -> None:
@@ -58,6 +63,7 @@ def writing(path: Path) -> Iterator[Path]:
     except OSError as error:
         cause = error.strerror or error
         raise ConfigError(f"{path}: cannot be written: {cause}; choose another path") from None
+    mark_input(path)  # so that no later output of the command replaces it
     note(f"wrote {path}")
 
 

@@ -37,6 +37,7 @@ def run(
     figure_format: options.FormatOption = "png",
 ) -> None:
     """Predict one job: its time, memory and cost."""
+    options.check_figures(no_figures, figures_dir, figure_format)
     configs = options.load_configs(model, system, task, settings)
     result = simulate(*configs, cost_model=cost_model, calibration=calibration)
     launch = None if emit is None else launch_flags(result, emit)

@@ -8,10 +8,12 @@ from typer import Option
 
 from perfmodel.arrays import GIB, integer
 from perfmodel.cli import options
-from perfmodel.cli.output import note, print_frame, print_json, show, write_table, writing
+from perfmodel.cli.output import note, print_frame, print_json, show, warn, write_table, writing
+from perfmodel.errors import ConfigError
 from perfmodel.explore.search import run as searching
 from perfmodel.explore.search.run import TOP
 from perfmodel.explore.search.training_candidates import LAYOUT_KEYS
+from perfmodel.files import replacing
 from perfmodel.report.formatting import duration, gib, part_name
 from perfmodel.results.diagnosis import MARGIN
 from perfmodel.results.result import Result
@@ -37,8 +39,8 @@ _HEADINGS = {
 
 def search(
     model: options.ModelOption,
-    system: options.SystemOption,
-    task: options.TaskOption,
+    system: options.SystemOption = "",
+    task: options.TaskOption = "",
     settings: options.SetOption = None,
     by: Annotated[
         Literal["time", "cost", "energy"], Option(case_sensitive=False, help="What to rank by.")
@@ -61,14 +63,18 @@ def search(
 
     To free a key that the task sets, write --set task.tp=null.
     """
+    if save and out and save.resolve() == out.resolve():
+        raise ConfigError(f"--save and --out both name {out}; give each a file of its own")
+    if save and save.suffix.lower() == ".toml":
+        raise ConfigError(f"--save {save}: a task is written as JSON; end its name in .json")
     configs = options.load_configs(model, system, task, settings)
     engine: dict[str, Any] = {"cost_model": cost_model, "calibration": calibration}
     table = searching.search(*configs, by=by, margin=margin, top=top or None, **engine)
     if out:
         write_table(table, out)
     if save and len(table):
-        with writing(save):
-            save.write_text(json.dumps(table.attrs["task"], indent=2) + "\n", encoding="utf-8")
+        with writing(save), replacing(save) as draft:
+            draft.write_text(json.dumps(table.attrs["task"], indent=2) + "\n", encoding="utf-8")
     elif save:
         note(f"{save} was not written, since no layout fits")
     if as_json:
@@ -84,6 +90,7 @@ def search(
         _show_miss(table.attrs, integer(configs[1].num_devices), margin)
     if not as_json:
         _show_rejected(table.attrs)
+        warn(table.attrs["warnings"])
 
 
 def _show_best(best: "pd.DataFrame", results: list[Result], by: str) -> None:

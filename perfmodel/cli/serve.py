@@ -6,12 +6,13 @@ from typing import Annotated, Any
 from typer import Option
 
 from perfmodel.cli import options
-from perfmodel.cli.output import note, print_frame, print_json, show, write_figure, write_table
+from perfmodel.cli.output import print_frame, print_json, show, warn, write_figure, write_table
 from perfmodel.errors import ConfigError
 from perfmodel.explore.search import serving as planning
 from perfmodel.models.registry import load_model
 from perfmodel.report.deployments import plot_front, short_table
 from perfmodel.systems.cluster import load_system
+from perfmodel.tasks.serving.config import ALIASES
 
 
 def _milliseconds(name: str, what: str) -> Any:
@@ -41,16 +42,25 @@ def serve(
     figure_format: options.FormatOption = "png",
 ) -> None:
     """Find the serving layouts and batches that meet latency targets on a system's GPUs."""
+    options.check_figures(no_figures, figures_dir, figure_format)
     changes = options.parse_settings(settings)
     own = {"input_len": input_len, "output_len": output_len, "ttft_ms": ttft_ms, "tpot_ms": tpot_ms}
     arguments: dict[str, Any] = {**own, "top": top, "calibration": calibration}
     for key in changes["task"].keys() & {*arguments, "model", "system"}:
         raise ConfigError(f"--set task.{key}: it has an option of its own; see serve --help")
+    flags: dict[str, Any] = {
+        key: flag for key, flag in (("engine", engine), ("weights", weights)) if flag
+    }
+    for key, value in changes["task"].items():
+        if flags.get(name := ALIASES.get(key, key), value) != value:
+            raise ConfigError(
+                f"--{name} {flags[name]} and --set task.{key}={value} differ; give one"
+            )
     plan = planning.serve(
         options.load_changed(load_model, "model", model, changes["model"]),
         options.load_changed(load_system, "system", system, changes["system"]),
         **arguments,
-        **{"engine": engine, "weights": weights, **changes["task"]},
+        **(flags | changes["task"]),
     )
     if as_json:
         names = ("best", "front", "nearest_miss")
@@ -69,5 +79,4 @@ def _show(plan: planning.ServingPlan) -> None:
         show(f"{plan.limit[0].upper()}{plan.limit[1:]}.")
     if len(table := plan.best if len(plan.best) else plan.nearest_miss):
         print_frame(short_table(table))
-        for warning in plan.warnings:
-            note(f"note: {warning}")
+        warn(plan.warnings)

@@ -5,8 +5,8 @@ import os
 import signal
 import threading
 from collections import Counter
-from collections.abc import Iterator
-from concurrent.futures import BrokenExecutor, Executor
+from collections.abc import Callable, Iterator
+from concurrent.futures import BrokenExecutor, CancelledError, Executor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
@@ -15,7 +15,7 @@ from typer import Argument, Exit, Option
 
 from perfmodel.arrays import GIB
 from perfmodel.cli import options
-from perfmodel.cli.output import note, print_frame, writing
+from perfmodel.cli.output import note, print_frame, warn, writing
 from perfmodel.errors import ConfigError
 from perfmodel.explore.search.training_candidates import LAYOUT_KEYS
 from perfmodel.explore.sweep.parquet import stream, write_parquet
@@ -36,7 +36,7 @@ _OVER_HELP = 'Vary a key: task.tp=1,2,4, or a JSON list, or {"start":1,"stop":8,
 
 def sweep(
     spec_file: Annotated[
-        Path | None, Argument(metavar="[SPEC]", help="JSON with model, system, task and over.")
+        Path | None, Argument(metavar="[SPEC]", help="A file with model, system, task and over.")
     ] = None,
     model: options.ModelOption = "",
     system: options.SystemOption = "",
@@ -74,6 +74,7 @@ def sweep(
         calibration=calibration,
         streamed=out is not None,
     )
+    warn(plan.warnings)
     with _executor(plan, workers, scheduler) as (executor, count), _progress(plan) as progress:
         if out:
             _write(plan, out, executor, progress, 2 * count)
@@ -111,7 +112,11 @@ def _configs(
     for kind, flag in zip(get_args(Kind), flags, strict=True):
         source = flag or getattr(spec, kind)
         if source is None and kind not in varied:
-            raise ConfigError(f"no {kind} is given; name one with -{kind[0]}, or in the spec")
+            if not changes[kind] and not any(key.startswith(f"{kind}.") for key in varied):
+                raise ConfigError(f"no {kind} is given; name one with -{kind[0]}, or in the spec")
+            source = {}
+        elif flag and kind in varied:
+            warn([f"-{kind[0]} has no effect, since the sweep varies the whole {kind}"])
         for key in changes[kind]:
             if kind in varied or f"{kind}.{key}" in varied:
                 raise ConfigError(f"--set {kind}.{key}: the sweep varies it; use --over instead")
@@ -135,7 +140,15 @@ def _executor(
         except (OSError, ValueError) as error:
             raise ConfigError(f"--scheduler {scheduler}: cannot connect: {error}") from None
         with client:
-            yield client.get_executor(pure=False), max(sum(client.nthreads().values()), 1)
+            try:
+                yield _OnDask(client), max(sum(client.nthreads().values()), 1)
+            except Exception as error:
+                if client.status == "running" and not isinstance(error, CancelledError):
+                    raise
+                raise ConfigError(
+                    f"--scheduler {scheduler}: the cluster went away; with --out the finished "
+                    "parts are kept, and the same command resumes"
+                ) from None
     elif count > 1:
         from concurrent.futures import ProcessPoolExecutor
 
@@ -147,6 +160,16 @@ def _executor(
             raise ConfigError("a worker was killed, perhaps for memory; lower --workers") from None
     else:
         yield None, 1
+
+
+class _OnDask(Executor):
+    """Dask's own executor waits for ever on a scheduler that has gone; its futures do not."""
+
+    def __init__(self, client: Any) -> None:
+        self.client = client
+
+    def submit(self, work: Callable[..., Any], /, *args: Any, **keys: Any) -> Any:
+        return self.client.submit(work, *args, pure=False, **keys)
 
 
 def _follow_parent() -> None:

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from perfmodel.cli import options
-from perfmodel.cli.output import note, print_json, show, write_figure, writing
+from perfmodel.cli.output import note, print_json, show, warn, write_figure, writing
 from perfmodel.errors import ConfigError, suggest
 from perfmodel.report import plot_fabric
 from perfmodel.report.ranks import group_grid, rank_groups, seat_grid, seats
@@ -47,12 +47,14 @@ def topology(
     """Show the rank groups, which rank sits where, and the load on the fabric."""
     from perfmodel.systems.graphs import MAX_GRAPH_DEVICES, working_graph, write_graph
 
+    options.check_figures(no_figures, figures_dir, figure_format, highlight=highlight)
     configs = options.load_configs(model, system, task, settings)
     result = simulate(*configs, cost_model=cost_model, calibration=calibration)
     domains, count = result.domains, result.num_devices
     if highlight is not None and highlight not in domains:
         hint = suggest(highlight, domains) if domains else "this job has none, so leave it out"
         raise ConfigError(f"--highlight {highlight}: not a domain with traffic; {hint}")
+    warn(result.warnings)
     groups = rank_groups(result)
     if export is not None:
         with writing(export):

@@ -71,7 +71,9 @@ class Scheduler:
         if not isinstance(count, np.ndarray) and count == 1:
             return self.walk(steps, start)
         states = [start]
-        while len(states) <= _WARM_UP and some(count > len(states)):
+        # A held launch reaches its stream a repeat late, so the clocks settle a repeat later.
+        warm_up = _WARM_UP + any(isinstance(step, Launch) and step.held for step in steps)
+        while len(states) <= warm_up and some(count > len(states)):
             states.append(self.walk(steps, states[-1]))
         end = self.walk(steps, _interpolate(states, count - 1))
         return _interpolate([start, end], minimum(count, 1))

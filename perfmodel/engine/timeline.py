@@ -109,7 +109,8 @@ def timeline(estimates: Sequence[Estimate]) -> Timeline:
     pp, vpp = integer(workload.layout.pp.size), integer(workload.layout.vpp)
     wanted = integer(ceil(workload.layout.microbatches - 1e-9))
     per_microbatch = 2 * (sum(work.block.repeat for work in workload.blocks) + 4 * pp * vpp)
-    microbatches = min(wanted, max(MAX_BLOCK_PASSES // per_microbatch // pp, 1) * pp)
+    most = max(MAX_BLOCK_PASSES // per_microbatch, 1)
+    microbatches = min(wanted, most // pp * pp or most)
     clocks, slots = [Clocks.zero() for _ in range(pp)], list[Slot]()
     for estimate in estimates:
         done_s = {slot.microbatch: slot.end_s for slot in slots if slot.stage == pp - 1}
@@ -126,8 +127,9 @@ def _passes(
     queues = [_order(workload, stage, pp, vpp, microbatches) for stage in range(pp)]
     # By phase, place in the model and micro-batch.
     ends = {("forward", -1, each): done_s.get(each, 0.0) for each in range(microbatches)}
+    stages = list(enumerate(queues))
     while left := sum(map(len, queues)):
-        for stage, queue in enumerate(queues):
+        for stage, queue in stages + stages[::-1]:  # forward passes go down, and backward ones up
             while queue:
                 phase, chunk, microbatch = queue[0]
                 place = chunk * pp + stage

@@ -10,7 +10,7 @@ import numpy as np
 
 from perfmodel.arrays import Array, Mask
 from perfmodel.lowering.constraints import Rule
-from perfmodel.tasks.simulate import Case
+from perfmodel.tasks.case import Case
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -3,12 +3,13 @@
 import math
 from typing import TYPE_CHECKING
 
+from perfmodel.arrays import scalar
 from perfmodel.constants import Calibration
 from perfmodel.errors import ConfigError
 from perfmodel.files import Source
 from perfmodel.models.structure import Model
 from perfmodel.systems.cluster import System
-from perfmodel.tasks.simulate import AnyTask, Costs, load_case
+from perfmodel.tasks.case import AnyTask, Costs, load_case
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -35,11 +36,11 @@ def sensitivity(
     if not (isinstance(factor, int | float) and 1 < factor <= _MOST_FACTOR):
         raise ConfigError(f"factor = {factor!r}: must be above 1 and at most {_MOST_FACTOR}")
     case = load_case(model, system, task, cost_model, calibration)
-    figure = case.evaluate().time_figure
+    figure = case.evaluation.time_figure
 
     def time_s(rates: dict[str, float], scale: float) -> float:
         changed = case.having({}, {key: rate * scale for key, rate in rates.items()})
-        return float(getattr(changed.result(), figure))
+        return scalar(changed.checked().columns()[figure])
 
     base_s, rows = time_s({}, 1), []
     for resource, rates in _rates(case.system).items():

@@ -1,12 +1,16 @@
 """The flags that start a predicted layout in a real framework."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
+from perfmodel.config import without_key
 from perfmodel.errors import ConfigError, either, suggest
 from perfmodel.launch import serving, training
 from perfmodel.launch.flags import LaunchFlags
 from perfmodel.results.result import Result, ServingResult
+from perfmodel.tasks.case import Case, load_task
+from perfmodel.tasks.effects import changed_keys
 
 
 class _Target(NamedTuple):
@@ -42,7 +46,25 @@ def launch_flags(result: Result, framework: str) -> LaunchFlags:
     if launch.refusals:
         raise ConfigError(f"{target.release} cannot express {'; '.join(launch.refusals)}")
     launch.notes.insert(0, f"flags for {target.release}")
+    if lost := [key for key in changed_keys(result.details.given) if _is_lost(result, key, target)]:
+        launch.notes.append(f"the prediction rests on {', '.join(lost)}, which no flag carries")
     if result.framework != name:
         key = "engine" if serves else "framework"
         launch.notes.append(f"the prediction is for {result.framework}; set task.{key} to {name}")
     return launch
+
+
+def _is_lost(result: Result, key: str, target: _Target) -> bool:
+    """Whether a task key moves the prediction, and yet leaves the flags as they are."""
+    if key in ("framework", "engine"):
+        return False
+    own = result.details
+    case = Case(own.model, own.system, own.given, own.cost_model, own.constants)
+    try:
+        given = load_task(without_key(own.given.given(), key))
+        plain = replace(case, task=given).checked().result()
+    except ConfigError:
+        return False
+    sizes = [(x.step_time_s, x.peak_memory_bytes) for x in (result, plain)]
+    moves = type(plain) is type(result) and sizes[0] != sizes[1]
+    return moves and target.write(plain).args == target.write(result).args

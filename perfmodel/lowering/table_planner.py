@@ -7,7 +7,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from perfmodel.arrays import Array, Num, clip
+from perfmodel.arrays import Array, Num, clip, scalar
 from perfmodel.lowering.optimizer import OPTIMIZERS
 from perfmodel.lowering.options import Options
 from perfmodel.models.parts import Table
@@ -17,6 +17,7 @@ from perfmodel.parallel.layout import Plan
 _NARROWEST = 32  # columns of a shard; narrower rows waste most of each memory transaction
 _TABLE_MEMORY = 0.85  # of a GPU that a plan fills; TorchRec's planner reserves 15% too
 _LEAST_RESERVE = 7 * 2**30  # bytes, for the runtime and the dense layers, which do not shrink
+_ROOMS = (math.inf, 16, 8, 4, 3, 2, 1.5, 1.2, 1.05)  # times the mean bytes on a rank
 # Places in a piece, which is an array of a TableShards's first six fields.
 _READ, _SENT, _STORED, _REPLICATED = 0, 2, slice(3, 5), 5
 _SENT_COST = 16  # a 2-byte value, on a link about 8 times slower than memory
@@ -60,6 +61,26 @@ def _pieces(
         return 1, 1
     columns = min(most_columns, math.ceil(max(excess, heavy)))
     return columns, min(math.ceil(heavy / columns), max(ranks // columns, 1))
+
+
+def best_plan(
+    tables: tuple[Table, ...],
+    how: tuple[str, str],
+    ranks: int,
+    node: int,
+    batch: float,
+    room: float,
+) -> TableShards:
+    """The lightest that fits, of plans for rooms that do not depend on the GPU: so a larger memory
+    only adds to the choice. If none fits, the smallest."""
+    mean = sum(table.count * _size(_shard(table, how[1])) for table in tables) / ranks
+    plans = [plan_tables(tables, how, ranks, node, batch, mean * each) for each in _ROOMS]
+
+    def cost(plan: TableShards) -> tuple[Num, Num]:
+        sent = plan.pooled * (_SENT_COST + plan.node_ranks - 1)
+        return max(scalar(plan.weight_bytes + plan.state_bytes), room), plan.looked_up_bytes + sent
+
+    return min(plans, key=cost)
 
 
 @lru_cache(maxsize=4096)
@@ -147,7 +168,7 @@ def table_shards(tables: tuple[Table, ...], plan: Plan, options: Options) -> Tab
     cases, index = np.unique(np.stack(keys, -1).reshape(-1, 4), axis=0, return_inverse=True)
     found = np.array(
         [
-            astuple(plan_tables(tables, how, int(ranks), int(node), batch, room))
+            astuple(best_plan(tables, how, int(ranks), int(node), batch, room))
             for ranks, node, batch, room in cases.tolist()
         ]
     )

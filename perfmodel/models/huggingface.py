@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from perfmodel.config import parse
-from perfmodel.errors import ConfigError, UnknownKeyError
+from perfmodel.errors import ConfigError, UnknownKeyError, suggest
 from perfmodel.models.hf_families import HfFamily, Switches, families
 
 _HYBRIDS = {
@@ -46,7 +46,7 @@ def find_family(model_type: object, origin: str) -> HfFamily:
     if name not in families():
         raise ConfigError(
             f"{origin}: model_type = {reprlib.repr(model_type)}: unknown; "
-            f"choose from {', '.join(sorted(families()))}, or write the model with a 'type'"
+            f"{suggest(name, families())}; or write the model with a 'type'"
         )
     return families()[name]
 

@@ -7,13 +7,13 @@ import reprlib
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from pydantic import BaseModel
 
-from perfmodel.config import parse
+from perfmodel.config import Config, parse
 from perfmodel.errors import ConfigError, UnknownKeyError, suggest
-from perfmodel.files import Source, read_config
+from perfmodel.files import Source, read_config, stem
 from perfmodel.models import huggingface
 from perfmodel.models.checks import check_blocks
 from perfmodel.models.structure import Model
@@ -114,8 +114,18 @@ def load_model(source: Source | Model) -> Model:
             f"{origin}: needs 'type' (one of {', '.join(model_types())}) "
             "or Hugging Face's 'model_type'"
         )
-    name = data.get("name") or _file_name(source) or data.get("model_type") or model.type
+    filed = "" if isinstance(source, Mapping) else stem(Path(source))
+    name = data.get("name") or filed or data.get("model_type") or model.type
     return replace(model, name=name, config=copy.deepcopy({**data, "name": name}))
+
+
+def own_config(model: Model) -> Config | None:
+    """The checked keys of a model that was written in the format of a built-in type."""
+    entry = TYPES.built_in.get(str(model.config.get("type")).strip().lower())
+    if not (entry and entry.schema) or model.madmax_format:
+        return None
+    keys = {key: value for key, value in model.config.items() if key not in _LABELS}
+    return cast(Config, parse(entry.schema, keys, model.name))
 
 
 def check_read(config: Mapping[str, Any], path: str, origin: str) -> None:
@@ -156,10 +166,3 @@ def _from_huggingface(config: Mapping[str, Any], origin: str) -> Model:
         fault = str(error).removeprefix(origin)
         fault = re.sub(r"\w+", lambda word: spellings.get(word[0], word[0]), fault)
         raise type(error)(origin + fault) from None
-
-
-def _file_name(source: Source) -> str:
-    if isinstance(source, Mapping):
-        return ""
-    path = Path(source).absolute()
-    return path.parent.name if path.name == "config.json" else path.name.removesuffix(".json")

@@ -108,6 +108,7 @@ def _task(definitions: Schema) -> Schema:
         keys[role]["anyOf"] = [inline["properties"]["base"], inline]
         keys["qos"]["anyOf"].append({"type": "object", "additionalProperties": _TEXT})
     keys |= {alias: keys[name] for alias, name in ALIASES.items()}
+    stepped["properties"]["gradient_checkpointing"] = {"type": "boolean"}
     for schema in (stepped, serving):
         schema["properties"] = {key: _or_null(each) for key, each in schema["properties"].items()}
     return {"type": "object", "anyOf": [stepped, serving]}

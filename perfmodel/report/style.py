@@ -139,7 +139,7 @@ def legend(ax: "Axes", entries: "Mapping[str, Artist] | None" = None, beside: bo
         return
     ax.legend(
         list(entries.values()),
-        [plain(label, 32) for label in entries],
+        [shown(plain(label, 32)) for label in entries],
         loc="upper left" if beside else "best",
         bbox_to_anchor=(1.01, 1) if beside else None,
         fontsize=SMALL_PT,
@@ -149,6 +149,11 @@ def legend(ax: "Axes", entries: "Mapping[str, Artist] | None" = None, beside: bo
         labelspacing=0.3,
         borderaxespad=0 if beside else 0.3,
     )
+
+
+def shown(label: str) -> str:
+    """matplotlib leaves a label that starts with an underscore out of a legend."""
+    return f" {label}" if label.startswith("_") else label
 
 
 def annotate(

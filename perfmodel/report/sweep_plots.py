@@ -218,7 +218,7 @@ def _series(rows: "pd.DataFrame", by: str | None) -> Iterator[tuple[str | None, 
     if (count := rows[by].nunique()) > _MOST_SERIES:
         raise ConfigError(f"by = '{by}' has {count} values; keep {_MOST_SERIES} or fewer")
     for value in _levels(rows[by]):
-        yield _named(by, value), rows[rows[by] == value]
+        yield style.shown(_named(by, value)), rows[rows[by] == value]
 
 
 def _best(rows: "pd.DataFrame", keys: list[str], column: str) -> "pd.DataFrame":

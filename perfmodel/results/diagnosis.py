@@ -1,8 +1,8 @@
 """A result's words: whether it fits, what limits it, and how far to trust it."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 
-from perfmodel.arrays import GIB, Mask, scalar
+from perfmodel.arrays import GIB, scalar
 from perfmodel.constants import Constants
 from perfmodel.results.breakdown import Domain
 from perfmodel.systems.cluster import System
@@ -73,8 +73,5 @@ def unmeasured_gpu(system: System) -> list[str]:
     ]
 
 
-def without_effect(changed: Iterable[str], needs: Mapping[str, tuple[Mask, str]]) -> Iterator[str]:
-    """`needs` holds, for some keys, whether the job has what each acts on, and what that is."""
-    for key in changed:
-        if key in needs and not needs[key][0]:
-            yield f"{key} has no effect without {needs[key][1]}"
+def no_effect(key: str) -> str:
+    return f"{key} has no effect on this job"

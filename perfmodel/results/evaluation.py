@@ -1,7 +1,7 @@
 """A task as weighted steps, and the one builder of a result from them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, ClassVar, Generic, TypeVar
@@ -43,6 +43,7 @@ class Evaluation(ABC, Generic[TaskT]):
 
     time_figure: ClassVar[str]  # the column that says how long its user waits
     keeps_margin: ClassVar[bool]  # its software leaves memory free, so a search need not
+    waits_for: ClassVar[tuple[str, ...]] = ()  # degrees that a switch may be set ahead of
 
     def __getstate__(self) -> dict[str, Any]:
         return {each.name: getattr(self, each.name) for each in fields(self)}
@@ -72,6 +73,9 @@ class Evaluation(ABC, Generic[TaskT]):
     @abstractmethod
     def params(self, stage: Stage) -> Num:
         """On one of its GPUs, before ZeRO shards them."""
+
+    @abstractmethod
+    def warnings(self, figures: Mapping[str, Any]) -> Iterable[str]: ...
 
     @abstractmethod
     def finish(self, shared: dict[str, Any]) -> Result:
@@ -124,7 +128,8 @@ class Evaluation(ABC, Generic[TaskT]):
 
     # The rest is for a legal batch of one.
 
-    def result(self) -> Result:
+    def result(self, later: Callable[[], list[str]] = list) -> Result:
+        """`later` gives more warnings, once they are read."""
         figures: dict[str, Any] = {name: scalar(value) for name, value in self.columns().items()}
         figures |= {"fits": bool(figures["fits"]), "global_batch": round(figures["global_batch"])}
         serialized_s, idle_s = breakdown.serialized_s(self._entries), breakdown.idle_s(self.steps)
@@ -132,7 +137,7 @@ class Evaluation(ABC, Generic[TaskT]):
         parts_s |= {name: each.exposed_s for name, each in self._domains.items()} | idle_s
         fullest, memory = self.fullest
         layers = (x for work in self.workload.blocks if work.block.depth for x in work.layers)
-        shared = {
+        shared: dict[str, Any] = {
             "model": self.model.name,
             "system": self.system.name or self.system.gpu.name,
             "cost_model": self.cost_model.name,
@@ -152,6 +157,7 @@ class Evaluation(ABC, Generic[TaskT]):
             "qos": self._qos_report(),
             "memory_bytes": {name: scalar(size) for name, size in memory.items()},
         }
+        shared["warnings"] = lambda: list(dict.fromkeys([*self.warnings(figures), *later()]))
         return self.finish({**shared, **figures, "details": self})
 
     def likely_range(self, kind: str, value: float) -> tuple[float, float] | None:

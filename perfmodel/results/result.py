@@ -1,8 +1,9 @@
 """What a simulation returns."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, fields, is_dataclass
 from functools import cached_property, singledispatch
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from perfmodel.engine.timeline import Timeline
 from perfmodel.parallel.qos import ParallelCommDomain
@@ -28,6 +29,22 @@ class StageReport:
     params: float  # on one GPU, before ZeRO shards them
     microbatch_s: float
     memory_bytes: dict[str, float]
+
+
+class _Warnings:
+    """A field that may be given as a function: finding them takes longer than the prediction."""
+
+    def __get__(self, result: object, owner: type) -> list[str]:
+        if result is None:
+            raise AttributeError  # so the field has no default
+        held = vars(result)
+        held["warnings"] = found = (
+            held["warnings"]() if callable(held["warnings"]) else held["warnings"]
+        )
+        return cast(list[str], found)
+
+    def __set__(self, result: object, value: list[str] | Callable[[], list[str]]) -> None:
+        vars(result)["warnings"] = value
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -81,7 +98,7 @@ class Result:
     dollars: float | None = None
     energy_kwh: float | None = None
 
-    warnings: list[str]
+    warnings: _Warnings = _Warnings()
     details: "Evaluation[Any]" = field(repr=False)  # the inputs, and what is found only on request
 
     def __getstate__(self) -> dict[str, Any]:

@@ -52,6 +52,9 @@ class System(Config):
     """Whether the system came from a file in MAD-Max's format."""
     note: str = ""
 
+    untried = (*Config.untried, "gpu", "num_devices", "gpus_per_node", "nic_gbps_per_gpu")
+    untried += ("price_per_gpu_hour", "madmax_format")
+
     @model_validator(mode="after")
     def _can_be_built(self) -> Self:
         if min(self.num_devices, self.node_size) > 1 and self.network.graph is None:

@@ -18,7 +18,7 @@ import numpy as np
 
 from perfmodel.config import Config, Fraction, Positive, Whole, parse
 from perfmodel.errors import ConfigError, suggest
-from perfmodel.files import read_json, read_text, replacing
+from perfmodel.files import read_keys, read_text, replacing
 from perfmodel.systems.fabric import Fabric, levels
 
 Graph: TypeAlias = Any  # networkx has no types
@@ -213,7 +213,7 @@ def _add_link(graph: Graph, a: str, b: str, given: dict[str, Any], origin: str) 
 
 
 def _parsed(path: Path) -> Graph:
-    content: Any = read_json(path) if _is_json(path) else read_text(path)
+    content: Any = read_keys(path) if _is_json(path) else read_text(path)
     try:
         if isinstance(content, str):
             return nx.parse_graphml(content)

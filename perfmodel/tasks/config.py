@@ -18,6 +18,9 @@ _SYSTEM_KEYS = {*System.model_fields, "num_gpus"} - {"name", "note", "type"}
 
 
 class TaskKeys(Config):
+    untried = (*Config.untried, "tp", "cp", "pp", "ep", "dp", "qos")
+    untried += ("global_batch", "micro_batch", "batch", "input_len", "mode")
+
     @model_validator(mode="before")
     @classmethod
     def _not_the_systems(cls, data: Any) -> Any:

@@ -19,8 +19,8 @@ from perfmodel.lowering.constraints import enforce
 from perfmodel.models.registry import load_model
 from perfmodel.models.structure import Model
 from perfmodel.systems.cluster import load_system
+from perfmodel.tasks.case import Case, load_task
 from perfmodel.tasks.serving.config import ServingTask
-from perfmodel.tasks.simulate import Case, load_task
 from perfmodel.tasks.training.config import Task
 
 Row = Mapping[str, Any]
@@ -108,7 +108,7 @@ class Runs:
         found = {name: np.full((settings, len(self.table)), np.nan) for name in self.kind.measured}
         reserved = np.char.lower(self.column("mem_kind", "allocated").astype(str)) == "reserved"
         for rows, case in self.batches:
-            columns = replace(case, constants=constants).evaluate().columns()
+            columns = replace(case, constants=constants).evaluation.columns()
             if "oom" in found:
                 sizes = columns["reserved_bytes"], columns["allocated_bytes"]
                 columns["peak_mem_gib"] = np.where(reserved[rows], *sizes) / GIB
@@ -137,7 +137,7 @@ def read_runs(table: pd.DataFrame, models: Path | None) -> Runs:
         row = {key: value for key, value in cells.items() if value is not None}
         try:
             case = _case(row, kind, model_of)
-            enforce(case.evaluate().rules())
+            enforce(case.evaluation.rules())
         except ConfigError as error:
             cases.append(None)
             reasons.append(str(error))

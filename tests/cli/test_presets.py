@@ -4,13 +4,13 @@ import re
 import pytest
 
 import perfmodel as pm
-from perfmodel.files import PRESETS, presets, read_json
+from perfmodel.files import PRESETS, presets, read_keys
 from perfmodel.models.registry import model_types
 
 
 def job_of(task):
     """The model and the system that a task preset's note names."""
-    return re.match(r"For (\S+) on ([^\s:]+):", read_json(presets("task")[task])["note"]).groups()
+    return re.match(r"For (\S+) on ([^\s:]+):", read_keys(presets("task")[task])["note"]).groups()
 
 
 def is_sound(result):
@@ -27,7 +27,7 @@ def test_names_are_unique_however_they_are_spelled(kind):
 def test_each_task_runs_and_fits_where_its_note_says(task):
     result = pm.simulate(*job_of(task), task)
     assert is_sound(result)
-    assert result.fits == ("cannot hold" not in read_json(presets("task")[task])["note"])
+    assert result.fits == ("cannot hold" not in read_keys(presets("task")[task])["note"])
 
 
 @pytest.mark.parametrize("model", presets("model"))

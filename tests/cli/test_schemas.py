@@ -5,7 +5,7 @@ import pytest
 from jsonschema import Draft202012Validator
 
 import perfmodel as pm
-from perfmodel.files import presets, read_json
+from perfmodel.files import presets, read_keys
 
 ROOT = Path(__file__).parents[2]
 KINDS = ("model", "system", "task")
@@ -14,7 +14,7 @@ SHEET = {"bf16_tflops": 900, "hbm_gb": 96, "hbm_gbytes_per_s": 3000}
 
 @cache
 def published(kind):
-    return Draft202012Validator(read_json(ROOT / f"schemas/{kind}.json"))
+    return Draft202012Validator(read_keys(ROOT / f"schemas/{kind}.json"))
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -22,7 +22,7 @@ def test_the_published_schema_is_current_and_accepts_every_preset(cli, kind):
     assert cli("schema", kind).json == published(kind).schema, "run `make schemas`"
     Draft202012Validator.check_schema(published(kind).schema)
     refused = [
-        n for n, path in presets(kind).items() if not published(kind).is_valid(read_json(path))
+        n for n, path in presets(kind).items() if not published(kind).is_valid(read_keys(path))
     ]
     assert refused == []
 
@@ -62,9 +62,9 @@ def test_the_schema_and_the_loader_agree(kind, config, valid):
 def test_madmaxs_and_hugging_faces_own_files_are_valid(shared):
     for kind in KINDS:
         for path in (shared / f"reference/madmax/{kind}_cfgs").rglob("*.json"):
-            published(kind).validate(read_json(path))
+            published(kind).validate(read_keys(path))
     for path in (shared / "measurements/models").rglob("*.json"):
-        published("model").validate(read_json(path))
+        published("model").validate(read_keys(path))
 
 
 def test_the_reference_names_every_system_and_task_key():

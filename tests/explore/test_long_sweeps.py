@@ -136,3 +136,74 @@ def test_search_says_what_would_fit(cli):
     assert "The fewest GPUs that would do" in outcome.out
     found = cli("search", *flags, "--json").json
     assert found["layouts"] == [] and found["fewest_gpus"] > 8
+
+
+def stopped(*configs, **keys):
+    with pytest.raises(KeyboardInterrupt):
+        pm.sweep_to_file(*configs, OVER, "out.parquet", progress=stop_after(6), **keys)
+
+
+def test_a_second_sweep_to_one_file_is_refused_and_costs_the_first_nothing(spec, expected):
+    def second(done, _):
+        with pytest.raises(pm.ConfigError, match="another sweep is writing"):
+            pm.sweep_to_file(*CONFIGS, OVER, "out.parquet")
+
+    pm.sweep_to_file(*CONFIGS, OVER, "out.parquet", progress=second)
+    same(pd.read_parquet("out.parquet"), expected)
+
+
+@pytest.mark.parametrize("damage", [lambda x: b"", lambda x: x[:900] + b"?" * 8 + x[908:]])
+def test_a_damaged_part_is_computed_again(spec, expected, tmp_path, damage):
+    stopped(*CONFIGS)
+    for part in tmp_path.glob("*.parts/*-[02].parquet"):
+        part.write_bytes(damage(part.read_bytes()))
+    pm.sweep_to_file(*CONFIGS, OVER, "out.parquet")
+    same(pd.read_parquet("out.parquet"), expected)
+
+
+def test_a_changed_graph_or_version_is_noticed(spec, tmp_path, monkeypatch):
+    graph = tmp_path / "fabric.json"
+    pm.systems.export_graph(pm.load_system("h100-8"), graph)
+    text, system = graph.read_text(), {"gpu": "h100-sxm", "num_devices": 8}
+    configs = CONFIGS[0], system | {"network": {"graph": str(graph)}}, CONFIGS[2]
+    stopped(*configs)
+    graph.write_text(text.replace("450", "45"))
+    with pytest.raises(pm.ConfigError, match="before a file"):
+        pm.sweep_to_file(*configs, OVER, "out.parquet")
+    graph.write_text(text)
+    with monkeypatch.context() as patch, pytest.raises(pm.ConfigError, match="perfmodel changed"):
+        patch.setattr("importlib.metadata.version", lambda name: "99")
+        pm.sweep_to_file(*configs, OVER, "out.parquet")
+    pm.sweep_to_file(*configs, OVER, "out.parquet")
+
+
+def test_a_changed_extension_is_noticed(spec):
+    def flat(time_s):
+        return type("Flat", (pm.extend.CostModel,), {"kernel_s": lambda *_: time_s})()
+
+    stopped(*CONFIGS, cost_model=flat(1e-3))
+    with pytest.raises(pm.ConfigError, match="another sweep"):
+        pm.sweep_to_file(*CONFIGS, OVER, "out.parquet", cost_model=flat(2e-3))
+
+
+def test_replacing_a_table_keeps_its_link_and_mode(cli, spec, tmp_path):
+    (real := tmp_path / "real.csv").touch(0o600)
+    (link := tmp_path / "link.csv").symlink_to(real)
+    assert cli("sweep", spec, "--out", link, "--workers", "1").code == 0
+    assert link.is_symlink() and real.stat().st_mode & 0o777 == 0o600
+    assert len(pd.read_csv(real)) == 12
+
+
+def test_a_cluster_that_goes_away_is_an_error_that_keeps_the_parts(
+    cli, spec, tmp_path, monkeypatch
+):
+    distributed = pytest.importorskip("distributed")
+    options = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": "127.0.0.1:0"}
+    cluster = distributed.LocalCluster(
+        n_workers=1, threads_per_worker=1, processes=False, **options
+    )
+    frame = sweeping.SweepPlan._frame
+    monkeypatch.setattr(sweeping.SweepPlan, "_frame", lambda *x: (cluster.close(), frame(*x))[1])
+    outcome = cli("sweep", spec, "--scheduler", cluster.scheduler_address, "--out", "out.csv")
+    assert (outcome.code, "went away" in outcome.err) == (2, True)
+    assert list(tmp_path.glob("out.csv.parts/*.parquet"))

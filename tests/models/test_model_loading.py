@@ -93,7 +93,7 @@ def test_madmax_byte_sizes_set_the_precision():
         ("vit-b16", {"heads": 7}, "heads = 7 must divide hidden = 768"),
         ("seamless-m4t-large", {"upsample_rates": [2]}, "must pair up"),
         ("whisper-large-v3", {"encoder_layers": 2}, "no use for 'encoder_layers'"),
-        (GPT2, {"model_type": "rwkv"}, "unknown; choose from deepseek_v2"),
+        (GPT2, {"model_type": "rwkv"}, "unknown; the nearest of"),
         (GPT2, {"model_type": "jamba"}, "'jamba': a hybrid"),
         (GPT2, {"n_embd": "wide"}, "n_embd = 'wide'"),
         (GPT2, {"n_head": 7}, "n_head = 7 must divide n_embd = 768"),

@@ -79,3 +79,54 @@ def test_no_stream_runs_two_operations_at_once():
 def test_a_very_long_step_is_written_out_in_part():
     timeline = pm.simulate("llama3-8b", "h100-8", {"global_batch": 32768, "pp": 8}).timeline
     assert timeline.microbatches < timeline.all_microbatches == 32768
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_the_parts_sum_to_the_step_on_slow_and_fast_fabrics(seed):
+    rng = random.Random(seed)
+    system = {"gpu": "h100-sxm", "num_devices": 64, "nic_gbps_per_gpu": 10 ** rng.uniform(0, 3)}
+    task = {"global_batch": 128, "zero": rng.choice((0, 1, 2, 3, 3, 3)), "framework": "other"}
+    task |= {
+        "tp": rng.choice((1, 8)),
+        "pp": rng.choice((1, 1, 2)),
+        "shard_degree": rng.choice((None, 4)),
+    }
+    result = pm.simulate(
+        rng.choice(("llama3-8b", "whisper-large-v3", "mixtral-8x7b")), system, task
+    )
+    assert sum(result.breakdown_s.values()) == pytest.approx(result.step_time_s, rel=1e-9)
+    if task["pp"] == 1:  # the timeline walks every repeat
+        assert result.timeline.end_s == pytest.approx(result.step_time_s, rel=0.01)
+
+
+def test_a_deep_pipeline_is_written_out_within_the_limit():
+    model = {**pm.load_model("gpt2").config, "num_hidden_layers": 512}
+    task = {"global_batch": 1024, "pp": 256, "vpp": 2}
+    timeline = pm.simulate(model, {"gpu": "h100-sxm", "num_devices": 256}, task).timeline
+    assert 0 < timeline.microbatches < 256
+    assert len(timeline.slots) < 60_000
+
+
+def test_overlapping_experts_without_a_pipeline_holds_one_more_layer():
+    task = {"global_batch": 64, "ep": 8, "zero": 1}
+    plain, both = (
+        pm.simulate("mixtral-8x7b", "h100-8", task | {"ep_overlap": x}) for x in (False, True)
+    )
+    ratio = both.memory_bytes["activations"] / plain.memory_bytes["activations"]
+    assert ratio == pytest.approx(33 / 32, rel=0.002)
+
+
+def test_a_speech_decoder_holds_its_cache_for_a_single_token_too():
+    task = {"type": "inference", "global_batch": 16}
+    table = pm.sweep("whisper-large-v3", "h100-8", task, {"task.output_tokens": [1, 2]})
+    alone = pm.simulate("whisper-large-v3", "h100-8", task | {"output_tokens": 1})
+    assert table.peak_memory_bytes[0] == pytest.approx(alone.peak_memory_bytes)
+    assert alone.memory_bytes["activations"] > 2 * 32 * 1500 * 2 * 1280 * 2  # two samples' source
+
+
+@pytest.mark.parametrize("model", ["dlrm-criteo", "dlrm-dcnv2"])
+@pytest.mark.parametrize("devices", [8, 16, 64])
+def test_more_memory_never_slows_a_plan_of_tables(model, devices):
+    system, sizes = {"gpu": "v100-sxm-32gb", "num_devices": devices}, np.arange(8, 200, 6)
+    table = pm.sweep(model, system, {"global_batch": 2048}, {"system.gpu.hbm_gib": sizes})
+    assert table[table.fits].step_time_s.round(12).is_monotonic_decreasing

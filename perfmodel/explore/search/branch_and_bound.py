@@ -19,8 +19,8 @@ from perfmodel.explore.search import serving_candidates, training_candidates
 from perfmodel.explore.search.candidates import CandidateGroup, Keys, Table, length, taken
 from perfmodel.results.diagnosis import MARGIN
 from perfmodel.results.evaluation import Evaluation
+from perfmodel.tasks.case import Case
 from perfmodel.tasks.serving.config import ServingTask
-from perfmodel.tasks.simulate import Case
 from perfmodel.tasks.training.config import Task
 
 # For each kind of task: its `groups` of candidates, their `score`, and a winner's `layout`.
@@ -183,7 +183,7 @@ class _Trial:
         if peak_bytes[least := peak_bytes.argmin()] < ranking.least_bytes:
             keys = {key: int(column[least]) for key, column in self.group.keys(rows).items()}
             ranking.least_memory, ranking.least_bytes = {**keys, **self.variant}, peak_bytes[least]
-        if self.case.evaluate().keeps_margin:
+        if self.case.evaluation.keeps_margin:
             return self._keep(rows, rows["fits"], TOO_LARGE)
         capacity = self.case.system.gpu.memory_bytes
         rows = self._keep(rows, peak_bytes <= capacity, TOO_LARGE)
@@ -219,7 +219,7 @@ class _Trial:
 
     def _evaluation(self, rows: Table) -> Evaluation[Any]:
         keys, alone = self.group.keys(rows), length(rows) == 1
-        return self.case.having({k: int(v[0]) if alone else v for k, v in keys.items()}).evaluate()
+        return self.case.having({k: int(v[0]) if alone else v for k, v in keys.items()}).evaluation
 
     def _columns(self, rows: Table) -> dict[str, Num]:
         return self._evaluation(rows).columns()
@@ -246,7 +246,7 @@ class _Trial:
         return {"bound": self._bound(parts, rows["most_vpp"])}
 
     def _bound(self, parts: Mapping[str, Num], vpp: Num) -> Array:
-        bound = lower_bound_s(SCHEDULES[self.case.evaluate().task.pp_schedule], parts, vpp)
+        bound = lower_bound_s(SCHEDULES[self.case.evaluation.task.pp_schedule], parts, vpp)
         bound = (
             full_power_s(bound, parts["kernels_s"]) if self.ranking.goal.by == "energy" else bound
         )

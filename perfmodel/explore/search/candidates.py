@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from perfmodel.arrays import Array
-from perfmodel.tasks.simulate import Case
+from perfmodel.tasks.case import Case
 
 Table: TypeAlias = dict[str, Array]  # columns of equal length
 Keys: TypeAlias = Mapping[str, Any]

@@ -18,7 +18,8 @@ from perfmodel.files import Source
 from perfmodel.models.structure import Model
 from perfmodel.results.diagnosis import MARGIN
 from perfmodel.systems.cluster import System, load_system
-from perfmodel.tasks.simulate import AnyTask, Case, Costs, load_case
+from perfmodel.tasks.case import AnyTask, Case, Costs, load_case, load_task
+from perfmodel.tasks.effects import without_effect
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -42,7 +43,7 @@ def search(
     """The `top` layouts by time, cost or energy that leave `margin` of memory free, best first.
 
     `top=None` prices and returns all that fit. The table's `attrs` hold `candidates`, the count
-    `rejected` for each reason, and the winner as a `task`; or, with none that fits, the
+    `rejected` for each reason, `warnings`, and the winner as a `task`; or, with none that fits, the
     `nearest_miss` and the `fewest_gpus` that would do.
     """
     goal = Goal(by, margin, top)
@@ -57,10 +58,15 @@ def search(
     table.attrs["rejected"] = found.rejected
     if len(table):
         table.attrs["task"] = found.task()
+        best = replace(case, task=load_task(found.task()))
+        table.attrs["warnings"] = without_effect(
+            [best], {}, found.task().keys() - case.task.given()
+        )
     else:
         table.attrs |= {
             "nearest_miss": found.nearest_miss(),
             "fewest_gpus": fewest_gpus(case, goal),
+            "warnings": [],
         }
     return table
 
@@ -103,7 +109,7 @@ class Found:
         ranking = self.ranking
         if not np.isfinite(ranking.least_bytes):
             return None
-        figures = ranking.case.having(ranking.least_memory).evaluate().columns()
+        figures = ranking.case.having(ranking.least_memory).evaluation.columns()
         return {
             "task": _as_task(ranking.case, ranking.least_memory),
             "peak_memory_bytes": float(figures["peak_memory_bytes"]),
@@ -135,7 +141,7 @@ def best_row(case: Case, goal: Goal) -> dict[str, Any]:
 
 def _check_goal(case: Case, goal: Goal) -> None:
     by = goal.by
-    if goal.margin not in (0, MARGIN) and case.evaluate().keeps_margin:
+    if goal.margin not in (0, MARGIN) and case.evaluation.keeps_margin:
         raise ConfigError("a serving engine keeps its own margin; set the task's memory_fraction")
     if by == "cost" and case.system.price_per_gpu_hour is None:
         raise ConfigError("to rank by cost, give the system's price_per_gpu_hour")

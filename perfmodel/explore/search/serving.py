@@ -20,6 +20,8 @@ from perfmodel.models.registry import load_model
 from perfmodel.models.structure import Model
 from perfmodel.results.diagnosis import unmeasured_gpu
 from perfmodel.systems.cluster import System, load_system
+from perfmodel.tasks.case import Case, serving_task
+from perfmodel.tasks.effects import without_effect
 from perfmodel.tasks.serving.config import ServingTask
 from perfmodel.tasks.serving.constraints import rules
 from perfmodel.tasks.serving.deployment import Deployment
@@ -84,9 +86,9 @@ def serve(
     """
     wanted = parse(_Wanted, {"ttft_ms": ttft_ms, "tpot_ms": tpot_ms, "top": top}, "serve")
     given = {key: value for key, value in keys.items() if value is not None}
-    for key in given.keys() & {"mode", "batch"}:
+    for key in given.keys() & {"mode", "batch", "global_batch"}:
         raise ConfigError(f"serve: {key} = {given[key]!r}: serve chooses it, so leave it out")
-    task = parse(ServingTask, {**given, "input_len": input_len, "output_len": output_len}, "serve")
+    task = serving_task({**given, "input_len": input_len, "output_len": output_len}, "serve")
     if task.qos in ("auto", "best"):
         raise ConfigError(f"serve: qos = '{task.qos}' is chosen for one layout; give a list")
     base = Deployment(load_model(model), load_system(system), task)
@@ -106,7 +108,12 @@ def serve(
         _limit(base, miss, wanted, constants) if best.empty else "",
         wanted.ttft_ms,
         wanted.tpot_ms,
-        [*too_long(base), *unmeasured_gpu(base.system), TTFT_NOTE],
+        [
+            *too_long(base),
+            *_without_effect(base, table, constants),
+            *unmeasured_gpu(base.system),
+            TTFT_NOTE,
+        ],
         base,
     )
 
@@ -138,6 +145,15 @@ def _deployments(base: Deployment, constants: Constants, ttft_ms: float) -> "pd.
     table = table.astype(types | dict.fromkeys(("gpus", "replicas", "batch"), "int64"))
     order = [_RATES[0], "tpot_ms", "ttft_ms"]
     return table.sort_values(order, ascending=[False, True, True], kind="stable")
+
+
+def _without_effect(base: Deployment, table: "pd.DataFrame", constants: Constants) -> list[str]:
+    """Tried on the best deployment of each kind of layout."""
+    together = table[table["pools"] == "together"]
+    rows = together[~together[[*LAYOUT_KEYS[1:]]].gt(1).duplicated()].to_dict("records")
+    tasks = (serving_task(_task(base, row, None), "serve") for row in rows)
+    cases = (Case(base.model, base.system, task, constants=constants) for task in tasks)
+    return without_effect(cases, {}, {*POOL_KEYS, "mode"} - base.task.model_fields_set)
 
 
 def _front(table: "pd.DataFrame") -> "pd.DataFrame":

@@ -12,11 +12,11 @@ from perfmodel.constants import Constants
 from perfmodel.costs.base import CostModel
 from perfmodel.explore.pareto import pareto
 from perfmodel.explore.search.candidates import CandidateGroup, Keys, Table, left_out
+from perfmodel.tasks.case import Case
 from perfmodel.tasks.serving.deployment import Deployment
 from perfmodel.tasks.serving.disaggregated import pool_figures, split_gpus
 from perfmodel.tasks.serving.layouts import LAYOUT_KEYS, candidates, legal
 from perfmodel.tasks.serving.metrics import Serving
-from perfmodel.tasks.simulate import Case
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -20,7 +20,7 @@ from perfmodel.explore.search.candidates import (
     thinner,
 )
 from perfmodel.parallel.stages import Stage, total_layers
-from perfmodel.tasks.simulate import Case
+from perfmodel.tasks.case import Case
 from perfmodel.tasks.training.config import (
     DEGREE_KEYS,
     LAYER_GROUPS,
@@ -197,7 +197,7 @@ def _varied(case: Case, table: Table, key: str, within: Array, every: Sequence[i
 
 def _table_bytes(case: Case) -> float:
     """A lower bound on memory: that of the embedding tables, whatever the other layers do."""
-    evaluation = case.evaluate()
+    evaluation = case.evaluation
     if not case.model.has_tables or evaluation.task.micro_batch is not None:
         return 0.0  # a given micro-batch ties the tables' plan to the dense layers' replicas
     repeats = tuple(each.block.repeat if each.tables else 0 for each in evaluation.workload.blocks)

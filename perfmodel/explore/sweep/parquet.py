@@ -1,19 +1,21 @@
 """Long sweeps: each chunk goes to disk as it ends, so that a stopped sweep can resume."""
 
-import hashlib
-import json
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from perfmodel.arrays import Array
 from perfmodel.constants import Calibration
 from perfmodel.errors import ConfigError
+from perfmodel.explore.sweep.fingerprint import digest, fingerprint
 from perfmodel.explore.sweep.run import (
     IN_FLIGHT,
+    Chunk,
     Progress,
     SweepPlan,
     blank_row,
@@ -21,11 +23,11 @@ from perfmodel.explore.sweep.run import (
     plan_sweep,
 )
 from perfmodel.explore.sweep.space import Over
-from perfmodel.files import Source
+from perfmodel.files import Source, replacing
 from perfmodel.models.structure import Model
 from perfmodel.results.diagnosis import MARGIN
 from perfmodel.systems.cluster import System
-from perfmodel.tasks.simulate import AnyTask, Costs
+from perfmodel.tasks.case import AnyTask, Costs
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -46,16 +48,18 @@ def sweep_to_file(
     calibration: Calibration = None,
     executor: Executor | None = None,
     progress: Progress | None = None,
-) -> None:
+) -> list[str]:
     """Write `sweep`'s table to a Parquet file, in little memory however long it is.
 
     Finished chunks wait in the folder `out`.parts. The same call picks up from there.
+    It returns the warnings of `sweep`.
     """
     if Path(out).suffix.lower() != ".parquet":
         raise ConfigError(f"out = '{out}': must end in .parquet")
     configs = model, system, task
     plan = plan_sweep(configs, over, best, margin, cost_model, calibration, streamed=True)
     stream(plan, Path(out), write_parquet, executor, progress)
+    return plan.warnings
 
 
 def stream(
@@ -67,36 +71,73 @@ def stream(
     in_flight: int = IN_FLIGHT,
 ) -> None:
     """Work out the chunks that are not on disk yet, then join them all into `out`."""
+    from filelock import FileLock, Timeout
+
     if out.is_dir():
         raise ConfigError(f"{out}: is a folder; name a file")
-    folder, mark = out.with_name(out.name + ".parts"), _fingerprint(plan)
+    real = out.resolve() if out.is_symlink() and out.is_file() else out
+    folder = real.with_name(real.name + ".parts")
     folder.mkdir(parents=True, exist_ok=True)
-    if any(not path.name.startswith(mark) for path in folder.glob("[!.]*")):
+    try:
+        lock = FileLock(folder / ".lock").acquire(timeout=0)
+    except Timeout:
         raise ConfigError(
-            f"{folder} holds part of another sweep; run that one again to finish it, delete the "
-            "folder, or write to another file"
-        )
+            f"{out}: another sweep is writing it; wait, or name another file"
+        ) from None
+    with lock:
+        parts = _compute(plan, folder, executor, progress, in_flight)
+        with replacing(out) as draft:
+            write(_read(parts), draft)
+        with suppress(OSError):  # Windows deletes no open file
+            for path in (*parts, *(x.with_suffix(".sha256") for x in parts), folder / ".lock"):
+                path.unlink()
+            folder.rmdir()
+
+
+def _compute(
+    plan: SweepPlan, folder: Path, executor: Executor | None, progress: Progress | None, most: int
+) -> list[Path]:
+    """A file for each chunk. Its checksum lies beside it, so that damage shows."""
+    mark = fingerprint(plan)
     parts = [folder / f"{mark}-{index}.parquet" for index in range(len(plan.chunks))]
-    todo = {
-        part: chunk for part, chunk in zip(parts, plan.chunks, strict=True) if not part.exists()
-    }
+    todo = {part: x for part, x in zip(parts, plan.chunks, strict=True) if not _is_whole(part)}
+    ours = all(path.name.startswith(mark) for path in folder.glob("[!.]*"))
+    kept = {part: x for part, x in zip(parts, plan.chunks, strict=True) if part not in todo}
+    if not (ours and _comes_out_again(plan, kept)):
+        raise ConfigError(
+            f"{folder} holds part of another sweep, or of this one before a file, a constant or "
+            "perfmodel changed; delete the folder, or write to another file"
+        )
     done = len(plan.space) - sum(len(plan.space.part(chunk)) for chunk in todo.values())
-    unfinished = folder / f"{mark}-unfinished"  # a file gets its name only once it is whole
     if progress:
         progress(done, len(plan.space))
-    for part, frame in zip(todo, plan.frames(todo.values(), executor, in_flight), strict=True):
-        write_parquet(iter([frame]), unfinished)
-        unfinished.replace(part)
+    for part, frame in zip(todo, plan.frames(todo.values(), executor, most), strict=True):
+        write_parquet(iter([frame]), part)
+        part.with_suffix(".sha256").write_text(digest(part))
         done += len(frame)
         del frame  # or it would stay in memory beside the next
         if progress:
             progress(done, len(plan.space))
-    write(_read(parts), unfinished)
-    unfinished.replace(out)
-    for path in folder.glob(f"{mark}-*"):
-        path.unlink()
-    if not any(folder.iterdir()):
-        folder.rmdir()
+    return parts
+
+
+def _is_whole(part: Path) -> bool:
+    checksum = part.with_suffix(".sha256")
+    return part.is_file() and checksum.is_file() and checksum.read_bytes() == digest(part).encode()
+
+
+def _comes_out_again(plan: SweepPlan, kept: dict[Path, Chunk]) -> bool:
+    """A user's own model type or cost model may have changed, which no fingerprint shows: so the
+    first part with a legal point is worked out once more."""
+    for part, chunk in kept.items():
+        if np.isfinite(stored := _figures(next(_read([part])))).any():
+            again = _figures(next(plan.frames([chunk], None, 1)))
+            return np.allclose(again, stored, rtol=1e-9, atol=0, equal_nan=True)
+    return True
+
+
+def _figures(frame: "pd.DataFrame") -> Array:
+    return np.asarray(frame.reindex(columns=["step_time_s", "peak_memory_bytes"]), float)
 
 
 def write_parquet(frames: Iterator["pd.DataFrame"], path: Path) -> None:
@@ -130,19 +171,3 @@ def _read(parts: list[Path]) -> Iterator["pd.DataFrame"]:
         with part.open("rb") as file:
             frame = pq.ParquetFile(file).read(use_threads=False).to_pandas(use_threads=False)
         yield completed(frame, blanks)
-
-
-def _fingerprint(plan: SweepPlan) -> str:
-    """Of everything that decides the rows and how they fall into chunks."""
-    from importlib.metadata import version
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, np.ndarray) and value.dtype != object:
-            return str(value.dtype), hashlib.sha256(value.tobytes()).hexdigest()
-        return value.tolist() if isinstance(value, np.ndarray) else repr(value)
-
-    axes = [(axis.key, axis.values) for axis in plan.space.axes]
-    sweep = plan.space.bases, axes, plan.chunks[0], plan.goal
-    engine = version("perfmodel"), plan.cost_model, dict(plan.constants.values)
-    text = json.dumps([sweep, engine], default=plain)
-    return hashlib.sha256(text.encode()).hexdigest()[:16]

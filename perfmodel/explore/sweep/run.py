@@ -6,6 +6,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -24,7 +25,8 @@ from perfmodel.files import Source
 from perfmodel.models.structure import Model
 from perfmodel.results.diagnosis import MARGIN
 from perfmodel.systems.cluster import System
-from perfmodel.tasks.simulate import AnyTask, Costs
+from perfmodel.tasks.case import AnyTask, Case, Costs
+from perfmodel.tasks.effects import without_effect
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -38,6 +40,7 @@ MAX_GROUPS = 1_000_000  # passes through the engine, of some milliseconds each
 MAX_SEARCHES = 10_000
 CHUNK_POINTS = 2**19
 _CHUNK_GROUPS = 256
+_SAMPLED = 30  # points among which some legal ones are looked for, to try keys for their effect
 IN_FLIGHT = 2 * (os.cpu_count() or 1)  # chunks, where the caller does not say
 
 
@@ -50,6 +53,7 @@ class SweepPlan:
     cost_model: Costs
     constants: Constants
     goal: Goal | None  # of the search at each point, if there is one
+    margin: float  # as it was given
 
     @cached_property
     def chunks(self) -> list[Chunk]:
@@ -60,6 +64,25 @@ class SweepPlan:
         while _groups(self.space.part(next(self.space.chunks(most)))) > _CHUNK_GROUPS:
             most //= 2
         return list(self.space.chunks(most))
+
+    @cached_property
+    def warnings(self) -> list[str]:
+        axes = [axis for axis in self.space.axes if axis.path and len(axis) > 1]
+        ends = {f"{x.kind}.{x.path}": [x.values.item(0), x.values.item(-1)] for x in axes}
+        idle = ["margin has no effect without best"] * (not self.goal and self.margin != MARGIN)
+        return idle + without_effect(self._some_cases(), ends)
+
+    def _some_cases(self) -> Iterator[Case]:
+        """The legal ones of its last and first points, and of some between."""
+        axes, draw = self.space.axes, np.random.default_rng(0)
+        places = [np.ones(len(axes)), np.zeros(len(axes)), *draw.random((_SAMPLED, len(axes)))]
+        sizes = np.array([len(axis) for axis in axes])
+        for point in dict.fromkeys(tuple((x * (sizes - 1)).round().astype(int)) for x in places):
+            one = self.space.part([slice(index, index + 1) for index in point])
+            with suppress(ConfigError):
+                for grid in grids(one, self.cost_model, self.constants, Rows(1), arrays=False):
+                    grid.case.checked()
+                    yield grid.case
 
     def frames(
         self, chunks: Iterable[Chunk], executor: Executor | None, in_flight: int
@@ -131,7 +154,7 @@ def plan_sweep(
             f"{MAX_GROUPS:,}; give fewer values of {looped}"
         )
     labels = {axis.key: _labels(axis, over[axis.key]) for axis in space.axes}
-    return SweepPlan(space, labels, cost_model, load_calibration(calibration), goal)
+    return SweepPlan(space, labels, cost_model, load_calibration(calibration), goal, margin)
 
 
 def _labels(axis: SweptKey, given: Collection[Any]) -> Any:
@@ -178,7 +201,8 @@ def sweep(
     """Predict each point in the product of `over`, such as {"task.tp": [1, 2, 4]}, in its order.
 
     The table has a column for each key, `valid`, `reason` and the result's figures. With `best`
-    (time, cost or energy), each row holds the layout that `search` finds for that point.
+    (time, cost or energy), each row holds the layout that `search` finds for that point. Its
+    `attrs` hold `warnings`, of keys that have no effect.
     """
     configs = model, system, task
     plan = plan_sweep(configs, over, best, margin, cost_model, calibration, streamed=False)
@@ -201,7 +225,9 @@ def collect(
             progress(done, len(plan.space))
     blanks = blank_row(frame.dtypes.to_dict() for frame in frames)
     frames = [completed(frame, blanks) for frame in frames]
-    return frames[0] if len(frames) == 1 else pd.concat(frames, ignore_index=True)
+    table = frames[0] if len(frames) == 1 else pd.concat(frames, ignore_index=True)
+    table.attrs["warnings"] = plan.warnings
+    return table
 
 
 def blank_row(tables: Iterable[dict[str, Any]]) -> dict[str, Any]:

@@ -13,16 +13,15 @@ import numpy as np
 from perfmodel.arrays import Array
 from perfmodel.config import Config, with_key, within_limits
 from perfmodel.errors import ConfigError, UnknownKeyError
-from perfmodel.files import MAX_NESTING, Kind, read_config
+from perfmodel.files import MAX_NESTING, MAX_VALUES, Kind, read_config
 from perfmodel.madmax import system as madmax
 from perfmodel.models.registry import check_read, load_model
 from perfmodel.models.structure import Model
 from perfmodel.systems.cluster import System, load_system
-from perfmodel.tasks.simulate import AnyTask, load_task, task_schema
+from perfmodel.tasks.case import AnyTask, load_task, task_schema
 
 Over: TypeAlias = Mapping[str, Collection[Any]]
 
-MAX_VALUES = 10**7  # of one key
 LOADERS: dict[Kind, Callable[[Any], Any]] = {
     "model": load_model,
     "system": load_system,

@@ -10,8 +10,7 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from perfmodel.config import Amount, Config, Number, Positive, Share, Word, parse
-from perfmodel.explore.sweep.space import MAX_VALUES
-from perfmodel.files import read_json
+from perfmodel.files import MAX_VALUES, read_keys
 
 
 class ValueRange(Config):
@@ -70,7 +69,7 @@ class Spec(Config):
 
 def read_spec(path: Path) -> Spec:
     """A spec. The files that it names are looked for beside it first."""
-    spec = parse(Spec, read_json(path), str(path))
+    spec = parse(Spec, read_keys(path), str(path))
 
     def located(source: Any) -> Any:
         beside = isinstance(source, str) and os.path.exists(path.parent / source)  # noqa: PTH110

@@ -11,7 +11,7 @@ from perfmodel.constants import Constants
 from perfmodel.errors import ConfigError
 from perfmodel.explore.batch import Rows, batch_rows, batching, blocks, broken
 from perfmodel.explore.sweep.space import LOADERS, Space, SweptKey
-from perfmodel.tasks.simulate import Case, Costs, load_case
+from perfmodel.tasks.case import Case, Costs, load_case
 
 LONG_AXIS = 12  # values from which NumPy's broadcasting costs less than the work that it shares
 
@@ -98,7 +98,7 @@ def _legal_points(grid: PointGrid, table: Rows) -> PointGrid | None:
     kernels are priced once for all links and collectives once for all GPUs. So does a long axis
     of the layout, if no rule depends on it."""
     try:
-        legal, faults = broken(grid.spread().evaluate().rules())
+        legal, faults = broken(grid.spread().evaluation.rules())
     except ConfigError as error:
         legal, faults = np.array(False), [(str(error), True)]
     rows = grid.rows if faults else np.array(0)
@@ -125,7 +125,7 @@ def _legal_points(grid: PointGrid, table: Rows) -> PointGrid | None:
 
 def _price(grid: PointGrid, table: Rows) -> None:
     try:
-        columns = grid.spread().evaluate().columns()
+        columns = grid.spread().evaluation.columns()
     except ConfigError as error:
         _blame(grid, str(error), table)
         return

@@ -132,7 +132,8 @@ class Deployment:
     @cached_property
     def new_tokens(self) -> Num:
         """What prefill computes of a prompt. Its last token is never cached."""
-        return maximum(self.task.input_len * (1 - self.task.prefix_hit_rate), 1)
+        cached = 0 if self.task.mode == "decode" else self.task.prefix_hit_rate
+        return maximum(self.task.input_len * (1 - cached), 1)
 
     @cached_property
     def tokens_per_step(self) -> Num:

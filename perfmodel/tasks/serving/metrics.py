@@ -1,6 +1,6 @@
 """A serving task, evaluated. A step is the engine's mean one, and a sample is a request."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -123,6 +123,9 @@ class Serving(Evaluation[ServingTask]):
             found |= {name: cost, column: cost / step_s * tokens / output_per_s}
         return found
 
+    def warnings(self, figures: Mapping[str, Any]) -> Iterable[str]:
+        return warnings(self.state, figures)
+
     def finish(self, shared: dict[str, Any]) -> ServingResult:
         deployment, task, memory = self.deployment, self.given, shared["memory_bytes"]
         shared |= {name: round(shared[name]) for name in ("replicas", "max_batch")}
@@ -141,7 +144,6 @@ class Serving(Evaluation[ServingTask]):
             verdict=self._verdict() if shared["fits"] else "does not fit",
             allocated_bytes=allocated,
             reserved_bytes=allocated + max(room - memory["kv_cache"], 0),
-            warnings=list(warnings(self.state, shared)),
             mode=task.mode,
             input_len=integer(task.input_len),
             output_len=integer(task.output_len),

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from perfmodel.arrays import integer
-from perfmodel.lowering.attention_data_parallel import dispatches
 from perfmodel.results import diagnosis
 from perfmodel.tasks.serving.constraints import as_dist_config
 from perfmodel.tasks.serving.deployment import Deployment
@@ -18,7 +17,6 @@ def warnings(state: SteadyState, figures: Mapping[str, Any]) -> Iterator[str]:
     deployment = state.deployment
     yield from _memory(state, figures)
     yield from as_dist_config(deployment.task).warnings
-    yield from _without_effect(deployment)
     gpus = integer(deployment.replica_gpus)
     if idle := deployment.system.num_devices % gpus:
         yield f"{idle} of the GPUs stand idle: a replica takes {gpus}"
@@ -37,9 +35,8 @@ def too_long(deployment: Deployment) -> Iterator[str]:
 
 
 def _memory(state: SteadyState, figures: Mapping[str, Any]) -> Iterator[str]:
-    held = (
-        f"the KV cache holds {figures['max_batch']:,} of the {figures['global_batch']:,} requests"
-    )
+    most, batch = figures["max_batch"], figures["global_batch"]
+    held = f"the KV cache holds {most:,.0f} of the {batch:,} requests"
     if not figures["fits"]:
         shortfall = diagnosis.shortfall(figures["peak_memory_bytes"], figures["capacity_bytes"])
         if (fraction := state.deployment.task.memory_fraction) is not None:
@@ -50,24 +47,3 @@ def _memory(state: SteadyState, figures: Mapping[str, Any]) -> Iterator[str]:
             yield f"{shortfall}; {smallest_that_fits(state.deployment, state.constants)}"
     elif state.mode == "concurrency" and state.admitted < state.scheduled:
         yield f"{held}; the others queue, which TTFT includes"
-
-
-def _without_effect(deployment: Deployment) -> Iterator[str]:
-    task, experts = deployment.task, bool(deployment.model.experts)
-    drafts = task.speculative_tokens > 0 and task.mode != "prefill"
-    needs = {
-        "enable_microbatch": (dispatches(deployment.plan, deployment.engine), "ep and dp above 1"),
-        "enable_eplb": (task.ep > 1, "ep above 1"),
-        "redundant_experts": (task.enable_eplb, "enable_eplb"),
-        "expert_load": (task.ep > 1, "ep above 1"),
-        "expert_weights": (experts, "experts"),
-        "moe_tp": (
-            task.dp == 1 or task.moe_tp == 1 or (experts and task.ep == 1),
-            "experts at ep 1",
-        ),
-        "acceptance_rate": (drafts, "speculative_tokens and a decode phase"),
-        "draft_layers": (drafts, "speculative_tokens and a decode phase"),
-        "prefix_hit_rate": (task.mode != "decode", "a prefill phase"),
-    }
-    changed = task.model_dump(exclude_defaults=True)
-    return diagnosis.without_effect([key for key in needs if key in changed], needs)

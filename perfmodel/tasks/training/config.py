@@ -9,6 +9,7 @@ from pydantic import Field, field_validator, model_validator
 from perfmodel.config import (
     MAX_LAYERS,
     Batched,
+    Config,
     Count,
     Degree,
     Items,
@@ -48,6 +49,15 @@ SAMPLE_KEYS = {
 }
 _TUNING_KEYS = ("freeze", "min_frozen_layer", "lora_", "quantize")
 _TRAINING_KEYS = ("grad_dtype", "master_weights", "optimizer", "emb_optimizer", "train_tokens")
+_CHECKPOINTING = "gradient_checkpointing"
+# PEFT's names of matrices, where they are not ours with _proj after it.
+_MATRICES = {"query": "q", "key": "k", "value": "v", "out_proj": "o", "lm_head": "head"}
+_MATRICES |= {"fc1": "up", "fc2": "down", "q_a_proj": "q_down", "q_b_proj": "q_up"}
+_MATRICES |= {"kv_a_proj_with_mqa": "kv_down", "kv_b_proj": "kv_up"}
+
+
+class _Checkpointing(Config):
+    gradient_checkpointing: bool
 
 
 class Task(TaskKeys):
@@ -189,6 +199,25 @@ class Task(TaskKeys):
             raise UnknownKeyError(f"runs: unknown key '{key}'; {suggest(key, cls.model_fields)}")
         defaults = parse(cls, given.get("defaults", {}), "defaults").given()
         return given | {"defaults": defaults} if defaults else given
+
+    @model_validator(mode="before")
+    @classmethod
+    def _checkpointing(cls, data: Any) -> Any:
+        """Hugging Face's switch for full recomputation."""
+        if not isinstance(data, dict) or _CHECKPOINTING not in data:
+            return data
+        own = dict(data)
+        switch = parse(_Checkpointing, {_CHECKPOINTING: own.pop(_CHECKPOINTING)}, "task")
+        policy = "full" if switch.gradient_checkpointing else "none"
+        if own.setdefault("recompute", policy) != policy:
+            raise ValueError(f"{_CHECKPOINTING} means recompute {policy}; keep one of the two keys")
+        return own
+
+    @field_validator("lora_targets")
+    @classmethod
+    def _peft_names(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        ours = (_MATRICES.get(name, name.removesuffix("_proj")) for name in names)
+        return () if "all-linear" in names else tuple(ours)
 
     @field_validator("pp_schedule")
     @classmethod

@@ -136,8 +136,10 @@ def _in_flight(workload: Workload, stage: Stage) -> Num:
     passes = workload.schedule.in_flight(
         stage.index, layout.pp.size, layout.vpp, layout.microbatches
     )
-    # Overlapping expert traffic runs each forward beside an earlier backward.
-    beside = workload.blocks[0].options.ep_overlap > 0
+    # Overlapping expert traffic runs each forward beside an earlier backward. A pipeline starts
+    # one more pass for that; without one, backward frees a layer as forward fills the next.
+    beside = where(layout.pp.size > 1, 1, 1 / max(workload.partition.layers, 1))
+    beside = masked(beside, workload.blocks[0].options.ep_overlap > 0)
     passes = checked(passes, "the pipeline schedule's in_flight") + beside
     return minimum(workload.partition.share_of_stage(stage, passes), layout.microbatches)
 

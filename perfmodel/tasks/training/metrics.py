@@ -1,6 +1,6 @@
 """A task that runs in steps, evaluated."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -27,6 +27,7 @@ from perfmodel.tasks.training.warnings import warnings
 
 class Training(Evaluation[Task]):
     time_figure, keeps_margin = "step_time_s", False
+    waits_for = ("dp", "tp", "pp", "cp", "ep")
 
     @cached_property
     def job(self) -> Job:
@@ -114,6 +115,9 @@ class Training(Evaluation[Task]):
             columns |= _whole_run(columns, tokens / (job.global_batch * length), devices)
         return columns
 
+    def warnings(self, figures: Mapping[str, Any]) -> Iterable[str]:
+        return warnings(self.job, self.cost_model, figures)
+
     def finish(self, shared: dict[str, Any]) -> Result:
         return Result(
             **shared,
@@ -122,7 +126,6 @@ class Training(Evaluation[Task]):
             layout=_layout(self.job),
             step_time_range_s=self.likely_range(job_kind(self.job), shared["step_time_s"]),
             verdict=diagnosis.verdict(shared["peak_memory_bytes"], shared["capacity_bytes"]),
-            warnings=list(warnings(self.job, self.cost_model, shared)),
         )
 
 

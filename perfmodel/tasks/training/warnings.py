@@ -7,10 +7,7 @@ from perfmodel.costs.base import CostModel
 from perfmodel.models.parts import Tables
 from perfmodel.parallel.stages import total_layers
 from perfmodel.results import diagnosis
-from perfmodel.tasks.training.config import LAYER_GROUPS, SAMPLE_KEYS
-from perfmodel.tasks.training.finetune import FREEZE_SWITCHES
 from perfmodel.tasks.training.job import Job
-from perfmodel.tasks.training.step import generates
 
 _LARGEST_MEASURED_TABLES = 2e11  # parameters; the measured recommenders are all Criteo-sized
 
@@ -21,9 +18,11 @@ def warnings(job: Job, cost_model: CostModel, figures: Mapping[str, Any]) -> Ite
         yield diagnosis.shortfall(figures["peak_memory_bytes"], figures["capacity_bytes"])
     if "seq_len" in model.sample and job.sample.seq_len > (model.max_positions or float("inf")):
         yield f"seq_len {job.sample.seq_len} exceeds the {model.max_positions} model positions"
-    yield from _without_effect(job)
-    if cost_model.framework and job.task.framework != cost_model.framework:
-        yield f"framework has no effect under the {cost_model.name} cost model"
+    # The keys would act; it is these values that reach no layer.
+    if job.task.recompute == "moe" and not model.experts:
+        yield diagnosis.no_effect("recompute")
+    if (job.task.min_frozen_layer or -1) >= total_layers(job.blocks):
+        yield diagnosis.no_effect("min_frozen_layer")
     if cost_model.name != "calibrated":
         return
     yield from diagnosis.unmeasured_gpu(job.system)
@@ -34,29 +33,3 @@ def warnings(job: Job, cost_model: CostModel, figures: Mapping[str, Any]) -> Ite
     tables = [part for layer in model.layers for part in layer.core if isinstance(part, Tables)]
     if sum(part.params for part in tables) > _LARGEST_MEASURED_TABLES:
         yield "no measured run has tables this large, so expect more error"
-
-
-def _without_effect(job: Job) -> Iterator[str]:
-    """Keys that this model or task gives nothing to act on. A switch that only waits for a degree
-    above 1, as in a sweep, is no cause for a warning."""
-    task, model = job.task, job.model
-    layers, experts = total_layers(job.blocks), bool(model.experts)
-    modules, groups = {block.name for block in job.blocks}, {block.group for block in job.blocks}
-    needs = {
-        **{
-            key: (name in model.sample, "a model that reads it")
-            for name, key in SAMPLE_KEYS.items()
-        },
-        **{f"freeze_{name}": (name in modules, f"a module {name}") for name in FREEZE_SWITCHES},
-        **{f"{name}_parallel": (name in groups, f"{name} layers") for name in LAYER_GROUPS},
-        **dict.fromkeys(("sharding", "emb_optimizer"), (model.has_tables, "embedding tables")),
-        **dict.fromkeys(("etp", "routing", "dispatcher", "ep_overlap"), (experts, "experts")),
-        "recompute": (experts, "experts")
-        if task.recompute == "moe"
-        else (layers > 0, "a transformer"),
-        "min_frozen_layer": ((task.min_frozen_layer or 0) < layers, "that many layers"),
-        "shard_degree": (task.zero > 0, "zero above 0"),
-        "num_beams": (any(generates(job, block) for block in job.blocks), "speech inference"),
-    }
-    changed = task.model_dump(include=job.given_keys & set(needs), exclude_defaults=True)
-    return diagnosis.without_effect(changed, needs)

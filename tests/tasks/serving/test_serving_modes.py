@@ -8,7 +8,7 @@ import pytest
 
 import perfmodel as pm
 from perfmodel.config import with_arrays
-from perfmodel.tasks.simulate import Case
+from perfmodel.tasks.case import Case
 
 MODES = ("static", "concurrency", "offline", "prefill", "decode")
 ONE = {"gpu": "h100-sxm", "num_devices": 1, "price_per_gpu_hour": 3.6}
@@ -135,7 +135,7 @@ def test_random_deployments_add_up_and_a_batch_equals_its_rows(seed):
     rows = [random_task(rng) for _ in range(6)]
     arrays = {key: np.array([row[key] for row in rows]) for key in rows[0]}
     batch = with_arrays(pm.load_task(shared), arrays)
-    columns = Case(model, system, batch).evaluate().columns()
+    columns = Case(model, system, batch).evaluation.columns()
     for index, row in enumerate(rows):
         result = pm.simulate(model, system, {**shared, **row})
         for name, column in columns.items():
@@ -155,7 +155,7 @@ def test_more_work_is_never_quicker(mode, engine):
     arrays = {"batch": sizes[:, None], "input_len": 4 * sizes}
     task = with_arrays(pm.load_task({"mode": mode, "engine": engine}), arrays)
     model, system = pm.load_model("llama3-8b"), pm.load_system(ONE)
-    times = Case(model, system, task).evaluate().columns()["e2e_s"]
+    times = Case(model, system, task).evaluation.columns()["e2e_s"]
     assert all((np.diff(times, axis=axis) > 0).all() for axis in (0, 1))
 
 

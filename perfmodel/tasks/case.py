@@ -1,0 +1,120 @@
+"""The way into the engine: three configs, loaded, and the costs that price them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from perfmodel.config import Config, parse, with_arrays
+from perfmodel.constants import Calibration, Constants, load_calibration, shipped
+from perfmodel.costs.base import CostModel
+from perfmodel.errors import ConfigError, suggest
+from perfmodel.files import Source, read_config
+from perfmodel.lowering.constraints import enforce
+from perfmodel.madmax.costs import MadMax
+from perfmodel.models.registry import load_model
+from perfmodel.models.structure import Model
+from perfmodel.results.evaluation import Evaluation
+from perfmodel.systems.cluster import System, load_system
+from perfmodel.tasks.serving.config import ALIASES, SERVING_KEYS, ServingTask
+from perfmodel.tasks.serving.metrics import Serving
+from perfmodel.tasks.training.config import Task
+from perfmodel.tasks.training.metrics import Training
+
+AnyTask = Task | ServingTask
+Costs = str | CostModel | None
+COST_MODELS = {each.name: each for each in (CostModel(), MadMax())}
+_EVALUATIONS: dict[type[Config], type[Evaluation[Any]]] = {Task: Training, ServingTask: Serving}
+_STEPPED_KEYS = frozenset(Task.model_fields).difference(ServingTask.model_fields, ALIASES)
+
+
+def task_schema(data: Mapping[str, Any]) -> type[AnyTask]:
+    infers = str(data.get("type") or "inference").strip().lower() == "inference"
+    return ServingTask if infers and not SERVING_KEYS.isdisjoint(data) else Task
+
+
+def load_task(source: Source | AnyTask) -> AnyTask:
+    """A task from a preset name, a path or a dict. A null leaves its key to the default.
+
+    An inference task with any serving key, such as `mode` or `input_len`, is a `ServingTask`.
+    """
+    if isinstance(source, AnyTask):
+        return source
+    data, origin = read_config("task", source)
+    given = {key: value for key, value in data.items() if value is not None}
+    if task_schema(data) is Task:
+        return parse(Task, given, origin)
+    if foreign := sorted(_STEPPED_KEYS.intersection(given)):
+        raise ConfigError(
+            f"{origin}: '{min(SERVING_KEYS & data.keys())}' makes this an LLM serving task, which "
+            f"has no '{foreign[0]}'; remove one of the two"
+        )
+    return serving_task(given, origin)
+
+
+def serving_task(given: Mapping[str, Any], origin: str) -> ServingTask:
+    for alias, key in ALIASES.items():
+        if alias in given and key in given and given[alias] != given[key]:
+            raise ConfigError(f"{origin}: {alias} and {key} are one key, and differ; keep one")
+    return parse(ServingTask, {ALIASES.get(key, key): given[key] for key in given}, origin)
+
+
+def choose_cost_model(model: Model, system: System, task: AnyTask, asked: Costs) -> CostModel:
+    """`madmax` is the default when all three configs are in MAD-Max's format."""
+    if asked is None:
+        theirs = model.madmax_format and system.madmax_format
+        asked = "madmax" if theirs and getattr(task, "madmax_format", False) else "calibrated"
+    if not isinstance(asked, str | CostModel):
+        raise ConfigError(f"cost_model = {asked!r}: give a name, or an instance of a CostModel")
+    if isinstance(asked, str):
+        if (name := asked.strip().lower()) not in COST_MODELS:
+            raise ConfigError(f"cost model '{asked}' is not known; {suggest(asked, COST_MODELS)}")
+        asked = COST_MODELS[name]
+    if asked.framework and isinstance(task, ServingTask):
+        raise ConfigError(
+            f"cost model '{asked.name}' cannot price serving: it has no KV cache and no cost for "
+            "reading weights; use 'calibrated'"
+        )
+    return asked
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """All that an evaluation needs."""
+
+    model: Model
+    system: System
+    task: AnyTask
+    cost_model: CostModel = COST_MODELS["calibrated"]
+    constants: Constants = field(default_factory=shipped)
+
+    def having(self, task: Mapping[str, Any], system: Mapping[str, Any] | None = None) -> "Case":
+        """The case with other values, or arrays of values, that have been checked already."""
+        changed = with_arrays(self.system, system) if system else self.system
+        return replace(self, system=changed, task=with_arrays(self.task, task))
+
+    @property
+    def batchable(self) -> bool:
+        """Whether its numeric keys may be arrays. QoS that is chosen per layout rules it out."""
+        return self.task.qos not in ("auto", "best")
+
+    @cached_property
+    def evaluation(self) -> Evaluation[Any]:
+        kind = _EVALUATIONS[type(self.task)]
+        return kind(self.model, self.system, self.task, self.cost_model, self.constants)
+
+    def checked(self) -> Evaluation[Any]:
+        """The evaluation of a batch of one, which must be legal."""
+        enforce(self.evaluation.rules())
+        return self.evaluation
+
+
+def load_case(
+    model: Source | Model,
+    system: Source | System,
+    task: Source | AnyTask,
+    cost_model: Costs = None,
+    calibration: Calibration = None,
+) -> Case:
+    configs = load_model(model), load_system(system), load_task(task)
+    return Case(*configs, choose_cost_model(*configs, cost_model), load_calibration(calibration))
