@@ -9,7 +9,7 @@ import numpy as np
 
 from perfmodel.config import Config, with_arrays, within_limits
 from perfmodel.errors import ConfigError
-from perfmodel.tasks.simulate import Case
+from perfmodel.tasks.case import Case
 
 
 def in_batches(cases: Mapping[int, Case]) -> tuple[list[tuple[list[int], Case]], dict[int, str]]:
@@ -24,7 +24,7 @@ def in_batches(cases: Mapping[int, Case]) -> tuple[list[tuple[list[int], Case]],
         systems, tasks = [cases[row].system for row in rows], [cases[row].task for row in rows]
         batch = Case(cases[rows[0]].model, _stacked(systems), _stacked(tasks))
         try:
-            batch.evaluate().columns()
+            batch.evaluation.columns()
         except ConfigError as error:  # some faults show only in pricing
             if len(rows) == 1:
                 reasons[rows[0]] = str(error)

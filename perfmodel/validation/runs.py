@@ -20,8 +20,8 @@ from perfmodel.lowering.constraints import enforce
 from perfmodel.models.registry import load_model
 from perfmodel.models.structure import Model
 from perfmodel.systems.cluster import load_system
+from perfmodel.tasks.case import Case, load_task
 from perfmodel.tasks.serving.config import ALIASES, ServingTask
-from perfmodel.tasks.simulate import Case, load_task
 from perfmodel.tasks.training.config import Task
 from perfmodel.validation import columns
 from perfmodel.validation.batches import in_batches
@@ -102,7 +102,7 @@ class Runs:
         found = {name: np.full((settings, len(self.table)), np.nan) for name in self.kind.measured}
         reserved = self.column("mem_kind") == "reserved"
         for rows, case in self.batches:
-            figures = replace(case, constants=constants).evaluate().columns()
+            figures = replace(case, constants=constants).evaluation.columns()
             if "oom" in found:
                 sizes = figures["reserved_bytes"], figures["allocated_bytes"]
                 figures["peak_mem_gib"] = np.where(reserved[rows], *sizes) / GIB
@@ -131,7 +131,7 @@ def read_runs(table: pd.DataFrame, models: Path | None) -> Runs:
             own = {key: row[key] for key in kind.run.model_fields if row.get(key) is not None}
             row.update(parse(kind.run, own, "run"))
             case = _case({str(k): v for k, v in row.items() if v is not None}, kind, model_of)
-            enforce(case.evaluate().rules())
+            enforce(case.evaluation.rules())
         except ConfigError as error:
             reasons[index] = str(error)
             continue

@@ -4,7 +4,7 @@ from collections import Counter
 import networkx as nx
 import pytest
 
-from perfmodel import systems
+from perfmodel import simulate, systems
 from perfmodel.errors import ConfigError
 from perfmodel.operations import Axis, Group
 from perfmodel.systems.cluster import load_system
@@ -114,7 +114,8 @@ def test_a_drawing_tools_attributes_are_named_and_change_nothing(tmp_path):
     drawn = [{**gpu, "label": "GPU", "x": 1.5, "shape": "box", "size": 9} for gpu in GPUS]
     system = own_system(tmp_path, {"nodes": drawn, "edges": [{**LINK, "colour": "red"}]})
     assert systems.graph(system)["a"]["b"] == {"gbytes_per_s": 450}
-    assert graph_warnings(system.fabric)[0].endswith("colour, label, shape, size, x")
+    warnings = simulate("gpt2", system, {"global_batch": 2}).warnings
+    assert any(text.endswith("no effect: colour, label, shape, size, x") for text in warnings)
 
 
 def test_graphml_defaults_apply(tmp_path):
