@@ -52,7 +52,8 @@ def after_five_runs(folder: Path) -> pd.DataFrame:
         if len(own) < 15:
             continue
         rest = Objective([load_runs(table[table["family"] != family], models)])
-        without = pm.load_calibration().updated(rest.fit(rest.from_priors()))
+        start = rest.from_priors()  # the shipped constants have seen the family
+        without = start.updated(rest.fit(start))
         five = own.sample(5, random_state=0)
         tuned = pm.calibrate(five, models=models, calibration=without)
         errors = [
