@@ -13,7 +13,7 @@ HERE = Path(__file__).parent
 FIRST = HERE / "b1f6587"
 
 
-@pytest.mark.parametrize("listed", HERE.glob("*/surface.json"), ids=lambda x: x.parent.name)
+@pytest.mark.parametrize("listed", [*HERE.glob("*/surface.json")], ids=lambda x: x.parent.name)
 def test_every_name_argument_flag_and_key_is_still_there(listed):
     now = runpy.run_path(str(HERE / "surface.py"))["surface"]()
     then = json.loads(listed.read_text())

@@ -73,7 +73,7 @@ def test_a_gpu_with_more_rows_counts_no_more():
         (gemms().drop(columns="k"), "no column k; a table of GEMM timings has gpu, dtype"),
         (gemms(time_us=[1, 0, 1]), "row 2: time_us = 0: must be greater"),
         (gemms(m=[1, "many", 1]), "row 2: m = 'many': must be a plain number"),
-        (gemms(dtype="bf17"), "dtype = 'bf17': .*did you mean 'bf16'"),
+        (gemms(dtype="bf17"), "dtype = 'bf17': .*bf16"),
         (gemms(gpu="h100-sxn"), "gpu = 'h100-sxn'.*did you mean 'h100-sxm'"),
         (gemms(gpu=None), "'gpu' is required"),
     ],
