@@ -25,7 +25,6 @@ class BlockWork:
     passes: Num  # per micro-batch: 0 if the step does not use it, and one per decoded position
     gradients: Gradients
     launching: Launching
-    unit_count: int  # in one repeat
 
     @cached_property
     def _sparse_tables(self) -> tuple[Table, ...]:
@@ -60,7 +59,7 @@ class BlockWork:
     @cached_property
     def output_bytes(self) -> Num:
         """What one pass hands to the next layer."""
-        width = self.block.layers[-1].outputs * self.options.activation_bytes
+        width = self.block.layers[-1].width * self.options.activation_bytes
         return self.batch.tokens * width / (self.plan.mp.size if self.tables else 1)
 
     @property

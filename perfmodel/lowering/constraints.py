@@ -7,7 +7,7 @@ from perfmodel.arrays import Mask, Num, divides, divisors, scalar
 from perfmodel.errors import ConfigError, either
 from perfmodel.frameworks.conventions import Conventions
 from perfmodel.lowering.layer import shard_units
-from perfmodel.models.structure import Layer, Model
+from perfmodel.models.structure import Layer, Model, Sample
 
 
 class Rule(NamedTuple):
@@ -55,7 +55,7 @@ def shardable(layers: list[Layer], ranks: Num, conventions: Conventions) -> Mask
 
 def shard_rule(key: str, ranks: Num, model: Model, kind: str, conventions: Conventions) -> Rule:
     """The rule that `ranks`, the task's `key`, must be able to shard the layers of one kind."""
-    layers = [layer for layer in model.layers if layer.kind == kind]
+    layers = [layer for layer in model.main_layers if layer.kind == kind]
     what = "attention heads" if kind == "attention" else f"{kind} width"
     verb = "divide" if conventions.shards == "even" else "not exceed"
 
@@ -77,3 +77,15 @@ def shard_rule(key: str, ranks: Num, model: Model, kind: str, conventions: Conve
 
 def no_experts_rule(ep: Num) -> Rule:
     return Rule("ep needs experts", ep == 1, lambda: "the model has none; set ep to 1")
+
+
+def images_rule(key: str, model: Model, sample: Sample) -> Rule:
+    tokens = model.image_tokens(sample)
+    return Rule(
+        f"{key} must hold the images' tokens",
+        tokens <= sample.seq_len,
+        lambda: (
+            f"{sample.images_per_sample} of {shown(sample.image_size)} pixels a side make "
+            f"{shown(tokens)}, and {key} is {shown(sample.seq_len)}; raise it, or lower image_size"
+        ),
+    )

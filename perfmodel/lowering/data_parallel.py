@@ -117,9 +117,8 @@ class CommPolicy:
         return params.weights.trained / params.shards if shard else params.weights.trained
 
     def units(self, work: "BlockWork") -> list[Unit]:
-        size, units = max(len(work.layers) // work.unit_count, 1), []
-        for start in range(0, len(work.layers), size):
-            layers = work.layers[start : start + size]
+        units = []
+        for layers in filter(None, (work.layers[each] for each in work.block.units)):
             forward = [step for layer in layers for step in layer.forward]
             backward = [step for layer in layers[::-1] for step in layer.backward]
             how = "ahead" if work.tables else work.launching, work.options.ep_overlap

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from perfmodel.arrays import Mask, Num, some, where
-from perfmodel.lowering.elementwise import hbm_traffic
 from perfmodel.lowering.options import Options
 from perfmodel.lowering.part import Context, LoweredPart
+from perfmodel.lowering.parts.elementwise import hbm_traffic
 from perfmodel.lowering.tensor_parallel import LayerCollectives, mirrored, tensor_collectives
 from perfmodel.models.structure import Layer
 from perfmodel.operations import DTYPE_BYTES, Collective, MemoryPass

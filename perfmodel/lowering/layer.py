@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
+import perfmodel.lowering.parts  # noqa: F401 (it registers their lowerings)
 from perfmodel.arrays import Num, ceil, exp, minimum, scale, some, total
-from perfmodel.lowering import attention, elementwise, linear  # noqa: F401 (they register parts)
 from perfmodel.lowering.expert_parallel import permutation
 from perfmodel.lowering.options import Batch, Gradients, Options
 from perfmodel.lowering.part import Context, LoweredPart, lower_part
@@ -309,6 +309,6 @@ def _saved(
     if options.recompute != "none":
         pairs = zip(layer.core, core, strict=True)
         keep("matmuls", total(x.output_bytes for part, x in pairs if isinstance(part, Linear)))
-        width = layer.outputs * options.activation_bytes
-        keep("block input" if layer.kind == "attention" else "layer input", outside.tokens * width)
+        width = layer.width * options.activation_bytes
+        keep("block input" if layer.is_first else "layer input", outside.tokens * width)
     return saved

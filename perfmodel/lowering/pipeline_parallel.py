@@ -26,7 +26,7 @@ class PipelineSends:
         start = 0
         for work in (each for each in self.blocks if each.block.depth):
             batch, before = work.batch, found[-1][1] if found else 0.0
-            width = work.block.layers[-1].outputs * work.options.activation_bytes
+            width = work.block.layers[-1].width * work.options.activation_bytes
             own = add(scale(batch.tokens, work.passes), batch.source_tokens) * width
             size = where(work.passes > 0, own, before)
             found += [(start, size)] if not found or some(size != before) else []

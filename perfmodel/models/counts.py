@@ -34,7 +34,7 @@ def block_flops(block: Block, sample: Sample, masked: bool = True) -> Num:
         for parts, uses in ((layer.before + layer.after, 1), (layer.core, layer.top_k))
         for part in parts
     )
-    return per_token * lengths.tokens
+    return scale(per_token * lengths.tokens, block.sequences(sample))
 
 
 def state_bytes(block: Block, lengths: Lengths, ranks: Num = 1, kv_dtype: str = "bf16") -> Num:

@@ -19,11 +19,11 @@ def residual(
     layer: Layer, norm: Pointwise | None, *, dropout: bool = False, then: Pointwise | None = None
 ) -> Layer:
     """x + dropout(then(layer(norm(x))))."""
-    dropped = Pointwise("dropout", layer.outputs) if dropout else None
+    dropped = Pointwise("dropout", layer.width) if dropout else None
     return replace(
         layer,
         before=_present(norm, *layer.before),
-        after=_present(*layer.after, then, dropped, Pointwise("residual", layer.outputs)),
+        after=_present(*layer.after, then, dropped, Pointwise("residual", layer.width)),
     )
 
 
@@ -41,24 +41,34 @@ def attention(
     output_bias: bool | None = None,
     position_products: float = 0.0,
     dropout: bool = False,
+    value_dim: int | None = None,
+    gate: Literal["none", "head", "full"] = "none",
+    makes: Literal["keys and values", "keys", "neither"] = "keys and values",
+    chunked: bool = False,
 ) -> Layer:
-    """Self-attention, MHA or GQA. `rotary` is the share of each head that RoPE turns."""
+    """Self-attention, MHA or GQA. `rotary` is the share of each head that RoPE turns. A `gate`
+    scales each head's output, or each element of it. A layer that `makes` only keys uses them as
+    its values too, and one that makes neither reads an earlier layer's."""
     kv_heads = kv_heads or heads
     q = heads * head_dim if head_dim else hidden
-    kv = q * kv_heads // heads
     dim = -(-q // heads)
-    scales = {"none": 0, "head": 2 * dim, "full": q + kv}[qk_norm]
-    fused = (("q", q), ("k", kv), ("v", kv))
+    out = heads * value_dim if value_dim else q
+    k = q * kv_heads // heads * (makes != "neither")
+    v = out * kv_heads // heads * (makes == "keys and values")
+    gates = {"none": 0, "head": heads, "full": out}[gate]
+    scales = {"none": 0, "head": 2 * dim, "full": q + k}[qk_norm]
+    fused = tuple(each for each in (("q", q + gates), ("k", k), ("v", v)) if each[1])
     scores = Scores(
-        heads, kv_heads, dim, dim, causal, window,
-        position_products=position_products, dropout=dropout,
+        heads, kv_heads, dim, value_dim or dim, causal, window, chunked=chunked,
+        position_products=position_products, dropout=dropout, shares_cache=makes == "neither",
     )  # fmt: skip
     core = _present(
-        Linear("qkv", hidden, q + 2 * kv, "column", bias, kv_outputs=2 * kv, fuses=fused),
-        Pointwise("rms_norm", q + kv, scales) if scales else None,
-        Pointwise("rope", rotary * (q + kv)) if rotary else None,
+        Linear("qkv", hidden, q + gates + k + v, "column", bias, kv_outputs=k + v, fuses=fused),
+        Pointwise("rms_norm", q + k, scales) if scales else None,
+        Pointwise("rope", rotary * (q + k)) if rotary else None,
         scores,
-        Linear("o", q, hidden, "row", bias if output_bias is None else output_bias),
+        Pointwise("gate", out) if gates else None,
+        Linear("o", out, hidden, "row", bias if output_bias is None else output_bias),
     )
     return Layer("attention", hidden, hidden, core)
 

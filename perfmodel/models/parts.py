@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple, TypeAlias
 
-from perfmodel.arrays import Num, ceil, maximum, minimum
+from perfmodel.arrays import Num, ceil, floor, maximum, minimum
 from perfmodel.operations import mean_context
 
 
@@ -100,23 +100,117 @@ class Scores(Part):
     rope_dim: int = 0  # MLA: that rotary part
     position_products: float = 0.0  # relative positions: extra matmuls the size of Q K'
     dropout: bool = False
+    chunked: bool = False  # the window does not slide: a query sees its own chunk alone
+    shares_cache: bool = False  # it reads an earlier layer's keys and values
+    top_k: int | None = None  # sparse: an indexer picks this many keys, or pooled entries
+    pooling: int = 0  # compressed: past the window it sees an entry for this many positions
 
     @property
     def cached_elements(self) -> int:
         """What decoding caches for one position."""
         return self.latent_dim or self.kv_heads * (self.qk_dim + self.v_dim)
 
+    def seen(self, queries: Num, keys: Num) -> Num:
+        """The mean number of entries that the last `queries` of `keys` positions attend to."""
+        if self.chunked and self.window:
+            return (self._in_chunks(keys) - self._in_chunks(keys - queries)) / maximum(queries, 1)
+        if not self.pooling:
+            return mean_context(queries, keys, self.causal, self.window or self.top_k)
+        pooled = mean_context(queries / self.pooling, keys / self.pooling, self.causal, self.top_k)
+        return mean_context(queries, keys, self.causal, self.window) + pooled
+
+    def _in_chunks(self, length: Num) -> Num:
+        """The scores of a sequence's first positions: a triangle for each chunk."""
+        chunk = self.window or 1
+        whole = floor(length / chunk)
+        return (whole * chunk**2 + (length - whole * chunk) ** 2) / 2
+
     def flops(self, lengths: Lengths) -> Num:
         keys = lengths.source if self.cross else lengths.tokens
         if lengths.masked:
-            keys = mean_context(lengths.tokens, keys, self.causal, self.window)
+            keys = self.seen(lengths.tokens, keys)
+        elif self.pooling:
+            keys = keys + keys / self.pooling
         return 2.0 * self.heads * (self.qk_dim * (1 + self.position_products) + self.v_dim) * keys
 
     def state(self, lengths: Lengths, ranks: Num) -> State:
         """Ranks past the KV heads hold copies, and every rank holds MLA's whole latent vector."""
         held = lengths.source if self.cross else lengths.tokens if self.causal else 0
         each = self.latent_dim or ceil(self.kv_heads / ranks) * (self.qk_dim + self.v_dim)
-        return State(each * (minimum(held, self.window) if self.window else held))
+        entries = minimum(held, self.window) if self.window else held
+        entries = entries + held / self.pooling if self.pooling else entries
+        return State(0.0 if self.shares_cache else each * entries)
+
+
+@dataclass(frozen=True)
+class Indexer(Part):
+    """Scores every cached key with a few narrow heads, to pick those that attention will see.
+    Every rank of a TP group runs all of it."""
+
+    heads: int
+    dim: int
+    top_k: int
+    pooling: int = 1  # positions that share one index key
+
+    def flops(self, lengths: Lengths) -> Num:
+        keys = lengths.tokens / self.pooling / (2 if lengths.masked else 1)
+        return 2.0 * self.heads * self.dim * keys
+
+    def state(self, lengths: Lengths, ranks: Num) -> State:
+        return State(self.dim * lengths.tokens / self.pooling)
+
+
+@dataclass(frozen=True)
+class ShortConv(Part):
+    """A causal convolution of each channel by itself, over the last few positions."""
+
+    channels: int
+    taps: int
+    bias: bool = False
+    grouped: int = 0  # of the channels, those that are sharded by group and not by head
+    groups: int = 1
+
+    @cached_property
+    def params(self) -> int:
+        return self.channels * (self.taps + self.bias)
+
+    def flops(self, lengths: Lengths) -> Num:
+        return 2.0 * self.channels * self.taps
+
+    def state(self, lengths: Lengths, ranks: Num) -> State:
+        shared = self.grouped * ceil(self.groups / ranks) / self.groups
+        return State(((self.channels - self.grouped) / ranks + shared) * (self.taps - 1), "bf16")
+
+
+@dataclass(frozen=True)
+class Scan(Part):
+    """A recurrence whose state is a `key_dim` x `value_dim` matrix for each head, whatever the
+    sequence's length. Long inputs are taken `chunk` positions at a time, as matmuls.
+
+    `decay` scales the state and adds to it (Mamba2, lightning attention); `delta` also erases
+    what a key held (gated DeltaNet); `channel_delta` has a gate for each channel (KDA); and
+    `selective` a decay for each element, which leaves no matmuls (Mamba).
+    """
+
+    rule: Literal["decay", "delta", "channel_delta", "selective"]
+    heads: int
+    groups: int  # of heads that share their queries and keys
+    key_dim: int
+    value_dim: int
+    chunk: int = 64
+    state_dtype: str = "bf16"
+    params: int = 0  # decay rates and skip weights
+
+    def flops(self, lengths: Lengths) -> Num:
+        keys, values, chunk = self.key_dim, self.value_dim, self.chunk
+        if self.rule == "selective":
+            return 0.0
+        if self.rule == "decay":
+            return 2.0 * chunk * keys * self.groups + self.heads * values * (2 * chunk + 4 * keys)
+        return self.heads * (6.0 * keys * values + chunk * (6 * keys + 4 * values))
+
+    def state(self, lengths: Lengths, ranks: Num) -> State:
+        return State(ceil(self.heads / ranks) * self.key_dim * self.value_dim, self.state_dtype)
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, Literal, TypeAlias
 
 from perfmodel.arrays import Num, some
-from perfmodel.models.parts import Lengths, Linear, Part, Scores, Tables
+from perfmodel.models.parts import Lengths, Linear, Part, Scan, Scores, Tables
 
 LayerKind: TypeAlias = Literal[
     "attention", "mlp", "experts", "embedding", "tables", "convolution", "head"
@@ -30,6 +31,8 @@ class Layer:
     experts: int = 1  # copies of the core
     top_k: int = 1  # of which each token uses this many
     joined: bool = False  # its output is summed with the next layer's: a shared expert
+    opens: bool | None = None  # a transformer layer starts with it; by default if it is attention
+    stream: int = 0  # the residual stream's width, where that is not `outputs`
 
     @property
     def parts(self) -> tuple[Part, ...]:
@@ -38,6 +41,19 @@ class Layer:
     @cached_property
     def scores(self) -> Scores | None:
         return next((part for part in self.core if isinstance(part, Scores)), None)
+
+    @cached_property
+    def scan(self) -> Scan | None:
+        return next((part for part in self.core if isinstance(part, Scan)), None)
+
+    @property
+    def is_first(self) -> bool:
+        return self.kind == "attention" if self.opens is None else self.opens
+
+    @property
+    def width(self) -> int:
+        """Elements per token that the next layer gets."""
+        return self.stream or self.outputs
 
     def count_params(self, copies: float) -> float:
         """Parameters, with the core counted `copies` times."""
@@ -57,6 +73,10 @@ class Sample:
     input_len: Num = 64
     output_seconds: Num = 10.0
     output_len: Num = 64
+    images_per_sample: int = 0
+    frames: Num = 1  # of a video
+    denoising_steps: Num = 1
+    guidance_passes: Num = 1  # in each denoising step
 
 
 Length: TypeAlias = Callable[[Sample], Num]
@@ -85,6 +105,22 @@ class Block:
     decodes: bool = False  # inference runs it one position at a time
     training_only: bool = False  # multi-token prediction: not part of the deployed model
     phase: Literal["prefill", "decode", "both"] | None = None  # see `runs_in`
+    sequences: Length = single  # in one sample, each `tokens` long: a tower's images
+    inference_passes: Length = single  # a diffusion model runs once for each step
+    modality: Literal["text", "vision", "audio"] = "text"
+
+    @property
+    def is_tower(self) -> bool:
+        """It only feeds a language model: it stays on the first stage, and sets no layout rule."""
+        return self.modality != "text" and not self.depth
+
+    @cached_property
+    def units(self) -> list[slice]:
+        """Its transformer layers, or else its layers: what FSDP wraps."""
+        count, starts = len(self.layers), [i for i, x in enumerate(self.layers) if x.is_first]
+        if len(starts) != self.depth or starts[:1] != [0]:
+            starts = list(range(0, count, max(count // (self.depth or count), 1)))
+        return [slice(*ends) for ends in pairwise([*starts, count])]
 
     def runs_in(self, phase: str) -> bool:
         """Whether inference runs it on prompts, or on generated tokens. By default a block runs in
@@ -121,6 +157,7 @@ class Model:
     max_positions: int | None = None
     precision: str | None = None  # where the model's file states them
     embedding_dtype: str | None = None
+    generates: bool = True  # false for an encoder or a classifier: it has no next token
     # `load_model` fills in the rest.
     name: str = ""
     type: str = ""
@@ -135,6 +172,11 @@ class Model:
     def layers(self) -> tuple[Layer, ...]:
         """Each distinct layer once."""
         return tuple(dict.fromkeys(layer for block in self.blocks for layer in block.layers))
+
+    @cached_property
+    def main_layers(self) -> tuple[Layer, ...]:
+        """Those outside its towers."""
+        return tuple(dict.fromkeys(x for b in self.blocks if not b.is_tower for x in b.layers))
 
     @cached_property
     def has_tables(self) -> bool:
@@ -158,11 +200,20 @@ class Model:
         """Those that one token uses: routed experts count top-k times."""
         return self._count(lambda layer: layer.top_k)
 
-    def _count(self, copies: Callable[[Layer], int]) -> int:
+    def params_of(self, modality: str) -> int:
+        return self._count(lambda layer: layer.experts, modality)
+
+    def _count(self, copies: Callable[[Layer], int], modality: str | None = None) -> int:
         return round(
             sum(
                 block.repeat * layer.count_params(copies(layer))
                 for block in self.deployed
+                if modality in (None, block.modality)
                 for layer in block.layers
             )
         )
+
+    def image_tokens(self, sample: Sample) -> Num:
+        """The positions of a sequence that its images fill."""
+        towers = [x for x in self.blocks if x.is_tower and x.modality == "vision"]
+        return towers[-1].tokens(sample) * sample.images_per_sample if towers else 0

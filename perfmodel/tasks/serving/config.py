@@ -31,11 +31,16 @@ class ServingTask(TaskKeys):
     """Tokens in a prompt."""
     output_len: Batched[Count] = 256
     """Tokens generated for a request."""
+    images_per_sample: Whole | None = None
+    """Vision-language models: images in a prompt, whose tokens input_len includes. Default: 0."""
+    image_size: Batched[Count] | None = None
+    """Their pixels per side."""
     batch: Batched[Count] | None = None
     """Requests, over all GPUs. Default: one for each replica; offline, an endless queue."""
 
     weights: NumberFormat = "bf16"
-    """The headline format. A format that the GPU cannot multiply in, and int4, is weight-only."""
+    """The headline format. Default: the checkpoint's, by its quantization_config, else bf16. A
+    format that the GPU cannot multiply in, and int4, is weight-only."""
     attention_weights: NumberFormat | None = None
     """Default: `weights`, but 16 bits in a 4-bit model with experts."""
     mlp_weights: NumberFormat | None = None

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from perfmodel.arrays import Mask, divides
 from perfmodel.errors import ConfigError
-from perfmodel.lowering.constraints import Rule, no_experts_rule, shard_rule, shown
+from perfmodel.lowering.constraints import Rule, images_rule, no_experts_rule, shard_rule, shown
 from perfmodel.parallel import dist_config
 from perfmodel.parallel.dist_config import DistConfig
 from perfmodel.parallel.stages import total_layers
@@ -30,6 +30,12 @@ def layout_rules(deployment: Deployment) -> Iterator[Rule]:
     """Those that hold on a cluster of any size."""
     _ = deployment.head  # a model without one is refused
     task, model, degrees = deployment.task, deployment.model, deployment.degrees
+    yield images_rule("input_len", model, deployment.sample)
+    if not model.generates and task.mode != "prefill":
+        raise ConfigError(
+            f"{model.name or 'the model'} is an encoder or a classifier, and generates no tokens; "
+            "set mode to prefill, or for a forward pass give type inference with global_batch"
+        )
     legal: Mask = task.dp_rank < task.dp
     for rule in dist_config.rules(task.dp, degrees):
         legal = legal & divides(rule.divisor, rule.value)

@@ -107,7 +107,9 @@ class Deployment:
 
     @cached_property
     def sample(self) -> Sample:
-        return Sample(**{**self.model.sample, "seq_len": self.task.input_len})
+        given = {key: getattr(self.task, key) for key in ("images_per_sample", "image_size")}
+        given = {key: value for key, value in given.items() if value is not None}
+        return Sample(**{**self.model.sample, **given, "seq_len": self.task.input_len})
 
     def state_bytes(self, length: Num, ranks: Num) -> list[Num]:
         """What one repeat of each block holds for a request of `length` tokens."""

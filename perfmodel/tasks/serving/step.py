@@ -74,8 +74,11 @@ class Load:
         options = replace(options, dispatcher=dispatcher, ep_overlap=halves - 1)
         batch = load._batch(block, halves)
         passes = scale(passes if load is self else masked(passes, batch.tokens > 0), halves)
+        passes = (
+            passes if block.follows_text else masked(passes, block.tokens(deployment.sample) > 0)
+        )
         launching: Launching = "paced" if prompts and block.depth else "graph"
-        return BlockWork(block, deployment.plan, options, batch, passes, Gradients(), launching, 1)
+        return BlockWork(block, deployment.plan, options, batch, passes, Gradients(), launching)
 
     def _halves(self, block: Block) -> Num:
         """Two-batch overlap halves the layers with experts, if each rank has two requests."""
@@ -89,7 +92,8 @@ class Load:
         deployment = self.deployment
         if not block.follows_text:  # such as an image's patches: all of them, once for a prompt
             length = maximum(block.tokens(deployment.sample), 1)
-            own = Sequences(self.prompts / halves, length, length)
+            count = scale(self.prompts / halves, block.sequences(deployment.sample))
+            own = Sequences(count, length, length)
             return Batch(own.batch * length, (own,), active_experts=self._active_experts)
         source_len = block.source_tokens(deployment.sample) if block.source_tokens else 0
         whole = self._text

@@ -43,7 +43,8 @@ DEGREE_KEYS = {
 # The task key behind each field of a Sample.
 SAMPLE_KEYS = {
     **{key: key for key in ("seq_len", "image_size", "source", "target")},
-    **{key: key for key in ("input_seconds", "output_seconds")},
+    **{key: key for key in ("input_seconds", "output_seconds", "images_per_sample")},
+    **{key: key for key in ("frames", "denoising_steps", "guidance_passes")},
     "input_len": "input_tokens",
     "output_len": "output_tokens",
 }
@@ -54,6 +55,9 @@ _CHECKPOINTING = "gradient_checkpointing"
 _MATRICES = {"query": "q", "key": "k", "value": "v", "out_proj": "o", "lm_head": "head"}
 _MATRICES |= {"fc1": "up", "fc2": "down", "q_a_proj": "q_down", "q_b_proj": "q_up"}
 _MATRICES |= {"kv_a_proj_with_mqa": "kv_down", "kv_b_proj": "kv_up"}
+# Hugging Face's names of modules.
+_MODULES = dict.fromkeys(("vision_tower", "vision_model", "vision_encoder", "visual"), "vision")
+_MODULES |= dict.fromkeys(("multi_modal_projector", "merger"), "projector")
 
 
 class _Checkpointing(Config):
@@ -87,7 +91,15 @@ class Task(TaskKeys):
     seq_len: Batched[Count] | None = None
     """Tokens per sample. Default: the model's."""
     image_size: Batched[Count] | None = None
-    """ViT: pixels per side."""
+    """Pixels per side."""
+    images_per_sample: Whole | None = None
+    """Vision-language models: images in each sample, whose tokens seq_len includes. Default: 0."""
+    frames: Batched[Count] | None = None
+    """Video diffusion: frames in each sample."""
+    denoising_steps: Batched[Count] | None = None
+    """Diffusion inference: steps for each sample. Training takes one."""
+    guidance_passes: Batched[Count] | None = None
+    """Diffusion inference: passes in each step; 2 for classifier-free guidance."""
     source: Annotated[Literal["speech", "text"], Word] | None = None
     """Speech models: what goes in."""
     target: Annotated[Literal["speech", "text"], Word] | None = None
@@ -158,7 +170,7 @@ class Task(TaskKeys):
     """False keeps weights and optimizer state in 16 bits alone."""
 
     freeze: Names = ()
-    """Fine-tuning: modules that are not trained, such as speech_encoder or head."""
+    """Fine-tuning: modules that are not trained, such as vision, speech_encoder or head."""
     freeze_emb: bool = False
     freeze_bot_mlp: bool = False
     freeze_top_mlp: bool = False
@@ -218,6 +230,11 @@ class Task(TaskKeys):
     def _peft_names(cls, names: tuple[str, ...]) -> tuple[str, ...]:
         ours = (_MATRICES.get(name, name.removesuffix("_proj")) for name in names)
         return () if "all-linear" in names else tuple(ours)
+
+    @field_validator("freeze")
+    @classmethod
+    def _module_names(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(_MODULES.get(name, name) for name in names)
 
     @field_validator("pp_schedule")
     @classmethod

@@ -7,6 +7,7 @@ from perfmodel.arrays import Mask, divides, divisors, integer
 from perfmodel.errors import ConfigError, either, suggest
 from perfmodel.lowering.constraints import (
     Rule,
+    images_rule,
     multiples,
     nearest,
     no_experts_rule,
@@ -23,6 +24,7 @@ from perfmodel.tasks.training.job import Job
 def rules(job: Job) -> Iterator[Rule]:
     """In order: each may take those before it to hold."""
     _check_keys(job)
+    yield images_rule("seq_len", job.model, job.sample)
     yield from _strategy_rules(job) if job.task.has_strategies else _grid_rules(job)
     yield from _batch_rules(job)
     yield from _group_rules(job) if job.task.has_strategies else ()
@@ -153,7 +155,7 @@ def _tensor_rules(job: Job) -> Iterator[Rule]:
     if not model.madmax_format or not task.has_strategies:
         yield shard_rule("tp", plan.tp.size, model, "attention", job.conventions)
         yield shard_rule("tp", job.layout.main.tp.size, model, "mlp", job.conventions)
-    heads = min((layer.scores.heads for layer in model.layers if layer.scores), default=0)
+    heads = min((layer.scores.heads for layer in model.main_layers if layer.scores), default=0)
     yield Rule("cp needs attention", (task.cp == 1) | (heads > 0), lambda: "set cp to 1")
     if task.cp_kind == "all_to_all":
         yield Rule(

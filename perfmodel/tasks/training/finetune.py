@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from perfmodel.arrays import some
 from perfmodel.frameworks.conventions import Conventions
-from perfmodel.lowering.linear import adapter_targets
 from perfmodel.lowering.options import Gradients
+from perfmodel.lowering.parts.linear import adapter_targets
 from perfmodel.models.parts import Linear
 from perfmodel.models.structure import Block, Sample
 from perfmodel.tasks.training.config import Task

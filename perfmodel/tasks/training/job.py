@@ -37,6 +37,10 @@ class Job:
     def blocks(self) -> tuple[Block, ...]:
         return self.model.blocks if self.task.trains else self.model.deployed
 
+    def passes(self, block: Block) -> Num:
+        """Over one sample. Training takes a diffusion model through one step."""
+        return 1 if self.task.trains else block.inference_passes(self.sample)
+
     @cached_property
     def degrees(self) -> MegatronDegrees:
         task = self.task

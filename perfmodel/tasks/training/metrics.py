@@ -132,7 +132,8 @@ class Training(Evaluation[Task]):
 def _flops(job: Job) -> Num:
     """Useful FLOPs of a sample: causal attention counts half, recomputation not at all."""
     return total(
-        block.repeat * (1 + gradients.backward + gradients.weights) * block_flops(block, job.sample)
+        scale(block_flops(block, job.sample), job.passes(block))
+        * (block.repeat * (1 + gradients.backward + gradients.weights))
         for block, gradients in job.gradients
     )
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from perfmodel.arrays import Num, maximum, where
+from perfmodel.arrays import Num, maximum, scale, where
 from perfmodel.engine.pipeline_schedules import SCHEDULES
 from perfmodel.engine.workload import Workload
 from perfmodel.lowering.block import BlockWork
@@ -12,7 +12,7 @@ from perfmodel.lowering.optimizer import update_bytes
 from perfmodel.lowering.options import Batch, Format, Gradients, Options, Sequences
 from perfmodel.models.structure import Block
 from perfmodel.operations import DTYPE_BYTES
-from perfmodel.parallel.layout import Plan
+from perfmodel.parallel.layout import ALONE, Plan
 from perfmodel.parallel.world import locate
 from perfmodel.tasks.training.job import Job
 
@@ -74,6 +74,8 @@ def _work(job: Job, block: Block, gradients: Gradients, options: Options) -> Blo
     plan = layout.plans.get(block.group, layout.plans["transformer"])
     if block.name in job.conventions.centralised and not task.has_strategies:
         plan = Plan(plan.micro_batch * layout.dp)
+    if block.is_tower:  # the ranks that share a sequence share out its images
+        plan = replace(plan, micro_batch=plan.micro_batch / plan.cp.size, cp=ALONE)
     # Sharded gradients are added as they are reduced; but a pipeline reduces only once a step.
     adds = task.trains and (plan.zero < 2 or layout.pp.size > 1)
     # Fused, the GEMM reads the sum and writes it back, in place of writing its own result.
@@ -81,14 +83,15 @@ def _work(job: Job, block: Block, gradients: Gradients, options: Options) -> Blo
     options = replace(
         options,
         accumulation_bytes=adds * (2 * options.policy.gradient_bytes + own),
-        recompute=task.recompute if block.depth else "none",
+        recompute=task.recompute
+        if block.depth or (block.is_tower and block.repeat > 1)
+        else "none",
     )
     decodes = generates(job, block)
     # The host can run ahead of the device, but gains nothing by that in a stack of like layers.
     launching: Launching = "ahead" if block.repeat == 1 and not decodes else "paced"
     batch, passes = _batch(job, block, plan, decodes)
-    units = block.depth or len(block.layers)
-    return BlockWork(block, plan, options, batch, passes, gradients, launching, units)
+    return BlockWork(block, plan, options, batch, passes, gradients, launching)
 
 
 def generates(job: Job, block: Block) -> bool:
@@ -101,7 +104,8 @@ def _batch(job: Job, block: Block, plan: Plan, decodes: bool) -> tuple[Batch, Nu
     length = block.tokens(job.sample)
     used, length = where(length > 0, 1, 0), maximum(length, 1)
     source_len = block.source_tokens(job.sample) if block.source_tokens else 0
-    count, cp = plan.micro_batch, plan.cp.size
+    count, cp = scale(plan.micro_batch, block.sequences(job.sample)), plan.cp.size
+    used = scale(used, job.passes(block))
     if not decodes:
         sequences = Sequences(count, length, length)
         return Batch(count * length / cp, (sequences,), source_len, count * source_len / cp), used

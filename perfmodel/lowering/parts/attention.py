@@ -2,9 +2,9 @@
 
 from perfmodel.arrays import masked, maximum, some
 from perfmodel.lowering.context_parallel import add_context_exchange
-from perfmodel.lowering.elementwise import hbm_traffic
-from perfmodel.lowering.linear import gradient_gemms
 from perfmodel.lowering.part import Context, LoweredPart, lower
+from perfmodel.lowering.parts.elementwise import hbm_traffic
+from perfmodel.lowering.parts.linear import gradient_gemms
 from perfmodel.models.parts import Scores
 from perfmodel.operations import Attention, Gemm, MemoryPass
 from perfmodel.program import Run, scaled

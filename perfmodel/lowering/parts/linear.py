@@ -1,9 +1,9 @@
 """Matrices and convolutions, and their LoRA adapters."""
 
 from perfmodel.arrays import Num, maximum
-from perfmodel.lowering.elementwise import hbm_traffic
 from perfmodel.lowering.options import Format
 from perfmodel.lowering.part import Context, LoweredPart, lower
+from perfmodel.lowering.parts.elementwise import hbm_traffic
 from perfmodel.models.parts import Linear
 from perfmodel.operations import DTYPE_BYTES, Gemm, MemoryPass
 from perfmodel.program import Run

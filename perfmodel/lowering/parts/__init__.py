@@ -1,0 +1,5 @@
+"""One module for each family of parts. Importing the package registers their lowerings."""
+
+from perfmodel.lowering.parts import attention as attention
+from perfmodel.lowering.parts import elementwise as elementwise
+from perfmodel.lowering.parts import linear as linear
