@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import reprlib
 import shutil
 import tempfile
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 from perfmodel.errors import ConfigError, suggest
+from perfmodel.hub import hub_config
 
 Kind: TypeAlias = Literal["model", "system", "task"]
 Source: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
@@ -173,6 +175,15 @@ def _spelled(name: str) -> str:
     return name.strip().lower().replace("_", "-").replace(" ", "-")
 
 
+def _is_on_hub(name: str) -> bool:
+    """org/name, unless it is a mistyped path, which must not go out to the network."""
+    if not re.fullmatch(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", name):
+        return False
+    path = Path(name)
+    here = path.parent.is_dir() or (PRESETS / path.parent).is_dir()
+    return not here and path.suffix.lower() not in (".json", *_FORMATS)
+
+
 def _locate(kind: Kind, path: Path, name: str, others: Iterable[str]) -> Path:
     for candidate in (path, path / "config.json", PRESETS / path):
         if os.path.isfile(candidate):  # noqa: PTH113 (Path.is_file raises on a long name)
@@ -181,6 +192,8 @@ def _locate(kind: Kind, path: Path, name: str, others: Iterable[str]) -> Path:
     spelled = {_spelled(key): value for key, value in known.items()}
     if found := spelled.get(_spelled(name)):
         return found
+    if kind == "model" and _is_on_hub(name):
+        return hub_config(name)
     raise ConfigError(
         f"{kind} '{name}' is not a file, a folder with config.json or a preset; "
         f"{suggest(stem(path), [*known, *others])}"

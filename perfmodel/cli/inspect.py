@@ -12,7 +12,7 @@ from perfmodel.report.text import facts_table
 
 
 def inspect(
-    model: Annotated[str, Argument(help="A preset, a file, or a folder with config.json.")],
+    model: Annotated[str, Argument(help="A preset, a file, a folder or a Hub model.")],
     seq_len: Annotated[
         int | None, Option("--seq-len", metavar="N", parser=count, help="Default: the model's.")
     ] = None,
@@ -25,11 +25,14 @@ def inspect(
         return
     sample = ", ".join(f"{key} {value}" for key, value in counts["sample"].items())
     flops, unmasked = (amount(counts[f"forward_flops{end}"], "FLOP") for end in ("", "_unmasked"))
+    halves = counts["lm_params"], counts["vision_params"]
     facts = {
         "Model": f"{shorten(counts['name'], 50)} ({counts['type']})",
         "Parameters": f"{parameters(counts['params'])} ({counts['params']:,})",
         "Active": f"{parameters(counts['active_params'])} ({counts['active_params']:,})",
+        "Of these": all(halves) and "{} language, {} vision".format(*map(parameters, halves)),
         "KV cache": f"{counts['kv_bytes_per_token']:,} bytes a token, in bf16",
+        "State": counts["state_elements"] and f"{counts['state_elements']:,} elements a sequence",
         "Sample": sample,
         "Forward": f"{flops} a sample; {unmasked} with attention unmasked",
     }

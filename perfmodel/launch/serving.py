@@ -30,12 +30,12 @@ def _start(result: Result) -> tuple[ServingTask, _LayerDegrees, LaunchFlags]:
     if (replicas := result.layout["replicas"]) > 1:
         launch.notes.append(f"start {replicas} replicas, each on {degrees.stage * task.pp} GPUs")
     formats = {task.attention_weights, task.mlp_weights, task.expert_weights} - {None}
-    if task.weights not in (*_DTYPES, "fp8") or formats - {task.weights}:
+    if result.precision not in (*_DTYPES, "fp8") or formats - {task.weights}:
         launch.notes.append("the weights' formats come from the checkpoint: load a quantized one")
     launch.refuse(f"qos {task.qos}", task.qos)
     if task.speculative_tokens:
         launch.notes.append(f"add a draft model, with {task.speculative_tokens} tokens a step")
-    launch.add("--dtype", _DTYPES.get(task.weights), when=task.weights in _DTYPES)
+    launch.add("--dtype", _DTYPES.get(task.weights), when=result.precision in _DTYPES)
     return task, degrees, launch
 
 

@@ -19,6 +19,9 @@ class Format(NamedTuple):
 
     compute: str
     stored: str
+    weight_bytes: float | None = (
+        None  # as a checkpoint stores them, which also spares some matrices
+    )
 
 
 @dataclass(frozen=True, eq=False)

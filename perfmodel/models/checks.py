@@ -7,7 +7,7 @@ from typing import Annotated
 from pydantic import Field
 
 from perfmodel.arrays import checked, divisors
-from perfmodel.config import Number
+from perfmodel.config import MAX_LAYERS, Number
 from perfmodel.errors import ConfigError, either, suggest
 from perfmodel.models.parts import Lengths, Part, State
 from perfmodel.models.structure import Block, Layer
@@ -16,6 +16,7 @@ from perfmodel.operations import DTYPE_BYTES
 MAX_WIDTH = 2**24
 
 Width = Annotated[int, Field(ge=1, le=MAX_WIDTH), Number]
+Index = Annotated[int, Field(ge=0, le=MAX_LAYERS), Number]  # of a layer
 Size = Annotated[int, Field(ge=0, le=MAX_WIDTH), Number]  # a width that may be zero
 
 

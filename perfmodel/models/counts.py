@@ -57,6 +57,18 @@ def kv_bytes_per_token(model: Model) -> int:
     return integer(one - empty)
 
 
+def state_elements(model: Model) -> int:
+    """What a sequence holds whatever its length: recurrent state, and convolutions' inputs."""
+    held = (
+        block.repeat * part.state(Lengths(0, 0), 1).elements
+        for block in model.deployed
+        if block.runs_in("decode")
+        for layer in block.layers
+        for part in layer.parts
+    )
+    return integer(total(held))
+
+
 class _Length(Config):
     seq_len: Count
 
@@ -76,7 +88,10 @@ def inspect_model(model: Source | Model, seq_len: int | None = None) -> dict[str
         "sample": {key: getattr(sample, key) for key in model.sample},
         "params": model.params,
         "active_params": model.active_params,
+        "lm_params": model.params_of("text") * (not model.has_tables),
+        "vision_params": model.params_of("vision"),
         "kv_bytes_per_token": kv_bytes_per_token(model),
+        "state_elements": state_elements(model),
         "forward_flops": float(forward_flops(model, sample)),
         "forward_flops_unmasked": float(forward_flops(model, sample, masked=False)),
     }

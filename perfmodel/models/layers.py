@@ -1,13 +1,17 @@
 """Constructors of the layer kinds. Every model type is put together from these."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, TypeVar
 
 from perfmodel.models.parts import Embedding, Linear, Part, Pointwise, Scores, Table, Tables
 from perfmodel.models.structure import Layer
 
 NormKind: TypeAlias = Literal["rms_norm", "layer_norm"]
 Split: TypeAlias = Literal["column", "row", "none"]
+T = TypeVar("T")
+
+_MAX_PERIOD = 32  # the longest pattern of layers that is looked for
 
 
 def norm(width: int, kind: NormKind = "rms_norm", *, bias: bool = True) -> Pointwise:
@@ -180,3 +184,21 @@ def convolution(inputs: int, outputs: int, taps: int, *, rows_per_token: int = 1
 
 def _present(*parts: Part | None) -> tuple[Part, ...]:
     return tuple(part for part in parts if part is not None)
+
+
+def runs(items: Sequence[T]) -> Iterator[tuple[Sequence[T], int]]:
+    """Cut a sequence into repeats of short patterns, each reaching as far as it can."""
+    start = 0
+    while start < len(items):
+        best = (1, 1)
+        for period in range(1, _MAX_PERIOD + 1):
+            end = start + period
+            while end < len(items) and items[end] == items[end - period]:
+                end += 1
+            count = (end - start) // period
+            if count > 1 and period * count > best[0] * best[1]:
+                best = (period, count)
+            if end >= len(items):
+                break
+        yield items[start : start + best[0]], best[1]
+        start += best[0] * best[1]

@@ -56,6 +56,7 @@ class Linear(Part):
     on_source: bool = False  # runs on the encoder's positions: cross-attention's keys and values
     tied: bool = False  # its weights are stored by another part
     quantised: bool = True  # false keeps it in 16 bits whatever the task's precision
+    spared: bool = False  # a quantised checkpoint leaves it in 16 bits
 
     @property
     def depth(self) -> int:

@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import re
 import reprlib
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
@@ -16,12 +15,18 @@ from perfmodel.errors import ConfigError, UnknownKeyError, suggest
 from perfmodel.files import Source, read_config, stem
 from perfmodel.models import huggingface
 from perfmodel.models.checks import check_blocks
+from perfmodel.models.quantization import as_stored
 from perfmodel.models.structure import Model
 from perfmodel.registry import Registry
 
 Builder = TypeVar("Builder", bound=Callable[[Any], Model])
 
-_LABELS = ("type", "name", "note")  # allowed in every format, and not passed to a type's function
+_LABELS = (
+    "type",
+    "name",
+    "note",
+    "quantization_config",
+)  # allowed in every format, and not passed to a type's function
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,8 @@ class _Required(dict[str, Any]):
 
 TYPES = Registry[_ModelType]("model type")
 MADMAX_TYPES = Registry[_ModelType]("model type")  # the same names, in MAD-Max's format
+# Other built-in types give way to a user's of the same name, which may be the older.
+_RESERVED = {"llm", "llm_moe", "vit", "seamless", "dlrm", "dlrm_moe", "dlrm_transformer"}
 _MADMAX_ONLY = {"bytes_per_nonemb_param", "bytes_per_emb_param", "entries_per_table", "mlp_dim"}
 
 
@@ -79,7 +86,11 @@ def registrar(table: Registry[_ModelType], name: str) -> Callable[[Builder], Bui
         hint = arguments[0].annotation
         typed = isinstance(hint, type) and issubclass(hint, BaseModel)
         built_in = _is_built_in(build)
-        table.add(name, _ModelType(name, build, hint if typed else None), built_in)
+        entry = _ModelType(name, build, hint if typed else None)
+        if not built_in and name.strip().lower() not in _RESERVED:
+            table.entries[name.strip().lower()] = entry
+        else:
+            table.add(name, entry, built_in)
         return build
 
     return register
@@ -107,7 +118,7 @@ def load_model(source: Source | Model) -> Model:
     keys = {key: value for key, value in data.items() if key not in _LABELS}
     if "type" in data:
         model = _from_type(data["type"], keys, origin)
-    elif "model_type" in data:
+    elif not data.keys().isdisjoint(huggingface.NAMING_KEYS):
         model = _from_huggingface(keys, origin)
     else:
         raise ConfigError(
@@ -115,14 +126,16 @@ def load_model(source: Source | Model) -> Model:
             "or Hugging Face's 'model_type'"
         )
     filed = "" if isinstance(source, Mapping) else stem(Path(source))
-    name = data.get("name") or filed or data.get("model_type") or model.type
+    named = (data.get(key) for key in huggingface.NAMING_KEYS)
+    name = data.get("name") or filed or next(filter(None, named), model.type)
+    model = as_stored(model, data, origin)
     return replace(model, name=name, config=copy.deepcopy({**data, "name": name}))
 
 
 def own_config(model: Model) -> Config | None:
     """The checked keys of a model that was written in the format of a built-in type."""
-    entry = TYPES.built_in.get(str(model.config.get("type")).strip().lower())
-    if not (entry and entry.schema) or model.madmax_format:
+    entry = TYPES.entries.get(str(model.config.get("type")).strip().lower())
+    if not (entry and entry.schema and _is_built_in(entry.build)) or model.madmax_format:
         return None
     keys = {key: value for key, value in model.config.items() if key not in _LABELS}
     return cast(Config, parse(entry.schema, keys, model.name))
@@ -130,18 +143,22 @@ def own_config(model: Model) -> Config | None:
 
 def check_read(config: Mapping[str, Any], path: str, origin: str) -> None:
     """Refuse a change to a (dotted) key that a Hugging Face config would skip."""
-    if "type" in config or "model_type" not in config:
+    if "type" in config or config.keys().isdisjoint(huggingface.NAMING_KEYS):
         return
-    family = huggingface.find_family(config["model_type"], origin)
-    read = {
-        *huggingface.keys_read(family, TYPES[family.type.lower()].keys),
-        *_LABELS,
-        "model_type",
-    }
-    if (key := path.rpartition(".")[2]) not in read:
+    file, (section, _, key) = huggingface.read(config, origin), path.rpartition(".")
+    read = {*file.keys_read(_keys_of), *_LABELS}
+    if section == "vision_config":
+        read = {*file.tower.reads, *_keys_of("tower")}
+    if not {key, path, path.partition(".")[0]} & read:
         raise UnknownKeyError(
             f"{origin}: '{key}' is not read, so changes nothing; {suggest(key, read)}"
         )
+
+
+def _keys_of(name: str) -> Collection[str]:
+    from perfmodel.models.types.llm.towers import TowerConfig  # it imports this module
+
+    return TowerConfig.model_fields if name == "tower" else TYPES.built_in[name.lower()].keys
 
 
 def _from_type(name: object, keys: Mapping[str, Any], origin: str) -> Model:
@@ -157,12 +174,7 @@ def _from_type(name: object, keys: Mapping[str, Any], origin: str) -> Model:
 
 
 def _from_huggingface(config: Mapping[str, Any], origin: str) -> Model:
-    family = huggingface.find_family(config["model_type"], origin)
-    build = TYPES[family.type.lower()]
-    keys, spellings = huggingface.translate(config, family, build.keys, origin)
-    try:
-        return build(keys, origin)
-    except ConfigError as error:  # name each key as the file does
-        fault = str(error).removeprefix(origin)
-        fault = re.sub(r"\w+", lambda word: spellings.get(word[0], word[0]), fault)
-        raise type(error)(origin + fault) from None
+    file = huggingface.read(config, origin)
+    with file.in_its_words():
+        name, keys = file.translated(_keys_of)
+        return TYPES.built_in[name.lower()](keys, origin)

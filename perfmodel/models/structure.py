@@ -4,9 +4,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from perfmodel.arrays import Num, some
+from perfmodel.errors import ConfigError
 from perfmodel.models.parts import Lengths, Linear, Part, Scan, Scores, Tables
 
 LayerKind: TypeAlias = Literal[
@@ -112,7 +113,7 @@ class Block:
     @property
     def is_tower(self) -> bool:
         """It only feeds a language model: it stays on the first stage, and sets no layout rule."""
-        return self.modality != "text" and not self.depth
+        return self.modality != "text" and self.group == "transformer" and not self.depth
 
     @cached_property
     def units(self) -> list[slice]:
@@ -148,6 +149,31 @@ class Block:
         return Lengths(tokens, self.source_tokens(sample) if self.source_tokens else tokens, masked)
 
 
+class Stored(NamedTuple):
+    """How a quantised checkpoint holds a matrix."""
+
+    dtype: str
+    weight_bytes: float  # with its share of the scales and zero points
+    weight_only: bool  # its inputs stay in 16 bits
+
+
+class Checkpoint(NamedTuple):
+    method: str
+    formats: Mapping[str, Stored]  # by layer kind; none if the method is not known
+    kv_dtype: str | None = None
+
+    @property
+    def headline(self) -> Stored:
+        """The format of most of its weights."""
+        for kind in ("experts", "mlp", *self.formats):
+            if kind in self.formats:
+                return self.formats[kind]
+        raise ConfigError(
+            f"quantization_config: the formats of '{self.method}' are not known; state the task's "
+            "weights, or its precision"
+        )
+
+
 @dataclass(frozen=True, eq=False)
 class Model:
     """What a model type's function returns."""
@@ -157,12 +183,13 @@ class Model:
     max_positions: int | None = None
     precision: str | None = None  # where the model's file states them
     embedding_dtype: str | None = None
-    generates: bool = True  # false for an encoder or a classifier: it has no next token
-    # `load_model` fills in the rest.
+    # `load_model` fills in the rest, but for `generates`.
     name: str = ""
     type: str = ""
     config: Mapping[str, Any] = field(default_factory=dict)  # the keys as given
     madmax_format: bool = False
+    generates: bool = True  # false for an encoder or a classifier: it has no next token
+    checkpoint: Checkpoint | None = None  # if its config has a quantization_config
 
     @cached_property
     def deployed(self) -> tuple[Block, ...]:

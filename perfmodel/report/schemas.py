@@ -15,7 +15,8 @@ from perfmodel.files import Kind
 from perfmodel.frameworks.conventions import Conventions, frameworks
 from perfmodel.madmax import system as madmax
 from perfmodel.models import registry
-from perfmodel.models.hf_families import families
+from perfmodel.models.huggingface import NAMING_KEYS
+from perfmodel.models.huggingface.table import names as architectures
 from perfmodel.systems.accelerators import catalogue
 from perfmodel.systems.cluster import System
 from perfmodel.tasks.serving.config import ALIASES, ServingTask
@@ -68,15 +69,16 @@ def _model(definitions: Schema) -> Schema:
                     "type": {"enum": [entry.name, name]},
                     "name": _TEXT,
                     "note": _TEXT,
+                    "quantization_config": {"type": "object"},
                 }
                 schema["properties"] |= labels
                 formats.append(schema | {"required": ["type", *schema.get("required", ())]})
-    theirs = {
-        "title": "Hugging Face's config.json",
-        "properties": {"model_type": {"enum": sorted(families())}, "type": False},
-        "required": ["model_type"],
-    }
-    return {"type": "object", "anyOf": [*formats, theirs]}
+    for key in NAMING_KEYS:  # diffusers names classes, and transformers writes in lower case
+        known = sorted(x for x in architectures() if x.islower() == (key == "model_type"))
+        properties = {key: {"enum": known}, "type": False}
+        theirs = {"title": f"Hugging Face's config.json, with a {key}", "properties": properties}
+        formats.append(theirs | {"required": [key]})
+    return {"type": "object", "anyOf": formats}
 
 
 def _system(definitions: Schema) -> Schema:

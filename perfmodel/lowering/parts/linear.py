@@ -21,7 +21,8 @@ def _linear(part: Linear, context: Context) -> LoweredPart:
     options, gradients = context.options, context.gradients
     width = options.activation_bytes
     plain = "tf32" if context.format.compute == "tf32" else options.activation_dtype
-    compute, stored = context.format if part.quantised else Format(plain, options.activation_dtype)
+    whole = not part.quantised or (part.spared and context.format.weight_bytes)
+    compute, stored, each = Format(plain, options.activation_dtype) if whole else context.format
     rows = (context.batch.source_tokens if part.on_source else context.tokens) * part.rows_per_token
     n: Num = part.outputs
     k: Num = part.depth
@@ -41,7 +42,7 @@ def _linear(part: Linear, context: Context) -> LoweredPart:
     times = 1 / context.batch.source_reuse if part.on_source else 1.0
     lowered = LoweredPart([Run(gemm, times)], output_bytes=rows * n * width)
     lowered.params = (0.0 if part.tied else weights) + (n if part.bias else 0.0)
-    lowered.stored_bytes = lowered.params * DTYPE_BYTES[stored]
+    lowered.stored_bytes = lowered.params * (each or DTYPE_BYTES[stored])
     if not gradients.backward:
         return lowered
     dgrad, wgrad = gradient_gemms(gemm)

@@ -1,13 +1,15 @@
-"""Vision transformers: ViT and DINOv2."""
+"""Vision transformers: ViT, DINOv2, and the image encoders of CLIP and SigLIP."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Annotated, Literal
 
 from perfmodel.arrays import Num, floor, maximum
-from perfmodel.config import Config, Depth, Share, Word
+from perfmodel.config import Config, Depth, Items, Share, Word
 from perfmodel.models import layers
-from perfmodel.models.checks import Size, Width, check_at_most, check_divides
+from perfmodel.models.checks import Index, Size, Width, check_at_most, check_divides
+from perfmodel.models.layers import NormKind
 from perfmodel.models.parts import Embedding, Linear, Part, Pointwise
 from perfmodel.models.registry import register_model
 from perfmodel.models.structure import Block, Layer, Model, Sample, single
@@ -30,12 +32,25 @@ class ViTConfig(Config):
     num_classes: Size = 1000
     """Zero for a backbone with no classifier."""
     register_tokens: Size = 0
-    pooler: Annotated[Literal["none", "dense", "mean"], Word] = "none"
-    """The class token as it is, through one more matrix, or joined with the patches' mean."""
+    pooler: Annotated[Literal["none", "dense", "mean", "attention"], Word] = "none"
+    """The class token as it is, through one more matrix, or joined with the patches' mean; or a
+    learned query's attention to the patches, and an MLP."""
     layer_scale: bool = False
     qkv_bias: bool = True
     attention_dropout: Share = 0.0
     hidden_dropout: Share = 0.0
+    class_token: bool = True
+    position_rows: Size | None = None
+    """Of the learned position table. By default one for each token; 0 for rotary positions."""
+    patch_frames: Width = 1
+    """Frames that one patch spans. An image is repeated to fill them."""
+    norm: Annotated[NormKind, Word] = "layer_norm"
+    bias: bool = True
+    """Of the matrices other than the queries', keys' and values'."""
+    window: Width | None = None
+    """Pixels a side of the windows that attention stays within."""
+    full_layers: Annotated[frozenset[Index], Items] = frozenset()
+    """With a window: the layers that attend to the whole image, by index."""
 
 
 @register_model("ViT")
@@ -43,13 +58,20 @@ def vit(config: ViTConfig) -> Model:
     check_divides(config, "heads", "hidden")
     check_at_most(config, "patch", "image_size")
     patches = partial(_tokens, config.patch, 0)
-    tokens = partial(_tokens, config.patch, 1 + config.register_tokens)
+    tokens = partial(_tokens, config.patch, config.class_token + config.register_tokens)
+    window = config.window and max(config.window // config.patch, 1) ** 2
+    windows = [None if index in config.full_layers else window for index in range(config.layers)]
+    pooled = tokens if config.pooler == "attention" else None
     blocks = (
         Block("emb", (_patch_embedding(config),), group="emb", tokens=patches),
-        Block("transformer", _encoder(config), config.layers, depth=1, tokens=tokens),
-        Block("head", (_head(config),), group="emb", tokens=single),
+        *(
+            Block("transformer", _encoder(config, run), count, depth=len(run), tokens=tokens)
+            for run, count in layers.runs(windows)
+        ),
+        Block("head", _head(config), group="emb", tokens=single, source_tokens=pooled),
     )
-    return Model(blocks, {"image_size": config.image_size})
+    seeing = tuple(replace(block, modality="vision") for block in blocks)
+    return Model(seeing, {"image_size": config.image_size}, generates=False)
 
 
 def _tokens(patch: int, extra: int, sample: Sample) -> Num:
@@ -57,36 +79,41 @@ def _tokens(patch: int, extra: int, sample: Sample) -> Num:
 
 
 def _patch_embedding(config: ViTConfig) -> Layer:
-    pixels = config.channels * config.patch**2
-    positions = (config.image_size // config.patch) ** 2 + 1
-    core = (
-        Linear("patch", pixels, config.hidden, bias=True),
-        # The class and register tokens are learned rows too.
-        Embedding(positions + 1 + config.register_tokens, config.hidden, split=False),
-    )
+    pixels = config.channels * config.patch_frames * config.patch**2
+    rows = config.position_rows
+    rows = (config.image_size // config.patch) ** 2 + config.class_token if rows is None else rows
+    rows += config.class_token + config.register_tokens  # they are learned rows too
+    table = (Embedding(rows, config.hidden, split=False),) if rows else ()
+    core = (Linear("patch", pixels, config.hidden, bias=True), *table)
     return Layer("embedding", pixels, config.hidden, core)
 
 
-def _encoder(config: ViTConfig) -> tuple[Layer, ...]:
+def _encoder(config: ViTConfig, windows: Sequence[int | None]) -> tuple[Layer, ...]:
     hidden = config.hidden
-    attention = layers.attention(
+    attention = partial(
+        layers.attention,
         hidden,
         config.heads,
         causal=False,
+        rotary=1.0 if config.position_rows == 0 else 0.0,
         bias=config.qkv_bias,
-        output_bias=True,
+        output_bias=config.bias,
         dropout=config.attention_dropout > 0,
     )
-    mlp = layers.mlp(hidden, config.ffn, gated=config.mlp == "swiglu", bias=True)
     scale = (Pointwise("activation", hidden, params=hidden),) if config.layer_scale else ()
-    norm = layers.norm(hidden, "layer_norm")
+    norm = layers.norm(hidden, config.norm)
     return tuple(
         layers.residual(replace(layer, after=scale), norm, dropout=config.hidden_dropout > 0)
-        for layer in (attention, mlp)
+        for window in windows
+        for layer in (attention(window=window), _mlp(config))
     )
 
 
-def _head(config: ViTConfig) -> Layer:
+def _mlp(config: ViTConfig) -> Layer:
+    return layers.mlp(config.hidden, config.ffn, gated=config.mlp == "swiglu", bias=config.bias)
+
+
+def _head(config: ViTConfig) -> tuple[Layer, ...]:
     hidden, classes = config.hidden, config.num_classes
     pooled = 2 * hidden if config.pooler == "mean" else hidden
     core: list[Part] = [Pointwise("copy", pooled)]
@@ -97,6 +124,9 @@ def _head(config: ViTConfig) -> Layer:
             Linear("head", pooled, classes, bias=True, quantised=False),
             Pointwise("loss", classes),
         ]
-    return Layer(
-        "head", hidden, classes or pooled, tuple(core), (layers.norm(hidden, "layer_norm"),)
+    head = Layer(
+        "head", hidden, classes or pooled, tuple(core), (layers.norm(hidden, config.norm),)
     )
+    if config.pooler != "attention":
+        return (head,)
+    return layers.cross_attention(hidden, config.heads, bias=True), _mlp(config), head

@@ -9,7 +9,7 @@ from perfmodel.frameworks.conventions import Conventions, conventions
 from perfmodel.lowering.data_parallel import POLICIES
 from perfmodel.lowering.options import Format, Options
 from perfmodel.models.counts import state_bytes
-from perfmodel.models.structure import Block, Model, Sample
+from perfmodel.models.structure import Block, Checkpoint, Model, Sample, Stored
 from perfmodel.operations import DTYPE_BYTES, Axis, Group
 from perfmodel.parallel.dist_config import Degrees, resolve
 from perfmodel.parallel.layout import Layout, Plan
@@ -146,15 +146,28 @@ class Deployment:
         return where(rate < 1, (1 - rate ** (drafted + 1)) / maximum(1 - rate, 1e-300), drafted + 1)
 
     @property
+    def checkpoint(self) -> Checkpoint | None:
+        """The model's own formats, unless the task states its weights."""
+        return None if "weights" in self.task.model_fields_set else self.model.checkpoint
+
+    @property
+    def headline(self) -> Format:
+        return self.format(self.checkpoint.headline if self.checkpoint else self.task.weights)
+
+    @property
     def plain_dtype(self) -> str:
         return "fp16" if self.task.weights == "fp16" else "bf16"
 
     @property
     def kv_dtype(self) -> str:
-        return self.task.kv_cache or ("fp8" if self.task.weights == "fp8" else self.plain_dtype)
+        usual = "fp8" if self.task.weights == "fp8" else self.plain_dtype
+        return self.task.kv_cache or (self.checkpoint and self.checkpoint.kv_dtype) or usual
 
-    def format(self, stored: str) -> Format:
+    def format(self, stored: str | Stored) -> Format:
         """Weights that the GPU or the engine cannot multiply are widened as they are read."""
+        if isinstance(stored, Stored):
+            native = not stored.weight_only and self.system.gpu.supports(stored.dtype)
+            return Format(stored.dtype if native else self.plain_dtype, *stored[:2])
         native = self.system.gpu.supports(stored)
         native = native and (stored != "int8" or self.engine.int8_arithmetic)
         return Format(stored if native else self.plain_dtype, stored)
@@ -164,12 +177,15 @@ class Deployment:
         task, plain = self.task, self.plain_dtype
         # Experts hold nearly all the weights, so 4-bit checkpoints spare the sensitive rest.
         spares = bool(self.model.experts) and DTYPE_BYTES[task.weights] < 1
-        stored = {
-            "attention": task.attention_weights or (plain if spares else task.weights),
-            "mlp": task.mlp_weights
-            or (plain if spares and task.weights == "int4" else task.weights),
-            "experts": task.expert_weights or task.weights,
+        stored: dict[str, str | Stored] = {
+            "attention": plain if spares else task.weights,
+            "mlp": plain if spares and task.weights == "int4" else task.weights,
+            "experts": task.weights,
         }
+        if self.checkpoint:
+            stored |= dict.fromkeys(stored, self.checkpoint.headline) | {**self.checkpoint.formats}
+        own = task.attention_weights, task.mlp_weights, task.expert_weights
+        stored = {kind: given or stored[kind] for kind, given in zip(stored, own, strict=True)}
         formats = {kind: self.format(dtype) for kind, dtype in stored.items()}
         policy, width = POLICIES[self.engine.comm_policy], DTYPE_BYTES[plain]
         return Options(

@@ -95,7 +95,7 @@ class Serving(Evaluation[ServingTask]):
         requests_per_s = state.batch / e2e_s
         output_per_s = requests_per_s * (1 if task.mode == "prefill" else task.output_len)
         input_per_s = requests_per_s * (0 if task.mode == "decode" else task.input_len)
-        peak_flops = system.gpu.peak_flops(deployment.format(task.weights).compute)
+        peak_flops = system.gpu.peak_flops(deployment.headline.compute)
         ranks = task.dp * deployment.replicas
         found = {
             "global_batch": state.batch,
@@ -138,7 +138,7 @@ class Serving(Evaluation[ServingTask]):
         return ServingResult(
             **shared,
             task=task.type,
-            precision=task.weights,
+            precision=deployment.headline.stored,
             layout=self._layout(),
             step_time_range_s=self.likely_range("serving", shared["step_time_s"]),
             verdict=self._verdict() if shared["fits"] else "does not fit",

@@ -10,7 +10,7 @@ from perfmodel.frameworks.conventions import Conventions, conventions
 from perfmodel.lowering.data_parallel import POLICIES
 from perfmodel.lowering.options import Gradients
 from perfmodel.models.counts import block_flops
-from perfmodel.models.structure import Block, Model, Sample
+from perfmodel.models.structure import Block, Checkpoint, Model, Sample
 from perfmodel.operations import Axis, Group
 from perfmodel.parallel.layout import Layout, MegatronDegrees, Plan, from_degrees
 from perfmodel.parallel.ranks import parse_order
@@ -36,6 +36,10 @@ class Job:
     @cached_property
     def blocks(self) -> tuple[Block, ...]:
         return self.model.blocks if self.task.trains else self.model.deployed
+
+    @property
+    def checkpoint(self) -> Checkpoint | None:
+        return _stored_formats(self.model, self.task, self.given_keys)
 
     def passes(self, block: Block) -> Num:
         """Over one sample. Training takes a diffusion model through one step."""
@@ -128,6 +132,13 @@ class Job:
         return Partition(blocks, self.layout.pp.size, self.layout.vpp, self.task.pp_layers, ratio)
 
 
+def _stored_formats(model: Model, task: Task, given: set[str]) -> Checkpoint | None:
+    """A checkpoint's formats hold where its weights are not trained, and the task states none."""
+    frozen = not task.trains or task.lora_rank is not None
+    stated = "quantize" if task.trains else "precision"
+    return model.checkpoint if frozen and stated not in given else None
+
+
 def default_framework(model: Model, task: Task) -> str:
     if model.has_tables:
         return "torchrec"
@@ -147,6 +158,14 @@ def make_job(model: Model, system: System, task: Task, framework: str | None = N
         defaults["dispatcher"] = "nccl"
     if model.precision:
         defaults["precision"] = model.precision
+    if checkpoint := _stored_formats(model, task, task.model_fields_set):
+        dtype, _, weight_only = checkpoint.headline
+        if (
+            dtype in ("fp8", "int8")
+            and system.gpu.supports(dtype)
+            and not (weight_only or task.trains)
+        ):
+            defaults["precision"] = dtype
     if model.experts and rules.experts_need_sequence_parallel:
         defaults["sequence_parallel"] = True
     precision = task.precision if "precision" in task.model_fields_set else model.precision

@@ -48,6 +48,9 @@ def _options(job: Job) -> Options:
     compiles = task.compiled and rules.fusion == "eager"
     loss = "compiled" if compiles and rules.compiles_loss and rules.loss == "eager" else rules.loss
     policy = POLICIES[rules.comm_policy]
+    formats = {"embedding": Format(activations, job.model.embedding_dtype or activations)}
+    if job.checkpoint:
+        formats |= {kind: Format(precision, *x[:2]) for kind, x in job.checkpoint.formats.items()}
     return Options(
         policy(job.model, job.system, rules, job.layout, width, gradient, task.dp_overlap),
         # Training keeps 16-bit weights, and casts them for each fp8 matmul.
@@ -56,7 +59,7 @@ def _options(job: Job) -> Options:
         task.attention,
         fusion="fused" if compiles else rules.fusion,
         loss=loss if task.trains else None,
-        formats={"embedding": Format(activations, job.model.embedding_dtype or activations)},
+        formats=formats,
         recompute=task.recompute,
         cp_kind=task.cp_kind,
         tp_overlap=task.tp_overlap,

@@ -18,6 +18,8 @@ def warnings(job: Job, cost_model: CostModel, figures: Mapping[str, Any]) -> Ite
         yield diagnosis.shortfall(figures["peak_memory_bytes"], figures["capacity_bytes"])
     if "seq_len" in model.sample and job.sample.seq_len > (model.max_positions or float("inf")):
         yield f"seq_len {job.sample.seq_len} exceeds the {model.max_positions} model positions"
+    if model.checkpoint and job.task.trains and job.task.lora_rank is None:
+        yield f"the checkpoint is quantised ({model.checkpoint.method}), but training widens it"
     # The keys would act; it is these values that reach no layer.
     if job.task.recompute == "moe" and not model.experts:
         yield diagnosis.no_effect("recompute")

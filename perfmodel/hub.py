@@ -1,0 +1,31 @@
+"""Fetch a model's config from the Hugging Face Hub: the only use of the network."""
+
+from functools import cache
+from pathlib import Path
+
+from perfmodel.errors import ConfigError
+
+_FILES = ("config.json", "transformer/config.json")  # the second is a diffusion pipeline's
+
+
+@cache
+def hub_config(name: str) -> Path:
+    try:
+        from huggingface_hub import errors, hf_hub_download
+    except ImportError:
+        raise ConfigError(
+            f"model '{name}' is not a file or a preset; to read it from the Hugging Face Hub, "
+            "pip install 'perfmodel[hub]'"
+        ) from None
+    for file in _FILES:
+        try:
+            return Path(hf_hub_download(name, file))
+        except errors.RemoteEntryNotFoundError:
+            continue
+        except Exception as error:  # its HTTP client's errors share no base with its own
+            raise ConfigError(
+                f"model '{name}' is not a file or a preset, and the Hugging Face Hub did not give "
+                f"its {file} ({type(error).__name__}); check the name, the network and, for a "
+                "gated model, `hf auth login`"
+            ) from error
+    raise ConfigError(f"model '{name}' has no config.json on the Hugging Face Hub")
