@@ -112,6 +112,23 @@ class Attention:
         return each * self.batch * self.heads * self.queries + self.key_bytes * keys
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SparseAttention(Attention):
+    """Each query gathers its own entries of a latent cache, which all its heads share."""
+
+    seen: Num  # entries that a query attends to, on average
+    slots: Num  # the length of its list of them, which the kernel walks even where it is empty
+
+    @cached_property
+    def context(self) -> Num:
+        return self.seen
+
+    @property
+    def moved_bytes(self) -> Num:
+        each = (self.qk_dim + self.v_dim) * DTYPE_BYTES[self.dtype] * self.batch * self.heads
+        return each * self.queries + self.key_bytes * minimum(self.keys, self.seen * self.queries)
+
+
 def mean_context(queries: Num, keys: Num, causal: bool, window: int | None) -> Num:
     """The mean number of keys seen by the last `queries` positions of a sequence of `keys`."""
     if not causal:
@@ -123,13 +140,110 @@ def mean_context(queries: Num, keys: Num, causal: bool, window: int | None) -> N
     return last - (last - first) ** 2 / (2 * where(queries > 0, queries, 1))
 
 
+ScanRule: TypeAlias = Literal["decay", "delta", "channel_delta", "selective"]
+
+
+def scan_flops(rule: ScanRule, heads: Num, groups: Num, keys: Num, values: Num, chunk: Num) -> Num:
+    """A chunked scan's matmuls for one token, with heads `keys` and `values` wide."""
+    if rule == "selective":
+        return 0.0
+    if rule == "decay":
+        return 2.0 * chunk * keys * groups + heads * values * (2 * chunk + 4 * keys)
+    return heads * (6.0 * keys * values + chunk * (6 * keys + 4 * values))
+
+
+@dataclass(frozen=True, eq=False)
+class Recurrence:
+    """A scan over `batch` sequences, with this device's heads."""
+
+    name: str
+    phase: Literal["prefill", "backward", "decode"]
+    rule: ScanRule
+    batch: Num
+    queries: Num  # per sequence
+    heads: Num
+    groups: Num  # of heads that share their queries and keys
+    key_dim: Num
+    value_dim: Num
+    chunk: Num = 64
+    dtype: str = "bf16"
+    state_dtype: str = "fp32"
+
+    @cached_property
+    def flops(self) -> Num:
+        """Decode takes one position at a time."""
+        chunk = 1 if self.phase == "decode" else self.chunk
+        each = scan_flops(self.rule, self.heads, self.groups, self.key_dim, self.value_dim, chunk)
+        return (2 if self.phase == "backward" else 1) * each * self.batch * self.queries
+
+    @property
+    def state_elements(self) -> Num:
+        return self.batch * self.heads * self.key_dim * self.value_dim
+
+    @cached_property
+    def size_bytes(self) -> Num:
+        """Decode reads the state, and writes one for each query, since a draft may be rejected."""
+        width = 2 * (self.groups * self.key_dim + self.heads * self.value_dim)
+        tokens = self.batch * self.queries * (2 if self.phase == "backward" else 1)
+        states = self.state_elements * (1 + self.queries if self.phase == "decode" else 1)
+        return tokens * width * DTYPE_BYTES[self.dtype] + states * DTYPE_BYTES[self.state_dtype]
+
+    @property
+    def moved_bytes(self) -> Num:
+        return self.size_bytes
+
+
+@dataclass(frozen=True, eq=False)
+class Selection:
+    """An indexer's kernels: they score each query's keys, and pick its `top_k`."""
+
+    name: str
+    phase: Literal["prefill", "backward", "decode"]
+    batch: Num
+    queries: Num  # per sequence
+    keys: Num  # per sequence
+    context: Num  # the keys that a query scores, on average
+    heads: int
+    dim: int
+    top_k: int
+    dtype: str = "bf16"
+    kv_dtype: str = "bf16"
+
+    @cached_property
+    def scores(self) -> Num:
+        return self.batch * self.queries * self.context
+
+    @cached_property
+    def flops(self) -> Num:
+        return (4.0 if self.phase == "backward" else 2.0) * self.heads * self.dim * self.scores
+
+    @property
+    def query_bytes(self) -> Num:
+        return self.batch * self.queries * (self.heads * self.dim * DTYPE_BYTES[self.dtype])
+
+    @cached_property
+    def size_bytes(self) -> Num:
+        """The scores are written out in fp32."""
+        key_bytes = self.batch * self.keys * (self.dim * DTYPE_BYTES[self.kv_dtype])
+        return self.query_bytes + key_bytes + 4 * self.scores
+
+    @property
+    def moved_bytes(self) -> Num:
+        return self.size_bytes
+
+
+PassKind: TypeAlias = Literal[
+    "elementwise", "softmax", "cast", "permute", "optimizer", "convolution"
+]
+
+
 @dataclass(frozen=True, eq=False)
 class MemoryPass:
     """Kernels bound by memory traffic."""
 
     name: str
     size_bytes: Num  # read plus written
-    kind: Literal["elementwise", "softmax", "cast", "permute", "optimizer"] = "elementwise"
+    kind: PassKind = "elementwise"
     kernels: float = 1.0
     flops: ClassVar[float] = 0.0
 
@@ -200,7 +314,7 @@ class Host:
         return self.kernels, self.collectives, self.peers, self.routers, self.experts
 
 
-Kernel: TypeAlias = Gemm | Attention | MemoryPass | Lookup
+Kernel: TypeAlias = Gemm | Attention | Recurrence | Selection | MemoryPass | Lookup
 Operation: TypeAlias = Kernel | Collective | Host
 
 
@@ -209,7 +323,7 @@ def category(op: Operation) -> str:
         return op.kind
     if isinstance(op, Gemm):
         return "attention" if op.role == "scores" else "gemm"
-    if isinstance(op, Attention):
+    if isinstance(op, Attention | Recurrence | Selection):
         return "attention"
     if isinstance(op, Lookup):
         return "embedding"

@@ -5,9 +5,20 @@ from functools import cached_property
 
 from perfmodel.arrays import Mask, Num, log2, maximum, some, total, where
 from perfmodel.constants import Constants
-from perfmodel.costs import kernels
+from perfmodel.costs import kernels, mixers
 from perfmodel.costs.collectives import Collectives, Transfer
-from perfmodel.operations import DTYPE_BYTES, Attention, Collective, Gemm, Host, Kernel, Lookup
+from perfmodel.operations import (
+    DTYPE_BYTES,
+    Attention,
+    Collective,
+    Gemm,
+    Host,
+    Kernel,
+    Lookup,
+    Recurrence,
+    Selection,
+    SparseAttention,
+)
 from perfmodel.systems.cluster import System
 
 
@@ -61,6 +72,8 @@ class Calibrated:
                 factor = factor * self._scores(op)
             factor = factor * self._factor("precision", f"{op.dtype}-{gpu.architecture}", op.dtype)
             return kernels.gemm_s(op, gpu, constants) * factor
+        if isinstance(op, Recurrence | Selection | SparseAttention):
+            return mixers.mixer_s(op, gpu, constants) * self._sustained
         if isinstance(op, Attention):
             kernel = "decode" if op.phase == "decode" else op.kernel
             factor = self._factor("attention", f"{kernel}-{gpu.architecture}", kernel)

@@ -71,7 +71,7 @@ def matmul_s(op: Gemm, gpu: Accelerator, constants: Constants) -> Num:
     )
     traffic = (weight_bytes * op.count * op.n + width * rows) * op.k + output_bytes
     memory_s = traffic / (bandwidth * constants("hbm_efficiency", *keys))
-    return masked(floor_s + _overlapped(compute_s, memory_s), (outputs > 0) & (op.k > 0))
+    return masked(floor_s + overlapped(compute_s, memory_s), (outputs > 0) & (op.k > 0))
 
 
 def attention_s(op: Attention, gpu: Accelerator, constants: Constants) -> Num:
@@ -92,7 +92,7 @@ def _tiled_s(op: Attention, gpu: Accelerator, constants: Constants) -> Num:
     efficiency = constants(f"{kernel}{'_backward' if backward else ''}_efficiency", *keys)
     if backward and op.dtype == "fp8":
         efficiency = efficiency * constants("attention_backward_fp8_factor")
-    score_s = _overlapped(
+    score_s = overlapped(
         flops / (gpu.peak_flops(op.dtype) * efficiency),
         constants(f"{stem}_softmax_flops", *keys) / gpu.peak_flops("bf16"),
     )
@@ -109,7 +109,7 @@ def _tiled_s(op: Attention, gpu: Accelerator, constants: Constants) -> Num:
 
     rate = gpu.memory_bytes_per_s * constants("hbm_efficiency", *keys)
     memory_s = (2 if backward else 1) / rate * op.moved_bytes  # backward moves each gradient too
-    return constants(f"{stem}_floor_s", *keys) + _overlapped(compute_s, memory_s)
+    return constants(f"{stem}_floor_s", *keys) + overlapped(compute_s, memory_s)
 
 
 def _decode_s(op: Attention, gpu: Accelerator, constants: Constants) -> Num:
@@ -125,7 +125,7 @@ def _decode_s(op: Attention, gpu: Accelerator, constants: Constants) -> Num:
     memory_s = op.key_bytes / rate * (read + constants("decode_overhead_keys", *keys))
     # The context is split over idle multiprocessors, then merged: at best, sqrt(context) steps.
     split_s = constants("decode_split_s", *keys) * read**0.5
-    return constants("decode_floor_s", *keys) + split_s + _overlapped(compute_s, memory_s)
+    return constants("decode_floor_s", *keys) + split_s + overlapped(compute_s, memory_s)
 
 
 def _within(keys: Num, window: int | None) -> Num:
@@ -133,6 +133,10 @@ def _within(keys: Num, window: int | None) -> Num:
 
 
 def memory_pass_s(op: MemoryPass, gpu: Accelerator, constants: Constants) -> Num:
+    if op.kind == "convolution":
+        rate = gpu.memory_bytes_per_s * constants("short_conv_efficiency", *gpu.curve_keys)
+        time_s = overlapped(constants("short_conv_floor_s"), op.size_bytes / rate)
+        return masked(time_s, op.size_bytes > 0)
     name = "permute_efficiency" if op.kind == "permute" else "pass_efficiency"
     rate = gpu.memory_bytes_per_s * constants(name, op.kind)
     floor_s = op.kernels * constants("kernel_floor_s", *gpu.curve_keys)
@@ -151,6 +155,6 @@ def lookup_s(op: Lookup, gpu: Accelerator, constants: Constants) -> Num:
     return masked(floor_s, traffic > 0) + traffic / rate
 
 
-def _overlapped(first_s: Num, second_s: Num) -> Num:
+def overlapped(first_s: Num, second_s: Num) -> Num:
     """Two units that work at once overlap, but imperfectly where they take equally long."""
     return (first_s * first_s + second_s * second_s) ** 0.5

@@ -9,7 +9,7 @@ from perfmodel.arrays import Num, log2, maximum, minimum
 from perfmodel.constants import Constants
 from perfmodel.costs.calibrated import Calibrated
 from perfmodel.costs.collectives import Transfer
-from perfmodel.operations import Attention, Collective, Gemm, Host, Kernel
+from perfmodel.operations import Attention, Collective, Gemm, Host, Kernel, Recurrence, Selection
 from perfmodel.systems.accelerators import Accelerator
 
 _FLOORS = ("kernel_floor_s", "expert_floor_s", "attention_floor_s", "decode_floor_s")
@@ -89,7 +89,7 @@ def idle_share(chance: Num, tokens: Num, skew: Num) -> Num:
 
 def compute_share(op: Kernel, gpu: Accelerator) -> Num:
     """How far a kernel is bound by arithmetic rather than by memory, from 0 to 1."""
-    if isinstance(op, Gemm):
+    if isinstance(op, Gemm | Recurrence | Selection):
         moved = op.moved_bytes
     elif isinstance(op, Attention):
         moved = op.key_bytes * minimum(op.keys, op.context + op.queries)

@@ -43,14 +43,25 @@ def shardable(layers: list[Layer], ranks: Num, conventions: Conventions) -> Mask
     legal: Mask = True
     for layer in layers:
         units = shard_units(layer)
-        if conventions.shards == "fractional" or (units == 1 and not layer.scores):
+        if conventions.shards == "fractional" or (units == 1 and not (layer.scores or layer.scan)):
             continue
         legal = legal & (divides(ranks, units) if conventions.shards == "even" else ranks <= units)
-        if layer.scores and conventions.shards == "even":
-            kv_heads = layer.scores.kv_heads
-            spare = conventions.spare_kv_ranks != "refuse" and divides(kv_heads, ranks)
-            legal = legal & (divides(ranks, kv_heads) | spare)
+        if (shared := _shared_heads(layer)) and conventions.shards == "even":
+            # Megatron gathers KV heads that it has cut too finely, but not a scan's groups.
+            copies = ("replicate",) if layer.scan else ("replicate", "gather")
+            spare = conventions.spare_kv_ranks in copies and divides(shared, ranks)
+            legal = legal & (divides(ranks, shared) | spare)
     return legal
+
+
+def _shared_heads(layer: Layer) -> int:
+    """Its KV heads, or its scan's groups; 0 where every rank makes all the keys."""
+    if scan := layer.scan:
+        return 0 if scan.rule == "selective" else scan.groups
+    scores = layer.scores
+    if not scores or (scores.latent_dim and scores.kv_heads < scores.heads):
+        return 0
+    return scores.kv_heads
 
 
 def shard_rule(key: str, ranks: Num, model: Model, kind: str, conventions: Conventions) -> Rule:
@@ -60,14 +71,18 @@ def shard_rule(key: str, ranks: Num, model: Model, kind: str, conventions: Conve
     verb = "divide" if conventions.shards == "even" else "not exceed"
 
     def explain() -> str:
-        sizes = sorted({shard_units(layer) for layer in layers})
-        kv_heads = {layer.scores.kv_heads for layer in layers if layer.scores}
+        headed = [layer for layer in layers if layer.scores or layer.scan]
+        sizes = sorted({shard_units(layer) for layer in headed or layers})
+        kv_heads = sorted({_shared_heads(layer) for layer in headed if layer.scores} - {0})
+        groups = sorted({_shared_heads(layer) for layer in headed if layer.scan} - {0})
         legal = [
             n for n in divisors(sizes[0]) if n <= 2 * ranks and shardable(layers, n, conventions)
         ]
         return (
             f"{key} is {shown(ranks)}, and the model has {either(sizes)}"
-            + (f" heads and {either(kv_heads)} KV heads" if kv_heads else "")
+            + (" heads" if headed else "")
+            + (f" and {either(kv_heads)} KV heads" if kv_heads else "")
+            + (f" and {either(groups)} groups of scan heads" if groups else "")
             + f"; {conventions.name} can run {key} {either(legal)}"
             + (" (`other` allows uneven shards)" if conventions.shards == "even" else "")
         )

@@ -7,9 +7,9 @@ from perfmodel.program import STREAMS, Launch, Run, Wait
 
 
 def add_context_exchange(
-    context: Context, lowered: LoweredPart, query_bytes: Num, kv_bytes: Num
+    context: Context, lowered: LoweredPart, kind: str, query_bytes: Num, kv_bytes: Num
 ) -> None:
-    cp, kind = context.cp.size, context.options.cp_kind
+    cp = context.cp.size
 
     def over_cp(name: str, how: CollectiveKind, size_bytes: Num) -> Collective:
         return Collective(name, how, "cp", context.cp, size_bytes, ring=how == "send_recv")

@@ -10,7 +10,7 @@ from perfmodel.lowering.options import Batch, Gradients, Options
 from perfmodel.lowering.part import Context, LoweredPart, lower_part
 from perfmodel.lowering.recompute import SAVED, Recompute, recompute_for
 from perfmodel.lowering.tensor_parallel import LayerCollectives, outside_tokens, tensor_collectives
-from perfmodel.models.parts import Embedding, Linear, Part, Pointwise
+from perfmodel.models.parts import Embedding, Linear, Part, Pointwise, Scores
 from perfmodel.models.structure import Layer
 from perfmodel.operations import Collective, Group, MemoryPass
 from perfmodel.parallel.layout import ALONE, Plan
@@ -68,6 +68,8 @@ def lower_layer(
     inside = _core_context(layer, plan, route, outside)
     outer = [lower_part(part, outside) for part in (*layer.before, *layer.after)]
     core = [lower_part(part, inside) for part in layer.core]
+    if layer.scan:
+        _sum_inner_rows(layer, core, route.group, options)
     local_experts = options.local_experts(layer, plan) if layer.kind == "experts" else 1.0
     if layer.kind == "experts":
         outer.append(permutation(layer, route, inside))
@@ -83,7 +85,7 @@ def lower_layer(
             *_accumulation(dense.trained + cores.trained, options),
             *_backward(outer, core, route, regather, options),
         ]
-    saved = _saved(layer, plan, outer, core, outside) if gradients.backward else {}
+    saved = _saved(layer, plan, outer, core, outside, inside.share) if gradients.backward else {}
     stays = total(size * redo.keeps(tag) for tag, size in saved.items() if redo.keeps(tag))
     widest = [lowered.output_bytes for lowered in core if layer.kind != "head"]
     return LoweredLayer(
@@ -124,6 +126,10 @@ def _core_context(layer: Layer, plan: Plan, route: LayerCollectives, outside: Co
         return replace(
             context, kv_heads=held, kv_share=context.share if split else held / scores.kv_heads
         )
+    if scan := layer.scan:
+        even = scan.groups == scan.heads or conventions.shards == "fractional"
+        held = context.share * scan.groups if even else largest_shard(scan.groups, ranks)
+        return replace(context, kv_heads=held, kv_share=held / scan.groups)
     if layer.kind == "experts":
         local = outside.options.local_experts(layer, plan)
         if outside.batch.active_experts:
@@ -144,25 +150,37 @@ def _share(layer: Layer, group: Group, options: Options) -> Num:
         multiple = conventions.vocab_multiple
         return ceil(rows / (multiple * ranks)) * multiple / rows
     units = shard_units(layer)
-    if layer.scores is None and conventions.shards == "uneven" and units % _GRANULARITY == 0:
+    by_heads = layer.scores or layer.scan
+    if not by_heads and conventions.shards == "uneven" and units % _GRANULARITY == 0:
         units //= _GRANULARITY
     return largest_shard(units, ranks) / units
 
 
 def shard_units(layer: Layer) -> int:
     """What tensor parallelism shards a layer by: heads, or an MLP's inner features."""
-    if layer.scores:
-        return layer.scores.heads
+    if mixer := layer.scores or layer.scan:
+        return mixer.heads
     sharded = [part for part in layer.core if isinstance(part, Linear) and part.split != "none"]
     if not sharded:
         return 1
     return sharded[-1].inputs if sharded[-1].split == "row" else sharded[-1].outputs
 
 
+def _sum_inner_rows(layer: Layer, core: list[LoweredPart], group: Group, options: Options) -> None:
+    """A row-parallel matrix before the core's end leaves partial sums that every rank needs whole,
+    and so do their gradients."""
+    for part, lowered in zip(layer.core[:-1], core, strict=False):
+        if isinstance(part, Linear) and part.split == "row" and some(group.size > 1):
+            name, size_bytes = f"{part.name} output", lowered.output_bytes
+            op = Collective(name, "all_reduce", "tp", group, size_bytes, options.all_reduce)
+            lowered.forward = [*lowered.forward, *options.policy.blocking(op)]
+            lowered.input_gradient = [*options.policy.blocking(op), *lowered.input_gradient]
+
+
 def _kv_regather(layer: Layer, plan: Plan, context: Context) -> list[Step]:
     """Megatron shards Q, K and V evenly even past the KV heads, then gathers them again."""
     scores = layer.scores
-    if not scores or context.options.conventions.spare_kv_ranks != "gather":
+    if not scores or scores.latent_dim or context.options.conventions.spare_kv_ranks != "gather":
         return []
     if not some(spare := plan.tp.size > scores.kv_heads):
         return []
@@ -273,7 +291,12 @@ def _weights(parts: list[LoweredPart], gradients: Gradients, copies: Num) -> Wei
 
 
 def _saved(
-    layer: Layer, plan: Plan, outer: list[LoweredPart], core: list[LoweredPart], outside: Context
+    layer: Layer,
+    plan: Plan,
+    outer: list[LoweredPart],
+    core: list[LoweredPart],
+    outside: Context,
+    share: Num,
 ) -> dict[str, Num]:
     """Bytes that backward needs, by the tags that `Recompute.keeps` reads."""
     options = outside.options
@@ -283,12 +306,18 @@ def _saved(
         saved[tag] = saved[tag] + size_bytes if tag in saved else size_bytes
 
     sharded = plan.sequence_parallel and options.conventions.regathers_input
+    mixes = layer.scan or (layer.scores and layer.scores.is_sparse)
     previous: Part | None = None
     for part, lowered in zip(layer.core, core, strict=True):
         if "input" in lowered.saved:
             size = lowered.saved["input"]
             if layer.kind == "experts" and previous is None:
                 keep("routing", size)
+            elif mixes and isinstance(part, Linear) and part.split == "none":
+                pass  # an indexer's or a gate's matrix reads an input that is kept already
+            elif mixes and isinstance(previous, Scores) and isinstance(part, Linear):
+                # A grouped matrix reads only this rank's heads.
+                keep("attention output", size * share if part.split == "column" else size)
             elif isinstance(part, Linear) and part.split == "column":
                 # A shared expert reads the tensor that the router keeps.
                 keep(

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from perfmodel.arrays import Num, some
 from perfmodel.errors import ConfigError
-from perfmodel.lowering.options import Batch, Format, Gradients, Options
+from perfmodel.lowering.options import Batch, Format, Gradients, Options, Sequences
 from perfmodel.models.parts import Part
 from perfmodel.operations import Group, Operation
 from perfmodel.program import Run, Step
@@ -35,8 +35,12 @@ class Context:
     role: Literal["dense", "expert", "head"] = "dense"
     share: Num = 1.0
     kv_share: Num = 1.0  # of the key and value weights
-    kv_heads: Num = 1.0  # that attention runs with
+    kv_heads: Num = 1.0  # that attention runs with; or a scan's groups
     experts: Num | None = None  # that share the tokens, in a grouped GEMM
+
+    def name(self, kernel: str, sequences: Sequences) -> str:
+        """A mixed step runs a kernel for each phase."""
+        return f"{kernel} {sequences.phase}" if len(self.batch.sequences) > 1 else kernel
 
 
 @dataclass(eq=False)

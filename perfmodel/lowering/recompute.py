@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from perfmodel.models.parts import Linear, Part, Scores
+from perfmodel.models.parts import Indexer, Linear, Part, Scan, Scores, ShortConv
 from perfmodel.models.structure import Layer
 
 # What a layer saves when nothing is recomputed. `norm output` is also that of an activation.
@@ -25,6 +25,7 @@ class Recompute:
     layers: float = 1.0  # the share of the layers to which the policy applies
     drops: tuple[str, ...] = ()
     saves: tuple[tuple[str, float], ...] = ()  # tensors kept only in order to recompute
+    scans: float = 0.0  # with their convolutions, and indexers: none of them keeps scores to drop
 
     @property
     def repeats(self) -> bool:
@@ -33,6 +34,8 @@ class Recompute:
     def of(self, part: Part, layer: Layer) -> float:
         if isinstance(part, Scores):
             return self.attention
+        if isinstance(part, Scan | ShortConv | Indexer):
+            return self.scans
         latent = layer.scores is not None and layer.scores.latent_dim > 0
         if latent and isinstance(part, Linear) and part.split == "column":
             return max(self.matmuls, self.up_projections)
@@ -49,7 +52,7 @@ class Recompute:
 
 
 def _everything(layers: float, saves: str) -> Recompute:
-    return Recompute(1, 1, 1, 1, 1, 1, layers, SAVED, ((saves, 1.0),))
+    return Recompute(1, 1, 1, 1, 1, 1, layers, SAVED, ((saves, 1.0),), scans=1)
 
 
 _POLICIES = {
@@ -62,6 +65,7 @@ _POLICIES = {
     "per_op": Recompute(
         matmuls=0.45,
         elementwise=1,
+        scans=1,
         enter=1,
         drops=tuple(tag for tag in SAVED if tag != "attention output"),
         saves=(("matmuls", 0.5), ("block input", 1.0)),

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Literal, NamedTuple, TypeAlias
 
 from perfmodel.arrays import Num, ceil, floor, maximum, minimum
-from perfmodel.operations import mean_context
+from perfmodel.operations import ScanRule, mean_context, scan_flops
 
 
 class Lengths(NamedTuple):
@@ -110,9 +110,14 @@ class Scores(Part):
         """What decoding caches for one position."""
         return self.latent_dim or self.kv_heads * (self.qk_dim + self.v_dim)
 
+    @property
+    def is_sparse(self) -> bool:
+        """Each query has a list of its own entries: picked, pooled, or of one shared vector."""
+        return bool(self.top_k or self.pooling or (self.latent_dim and self.kv_heads < self.heads))
+
     def seen(self, queries: Num, keys: Num) -> Num:
         """The mean number of entries that the last `queries` of `keys` positions attend to."""
-        if self.chunked and self.window:
+        if self.chunked and self.window and self.causal:
             return (self._in_chunks(keys) - self._in_chunks(keys - queries)) / maximum(queries, 1)
         if not self.pooling:
             return mean_context(queries, keys, self.causal, self.window or self.top_k)
@@ -192,7 +197,7 @@ class Scan(Part):
     `selective` a decay for each element, which leaves no matmuls (Mamba).
     """
 
-    rule: Literal["decay", "delta", "channel_delta", "selective"]
+    rule: ScanRule
     heads: int
     groups: int  # of heads that share their queries and keys
     key_dim: int
@@ -202,12 +207,8 @@ class Scan(Part):
     params: int = 0  # decay rates and skip weights
 
     def flops(self, lengths: Lengths) -> Num:
-        keys, values, chunk = self.key_dim, self.value_dim, self.chunk
-        if self.rule == "selective":
-            return 0.0
-        if self.rule == "decay":
-            return 2.0 * chunk * keys * self.groups + self.heads * values * (2 * chunk + 4 * keys)
-        return self.heads * (6.0 * keys * values + chunk * (6 * keys + 4 * values))
+        sizes = self.heads, self.groups, self.key_dim, self.value_dim, self.chunk
+        return scan_flops(self.rule, *sizes)
 
     def state(self, lengths: Lengths, ranks: Num) -> State:
         return State(ceil(self.heads / ranks) * self.key_dim * self.value_dim, self.state_dtype)

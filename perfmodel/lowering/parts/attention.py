@@ -1,10 +1,13 @@
 """The core of attention: fused, or as two matmuls round a softmax."""
 
-from perfmodel.arrays import masked, maximum, some
+from dataclasses import replace
+
+from perfmodel.arrays import masked, maximum, minimum, some, where
 from perfmodel.lowering.context_parallel import add_context_exchange
 from perfmodel.lowering.part import Context, LoweredPart, lower
 from perfmodel.lowering.parts.elementwise import hbm_traffic
 from perfmodel.lowering.parts.linear import gradient_gemms
+from perfmodel.lowering.parts.sparse import lower_sparse
 from perfmodel.models.parts import Scores
 from perfmodel.operations import Attention, Gemm, MemoryPass
 from perfmodel.program import Run, scaled
@@ -13,6 +16,10 @@ from perfmodel.program import Run, scaled
 @lower.register
 def _scores(part: Scores, context: Context) -> LoweredPart:
     options, cp = context.options, context.cp.size
+    # A bias from relative positions is added to the scores, so they must exist in memory.
+    unfused = options.attention == "unfused" or part.position_products
+    if part.is_sparse and part.latent_dim and not unfused:
+        return lower_sparse(part, context)
     heads, kv_heads = part.heads * context.share, context.kv_heads
     query_bytes = context.tokens * heads * (part.qk_dim * options.activation_bytes)
     output_bytes = query_bytes * (part.v_dim / part.qk_dim)
@@ -20,15 +27,16 @@ def _scores(part: Scores, context: Context) -> LoweredPart:
     kv_bytes = kv_tokens * kv_heads * ((part.qk_dim + part.v_dim) * options.activation_bytes)
 
     lowered = LoweredPart(output_bytes=output_bytes)
-    by_heads = options.cp_kind == "all_to_all"  # else a rank takes a share of the queries
+    kind = "all_gather" if part.is_sparse else options.cp_kind  # any key may be picked
+    by_heads = kind == "all_to_all"  # else a rank takes a share of the queries
     if by_heads:
         heads, kv_heads = heads / cp, maximum(kv_heads / cp, 1)
     # A ring runs a kernel for each rank's keys. Otherwise this is a share of one large kernel.
-    pieces = cp if options.cp_kind == "ring" and part.window is None else 1
+    pieces = cp if kind == "ring" and part.window is None else 1
     for sequences in context.batch.sequences:
         absorbed = bool(part.latent_dim) and sequences.phase == "decode"
         op = Attention(
-            f"attention {sequences.phase}" if len(context.batch.sequences) > 1 else "attention",
+            context.name("attention", sequences),
             sequences.phase,
             options.attention,
             sequences.batch,
@@ -39,28 +47,41 @@ def _scores(part: Scores, context: Context) -> LoweredPart:
             part.latent_dim if absorbed else part.qk_dim,
             part.latent_dim - part.rope_dim if absorbed else part.v_dim,
             part.causal,
-            part.window,
+            part.window or part.top_k,  # picked blocks of keys cost what a window of them does
             options.activation_dtype,
             options.kv_dtype or options.activation_dtype,
             absorbed,
         )
-        # A bias from relative positions is added to the scores, so they must exist in memory.
-        if options.attention == "unfused" or part.position_products:
+        if unfused:
+            op = replace(op, keys=op.keys * (1 + 1 / part.pooling)) if part.pooling else op
             _add_unfused(op, part, context, lowered)
         else:
+            op = _in_chunks(op, part) if part.chunked and part.causal else op
             # In rows that have no such sequences, the host launches nothing for them.
             lowered.forward.append(Run(op, masked(1.0, op.batch > 0)))
             gradient = {**vars(op), "name": "attention backward", "phase": "backward"}
             lowered.input_gradient.append(Run(Attention(**gradient)))
-    lowered.saved["latent qkv" if part.latent_dim else "qkv"] = query_bytes + kv_bytes
+    own_bytes = query_bytes if part.shares_cache else query_bytes + kv_bytes
+    lowered.saved["latent qkv" if part.latent_dim else "qkv"] = own_bytes
     if some(cp > 1):
         if not by_heads:
             times = pieces * pieces / cp
             lowered.forward = scaled(lowered.forward, times)
             lowered.input_gradient = scaled(lowered.input_gradient, times)
             lowered.saved["scores"] = lowered.saved.get("scores", 0.0) * times
-        add_context_exchange(context, lowered, query_bytes, kv_bytes)
+        add_context_exchange(context, lowered, kind, query_bytes, kv_bytes)
     return lowered
+
+
+def _in_chunks(op: Attention, part: Scores) -> Attention:
+    """Engines run each chunk as a sequence of its own: these have the same scores in all."""
+    if op.phase == "decode":  # past the first chunk, requests are anywhere in theirs
+        chunk = part.window or op.keys
+        return replace(op, keys=where(op.keys > chunk, chunk / 2 + op.queries, op.keys))
+    seen = part.seen(op.queries, op.keys)
+    queries = minimum(op.queries, 2 * seen)
+    batch = op.batch * op.queries / maximum(queries, 1e-9)
+    return replace(op, batch=batch, queries=queries, keys=seen + queries / 2, window=None)
 
 
 def _add_unfused(op: Attention, part: Scores, context: Context, lowered: LoweredPart) -> None:

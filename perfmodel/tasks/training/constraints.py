@@ -1,5 +1,6 @@
 """Which layouts of a task that runs in steps are legal."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 
@@ -14,6 +15,7 @@ from perfmodel.lowering.constraints import (
     shard_rule,
     shown,
 )
+from perfmodel.models.parts import Scan, Scores, ShortConv
 from perfmodel.operations import Group
 from perfmodel.parallel.stages import total_layers
 from perfmodel.tasks.training.config import LAYER_GROUPS
@@ -155,17 +157,12 @@ def _tensor_rules(job: Job) -> Iterator[Rule]:
     if not model.madmax_format or not task.has_strategies:
         yield shard_rule("tp", plan.tp.size, model, "attention", job.conventions)
         yield shard_rule("tp", job.layout.main.tp.size, model, "mlp", job.conventions)
-    heads = min((layer.scores.heads for layer in model.main_layers if layer.scores), default=0)
-    yield Rule("cp needs attention", (task.cp == 1) | (heads > 0), lambda: "set cp to 1")
-    if task.cp_kind == "all_to_all":
-        yield Rule(
-            "tp x cp must divide the heads under all_to_all",
-            (task.cp == 1) | divides(task.tp * task.cp, heads),
-            lambda: f"{task.tp} x {task.cp} does not divide {heads}; use cp_kind ring",
-        )
+    yield from _context_rules(job)
     if "seq_len" in model.sample:
         # Causal attention is balanced by giving each rank two pieces of the sequence.
-        pieces = task.cp * (1 + (task.cp > 1) * (task.cp_kind != "all_to_all"))
+        scores = [layer.scores for layer in model.main_layers if layer.scores]
+        by_queries = any(task.cp_kind != "all_to_all" or each.is_sparse for each in scores)
+        pieces = task.cp * (1 + (task.cp > 1) * by_queries)
         length = job.sample.seq_len
         if task.sequence_parallel and job.conventions.shards == "even":
             ranks = plan.tp.size * task.cp
@@ -182,6 +179,36 @@ def _tensor_rules(job: Job) -> Iterator[Rule]:
             divides(pieces, length),
             lambda: (
                 f"{shown(length)} is not a multiple of {pieces}; use {multiples(length, pieces)}"
+            ),
+        )
+
+
+def _context_rules(job: Job) -> Iterator[Rule]:
+    task, parts = job.task, [part for layer in job.model.main_layers for part in layer.core]
+    mixes = any(isinstance(part, Scores | Scan | ShortConv) for part in parts)
+    yield Rule("cp needs attention", (task.cp == 1) | mixes, lambda: "set cp to 1")
+    if task.cp_kind == "all_to_all":
+        heads = min(
+            (x.heads for x in parts if isinstance(x, Scores) and not x.is_sparse), default=0
+        )
+        yield Rule(
+            "tp x cp must divide the heads under all_to_all",
+            (task.cp == 1) | divides(task.tp * task.cp, heads),
+            lambda: f"{task.tp} x {task.cp} does not divide {heads}; use cp_kind ring",
+        )
+    if scans := [part for part in parts if isinstance(part, Scan)]:
+        # The delta rules' kernels keep a key head with its value heads.
+        units = math.gcd(*(x.groups if "delta" in x.rule else x.heads for x in scans))
+        what = "key heads" if any(x.rule == "delta" for x in scans) else "heads"
+        yield Rule(
+            f"tp x cp must divide the {what} of a scan",
+            (task.cp == 1) | divides(task.tp * task.cp, units),
+            lambda: (
+                f"{task.tp} x {task.cp} does not divide {units}, and every cp_kind splits a scan "
+                "by heads; use cp "
+                + nearest(
+                    task.cp, [n for n in divisors(units) if n == 1 or divides(task.tp * n, units)]
+                )
             ),
         )
 
