@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 MEASUREMENTS ?= ../shared/measurements
+FIELD ?= ../shared/field
+MIXERS := $(foreach table,mamba2 gdn kda dsa dsv4,$(FIELD)/kernels/$(table).csv)
 
 .PHONY: run test lint notebooks figures schemas benchmark accuracy calibrate
 
@@ -27,7 +29,7 @@ accuracy: .venv/.ready
 	$(BIN)/python benchmarks/accuracy.py $(MEASUREMENTS)
 
 calibrate: .venv/.ready
-	$(BIN)/perfmodel calibrate $(MEASUREMENTS) --from-priors --out perfmodel/data/fitted.json
+	$(BIN)/perfmodel calibrate $(MEASUREMENTS) $(MIXERS) --from-priors --out perfmodel/data/fitted.json
 
 lint: .venv/.ready
 	$(BIN)/pip install -q -e ".[lint]"

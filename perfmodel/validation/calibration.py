@@ -93,7 +93,7 @@ def _fit_all(
 ) -> dict[str, float]:
     """Runs are fitted last, since their constants say what they add to the benchmarks' curves."""
     fitted: dict[str, float] = {}
-    for name in ("kernels", "collectives"):
+    for name in ("kernels", "mixers", "collectives"):
         if alike := [each for each in benchmarks if each.constants == name]:
             trust = 1 if from_priors else _OWN_WEIGHT
             fitted |= _fit_benchmarks(alike, start.updated(fitted), trust)

@@ -8,18 +8,36 @@ from typing import Annotated, Any, Literal, Self
 import pandas as pd
 from pydantic import AfterValidator, BeforeValidator, model_validator
 
-from perfmodel.config import Config, Count, Degree, Positive, Word, parse
+from perfmodel.config import Config, Count, Degree, Positive, Whole, Word, parse
 from perfmodel.errors import ConfigError, either
-from perfmodel.operations import DTYPE_BYTES, CollectiveKind
-from perfmodel.systems.accelerators import Accelerator
+from perfmodel.files import read_data
+from perfmodel.operations import DTYPE_BYTES, CollectiveKind, ScanRule
+from perfmodel.systems.accelerators import Accelerator, catalogue
 from perfmodel.tasks.serving.config import Mode
 from perfmodel.validation.tables import checked
 
-DTYPES = {name: name for name in DTYPE_BYTES} | {"fp8_block": "fp8", "mxfp8": "fp8"}
+DTYPES = {name: name for name in DTYPE_BYTES} | {
+    "fp8_block": "fp8",
+    "mxfp8": "fp8",
+    "fp8_e4m3": "fp8",
+}
 ATTENTION_KERNELS = {
     **{f"{name}{version}": f"flash{version}" for name in ("fa", "flash") for version in (1, 2, 3)},
     # flash3 stands for the GPU's best.
     **dict.fromkeys(("fa4", "cudnn", "te", "trtllm", "flashinfer", "flashinfer_trtllm"), "flash3"),
+}
+# Whether each convolves, and the rule that it scans by.
+SCAN_KERNELS: dict[str, tuple[bool, ScanRule | None]] = {
+    "causal_conv1d_fn": (True, None),
+    "causal_conv1d_fn_qkv3": (True, None),
+    "causal_conv1d_update": (True, None),
+    "mamba_chunk_scan_combined": (False, "decay"),
+    "selective_state_update": (False, "decay"),
+    "chunk_gated_delta_rule_flashinfer": (False, "delta"),
+    "fused_recurrent_gated_delta_rule_packed_decode": (False, "delta"),
+    "flashkda_fwd": (False, "channel_delta"),
+    "fused_recurrent_kda_packed_decode": (False, "channel_delta"),
+    "fused_kda_decode": (True, "channel_delta"),
 }
 LIBRARIES = {
     **dict.fromkeys(("nccl", "rccl"), "nccl"),
@@ -44,6 +62,21 @@ def accelerator(name: str) -> Accelerator:
 def _known_gpu(gpu: str | dict[str, Any]) -> str | dict[str, Any]:
     _ = accelerator(gpu) if isinstance(gpu, str) else parse(Accelerator, gpu, "gpu")
     return gpu
+
+
+def _board(gpu: str) -> str:
+    """The catalogue names a form factor only where a GPU has several."""
+    name = gpu.replace("_", "-")
+    return short if (short := name.removesuffix("-sxm")) in catalogue() else name
+
+
+def attention_modules() -> dict[str, Any]:
+    return read_data("reference/attention_modules.toml")
+
+
+def _module(model: Any) -> str:
+    """A checkpoint's name, without its owner or its precision."""
+    return str(model).lower().rpartition("/")[2].removesuffix("-fp8")
 
 
 def _routing(word: Any) -> Any:
@@ -148,6 +181,48 @@ class LookupRow(KernelRow):
     pooling: Positive
 
 
+class MixerRow(Config):
+    gpu: Annotated[str, Word, AfterValidator(_board), AfterValidator(_known_gpu)]
+    phase: Annotated[Literal["context", "generation"], Word]
+    batch_size: Count
+    time_us: Positive
+    engine: str = ""
+
+
+class ScanRow(MixerRow):
+    kernel_source: _word_of(SCAN_KERNELS)  # type: ignore[valid-type]
+    seq_len: Count
+    d_conv: Count
+    chunk_size: Count = 64
+
+
+class MambaRow(ScanRow):
+    nheads: Count
+    head_dim: Count
+    d_state: Count
+    n_groups: Count
+
+
+class DeltaRow(ScanRow):
+    num_k_heads: Count
+    num_v_heads: Count
+    head_k_dim: Count
+    head_v_dim: Count
+
+
+class ModuleRow(MixerRow):
+    """A whole attention module on one GPU: `isl` new positions after `step` cached ones."""
+
+    model: Annotated[_word_of(attention_modules()), BeforeValidator(_module)]  # type: ignore[valid-type]
+    gemm_type: _word_of(DTYPES)  # type: ignore[valid-type]
+    kv_cache_dtype: _word_of(DTYPES)  # type: ignore[valid-type]
+    num_heads: Count
+    isl: Count
+    step: Whole
+    compress_ratio: Whole = 0
+    tp_size: Degree = 1  # `num_heads` is one GPU's already
+
+
 class TransferRow(Config):
     gpu: Annotated[str | dict[str, Any], Word, AfterValidator(_known_gpu)]
     num_gpus: Degree
@@ -189,9 +264,17 @@ BENCHMARKS: dict[type[Config], str] = {
     MlaRow: "MLA",
     ExpertRow: "expert",
     LookupRow: "lookup",
+    MambaRow: "Mamba2",
+    DeltaRow: "delta rule",
+    ModuleRow: "sparse attention",
     CollectiveRow: "collective",
     DispatchRow: "dispatch",
 }
+
+
+def with_time_us(table: pd.DataFrame) -> pd.DataFrame:
+    """AIConfigurator calls that column `latency_us`."""
+    return table if "time_us" in table else table.rename(columns={"latency_us": "time_us"})
 
 
 def nearest(table: pd.DataFrame, schemas: Iterable[type[Config]]) -> type[Config]:

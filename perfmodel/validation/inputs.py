@@ -12,7 +12,7 @@ from perfmodel.constants import Constants
 from perfmodel.errors import ConfigError, either
 from perfmodel.files import read_text
 from perfmodel.systems.cluster import System
-from perfmodel.validation import collectives, columns, kernels, nccl_tests
+from perfmodel.validation import collectives, columns, kernels, mixers, nccl_tests
 from perfmodel.validation.accuracy import Folder, load_runs, unused_models
 from perfmodel.validation.fitting import Residuals
 from perfmodel.validation.runs import KINDS, Runs
@@ -108,7 +108,7 @@ def _read(
     elif path and in_folder and path.suffix.lower() not in (".csv", ".tsv"):
         raise _NothingToFitError("neither a .csv or .tsv table nor nccl-tests output")
     else:
-        frame = read_table(table)
+        frame = columns.with_time_us(read_table(table))
         if {"time_us", "reported_gbytes_per_s"}.isdisjoint(frame):
             if not any(kind.marker in frame for kind in KINDS):
                 markers = ", ".join(kind.marker for kind in KINDS)
@@ -165,6 +165,10 @@ def _benchmark(name: str, given: pd.DataFrame, warnings: list[str]) -> Benchmark
     warnings = warnings + unread(given, {*schema.model_fields, *LABELS})
     if issubclass(schema, columns.KernelRow):
         fits, residuals, weights = "kernels", kernels.kernel_residuals, kernels.weights(table)
+    elif issubclass(schema, columns.MixerRow):
+        fits, residuals, weights = "mixers", mixers.mixer_residuals, mixers.weights(table)
+        if hosted := (weights == 0).sum():
+            warnings.append(f"{hosted:,} of {len(table):,} rows time the host, and are not fitted")
     else:
         fits, weights = "collectives", collectives.weights(table)
         dispatch = schema is columns.DispatchRow
