@@ -238,5 +238,5 @@ def test_reports_and_other_cost_models_take_the_new_kernels(model, name):
     for cost_model in None, "madmax", FourKinds():
         result = pm.simulate(model(name), "h100-8", {"global_batch": 8}, cost_model=cost_model)
         assert result.step_time_s > 0
-        assert result.timeline is not None
+        assert list(result.timeline.spans())
         assert len(result.operations)
