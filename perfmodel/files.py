@@ -192,12 +192,15 @@ def _locate(kind: Kind, path: Path, name: str, others: Iterable[str]) -> Path:
     spelled = {_spelled(key): value for key, value in known.items()}
     if found := spelled.get(_spelled(name)):
         return found
-    if kind == "model" and _is_on_hub(name):
+    hint = suggest(stem(path), [*known, *others])
+    if kind != "model" or not _is_on_hub(name):
+        raise ConfigError(
+            f"{kind} '{name}' is not a file, a folder with config.json or a preset; {hint}"
+        )
+    try:
         return hub_config(name)
-    raise ConfigError(
-        f"{kind} '{name}' is not a file, a folder with config.json or a preset; "
-        f"{suggest(stem(path), [*known, *others])}"
-    )
+    except ConfigError as error:
+        raise ConfigError(f"{error}; of the presets, {hint}") from error.__cause__
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

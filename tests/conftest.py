@@ -1,4 +1,5 @@
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pytest
 from perfmodel.cli import main
 
 SHARED = Path(__file__).parents[2] / "shared"
+os.environ["HF_HUB_OFFLINE"] = "1"  # no test touches the network
 
 
 @pytest.fixture(scope="session")

@@ -31,7 +31,9 @@ def serve(
     ttft_ms: Annotated[float | None, _milliseconds("ttft", "time to the first token")] = None,
     tpot_ms: Annotated[float | None, _milliseconds("tpot", "time per output token")] = None,
     engine: Annotated[str | None, Option(metavar="NAME", help="Default: vllm.")] = None,
-    weights: Annotated[str | None, Option(metavar="FORMAT", help="Default: bf16.")] = None,
+    weights: Annotated[
+        str | None, Option(metavar="FORMAT", help="Default: the checkpoint's.")
+    ] = None,
     settings: options.SetOption = None,
     top: Annotated[int, Option(metavar="N", help="How many deployments to give.")] = 10,
     calibration: options.CalibrationOption = None,

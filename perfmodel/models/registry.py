@@ -175,6 +175,7 @@ def _from_type(name: object, keys: Mapping[str, Any], origin: str) -> Model:
 
 def _from_huggingface(config: Mapping[str, Any], origin: str) -> Model:
     file = huggingface.read(config, origin)
+    file.check(_keys_of)
     with file.in_its_words():
         name, keys = file.translated(_keys_of)
         return TYPES.built_in[name.lower()](keys, origin)

@@ -156,8 +156,9 @@ def _variants(
 def _others(value: Any, marks: list[Any]) -> list[Any]:
     """A few values far from `value`, of those that its declaration allows."""
     words = [word for mark in marks if get_origin(mark) is Literal for word in get_args(mark)]
-    if isinstance(value, tuple):
-        return [[other, *value[1:]] for other in _others(value[0], marks)] if value else []
+    if isinstance(value, tuple):  # a list of words restates no default, so leaving it out tells
+        numbers = value and not isinstance(value[0], str)
+        return [[other, *value[1:]] for other in _others(value[0], marks)] if numbers else []
     if words or isinstance(value, bool):
         return [word for word in words or (True, False) if word != value]
     if not isinstance(value, int | float):

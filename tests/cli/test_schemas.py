@@ -46,7 +46,7 @@ def test_the_published_schema_is_current_and_accepts_every_preset(cli, kind):
         ("task", {"input_len": 100, "zero": 1}, False),
         ("model", {"type": "Seamless"}, True),
         ("model", {"type": "LLM", "hidden_size": 64}, False),
-        ("model", {"model_type": "jamba"}, False),
+        ("model", {"model_type": "zamba"}, False),
     ],
 )
 def test_the_schema_and_the_loader_agree(kind, config, valid):

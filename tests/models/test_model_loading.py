@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+import perfmodel as pm
 from perfmodel.errors import ConfigError
 from perfmodel.files import presets
 from perfmodel.models import (
@@ -19,7 +20,7 @@ from perfmodel.models import (
 )
 
 GPT2 = {"model_type": "gpt2", "n_embd": 768, "n_layer": 12, "n_head": 12, "vocab_size": 50257}
-TYPES = ["DLRM", "DLRM_MoE", "DLRM_Transformer", "LLM", "LLM_MoE", "Seamless", "ViT"]
+TYPES = sorted(entry.name for entry in pm.models.registry.TYPES.built_in.values())
 
 
 @pytest.fixture
@@ -82,7 +83,7 @@ def test_madmax_byte_sizes_set_the_precision():
             {"num_key_value_heads": 7},
             "must divide num_attention_heads = 32; try 4 or 8",
         ),
-        ("llama3-8b", {"type": "Mamba"}, "choose from DLRM, "),
+        ("llama3-8b", {"type": "Mamba"}, "choose from CLIP, DLRM, "),
         ("llama3-8b", {"name": 3}, "name = 3: must be text"),
         ("mixtral-8x7b", {"num_experts_per_tok": 9}, "at most n_routed_experts = 8"),
         ("deepseek-v3", {"head_dim": 64}, "remove head_dim"),
@@ -94,13 +95,13 @@ def test_madmax_byte_sizes_set_the_precision():
         ("seamless-m4t-large", {"upsample_rates": [2]}, "must pair up"),
         ("whisper-large-v3", {"encoder_layers": 2}, "no use for 'encoder_layers'"),
         (GPT2, {"model_type": "rwkv"}, "unknown; the nearest of"),
-        (GPT2, {"model_type": "jamba"}, "'jamba': a hybrid"),
+        (GPT2, {"model_type": "zamba"}, "in perfmodel's own format"),
         (GPT2, {"n_embd": "wide"}, "n_embd = 'wide'"),
         (GPT2, {"n_head": 7}, "n_head = 7 must divide n_embd = 768"),
         (GPT2, {"num_hiden_layers": 2}, "did you mean 'num_hidden_layers'"),
         (GPT2, {"add_cross_attention": True}, "add_cross_attention = True"),
         (GPT2, {"num_local_experts": 8}, "num_local_experts = 8"),
-        (GPT2, {"layer_types": ["linear_attention"]}, "'linear_attention': not a known value"),
+        (GPT2, {"layer_types": ["linear_attention"]}, "needs 'scan'"),
     ],
 )
 def test_bad_keys_are_named(base, keys, message):

@@ -6,13 +6,9 @@ import math
 
 import pytest
 
-from perfmodel.errors import ConfigError
 from perfmodel.files import presets
 from perfmodel.models import Sample, inspect_model, load_model
 from perfmodel.models.counts import block_flops
-
-HYBRIDS = {"jamba", "nemotron_h", "qwen3_next"}
-GEMMA3_27B_LANGUAGE_MODEL = 27_009_346_304
 
 
 def read_rows(path):
@@ -28,9 +24,10 @@ def counted(shared):
 def check_counts(model, row):
     found = inspect_model(model, int(row["seq_len"]) if row["seq_len"] else None)
     for key in ("params", "active_params"):
-        expected = GEMMA3_27B_LANGUAGE_MODEL if row["name"] == "gemma3-27b" else int(row[key])
+        expected = int(row[key])
         assert found[key] == pytest.approx(expected, rel=1e-4), row["name"]
-    assert found["kv_bytes_per_token"] == int(row["kv_bytes_per_token_bf16"]), row["name"]
+    if row["kv_bytes_per_token_bf16"]:
+        assert found["kv_bytes_per_token"] == int(row["kv_bytes_per_token_bf16"]), row["name"]
     if row["fwd_flops"]:
         expected = pytest.approx(int(row["fwd_flops"]), rel=1e-4)
         assert found["forward_flops_unmasked"] == expected, row["name"]
@@ -38,12 +35,7 @@ def check_counts(model, row):
 
 def test_hugging_face_configs(shared, counted):
     for name, row in counted.items():
-        path = shared / f"reference/hf/{name}.json"
-        if row["model_type"] in HYBRIDS:
-            with pytest.raises(ConfigError, match=f"'{row['model_type']}': a hybrid"):
-                load_model(path)
-        else:
-            check_counts(load_model(path), row)
+        check_counts(load_model(shared / f"reference/hf/{name}.json"), row)
 
 
 def test_presets_count_as_the_published_models(counted):

@@ -56,12 +56,15 @@ class HfConfig(NamedTuple):
         known = keys_of(self.own.type or self.language.type)
         return {*known, *NAMING_KEYS}.union(*(row.reads for row in rows))
 
-    def translated(self, keys_of: KeysOf) -> tuple[str, Keys]:
-        """The model's type, and the keys of that type."""
-        given, own, language, tower, origin = self
+    def check(self, keys_of: KeysOf) -> None:
+        given, own, language, _, origin = self
         ignored = {*own.ignores, *language.ignores}
         heeded = {key: value for key, value in given.items() if key not in ignored}
         refuse_unread(heeded, self.keys_read(keys_of), {*own.features, *language.features}, origin)
+
+    def translated(self, keys_of: KeysOf) -> tuple[str, Keys]:
+        """The model's type, and the keys of that type."""
+        given, own, language, tower, origin = self
         keys = applied(language, given, origin, "text_config" in given) if own.language else given
         if own.tower and given.get("vision_config") is not None:
             inner = applied(tower, _section(given, "vision_config", origin), origin, nested=True)
@@ -72,7 +75,9 @@ class HfConfig(NamedTuple):
         for key, value in keys.items():
             section, dot, _ = key.partition(".")
             # A row's defaults for a tower do not make one.
-            there = section not in _OURS[1:] or given.get(section) or f"{section}_config" in keys
+            there = section not in _OURS[1:] or any(
+                given.get(x) is not None for x in (section, f"{section}_config")
+            )
             if section in known and (section in _OURS) == bool(dot) and there:
                 found = with_key(found, key, value)
         return name, found

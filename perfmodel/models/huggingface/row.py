@@ -32,9 +32,11 @@ def applied(row: Architecture, given: Keys, origin: str, nested: bool = False) -
         keys = _spelled_out(row, keys, key, given)
     for implied in _switched(row, keys, origin):
         keys |= {key: value for key, value in implied.items() if key not in given or value == {}}
+    keys = {key: value for key, value in keys.items() if value != {}}
     for target, pattern in _patterns(row, keys, given, origin):
         keys[target] = pattern
-    keys = {key: value for key, value in keys.items() if value != {}}
+    for key in set(row.requires) - keys.keys():
+        raise ConfigError(f"{origin}: '{key}' is required")
     for name in row.rules:
         keys = {k: v for k, v in apply_rule(name, keys, origin).items() if v is not None}
     return keys

@@ -33,6 +33,7 @@ class Architecture(NamedTuple):
     rules: tuple[str, ...] = ()
     language: str = ""
     tower: str = ""
+    requires: tuple[str, ...] = ()
 
     @property
     def reads(self) -> set[str]:

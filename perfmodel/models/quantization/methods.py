@@ -2,13 +2,14 @@
 
 from typing import Annotated, Any, Literal, TypeAlias
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, StringConstraints
 
 from perfmodel.config import Config, Count, Number, Word
 from perfmodel.models.structure import Stored
 
 Scheme: TypeAlias = tuple[tuple[str, ...], Stored]  # the modules that it is for, or () for all
 Names = Annotated[tuple[str, ...], Field(max_length=2**18)]
+Name = Annotated[str, StringConstraints(strip_whitespace=True, to_lower=True)]
 Bits = Annotated[int, Field(ge=2, le=8), Number]
 GroupSize = Annotated[int, Field(ge=-1), Number]  # -1: a scale for each row, which is negligible
 
@@ -58,12 +59,12 @@ class _Group(_Section):
 class Quantization(_Section):
     """The keys of a quantization_config that decide sizes."""
 
-    quant_method: Annotated[str, Word] = ""
-    quant_algo: Annotated[str, Word] = ""
+    quant_method: Name = ""
+    quant_algo: Name = ""
     bits: Bits = 4
     group_size: GroupSize = 128
     weight_block_size: tuple[Count, Count] | None = None
-    expert_dtype: Annotated[str, Word] | None = None
+    expert_dtype: Name | None = None
     config_groups: dict[str, _Group] = Field(default_factory=dict)
     quantized_layers: dict[str, dict[str, Any]] = Field(default_factory=dict)
     load_in_4bit: bool = False
@@ -118,6 +119,6 @@ class Quantization(_Section):
         if self.name in ("fp8", "fbgemm_fp8"):
             rows, columns = self.weight_block_size or (2**20, 2**20)
             stored = _FP8._replace(weight_bytes=1 + 4 / (rows * columns))  # an fp32 scale a block
-            return [(_EXPERTS, _MXFP4)] * (self.expert_dtype == "fp4") + [((), stored)]
+            return [(_EXPERTS, _MXFP4)] * (self.expert_dtype in ("fp4", "mxfp4")) + [((), stored)]
         known = _ALGORITHMS.get(self.quant_algo or self.name)
         return [((), known)] if known else []

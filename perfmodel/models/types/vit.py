@@ -57,8 +57,8 @@ class ViTConfig(Config):
 def vit(config: ViTConfig) -> Model:
     check_divides(config, "heads", "hidden")
     check_at_most(config, "patch", "image_size")
-    patches = partial(_tokens, config.patch, 0)
-    tokens = partial(_tokens, config.patch, config.class_token + config.register_tokens)
+    patches = partial(image_tokens, config.patch, 0)
+    tokens = partial(image_tokens, config.patch, config.class_token + config.register_tokens)
     window = config.window and max(config.window // config.patch, 1) ** 2
     windows = [None if index in config.full_layers else window for index in range(config.layers)]
     pooled = tokens if config.pooler == "attention" else None
@@ -74,7 +74,7 @@ def vit(config: ViTConfig) -> Model:
     return Model(seeing, {"image_size": config.image_size}, generates=False)
 
 
-def _tokens(patch: int, extra: int, sample: Sample) -> Num:
+def image_tokens(patch: int, extra: int, sample: Sample) -> Num:
     return maximum(floor(sample.image_size / patch), 1) ** 2 + extra
 
 

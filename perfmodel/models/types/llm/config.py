@@ -58,6 +58,12 @@ class LayerSizes(Config):
 class LLMConfig(Config):
     """A decoder-only transformer. The defaults are Llama's."""
 
+    untried = (
+        *Config.untried,
+        "num_attention_heads",
+        "intermediate_size",
+    )  # files always have them
+
     hidden_size: Width
     num_hidden_layers: Depth
     vocab_size: Width

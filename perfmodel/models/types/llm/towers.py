@@ -1,18 +1,19 @@
 """The encoders that turn images and sounds into a language model's tokens."""
 
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import Annotated, Literal
 
 from pydantic import Field
 
-from perfmodel.arrays import Num, floor, maximum
+from perfmodel.arrays import Num
 from perfmodel.config import Config, Depth, Items, Number, Word
 from perfmodel.models import layers
 from perfmodel.models.checks import Size, Width
 from perfmodel.models.parts import Linear, Part, Pointwise, ShortConv
 from perfmodel.models.structure import Block, Layer, Length, Sample
-from perfmodel.models.types.vit import ViTConfig, vit
+from perfmodel.models.types.vit import ViTConfig, image_tokens, vit
 
 ProjectorWidth = Annotated[Literal["text", "vision", "merged"], Word] | Width
 
@@ -42,32 +43,40 @@ class AudioConfig(Config):
 
 
 def vision_tower(config: TowerConfig, text_width: int) -> tuple[Block, ...]:
-    def tokens(sample: Sample) -> Num:
-        return maximum(floor(sample.image_size / (config.patch * config.merge)), 1) ** 2
-
-    def for_images(length: Length) -> Length:
-        return lambda sample: length(sample) * (sample.images_per_sample > 0)
-
-    def in_tower(block: Block, name: str) -> Block:
-        return replace(
-            block,
-            name=name,
-            group="transformer",
-            depth=0,
-            tokens=for_images(block.tokens),
-            sequences=lambda sample: max(sample.images_per_sample, 1),
-            layers=tuple(replace(x, kind="mlp") if x.kind == "head" else x for x in block.layers),
-            modality="vision",
-        )
-
     merged = config.hidden * (1 if config.merge_by_mean else config.merge**2)
     named = {"text": text_width, "vision": config.hidden, "merged": merged}
     widths = merged, *(named[x] if isinstance(x, str) else x for x in config.projector), text_width
     projector = tuple(layers.dense(*pair, bias=True) for pair in pairwise(widths))
+    tokens = partial(image_tokens, config.patch * config.merge, 0)
     return (
-        *(in_tower(block, "vision") for block in vit(config).blocks),
-        in_tower(Block("", projector, config.projectors, tokens=tokens), "projector"),
+        *(_in_tower(block, "vision") for block in vit(config).blocks),
+        _in_tower(Block("", projector, config.projectors, tokens=tokens), "projector"),
     )
+
+
+def _in_tower(block: Block, name: str) -> Block:
+    return replace(
+        block,
+        name=name,
+        group="transformer",
+        depth=0,
+        tokens=partial(_if_images, block.tokens),
+        sequences=_images,
+        layers=tuple(replace(x, kind="mlp") if x.kind == "head" else x for x in block.layers),
+        modality="vision",
+    )
+
+
+def _images(sample: Sample) -> Num:
+    return max(sample.images_per_sample, 1)
+
+
+def _if_images(length: Length, sample: Sample) -> Num:
+    return length(sample) * (sample.images_per_sample > 0)
+
+
+def _unused(sample: Sample) -> Num:
+    return 0
 
 
 def audio_tower(config: AudioConfig, text_width: int) -> tuple[Block, ...]:
@@ -84,6 +93,6 @@ def audio_tower(config: AudioConfig, text_width: int) -> tuple[Block, ...]:
     conformer = half, attention, Layer("convolution", hidden, hidden, convolved), half
     ends = tuple(layers.dense(*x) for x in pairwise((hidden, hidden, outputs, text_width)))
     return tuple(
-        Block("audio", each, repeat, tokens=lambda sample: 0, modality="audio")
+        Block("audio", each, repeat, tokens=_unused, modality="audio")
         for each, repeat in ((conformer, config.layers), (ends, 1))
     )
