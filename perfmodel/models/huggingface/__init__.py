@@ -54,7 +54,7 @@ class HfConfig(NamedTuple):
     def keys_read(self, keys_of: KeysOf) -> set[str]:
         rows = self.own, self.language
         known = keys_of(self.own.type or self.language.type)
-        return {*known, *NAMING_KEYS}.union(*(row.reads for row in rows))
+        return {*known, *NAMING_KEYS, "architectures"}.union(*(row.reads for row in rows))
 
     def check(self, keys_of: KeysOf) -> None:
         given, own, language, _, origin = self
