@@ -26,7 +26,7 @@ class Programs:
 
     def __post_init__(self) -> None:
         self.blocks, self.policy = self.workload.blocks, self.workload.policy
-        self.sends = PipelineSends(self.blocks, self.workload.layout)
+        self.sends = PipelineSends(self.blocks, self.workload.layout, self.workload.rounds)
         self._arrived = {work.block.name: Clock(work.block.name) for work in self.blocks}
         self._side_branches = {name for work in self.blocks for name in work.block.waits_for}
 
@@ -45,7 +45,12 @@ class Programs:
         for index in self._used:
             if branches := self._branches(index):
                 program.append(Repeat([self._arrival(each) for each in branches]))
-            program.append(Repeat(self._block(index, False, edge), self._count(stage, index)))
+            count, rounds = self._count(stage, index), self.workload.rounds
+            if edge and some(rounds > 1):  # weights that stay gathered arrive in the first round
+                program.append(Repeat(self._block(index, False, True), count / rounds))
+                program.append(Repeat(self._block(index, False, False), count - count / rounds))
+            else:
+                program.append(Repeat(self._block(index, False, edge), count))
         return [*program, Repeat(self._host, 1 * stage.last)]
 
     def backward(self, stage: Stage, edge: bool, whole: bool = True) -> Program:

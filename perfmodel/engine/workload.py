@@ -25,6 +25,7 @@ class Workload:
     update_bytes: float | None = None  # the optimizer's traffic per parameter, if there is one
     host: Host | None = None  # what the last stage's host does after each micro-batch
     input_s: Num = 0.0  # the time that the input pipeline takes to supply it
+    rounds: Num = 1  # times that a micro-batch goes through the stages: a diffusion model's passes
 
     @property
     def has_backward(self) -> bool:

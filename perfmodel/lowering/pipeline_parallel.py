@@ -16,6 +16,7 @@ from perfmodel.program import STREAMS, Launch, Run, Step, present
 class PipelineSends:
     blocks: Sequence[BlockWork]
     layout: Layout
+    rounds: Num = 1  # times that a micro-batch goes through the stages
     _uniform: dict[bool, list[Step]] = field(default_factory=dict)
 
     @cached_property
@@ -27,7 +28,8 @@ class PipelineSends:
         for work in (each for each in self.blocks if each.block.depth):
             batch, before = work.batch, found[-1][1] if found else 0.0
             width = work.block.layers[-1].width * work.options.activation_bytes
-            own = add(scale(batch.tokens, work.passes), batch.source_tokens) * width
+            source = batch.source_tokens if work.block.cross_attends else 0
+            own = add(scale(batch.tokens, work.passes / self.rounds), source) * width
             size = where(work.passes > 0, own, before)
             found += [(start, size)] if not found or some(size != before) else []
             start += work.block.repeat * work.block.depth
@@ -55,7 +57,7 @@ class PipelineSends:
         """The ranks of a TP group each send their share, and the receivers put it together. 1F1B
         waits for its sends; an interleaved schedule has other chunks to get on with."""
         layout, tp = self.layout, self.layout.main.tp
-        chunks, interleaved = layout.vpp if whole else 1, layout.vpp > 1
+        chunks, interleaved = scale(layout.vpp if whole else 1, self.rounds), layout.vpp > 1
         send = Collective("stage output", "send_recv", "pp", layout.pp, size_bytes / tp.size)
         gather = Collective(
             "stage input", "all_gather", "tp", tp, size_bytes * (layout.pp.size > 1)

@@ -76,16 +76,20 @@ class _Length(Config):
 def inspect_model(model: Source | Model, seq_len: int | None = None) -> dict[str, Any]:
     """A model's counts for one sample.
 
-    `seq_len` is a language model's tokens, a ViT's tokens or a speech model's output tokens.
+    `seq_len` is a language model's tokens (an encoder-decoder's on each side), a ViT's or a
+    diffusion model's tokens, or a speech model's output tokens.
     """
     model = load_model(model)
     sample = default_sample(model)
     if seq_len is not None:
         sample = _of_length(model, parse(_Length, {"seq_len": seq_len}, model.name).seq_len)
+    implied = {key for key in ("seq_len", "output_len") if not getattr(sample, key)}
+    if model.denoises and seq_len:
+        implied |= {"image_size", "frames"}
     return {
         "name": model.name,
         "type": model.type,
-        "sample": {key: getattr(sample, key) for key in model.sample},
+        "sample": {key: getattr(sample, key) for key in model.sample if key not in implied},
         "params": model.params,
         "active_params": model.active_params,
         "lm_params": model.params_of("text") * (not model.has_tables),
@@ -99,6 +103,11 @@ def inspect_model(model: Source | Model, seq_len: int | None = None) -> dict[str
 
 def _of_length(model: Model, seq_len: int) -> Sample:
     sample = default_sample(model)
+    if seq_len <= (prompt := model.joined_tokens(sample)):
+        raise ConfigError(
+            f"seq_len = {seq_len}: it includes the {prompt} tokens of {model.name}'s prompt, and "
+            "leaves none for the image; raise it"
+        )
     if "seq_len" in model.sample:
         return replace(sample, seq_len=seq_len)
     if "output_len" in model.sample:

@@ -19,6 +19,11 @@ def norm(width: int, kind: NormKind = "rms_norm", *, bias: bool = True) -> Point
     return Pointwise(kind, width, params=width * (2 if kind == "layer_norm" and bias else 1))
 
 
+def vectors(params: int) -> Pointwise:
+    """Weights that are read once for a whole sequence, such as a table of position biases."""
+    return Pointwise("copy", 0, params)
+
+
 def residual(
     layer: Layer, norm: Pointwise | None, *, dropout: bool = False, then: Pointwise | None = None
 ) -> Layer:
@@ -109,15 +114,22 @@ def latent_attention(
 
 
 def cross_attention(
-    hidden: int, heads: int, *, window: int | None = None, bias: bool = False, dropout: bool = False
+    hidden: int,
+    heads: int,
+    *,
+    head_dim: int | None = None,
+    window: int | None = None,
+    bias: bool = False,
+    dropout: bool = False,
 ) -> Layer:
     """Attention to the block's `source_tokens`."""
-    dim, kv, fused = hidden // heads, 2 * hidden, (("k", hidden), ("v", hidden))
+    q = heads * head_dim if head_dim else hidden
+    dim, kv, fused = q // heads, 2 * q, (("k", q), ("v", q))
     core = (
-        Linear("q", hidden, hidden, "column", bias),
+        Linear("q", hidden, q, "column", bias),
         Linear("kv", hidden, kv, "column", bias, kv_outputs=kv, fuses=fused, on_source=True),
         Scores(heads, heads, dim, dim, causal=False, window=window, cross=True, dropout=dropout),
-        Linear("o", hidden, hidden, "row", bias),
+        Linear("o", q, hidden, "row", bias),
     )
     return Layer("attention", hidden, hidden, core)
 

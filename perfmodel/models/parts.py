@@ -57,6 +57,8 @@ class Linear(Part):
     tied: bool = False  # its weights are stored by another part
     quantised: bool = True  # false keeps it in 16 bits whatever the task's precision
     spared: bool = False  # a quantised checkpoint leaves it in 16 bits
+    off_source: bool = False  # joint attention: the tokens include the source's, and it skips them
+    per_sample: bool = False  # runs on one vector for each sequence: a diffusion model's modulation
 
     @property
     def depth(self) -> int:
@@ -67,9 +69,17 @@ class Linear(Part):
     def params(self) -> int:
         return (0 if self.tied else self.depth * self.outputs) + self.bias * self.outputs
 
+    def rows(self, tokens: Num, source: Num, samples: Num) -> Num:
+        """The positions that it runs on."""
+        if self.on_source or self.per_sample:
+            return source if self.on_source else samples
+        return maximum(tokens - source, 0) if self.off_source else tokens
+
     def flops(self, lengths: Lengths) -> Num:
         each = 2.0 * self.depth * self.outputs * self.rows_per_token
-        return each * lengths.source / maximum(lengths.tokens, 1) if self.on_source else each
+        if not (self.on_source or self.off_source or self.per_sample):
+            return each
+        return each * self.rows(lengths.tokens, lengths.source, 1) / maximum(lengths.tokens, 1)
 
 
 PointwiseKind: TypeAlias = Literal[
@@ -105,6 +115,7 @@ class Scores(Part):
     shares_cache: bool = False  # it reads an earlier layer's keys and values
     top_k: int | None = None  # sparse: an indexer picks this many keys, or pooled entries
     pooling: int = 0  # compressed: past the window it sees an entry for this many positions
+    off_source: bool = False  # as a matrix's: the source's tokens take no part
 
     @property
     def cached_elements(self) -> int:
@@ -133,7 +144,9 @@ class Scores(Part):
 
     def flops(self, lengths: Lengths) -> Num:
         keys = lengths.source if self.cross else lengths.tokens
-        if lengths.masked:
+        if self.off_source:
+            keys = (keys - lengths.source) ** 2 / maximum(keys, 1)
+        elif lengths.masked:
             keys = self.seen(lengths.tokens, keys)
         elif self.pooling:
             keys = keys + keys / self.pooling

@@ -64,7 +64,10 @@ class Layer:
 
 @dataclass(frozen=True)
 class Sample:
-    """The size of one input. A task's keys of the same names override the model's defaults."""
+    """The size of one input. A task's keys of the same names override the model's defaults.
+
+    A model's default of 0 for a length means that it follows from the other keys.
+    """
 
     seq_len: Num = 1
     image_size: Num = 224
@@ -133,6 +136,16 @@ class Block:
     @cached_property
     def follows_text(self) -> bool:
         return some(self.tokens(Sample(seq_len=1)) != self.tokens(Sample(seq_len=2**20)))
+
+    @cached_property
+    def follows_output(self) -> bool:
+        """It generates a sequence of its own, which no prompt starts: a decoder after an encoder."""
+        short, long = (self.tokens(Sample(output_len=length)) for length in (1, 2**20))
+        return self.decodes and some(short != long)
+
+    @cached_property
+    def cross_attends(self) -> bool:
+        return any(layer.scores and layer.scores.cross for layer in self.layers)
 
     @property
     def is_head(self) -> bool:
@@ -216,7 +229,25 @@ class Model:
 
     @property
     def is_language_model(self) -> bool:
-        return "seq_len" in self.sample and not self.has_tables
+        return "seq_len" in self.sample and not (self.has_tables or self.denoises)
+
+    @property
+    def is_llm(self) -> bool:
+        """A language model of the kind that Megatron's and torchtitan's recipes train."""
+        return self.is_language_model and self.type not in ("Encoder", "EncoderDecoder")
+
+    @property
+    def denoises(self) -> bool:
+        return "denoising_steps" in self.sample
+
+    @cached_property
+    def is_encoder_decoder(self) -> bool:
+        return self.is_language_model and any(block.follows_output for block in self.blocks)
+
+    def joined_tokens(self, sample: Sample) -> Num:
+        """The positions of a diffusion model's sequence that its prompt fills."""
+        joint = any(x.source_tokens and not x.cross_attends for x in self.blocks)
+        return sample.input_len if self.denoises and joint else 0
 
     @cached_property
     def params(self) -> int:

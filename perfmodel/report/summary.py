@@ -116,8 +116,9 @@ def _memory(result: Result) -> str:
 
 
 def _modules(result: Result) -> str:
-    """Only speech models have modules that their users tell apart."""
-    if "input_seconds" not in result.details.model.sample:
+    """Only speech models and encoder-decoders have modules that their users tell apart."""
+    model = result.details.model
+    if "input_seconds" not in model.sample and not model.is_encoder_decoder:
         return ""
     return ", ".join(f"{name} {duration(s, 3)}" for name, s in result.modules_s.items())
 

@@ -15,6 +15,11 @@ _MEASURED_GPUS = (
     *("v100-sxm-32gb", "a100-sxm-40gb", "a100-sxm-80gb", "l40s", "mi300x", "h100-sxm", "h200-sxm"),
     *("h100-hbm2e-96gb", "h800-sxm", "gh200", "b200", "b300", "gb200", "gb300"),
 )
+_UNMEASURED_TYPES = {
+    "Encoder": "a text encoder",
+    "EncoderDecoder": "an encoder-decoder",
+    "Diffusion": "a diffusion model",
+}
 _CAUSES = {
     "gemm": "matrix multiplication",
     "attention": "attention",
@@ -71,6 +76,13 @@ def unmeasured_gpu(system: System) -> list[str]:
     return [
         f"no measured run used {gpu.name}, so it is priced from its datasheet: expect more error"
     ]
+
+
+def unmeasured_type(name: str) -> list[str]:
+    if name not in _UNMEASURED_TYPES:
+        return []
+    what = _UNMEASURED_TYPES[name]
+    return [f"no calibration run used {what}: its range is borrowed, so expect more error"]
 
 
 def unread_graph(system: System) -> list[str]:

@@ -15,6 +15,7 @@ from perfmodel.program import Run, scaled
 
 @lower.register
 def _scores(part: Scores, context: Context) -> LoweredPart:
+    context = _off_source(context) if part.off_source else context
     options, cp = context.options, context.cp.size
     # A bias from relative positions is added to the scores, so they must exist in memory.
     unfused = options.attention == "unfused" or part.position_products
@@ -71,6 +72,16 @@ def _scores(part: Scores, context: Context) -> LoweredPart:
             lowered.saved["scores"] = lowered.saved.get("scores", 0.0) * times
         add_context_exchange(context, lowered, kind, query_bytes, kv_bytes)
     return lowered
+
+
+def _off_source(context: Context) -> Context:
+    batch = context.batch
+    tokens, less = maximum(context.tokens - batch.source_tokens, 0), batch.source_len
+    sequences = tuple(
+        x._replace(queries=maximum(x.queries - less, 1), keys=maximum(x.keys - less, 1))
+        for x in batch.sequences
+    )
+    return replace(context, tokens=tokens, batch=replace(batch, sequences=sequences))
 
 
 def _in_chunks(op: Attention, part: Scores) -> Attention:

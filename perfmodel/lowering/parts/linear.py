@@ -1,6 +1,6 @@
 """Matrices and convolutions, and their LoRA adapters."""
 
-from perfmodel.arrays import Num, maximum
+from perfmodel.arrays import Num, maximum, total
 from perfmodel.lowering.options import Format
 from perfmodel.lowering.part import Context, LoweredPart, lower
 from perfmodel.lowering.parts.elementwise import hbm_traffic
@@ -23,7 +23,8 @@ def _linear(part: Linear, context: Context) -> LoweredPart:
     plain = "tf32" if context.format.compute == "tf32" else options.activation_dtype
     whole = not part.quantised or (part.spared and context.format.weight_bytes)
     compute, stored, each = Format(plain, options.activation_dtype) if whole else context.format
-    rows = (context.batch.source_tokens if part.on_source else context.tokens) * part.rows_per_token
+    samples = total(each.batch for each in context.batch.sequences) if part.per_sample else 0
+    rows = part.rows(context.tokens, context.batch.source_tokens, samples) * part.rows_per_token
     n: Num = part.outputs
     k: Num = part.depth
     if part.split == "column":

@@ -36,6 +36,12 @@ def layout_rules(deployment: Deployment) -> Iterator[Rule]:
             f"{model.name or 'the model'} is an encoder or a classifier, and generates no tokens; "
             "set mode to prefill, or for a forward pass give type inference with global_batch"
         )
+    if deployment.bidirectional:
+        yield Rule(
+            "prefix_hit_rate needs causal attention",
+            task.prefix_hit_rate == 0,
+            lambda: "an encoder's tokens see the whole prompt, so none can be reused; set it to 0",
+        )
     legal: Mask = task.dp_rank < task.dp
     for rule in dist_config.rules(task.dp, degrees):
         legal = legal & divides(rule.divisor, rule.value)

@@ -9,7 +9,7 @@ from perfmodel.frameworks.conventions import Conventions, conventions
 from perfmodel.lowering.data_parallel import POLICIES
 from perfmodel.lowering.options import Format, Options
 from perfmodel.models.counts import state_bytes
-from perfmodel.models.structure import Block, Checkpoint, Model, Sample, Stored
+from perfmodel.models.structure import Block, Checkpoint, Model, Sample, Stored, single
 from perfmodel.operations import DTYPE_BYTES, Axis, Group
 from perfmodel.parallel.dist_config import Degrees, resolve
 from perfmodel.parallel.layout import Layout, Plan
@@ -77,10 +77,27 @@ class Deployment:
         return Layout({}, self.plan, pipeline.world, self.task.dp, pp=pipeline)
 
     @cached_property
+    def _text(self) -> list[Block]:
+        return [x for x in self.model.deployed if x.follows_text or x.follows_output]
+
+    @cached_property
+    def bidirectional(self) -> bool:
+        """Whether a prompt's tokens see later ones, so that no part of it can be run alone."""
+        scores = (layer.scores for block in self._text for layer in block.layers)
+        return any(each and not (each.causal or each.cross) for each in scores)
+
+    @cached_property
     def head(self) -> Block:
         """The block that gives the next token."""
-        text = [block for block in self.model.deployed if block.follows_text]
-        heads = [block for block in text if block.is_head]
+        if self.model.denoises:
+            raise ConfigError(
+                f"{self.model.name or 'the model'} is a diffusion model, which has no tokens to "
+                "serve; give type inference with global_batch and denoising_steps, and no serving "
+                "key such as batch, mode or input_len"
+            )
+        text = self._text
+        pooled = [x for x in self.model.deployed if x.tokens is single and not self.model.generates]
+        heads = [block for block in (*text, *pooled) if block.is_head]
         if not (self.model.is_language_model and heads and total_layers(text)):
             raise ConfigError(
                 f"{self.model.name or 'the model'} is of type {self.model.type}, and only a "
@@ -95,7 +112,7 @@ class Deployment:
         and its head: they follow the head, and so are on the last stage."""
         blocks: dict[Block, Num] = dict.fromkeys(self.model.deployed, 1)
         if some(drafts := self.task.speculative_tokens > 0):
-            body = [block for block in blocks if block.depth and block.follows_text][-1]
+            body = [block for block in self._text if block.depth][-1]
             for block, share in (body, self.task.draft_layers / body.depth), (self.head, 1):
                 blocks[replace(block, name=DRAFT, repeat=1, depth=0)] = share * drafts
         return blocks
@@ -114,6 +131,8 @@ class Deployment:
     def state_bytes(self, length: Num, ranks: Num) -> list[Num]:
         """What one repeat of each block holds for a request of `length` tokens."""
         sample = replace(self.sample, seq_len=length)
+        if self.model.is_encoder_decoder:  # its decoder begins with a start token
+            sample = replace(self.sample, output_len=maximum(length - self.task.input_len, 1))
         return [state_bytes(x, x.lengths(sample), ranks, self.kv_dtype) for x in self.blocks]
 
     @cached_property
@@ -123,7 +142,7 @@ class Deployment:
         usual = _WHOLE_BATCH_TOKENS if task.mode in ("static", "prefill") else rules.max_num_tokens
         limit = usual if task.max_num_tokens is None else task.max_num_tokens
         chunked = rules.chunked_prefill if task.chunked_prefill is None else task.chunked_prefill
-        return limit if chunked else maximum(limit, self.new_tokens)
+        return limit if chunked and not self.bidirectional else maximum(limit, self.new_tokens)
 
     @cached_property
     def longest(self) -> Num:

@@ -199,6 +199,13 @@ def _request_flops(deployment: Deployment) -> Num:
     first = task.input_len - (1 if task.mode == "decode" else deployment.new_tokens)
 
     def flops(block: Block) -> Num:
+        if block.follows_output:
+            after = block_flops(
+                block, replace(sample, output_len=sampled + (task.mode == "decode"))
+            )
+            return after - block_flops(block, replace(sample, output_len=1)) * (
+                task.mode == "decode"
+            )
         if not block.follows_text:
             return block_flops(block, sample) * (task.mode != "decode")
         start = first if block.runs_in("prefill") else task.input_len

@@ -65,7 +65,7 @@ class Load:
         one rank with a prompt puts all of them on DeepEP's normal path."""
         deployment, load, prompts = self.deployment, self, some(self.prompt_tokens)
         options = deployment.options
-        if not block.runs_in("prefill"):
+        if not (block.runs_in("prefill") or block.follows_output):
             load = replace(self, prompt_tokens=0.0)
         elif not block.runs_in("decode"):
             load = replace(self, requests=0.0)
@@ -90,6 +90,8 @@ class Load:
 
     def _batch(self, block: Block, halves: Num) -> Batch:
         deployment = self.deployment
+        if block.follows_output:
+            return self._output(block)
         if not block.follows_text:  # such as an image's patches: all of them, once for a prompt
             length = maximum(block.tokens(deployment.sample), 1)
             count = scale(self.prompts / halves, block.sequences(deployment.sample))
@@ -106,6 +108,23 @@ class Load:
             source_len=source_len,
             source_tokens=scale(self.prompts, source_len),
             mean_tokens=self._mean_tokens / halves,
+        )
+
+    def _output(self, block: Block) -> Batch:
+        """A decoder's batch. Of a prompt it runs a start token, and makes the keys and values that
+        cross-attention will read."""
+        task, decoded = self.deployment.task, self.decodes * self.queries
+        source_len = block.source_tokens(self.deployment.sample) if block.source_tokens else 0
+        count, tokens = self.decodes + self.prompts, decoded + self.prompts
+        keys = tokens + self.decodes * task.output_len / 2
+        queries, keys = (maximum(each / maximum(count, 1e-9), 1) for each in (tokens, keys))
+        return Batch(
+            tokens,
+            (Sequences(count, queries, keys, "decode"),),
+            source_len,
+            scale(self.prompts, source_len),
+            mean_tokens=(self.requests * self.queries + self.prompts * self.prompt_ranks) / task.dp,
+            sampled=decoded + ceil(self.prompts),
         )
 
     @cached_property

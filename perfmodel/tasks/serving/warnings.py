@@ -24,12 +24,15 @@ def warnings(state: SteadyState, figures: Mapping[str, Any]) -> Iterator[str]:
         yield "PCIe cards are taken to share a host; give nic_gbps_per_gpu if a network joins them"
     yield from too_long(deployment)
     yield from diagnosis.unmeasured_gpu(deployment.system)
+    yield from diagnosis.unmeasured_type(deployment.model.type)
     if state.mode in ("concurrency", "offline"):
         yield TTFT_NOTE
 
 
 def too_long(deployment: Deployment) -> Iterator[str]:
     positions, length = deployment.model.max_positions, deployment.longest
+    if deployment.model.is_encoder_decoder:  # each side has positions of its own
+        length = max(deployment.task.input_len, length - deployment.task.input_len)
     if positions and length > positions:
         yield f"a request's {length} tokens exceed the {positions} model positions"
 

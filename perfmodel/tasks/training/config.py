@@ -55,6 +55,8 @@ _CHECKPOINTING = "gradient_checkpointing"
 _MATRICES = {"query": "q", "key": "k", "value": "v", "out_proj": "o", "lm_head": "head"}
 _MATRICES |= {"fc1": "up", "fc2": "down", "q_a_proj": "q_down", "q_b_proj": "q_up"}
 _MATRICES |= {"kv_a_proj_with_mqa": "kv_down", "kv_b_proj": "kv_up"}
+_MATRICES |= {"to_q": "q", "to_k": "k", "to_v": "v", "to_out.0": "o", "to_add_out": "add_o"}
+_MATRICES |= {"wi": "up", "wi_0": "gate", "wi_1": "up", "wo": "down"}
 # Hugging Face's names of modules.
 _MODULES = dict.fromkeys(("vision_tower", "vision_model", "vision_encoder", "visual"), "vision")
 _MODULES |= dict.fromkeys(("multi_modal_projector", "merger"), "projector")
@@ -71,7 +73,7 @@ class Task(TaskKeys):
     note: str = ""
     type: Annotated[Literal["pretrain", "finetune", "inference"], Word] = "pretrain"
     framework: Framework | None = None
-    """The software. Default: megatron for language models (torchtitan at ZeRO 2 and 3), else
+    """The software. Default: megatron for LLMs (torchtitan at ZeRO 2 and 3), else
     pytorch; `other` forbids no layout. {"base": name, ...} changes one's conventions."""
     year: Year | None = None
     """The software's year. Default: the newest."""
@@ -87,9 +89,10 @@ class Task(TaskKeys):
     global_batch: Batched[Count] | None = None
     """Samples per step."""
     micro_batch: Batched[Count] | None = None
-    """Samples per pass on one replica. Default: 1 for language models, else its whole share."""
+    """Samples per pass on one replica. Default: 1 for LLMs, else its whole share."""
     seq_len: Batched[Count] | None = None
-    """Tokens per sample. Default: the model's."""
+    """Tokens per sample. Default: the model's. An encoder-decoder's on each side; a diffusion
+    model's in place of image_size and frames, with the prompt's where attention is joint."""
     image_size: Batched[Count] | None = None
     """Pixels per side."""
     images_per_sample: Whole | None = None
@@ -97,19 +100,21 @@ class Task(TaskKeys):
     frames: Batched[Count] | None = None
     """Video diffusion: frames in each sample."""
     denoising_steps: Batched[Count] | None = None
-    """Diffusion inference: steps for each sample. Training takes one."""
+    """Diffusion inference: steps for each sample. Default: 1, as in training."""
     guidance_passes: Batched[Count] | None = None
-    """Diffusion inference: passes in each step; 2 for classifier-free guidance."""
+    """Diffusion inference: passes in each step; 2 for classifier-free guidance. Default: 1."""
     source: Annotated[Literal["speech", "text"], Word] | None = None
     """Speech models: what goes in."""
     target: Annotated[Literal["speech", "text"], Word] | None = None
     """Speech models: what comes out."""
     input_seconds: Batched[Positive] | None = None
     input_tokens: Batched[Count] | None = None
+    """Of the text that goes in: a source, a caption or a diffusion model's prompt."""
     output_seconds: Batched[Positive] | None = None
     output_tokens: Batched[Count] | None = None
+    """Of the text that a decoder makes. An encoder-decoder's default: seq_len."""
     num_beams: Batched[Count] = 1
-    """Speech inference: hypotheses decoded per sample."""
+    """Speech and encoder-decoder inference: hypotheses decoded per sample."""
 
     tp: Batched[Degree] = 1
     pp: Batched[Degree] = 1

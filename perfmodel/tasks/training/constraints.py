@@ -27,6 +27,13 @@ def rules(job: Job) -> Iterator[Rule]:
     """In order: each may take those before it to hold."""
     _check_keys(job)
     yield images_rule("seq_len", job.model, job.sample)
+    if job.model.denoises and job.task.seq_len is not None:
+        prompt = job.model.joined_tokens(job.sample)
+        yield Rule(
+            "seq_len must exceed the prompt's tokens, which it includes",
+            job.task.seq_len > prompt,
+            lambda: f"the prompt has {shown(prompt)}; raise seq_len, or lower input_tokens",
+        )
     yield from _strategy_rules(job) if job.task.has_strategies else _grid_rules(job)
     yield from _batch_rules(job)
     yield from _group_rules(job) if job.task.has_strategies else ()
@@ -161,6 +168,7 @@ def _tensor_rules(job: Job) -> Iterator[Rule]:
     if "seq_len" in model.sample:
         # Causal attention is balanced by giving each rank two pieces of the sequence.
         scores = [layer.scores for layer in model.main_layers if layer.scores]
+        scores = [each for each in scores if each.causal]
         by_queries = any(task.cp_kind != "all_to_all" or each.is_sparse for each in scores)
         pieces = task.cp * (1 + (task.cp > 1) * by_queries)
         length = job.sample.seq_len

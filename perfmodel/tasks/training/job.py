@@ -31,6 +31,8 @@ class Job:
     @cached_property
     def sample(self) -> Sample:
         given = {name: getattr(self.task, key) for name, key in SAMPLE_KEYS.items()}
+        if self.model.is_encoder_decoder and given["seq_len"] is None:
+            given["seq_len"] = given["input_len"]
         return Sample(**{**self.model.sample, **{k: v for k, v in given.items() if v is not None}})
 
     @cached_property
@@ -89,7 +91,7 @@ class Job:
         local = self.global_batch / self.replicas(self.main_group)
         if task.micro_batch is not None:
             return local / task.micro_batch
-        one_at_a_time = self.model.is_language_model and task.trains and not task.has_strategies
+        one_at_a_time = self.model.is_llm and task.trains and not task.has_strategies
         return local if one_at_a_time else minimum(local, task.pp)
 
     @cached_property
@@ -142,7 +144,7 @@ def _stored_formats(model: Model, task: Task, given: set[str]) -> Checkpoint | N
 def default_framework(model: Model, task: Task) -> str:
     if model.has_tables:
         return "torchrec"
-    if not model.is_language_model:
+    if not model.is_llm:
         return "pytorch"
     if task.has_strategies or not task.trains:
         return "other"

@@ -44,7 +44,7 @@ class Training(Evaluation[Task]):
     def plain_steps(self) -> list[WeightedStep]:
         task, system, step = self.task, self.system, workload(self.job)
         software = Software(
-            "training" if self.model.is_language_model and task.trains else "general",
+            "training" if self.model.is_llm and task.trains else "general",
             self.job.conventions.runtime,
             step.blocks[0].options.fusion,
             task.compiled,
@@ -142,7 +142,7 @@ def job_kind(job: Job) -> str:
     """The kind of measured run whose errors apply to a job."""
     if job.model.has_tables:
         return "dlrm"
-    if not job.model.is_language_model:
+    if not job.model.is_llm:
         return "vit"
     return "moe" if job.model.experts else "dense"
 

@@ -35,6 +35,7 @@ def workload(job: Job) -> Workload:
         SCHEDULES[task.pp_schedule],
         update if task.trains else None,
         input_s=input_s,
+        rounds=job.passes(job.blocks[-1]) if job.model.denoises else 1,
     )
 
 

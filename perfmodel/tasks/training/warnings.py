@@ -20,6 +20,8 @@ def warnings(job: Job, cost_model: CostModel, figures: Mapping[str, Any]) -> Ite
         yield f"seq_len {job.sample.seq_len} exceeds the {model.max_positions} model positions"
     if model.checkpoint and job.task.trains and job.task.lora_rank is None:
         yield f"the checkpoint is quantised ({model.checkpoint.method}), but training widens it"
+    if model.denoises and not job.task.trains and job.task.denoising_steps is None:
+        yield "denoising_steps is taken as 1, so this is one step and not a finished sample"
     # The keys would act; it is these values that reach no layer.
     if job.task.recompute == "moe" and not model.experts:
         yield diagnosis.no_effect("recompute")
@@ -28,6 +30,7 @@ def warnings(job: Job, cost_model: CostModel, figures: Mapping[str, Any]) -> Ite
     if cost_model.name != "calibrated":
         return
     yield from diagnosis.unmeasured_gpu(job.system)
+    yield from diagnosis.unmeasured_type(model.type)
     if "input_seconds" in model.sample:
         yield "no published run checks speech models end to end, so expect more error"
         if "input_seconds" in job.given_keys and "output_tokens" not in job.given_keys:
