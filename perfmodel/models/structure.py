@@ -139,7 +139,7 @@ class Block:
 
     @cached_property
     def follows_output(self) -> bool:
-        """It generates a sequence of its own, which no prompt starts: a decoder after an encoder."""
+        """It generates a sequence that no prompt starts: a decoder after an encoder."""
         short, long = (self.tokens(Sample(output_len=length)) for length in (1, 2**20))
         return self.decodes and some(short != long)
 

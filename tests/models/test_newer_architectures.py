@@ -46,7 +46,7 @@ def test_a_class_default_loads_right_or_is_refused(shared):
         for key in ("params", "active_params"):
             assert getattr(model, key) == pytest.approx(row[key], rel=0.002), row["name"]
         right += 1
-    assert right >= 115
+    assert right >= 125
 
 
 def test_every_row_names_rules_and_rows_that_exist():

@@ -74,7 +74,8 @@ def test_an_encoder_over_plain_ethernet():
     system = {"gpu": "v100-sxm-32gb", "num_devices": 8, "gpus_per_node": 4, "nic_gbps_per_gpu": 10}
     result = pm.simulate(bert, system, {"global_batch": 64, "precision": "fp16"})
     assert "dp traffic on the nic link" in result.bottleneck
-    assert result.domains["dp"].bytes == pytest.approx(2 * 7 / 8 * 2 * result.params, rel=0.01)
+    # Under autocast the weights, and so their gradients, stay in fp32.
+    assert result.domains["dp"].bytes == pytest.approx(2 * 7 / 8 * 4 * result.params, rel=0.01)
 
 
 @pytest.mark.parametrize("head", ["vocabulary", "labels", "none"])

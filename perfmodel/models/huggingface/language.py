@@ -196,7 +196,7 @@ def shared_indexers(
 def index_by_blocks(
     keys: Keys, index_topk_blocks: Width = 16, index_block_size: Width = 128
 ) -> Keys:
-    sparse = "full" in keys.get("indexer_types", ())
+    sparse = "full" in str(keys.get("indexer_types"))
     return {"index_topk": index_topk_blocks * index_block_size if sparse else None} | keys
 
 
