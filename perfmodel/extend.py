@@ -11,7 +11,7 @@ from perfmodel.engine.pipeline_schedules import (
 from perfmodel.lowering.data_parallel import CommPolicy, register_policy
 from perfmodel.lowering.part import Context, LoweredPart, lower
 from perfmodel.models.parts import Lengths, Part, State
-from perfmodel.operations import Attention, Collective, Gemm, Host, Lookup, MemoryPass
+from perfmodel.operations import Attention, Collective, Gemm, Host, Lookup, MemoryPass, Offload
 from perfmodel.program import Run
 
 __all__ = [
@@ -26,6 +26,7 @@ __all__ = [
     "Lookup",
     "LoweredPart",
     "MemoryPass",
+    "Offload",
     "Part",
     "Pass",
     "PipelineSchedule",

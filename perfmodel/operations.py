@@ -314,8 +314,18 @@ class Host:
         return self.kernels, self.collectives, self.peers, self.routers, self.experts
 
 
+@dataclass(frozen=True, eq=False)
+class Offload:
+    """Work on the second memory tier: a copy over the host link, or the optimizer's step there."""
+
+    name: str
+    size_bytes: Num = 0.0  # copied, one way
+    updated_params: Num = 0.0
+    domain: ClassVar[str] = "offload"
+
+
 Kernel: TypeAlias = Gemm | Attention | Recurrence | Selection | MemoryPass | Lookup
-Operation: TypeAlias = Kernel | Collective | Host
+Operation: TypeAlias = Kernel | Collective | Host | Offload
 
 
 def category(op: Operation) -> str:
@@ -327,6 +337,6 @@ def category(op: Operation) -> str:
         return "attention"
     if isinstance(op, Lookup):
         return "embedding"
-    if isinstance(op, Host):
-        return "host"
+    if isinstance(op, Host | Offload):
+        return op.domain
     return {"softmax": "attention", "optimizer": "optimizer"}.get(op.kind, "elementwise")

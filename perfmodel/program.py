@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 from perfmodel.arrays import Num, scale, some
-from perfmodel.operations import Collective, Host, Operation
+from perfmodel.operations import Collective, Host, Offload, Operation
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +32,7 @@ class Run:
 class Launch:
     """An operation on another stream, which starts once that stream is free."""
 
-    op: Collective | Host
+    op: Collective | Host | Offload
     stream: Clock
     times: Num = 1.0
     after: Clock | None = COMPUTE  # and once this clock has been reached

@@ -6,7 +6,7 @@ from typing import ClassVar, Self
 from perfmodel.arrays import Mask, Num
 from perfmodel.costs.calibrated import Calibrated
 from perfmodel.costs.collectives import Transfer
-from perfmodel.operations import Collective, Host, Kernel
+from perfmodel.operations import Collective, Host, Kernel, Offload
 from perfmodel.systems.cluster import System
 
 
@@ -39,6 +39,9 @@ class CostModel:
 
     def host_s(self, op: Host) -> Num:
         return self.calibrated.host_s(op)
+
+    def offload_s(self, op: Offload) -> Num:
+        return self.calibrated.offload_s(op)
 
     def transfer(self, op: Collective) -> Transfer:
         return self.calibrated.transfer(op)

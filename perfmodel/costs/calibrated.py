@@ -15,6 +15,7 @@ from perfmodel.operations import (
     Host,
     Kernel,
     Lookup,
+    Offload,
     Recurrence,
     Selection,
     SparseAttention,
@@ -118,6 +119,16 @@ class Calibrated:
         ]
         share = self._factor("compiled_launch", *runtime) if self.software.compiled else 1.0
         return [time_s * share for time_s in each]
+
+    def offload_s(self, op: Offload) -> Num:
+        system, constants = self.system, self.constants
+        copy_s = op.size_bytes / (system.host_bytes_per_s * constants("host_link_efficiency"))
+        if system.host_update_gparams_per_s is not None:
+            return copy_s + op.updated_params / (system.host_update_gparams_per_s * 1e9)
+        # The ranks of a host share its cores and its memory channels.
+        shared = system.ranks_per_host ** constants("host_update_sharing")
+        each_s = constants("host_update_s", *self.software.runtime) * shared
+        return copy_s + op.updated_params * each_s
 
     def transfer(self, op: Collective) -> Transfer:
         alone = self.collectives.transfer(op)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from perfmodel.arrays import Num, maximum, scale, some, total
 from perfmodel.costs.collectives import Transfer
 from perfmodel.engine.op_times import OpTimes, PerLink
-from perfmodel.operations import Collective, Host
+from perfmodel.operations import Collective, Kernel
 from perfmodel.parallel.qos import overlap_in_time
 from perfmodel.program import Launch, Program, Run, Step, Work, operations
 
@@ -35,7 +35,7 @@ def contended(
         for run in own:
             if isinstance(run.op, Collective):
                 wire[run.op.domain].append((alone.transfer(run.op), scale(run.times, count)))
-            elif not isinstance(run.op, Host):
+            elif isinstance(run.op, Kernel):
                 kernels_s.append(scale(alone.time_s(run.op), run.times))
         computing += [scale(total(kernels_s), count)] if kernels_s else []
     compute_s = maximum(total(computing), 1e-12)

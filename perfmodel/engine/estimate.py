@@ -27,6 +27,7 @@ from perfmodel.parallel.stages import Stage
 from perfmodel.program import Program, Repeat
 
 IDLE_POWER = 0.2  # of TDP, drawn by a GPU that waits with its clocks up (H100: 120-150 W of 700)
+LOCAL_WAITS = ("host", "offload")  # what compute waits for besides other GPUs
 T = TypeVar("T")
 
 
@@ -191,7 +192,7 @@ class Estimate:
     def domains(self) -> list[str]:
         """Those that some row of the batch waits for."""
         waited = {name for each in self._clocks for clocks in each for name in clocks.exposed}
-        return sorted(waited - {"host"})
+        return sorted(waited.difference(LOCAL_WAITS))
 
     @cached_property
     def exposed_comm_s(self) -> Num:
@@ -208,7 +209,7 @@ class Estimate:
     @property
     def busy_s(self) -> Num:
         """The time in which the slowest stage runs kernels."""
-        waits = self.exposed_comm_s, self.bubble_s, self.exposed_s("host")
+        waits = self.exposed_comm_s, self.bubble_s, *map(self.exposed_s, LOCAL_WAITS)
         return maximum(self.device_s - total(waits), 0)
 
 

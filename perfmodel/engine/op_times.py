@@ -11,7 +11,7 @@ from perfmodel.arrays import Num, checked, maximum, some
 from perfmodel.costs.base import CostModel
 from perfmodel.costs.collectives import Transfer
 from perfmodel.errors import ConfigError
-from perfmodel.operations import Collective, Host, Operation
+from perfmodel.operations import Collective, Host, Kernel, Offload, Operation
 
 Op = TypeVar("Op", bound=Operation)
 
@@ -68,8 +68,7 @@ class OpTimes:
         op = self._duplicates.first(op)
         if not isinstance(op, Collective):
             if op not in self._alone:
-                time_s = self.cost.host_s(op) if isinstance(op, Host) else self.cost.kernel_s(op)
-                self._alone[op] = checked(time_s, "the cost model's kernel_s or host_s")
+                self._alone[op] = self._local_s(op)
             return self._alone[op]
         if op not in self._times:
             alone = self.transfer(op)
@@ -79,6 +78,12 @@ class OpTimes:
                 if queued_s := [busy_s * share for busy_s, share in links if some(busy_s)]:
                     self._times[op] = alone.time_s + reduce(maximum, queued_s)
         return self._times[op]
+
+    def _local_s(self, op: Kernel | Host | Offload) -> Num:
+        if isinstance(op, Offload):
+            return checked(self.cost.offload_s(op), "the cost model's offload_s")
+        time_s = self.cost.host_s(op) if isinstance(op, Host) else self.cost.kernel_s(op)
+        return checked(time_s, "the cost model's kernel_s or host_s")
 
     def stall(self, domain: str) -> Num:
         if domain not in self._stalls:

@@ -4,11 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
-from perfmodel.arrays import Num, scale, some, total
+from perfmodel.arrays import Num, scale, some
 from perfmodel.engine.workload import Workload
 from perfmodel.lowering.block import BlockWork
 from perfmodel.lowering.data_parallel import GATHERED, Unit
-from perfmodel.lowering.optimizer import update_steps
 from perfmodel.lowering.pipeline_parallel import PipelineSends
 from perfmodel.parallel.stages import Stage
 from perfmodel.program import STREAMS, Clock, Launch, Program, Repeat, Run, Step, Wait, scaled
@@ -92,15 +91,9 @@ class Programs:
 
     def update(self, stage: Stage) -> Program:
         """The optimizer's step, and any gather that must follow it."""
-        if self.workload.update_bytes is None:
+        if self.workload.update is None:
             return []
-        owned = total(
-            scale(repeats, each.weights.trained) / each.shards
-            for work, repeats in zip(self.blocks, stage.repeats, strict=True)
-            for unit in work.units
-            for each in unit.params
-        )
-        step = [Repeat(update_steps(owned * self.workload.update_bytes))] if some(owned) else []
+        step = [Repeat(self.workload.update.steps(self.blocks, stage.repeats))]
         return step + self._each_unit(stage, lambda unit: unit.after_update)
 
     @cached_property

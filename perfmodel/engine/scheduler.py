@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from perfmodel.arrays import Num, add, clip, collapsed, maximum, minimum, scale, some, total, where
-from perfmodel.operations import Collective, Host, Operation
+from perfmodel.operations import Collective, Host, Offload, Operation
 from perfmodel.program import COMPUTE, Clock, Launch, Mark, Program, Release, Run, Step, Wait, Work
 
 _WARM_UP = 3  # repeats walked before the clocks advance by their own increments
@@ -87,7 +87,7 @@ class Scheduler:
         for step in steps:
             if isinstance(step, Run):
                 busy.append(time := self._time_s(step))
-                if isinstance(step.op, Collective | Host):
+                if isinstance(step.op, Collective | Host | Offload):
                     _advance(clocks.exposed, step.op.domain, time)
             elif isinstance(step, Work):
                 busy.append(self._fold(step, clocks))

@@ -7,6 +7,7 @@ from perfmodel.arrays import Num
 from perfmodel.engine.pipeline_schedules import PipelineSchedule
 from perfmodel.lowering.block import BlockWork
 from perfmodel.lowering.data_parallel import CommPolicy
+from perfmodel.lowering.update import Update
 from perfmodel.operations import Host
 from perfmodel.parallel.layout import Layout
 from perfmodel.parallel.stages import Partition
@@ -22,11 +23,11 @@ class Workload:
     partition: Partition
     policy: CommPolicy
     schedule: PipelineSchedule
-    update_bytes: float | None = None  # the optimizer's traffic per parameter, if there is one
+    update: Update | None = None
     host: Host | None = None  # what the last stage's host does after each micro-batch
     input_s: Num = 0.0  # the time that the input pipeline takes to supply it
     rounds: Num = 1  # times that a micro-batch goes through the stages: a diffusion model's passes
 
     @property
     def has_backward(self) -> bool:
-        return self.update_bytes is not None
+        return self.update is not None

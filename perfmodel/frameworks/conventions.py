@@ -82,21 +82,25 @@ def frameworks(role: str) -> list[str]:
     return [name for name, entry in read_data("frameworks.toml").items() if role in entry["roles"]]
 
 
-def conventions(given: str | Mapping[str, Any], year: int | None, role: str) -> Conventions:
+def conventions(
+    given: str | Mapping[str, Any], year: int | None, role: str, sharded: bool = False
+) -> Conventions:
     """As they stood in `year`: a framework's by name, or {"base": name} with the keys that differ.
-    An engine's last key for fitted constants is its era."""
+    An engine's last key for fitted constants is its era. Under ZeRO a job is `sharded`."""
     if isinstance(given, str):
-        return _named(given, year, role)
+        return _named(given, year, role, sharded)
     entry = {"base": "other", "name": "custom", **given}
     if entry["base"] not in frameworks(role):
         raise ConfigError(f"base = {entry['base']!r}: {suggest(entry['base'], frameworks(role))}")
-    base = _named(entry.pop("base"), year, role)
+    base = _named(entry.pop("base"), year, role, sharded)
     return parse(Conventions, _amended(dict(base), entry), role)
 
 
 @cache
-def _named(name: str, year: int | None, role: str) -> Conventions:
+def _named(name: str, year: int | None, role: str, sharded: bool) -> Conventions:
     values = _settings(name, year) | {"name": name}
+    under_zero = values.pop("sharded", {})
+    values = _amended(values, under_zero) if sharded else values
     if role == "engine" and year is not None:
         values["runtime"] = (*values.get("runtime", ()), str(max(year, _FIRST_ERA)))
     return Conventions.model_validate(values)

@@ -11,6 +11,7 @@ from perfmodel.frameworks.conventions import Conventions
 from perfmodel.lowering.expert_parallel import expert_collectives
 from perfmodel.lowering.launch import launched
 from perfmodel.lowering.layer import LoweredLayer, Weights
+from perfmodel.lowering.offload import with_copies
 from perfmodel.lowering.options import Options
 from perfmodel.lowering.tensor_parallel import LayerCollectives
 from perfmodel.models.structure import Layer, Model
@@ -121,6 +122,7 @@ class CommPolicy:
         for layers in filter(None, (work.layers[each] for each in work.block.units)):
             forward = [step for layer in layers for step in layer.forward]
             backward = [step for layer in layers[::-1] for step in layer.backward]
+            forward, backward = with_copies(work, layers, forward, backward)
             how = "ahead" if work.tables else work.launching, work.options.ep_overlap
             units.append(self.unit(work, layers, launched(forward, *how), launched(backward, *how)))
         return units

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import perfmodel.lowering.parts  # noqa: F401 (it registers their lowerings)
-from perfmodel.arrays import Num, ceil, exp, minimum, scale, some, total
+from perfmodel.arrays import Num, ceil, exp, masked, minimum, scale, some, total
 from perfmodel.lowering.expert_parallel import permutation
 from perfmodel.lowering.options import Batch, Gradients, Options
 from perfmodel.lowering.part import Context, LoweredPart, lower_part
@@ -74,7 +74,7 @@ def lower_layer(
     if layer.kind == "experts":
         outer.append(permutation(layer, route, inside))
 
-    redo = recompute_for(options.recompute, layer)
+    redo = recompute_for(options.recompute, layer, options.recomputed_share)
     regather = _kv_regather(layer, plan, inside)
     forward = _forward(layer, outer, core, route, regather, options, redo=None)
     backward: list[Step] = []
@@ -86,7 +86,8 @@ def lower_layer(
             *_backward(outer, core, route, regather, options),
         ]
     saved = _saved(layer, plan, outer, core, outside, inside.share) if gradients.backward else {}
-    stays = total(size * redo.keeps(tag) for tag, size in saved.items() if redo.keeps(tag))
+    stays = total(scale(size, redo.keeps(tag)) for tag, size in saved.items())
+    restored = total(size for tag, size in saved.items() if redo.restores(tag))
     widest = [lowered.output_bytes for lowered in core if layer.kind != "head"]
     return LoweredLayer(
         forward,
@@ -95,7 +96,7 @@ def lower_layer(
         dense if layer.kind == "experts" else dense + cores,
         cores if layer.kind == "experts" else Weights(),
         saved_bytes=stays,
-        recomputed_bytes=total(size for tag, size in saved.items() if redo.restores(tag)),
+        recomputed_bytes=masked(restored, redo.layers > 0),
         widest_bytes=total([*widest, *(lowered.scratch_bytes for lowered in core)]),
         logits_bytes=total(lowered.saved.get("logits", 0.0) for lowered in core),
         imbalance=inside.share * route.group.size - 1,
@@ -237,8 +238,8 @@ def _forward(
 ) -> list[Step]:
     """The forward pass, or the part of it that `redo` repeats."""
 
-    def again(steps: list[Step], share: float) -> list[Step]:
-        return steps if share == 1 else scaled(steps, share) if share else []
+    def again(steps: list[Step], share: Num) -> list[Step]:
+        return steps if not some(share != 1) else scaled(steps, share) if some(share) else []
 
     redo = redo or recompute_for("full", layer)
     overlap = options.tp_overlap

@@ -24,6 +24,15 @@ class Format(NamedTuple):
     )
 
 
+class Offloaded(NamedTuple):
+    """What is kept in the second memory tier."""
+
+    optimizer: bool = False
+    gradients: bool = False
+    params: bool = False
+    activations: bool = False
+
+
 @dataclass(frozen=True, eq=False)
 class Options:
     """Precision and kernels."""
@@ -49,6 +58,9 @@ class Options:
     redundant_experts: Num = 0  # copies of the busiest experts, in each layer
     table_sharding: str = "auto"
     table_optimizer: str = "rowwise_adagrad"
+    recomputed_share: Num = 1.0  # of the layers that `recompute` would cover
+    fp8_recipe: str = "delayed"
+    offloaded: Offloaded = field(default_factory=Offloaded)
 
     @property
     def conventions(self) -> Conventions:

@@ -1,7 +1,8 @@
 """Activation recomputation: what each policy repeats in backward, and what it therefore drops."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from perfmodel.arrays import Num, scale, some
 from perfmodel.models.parts import Indexer, Linear, Part, Scan, Scores, ShortConv
 from perfmodel.models.structure import Layer
 
@@ -22,7 +23,7 @@ class Recompute:
     up_projections: float = 0.0  # MLA's, which are cheap for what they write
     enter: float = 0.0  # the collectives before the core
     leave: float = 0.0  # and after it
-    layers: float = 1.0  # the share of the layers to which the policy applies
+    layers: Num = 1.0  # the share of the layers to which the policy applies
     drops: tuple[str, ...] = ()
     saves: tuple[tuple[str, float], ...] = ()  # tensors kept only in order to recompute
     scans: float = 0.0  # with their convolutions, and indexers: none of them keeps scores to drop
@@ -41,11 +42,11 @@ class Recompute:
             return max(self.matmuls, self.up_projections)
         return self.matmuls
 
-    def keeps(self, tag: str) -> float:
+    def keeps(self, tag: str) -> Num:
         """The share of a tensor that stays in memory from forward to backward."""
         if tag in SAVED:
-            return 1 - self.layers * (tag in self.drops)
-        return self.layers * dict(self.saves).get(tag, 0.0)
+            return 1 - scale(self.layers, tag in self.drops)
+        return scale(self.layers, dict(self.saves).get(tag, 0.0))
 
     def restores(self, tag: str) -> bool:
         return tag in self.drops
@@ -75,6 +76,7 @@ _POLICIES = {
 }
 
 
-def recompute_for(policy: str, layer: Layer) -> Recompute:
+def recompute_for(policy: str, layer: Layer, share: Num = 1.0) -> Recompute:
     applies = policy != "moe" or layer.kind == "experts" or layer.joined
-    return _POLICIES[policy if applies else "none"]
+    redo = _POLICIES[policy if applies else "none"]
+    return replace(redo, layers=scale(redo.layers, share)) if some(share != 1) else redo

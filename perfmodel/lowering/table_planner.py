@@ -40,7 +40,7 @@ def _shard(table: Table, optimizer: str, columns: int = 1, rows: int = 1) -> Arr
     """One piece of a table cut both ways, as the first fields of TableShards. Each row piece
     pools a partial sum of full width."""
     width, height, lookups = table.width / columns, table.rows / rows, table.pooling / rows
-    states, row_states = OPTIMIZERS[optimizer]
+    states, row_states, *_ = OPTIMIZERS[optimizer]
     row_bytes, state_bytes = width * DTYPE_BYTES[table.dtype], (width * states + row_states) * 4
     return np.array(
         [lookups * row_bytes, lookups, width, height * row_bytes, height * state_bytes, 0]

@@ -52,6 +52,7 @@ COLOURS = {
     # waits
     "bubble": "#dddddd",
     "host": "#333333",
+    "offload": "#999933",
     "input": "#aaaaaa",
     # passes
     "forward": "#4477aa",

@@ -46,6 +46,7 @@ def facts(result: Result) -> dict[str, str]:
         "Layout": layout(result),
         **(_serving(result) if isinstance(result, ServingResult) else _stepping(result)),
         "Memory": f"{result.verdict}: {_memory(result)}",
+        "Host": _host_memory(result),
         "Modules": _modules(result),
         "Cost": ", ".join(_costs(result)),
         "QoS": _qos_change(result),
@@ -113,6 +114,15 @@ def _memory(result: Result) -> str:
     items = [f"{name} {size / GIB:,.1f}" for name, size in parts if size >= 0.05 * GIB]
     peak = f"{result.peak_memory_bytes / GIB:,.1f} of {gib(result.capacity_bytes)}"
     return f"{peak} ({', '.join(items)})"
+
+
+def _host_memory(result: Result) -> str:
+    if not result.host_memory_bytes:
+        return ""
+    room_gib = result.details.system.host_memory_gib
+    if room_gib is None:
+        return f"{gib(result.host_memory_bytes)} for each GPU; host_memory_gib would check the fit"
+    return f"{result.host_memory_bytes / GIB:,.1f} of {room_gib:,.1f} GiB for each GPU"
 
 
 def _modules(result: Result) -> str:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from perfmodel.arrays import Num, integer, scalar, scale, total
 from perfmodel.costs.base import CostModel
-from perfmodel.engine.estimate import Estimate
-from perfmodel.operations import Collective, Host, Operation, category
+from perfmodel.engine.estimate import LOCAL_WAITS, Estimate
+from perfmodel.operations import Collective, Host, Offload, Operation, category
 from perfmodel.parallel.layout import ALONE, Layout
 from perfmodel.parallel.qos import DOMAINS, ParallelCommDomain
 from perfmodel.parallel.ranks import rank_lists
@@ -65,7 +65,7 @@ def serialized_s(counted: Iterable[Entry]) -> dict[str, float]:
     """By category, as if nothing overlapped."""
     found = dict.fromkeys((*KERNELS, *COLLECTIVES), 0.0)
     for _, op, times, each_s in counted:
-        if not isinstance(op, Host):
+        if not isinstance(op, Host | Offload):
             found[category(op)] += each_s * times
     return found
 
@@ -93,7 +93,7 @@ def domains(steps: Sequence[WeightedStep], counted: Iterable[Entry]) -> dict[str
 def idle_s(steps: Sequence[WeightedStep]) -> dict[str, float]:
     """The waits that no overlap of operations removes."""
     waits = {
-        "host": mean(steps, lambda step: step.exposed_s("host")),
+        **{name: mean(steps, partial(Estimate.exposed_s, domain=name)) for name in LOCAL_WAITS},
         "bubble": mean(steps, lambda step: step.bubble_s),
         "input": mean(steps, lambda step: step.step_time_s - step.device_s),
     }
@@ -132,6 +132,8 @@ def operation_row(entry: Entry, cost: CostModel) -> dict[str, Any]:
         return row | dict(zip(("algorithm", "link"), cost.describe(op), strict=True))
     if isinstance(op, Host):
         return row
+    if isinstance(op, Offload):
+        return row | {"bytes": scalar(op.size_bytes), "link": "host"}
     return row | {"flops": scalar(op.flops), "bytes": scalar(op.moved_bytes)}
 
 

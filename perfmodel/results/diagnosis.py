@@ -27,6 +27,7 @@ _CAUSES = {
     "elementwise": "elementwise kernels",
     "optimizer": "the optimizer",
     "host": "the host, which launches kernels more slowly than the GPU runs them",
+    "offload": "host memory: copies over its link, and any update on the CPU",
     "bubble": "the pipeline bubble",
     "input": "the input pipeline",
 }
@@ -38,11 +39,11 @@ def verdict(peak_bytes: float, capacity_bytes: float) -> str:
     return "marginal" if peak_bytes > (1 - MARGIN) * capacity_bytes else "fits"
 
 
-def shortfall(peak_bytes: float, capacity_bytes: float) -> str:
+def shortfall(peak_bytes: float, capacity_bytes: float, of: str = "") -> str:
     close = " (a close call)" if peak_bytes < (1 + MARGIN) * capacity_bytes else ""
     needed, room = peak_bytes / GIB, capacity_bytes / GIB
     return (
-        f"does not fit: it needs {needed:,.1f} GiB of each GPU's {room:,.1f}, "
+        f"does not fit: it needs {needed:,.1f} GiB of each GPU's {room:,.1f}{of}, "
         f"so is {needed - room:,.1f} GiB short{close}"
     )
 
@@ -56,7 +57,7 @@ def bottleneck(breakdown_s: Mapping[str, float], domains: Mapping[str, Domain]) 
         return f"{cause} ({breakdown_s[part] / step_s:.0%})"
 
     ranked = sorted(breakdown_s, key=lambda part: -breakdown_s[part])
-    waits = [part for part in ranked if part in ("host", "bubble", "input", *domains)]
+    waits = [part for part in ranked if part in ("host", "offload", "bubble", "input", *domains)]
     sentence = f"The step is bound by {named(ranked[0])}"
     if waits and waits[0] != ranked[0] and breakdown_s[waits[0]] >= 0.02 * step_s:
         sentence += f"; the longest wait is for {named(waits[0])}"

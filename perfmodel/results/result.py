@@ -90,6 +90,7 @@ class Result:
     allocated_bytes: float
     reserved_bytes: float
     capacity_bytes: float
+    host_memory_bytes: float = 0.0  # what each GPU keeps in the second tier
 
     dollars_per_step: float | None = None
     energy_per_step_j: float | None = None

@@ -80,6 +80,8 @@ class Accelerator(Config):
     hbm_gib_from: str = ""
     """How `hbm_gib` is known, such as reported or estimate."""
     note: str = ""
+    host_gbytes_per_s: Batched[Positive] = 32
+    """Its link to the host: the default for the system's key of this name."""
 
     @model_validator(mode="before")
     @classmethod

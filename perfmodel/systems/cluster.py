@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import Field, field_serializer, model_validator
 
-from perfmodel.arrays import Num, maximum
+from perfmodel.arrays import Num, maximum, minimum
 from perfmodel.config import Amount, Batched, Config, Degree, Fraction, Positive, Share, Word, parse
 from perfmodel.errors import ConfigError
 from perfmodel.files import Source, mark_input, read_config
@@ -51,9 +51,17 @@ class System(Config):
     madmax_format: bool = False
     """Whether the system came from a file in MAD-Max's format."""
     note: str = ""
+    host_memory_gib: Batched[Positive] | None = None
+    """The second memory tier, per GPU: the host's, CXL's or Grace's. Default: large enough."""
+    host_gbytes_per_s: Batched[Positive] | None = None
+    """One GPU's link to that tier, one way. Default: the GPU's own."""
+    host_update_gparams_per_s: Batched[Positive] | None = None
+    """Billions of parameters that the CPU updates in a second, for each GPU. Default: a server
+    CPU's, shared among the host's GPUs."""
 
     untried = (*Config.untried, "gpu", "num_devices", "gpus_per_node", "nic_gbps_per_gpu")
-    untried += ("price_per_gpu_hour", "madmax_format")
+    untried += ("price_per_gpu_hour", "madmax_format", "host_memory_gib")
+    untried += ("host_gbytes_per_s", "host_update_gparams_per_s")
 
     @model_validator(mode="after")
     def _can_be_built(self) -> Self:
@@ -87,6 +95,15 @@ class System(Config):
     def nic_bytes_per_s(self) -> Num:
         gbps = self.gpu.default_nic_gbps if self.nic_gbps_per_gpu is None else self.nic_gbps_per_gpu
         return gbps * 1e9 / 8
+
+    @property
+    def host_bytes_per_s(self) -> Num:
+        return _or(self.host_gbytes_per_s, self.gpu.host_gbytes_per_s) * 1e9
+
+    @property
+    def ranks_per_host(self) -> Num:
+        in_node = minimum(self.num_devices, self.node_size)
+        return minimum(in_node, _or(self.gpu.gpus_per_host, in_node))
 
     @property
     def scaleup_bytes_per_s(self) -> Num:

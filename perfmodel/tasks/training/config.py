@@ -8,6 +8,7 @@ from pydantic import Field, field_validator, model_validator
 
 from perfmodel.config import (
     MAX_LAYERS,
+    Amount,
     Batched,
     Config,
     Count,
@@ -30,7 +31,9 @@ Names = Annotated[tuple[Name, ...], Few, Items]
 Strategies = Annotated[tuple[Annotated[Literal["ddp", "fsdp", "tp"], Word], ...], Few, Items]
 LevelDegrees = Annotated[tuple[Degree, ...], Few, Items]
 Split = Annotated[tuple[Whole, ...], Field(max_length=2 * MAX_LAYERS, fail_fast=True), Items]
-Optimizer = Annotated[Literal["adam", "adagrad", "rowwise_adagrad", "sgd"], Word]
+TableOptimizer = Literal["adam", "adagrad", "rowwise_adagrad", "sgd"]
+Precision = Literal["fp64", "fp32", "tf32", "bf16", "fp16", "fp8", "int8", "fp4"]
+Fp8Recipe = Literal["delayed", "tensorwise", "rowwise", "blockwise", "mxfp8"]
 RecomputePolicy = Literal["none", "attention", "modules", "moe", "per_op", "half", "full"]
 Sharding = Literal["auto", "table_wise", "column_wise", "row_wise", "table_row_wise", "replicated"]
 
@@ -49,7 +52,11 @@ SAMPLE_KEYS = {
     "output_len": "output_tokens",
 }
 _TUNING_KEYS = ("freeze", "min_frozen_layer", "lora_", "quantize")
-_TRAINING_KEYS = ("grad_dtype", "master_weights", "optimizer", "emb_optimizer", "train_tokens")
+_TRAINING_KEYS = (
+    *("grad_dtype", "master_weights", "optimizer", "emb_optimizer", "train_tokens", "fp8_recipe"),
+    *("recompute", "recompute_layers", "fused_loss", "offload_optimizer", "offload_activations"),
+    *("restart_s", "checkpoint_interval_s"),
+)
 _CHECKPOINTING = "gradient_checkpointing"
 # PEFT's names of matrices, where they are not ours with _proj after it.
 _MATRICES = {"query": "q", "key": "k", "value": "v", "out_proj": "o", "lm_head": "head"}
@@ -77,9 +84,7 @@ class Task(TaskKeys):
     pytorch; `other` forbids no layout. {"base": name, ...} changes one's conventions."""
     year: Year | None = None
     """The software's year. Default: the newest."""
-    precision: Annotated[Literal["fp64", "fp32", "tf32", "bf16", "fp16", "fp8", "int8"], Word] = (
-        "bf16"
-    )
+    precision: Annotated[Precision, Word] = "bf16"
     """Of the matmuls."""
     compiled: bool = False
     """CUDA graphs, torch.compile, XLA or a compiled engine."""
@@ -138,7 +143,8 @@ class Task(TaskKeys):
     pp_layers: Split | None = None
     """Layers per stage, or per chunk in the order the model runs."""
     pp_schedule: Name = "1f1b"
-    """The order of a stage's passes: 1f1b, or a schedule that has been registered."""
+    """The order of a stage's passes: 1f1b, gpipe, zb1p, zb2p, zbv, dualpipe, dualpipev, or a
+    schedule that has been registered."""
     pp_balance: Annotated[Literal["layers", "flops"], Word] = "layers"
     """What an automatic split evens out; flops counts the head."""
     recompute: Annotated[RecomputePolicy, Word] = "none"
@@ -166,8 +172,8 @@ class Task(TaskKeys):
     transformer_parallel_degree: LevelDegrees = ()
     local_transformer_bs: Batched[Count] | None = None
 
-    optimizer: Optimizer = "adam"
-    emb_optimizer: Optimizer | None = None
+    optimizer: Annotated[Literal[TableOptimizer, "adam8bit", "muon"], Word] = "adam"
+    emb_optimizer: Annotated[TableOptimizer, Word] | None = None
     """DLRM tables. Default: `optimizer` if that is given, else rowwise_adagrad."""
     grad_dtype: Annotated[Literal["fp32", "bf16", "fp16"], Word] = "fp32"
     """In which gradients are accumulated and reduced."""
@@ -197,6 +203,23 @@ class Task(TaskKeys):
     """What one worker supplies."""
     train_tokens: Batched[Positive] | None = None
     """The run's budget, for its days, dollars and energy; samples where a model has no tokens."""
+    restart_s: Batched[Amount] | None = None
+    """From a failure until training runs again."""
+    checkpoint_interval_s: Batched[Positive] | None = None
+    """Training time between checkpoints. Default: that with the best goodput."""
+
+    recompute_layers: Batched[Whole] | None = None
+    """The layers of each stage, or of each chunk, that `recompute` applies to. Default: all."""
+    fused_loss: bool = False
+    """The head and the loss run in chunks, so the logits never exist whole."""
+    fp8_recipe: Annotated[Fp8Recipe, Word] = "delayed"
+    """How fp8 tensors get their scales."""
+    offload_optimizer: bool = False
+    """The optimizer's state is in host memory, and the CPU updates it."""
+    offload_params: bool = False
+    """The weights are in host memory, and fetched for each pass."""
+    offload_activations: bool = False
+    """What forward saves for backward waits in host memory."""
 
     @classmethod
     def fixed_keys(cls, data: Mapping[str, Any]) -> Collection[str]:
@@ -259,10 +282,12 @@ class Task(TaskKeys):
         for key in changed:
             if self.type != "finetune" and key.startswith(_TUNING_KEYS):
                 raise ValueError(f"{key} needs type finetune, not {self.type}")
-            if self.type == "inference" and key in (*_TRAINING_KEYS, "recompute"):
+            if self.type == "inference" and key in _TRAINING_KEYS:
                 raise ValueError(f"{key} is for training; remove it from an inference task")
             if self.has_strategies and key in (*DEGREE_KEYS, "order"):
                 raise ValueError(f"{key} and the *_parallel lists both give a layout; keep one")
+        if self.recompute_layers is not None and self.recompute == "half":
+            raise ValueError("recompute_layers and recompute half both say how many; use full")
         for key, needed in (
             ("loader_workers", "loader_samples_per_s"),
             ("loader_samples_per_s", "loader_workers"),

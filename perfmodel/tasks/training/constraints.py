@@ -21,6 +21,7 @@ from perfmodel.parallel.stages import total_layers
 from perfmodel.tasks.training.config import LAYER_GROUPS
 from perfmodel.tasks.training.finetune import matrix_names
 from perfmodel.tasks.training.job import Job
+from perfmodel.tasks.training.pipeline import pipeline_rules
 
 
 def rules(job: Job) -> Iterator[Rule]:
@@ -40,7 +41,7 @@ def rules(job: Job) -> Iterator[Rule]:
     yield from _tensor_rules(job)
     if not job.task.has_strategies:
         yield from _expert_rules(job)
-        yield from _pipeline_rules(job)
+        yield from pipeline_rules(job)
 
 
 def _check_keys(job: Job) -> None:
@@ -254,43 +255,6 @@ def _expert_rules(job: Job) -> Iterator[Rule]:
             "experts with tp above 1 need sequence_parallel",
             task.tp == 1,
             lambda: f"{job.conventions.name} requires it; set sequence_parallel to true",
-        )
-
-
-def _pipeline_rules(job: Job) -> Iterator[Rule]:
-    task, layers = job.task, total_layers(job.blocks)
-    if job.model.has_tables:
-        yield Rule("a recommender has no pipeline", task.pp == 1, lambda: "set pp to 1")
-    if (given := task.pp_layers) is not None:
-        yield Rule(
-            "pp_layers must deal every layer to the stages or their chunks",
-            ((len(given) == task.pp) | (len(given) == task.pp * task.vpp)) & (sum(given) == layers),
-            lambda: (
-                f"it has {len(given)} entries that sum to {sum(given)}; give "
-                f"{either(sorted({task.pp, task.pp * task.vpp}))} that sum to {layers}"
-                + (", multi-token prediction included" if job.blocks != job.model.deployed else "")
-            ),
-        )
-    # The embedding and the head may each have a chunk to themselves; a short stage, an empty one.
-    thinnest = task.pp * (task.vpp - 1) < layers
-    yield Rule(
-        "pp x vpp must not exceed the layers",
-        (task.pp == 1) | (task.pp * task.vpp <= layers + 2) | (task.pp <= layers) & thinnest,
-        lambda: (
-            f"{task.pp} x {task.vpp} chunks for {layers} layers; use "
-            + (f"vpp {(layers + 2) // task.pp}" if task.pp <= layers else f"pp {max(layers, 1)}")
-            + " or less"
-        ),
-    )
-    if job.conventions.whole_groups and task.trains:
-        per_group = task.pp * job.global_batch / job.microbatches
-        yield Rule(
-            "interleaving needs micro-batches in multiples of pp",
-            (job.layout.vpp == 1) | divides(task.pp, job.microbatches),
-            lambda: (
-                f"there are {shown(job.microbatches)} for pp {task.pp}; use vpp 1, or "
-                f"global_batch {multiples(job.global_batch, per_group)}"
-            ),
         )
 
 

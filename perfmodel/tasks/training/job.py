@@ -154,7 +154,7 @@ def default_framework(model: Model, task: Task) -> str:
 def make_job(model: Model, system: System, task: Task, framework: str | None = None) -> Job:
     """Fill in what the task leaves out. A cost model may bring its own `framework`."""
     name = framework or task.framework or default_framework(model, task)
-    rules = conventions(name, task.year, "framework")
+    rules = conventions(name, task.year, "framework", task.zero > 0)
     defaults: dict[str, Any] = {"framework": name, **rules.defaults}
     if system.gpu.architecture not in ("hopper", "blackwell"):  # which DeepEP needs
         defaults["dispatcher"] = "nccl"
@@ -177,6 +177,8 @@ def make_job(model: Model, system: System, task: Task, framework: str | None = N
         defaults["attention"] = "unfused"
     if "optimizer" not in task.model_fields_set:
         defaults["emb_optimizer"] = "rowwise_adagrad"
+    if task.recompute_layers is not None:
+        defaults["recompute"] = "full"
     if not task.master_weights:
         defaults["grad_dtype"] = "bf16"
     unset = {key: value for key, value in defaults.items() if key not in task.model_fields_set}

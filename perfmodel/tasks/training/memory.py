@@ -1,190 +1,76 @@
-"""Memory on one device of a stage, tensor by tensor."""
+"""A job's memory: its tensors in both tiers, and what the allocator and the runtime add."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 
-from perfmodel.arrays import (
-    Num,
-    checked,
-    largest,
-    masked,
-    maximum,
-    minimum,
-    scale,
-    some,
-    total,
-    where,
-)
+from perfmodel.arrays import GIB, Mask, Num, largest, masked, maximum, minimum, scalar, total
+from perfmodel.constants import Constants
 from perfmodel.engine.workload import Workload
-from perfmodel.lowering.block import BlockWork
-from perfmodel.lowering.data_parallel import CommPolicy, ParamGroup
-from perfmodel.lowering.layer import Weights
-from perfmodel.lowering.optimizer import OPTIMIZERS
-from perfmodel.models.counts import state_bytes
 from perfmodel.parallel.stages import Stage
+from perfmodel.results import diagnosis
 from perfmodel.tasks.training.job import Job
-from perfmodel.tasks.training.step import generates
+from perfmodel.tasks.training.tensors import Footprint, Tensors, footprint, stage_tensors
 
 
-@dataclass(frozen=True, eq=False)
-class Footprint:
-    """What one repeat of a block holds."""
+@dataclass(eq=False)
+class Memory:
+    job: Job
+    workload: Workload
+    constants: Constants
+    _stages: dict[Stage, Tensors] = field(default_factory=dict)
 
-    weights: Num
-    gradients: Num
-    optimizer: Num
-    saved: Num  # per micro-batch in flight
-    working: Num  # activations while one of its units runs
-    logits: Num
-    gathered: Num  # one unit's weights, if FSDP gathers them
-    unit_gradient: Num  # one unit's gradient, before it is added or reduced
+    @cached_property
+    def _footprints(self) -> list[Footprint]:
+        return [footprint(work, self.job) for work in self.workload.blocks]
 
+    def tensors(self, stage: Stage) -> Tensors:
+        if stage not in self._stages:
+            self._stages[stage] = stage_tensors(self.job, self.workload, self._footprints, stage)
+        return self._stages[stage]
 
-def footprint(work: BlockWork, job: Job) -> Footprint:
-    params = [each for unit in work.units for each in unit.params]
-    if work.block.is_head:
-        tied = masked(work.tied_params, job.layout.pp.size > 1)
-        copy = Weights(tied, tied * work.options.activation_bytes, tied * work.gradients.weights)
-        params.append(ParamGroup(copy, work.plan.levels, work.plan.zero))
-    each_state = (_state(each, job, work.options.policy) for each in params)
-    state = [total(sizes) for sizes in zip((0, 0, 0), *each_state, strict=True)]
-    if work.tables:
-        state[0] = state[0] + work.tables.weight_bytes
-        state[2] = state[2] + work.tables.state_bytes * work.gradients.weights
+    def parts(self, stage: Stage) -> dict[str, Num]:
+        """`runtime` is the CUDA context, NCCL's buffers, and fragments that cannot be freed."""
+        stuck = self.constants("fragmentation") * self._cached_bytes(stage)
+        return self.tensors(stage).device | {"runtime": stuck + self._outside_bytes}
 
-    used, units = minimum(work.passes, 1), work.units
-    working = [
-        total(layer.recomputed_bytes for layer in unit.layers)
-        + largest([layer.widest_bytes for layer in unit.layers])
-        for unit in units
-    ]
-    stored = largest([total(each.weights.stored_bytes for each in unit.params) for unit in units])
-    trained = largest([total(each.weights.trained for each in unit.params) for unit in units])
-    return Footprint(
-        weights=state[0],
-        gradients=state[1],
-        optimizer=state[2],
-        saved=used * total(layer.saved_bytes for layer in work.layers) + _kv_cache_bytes(work, job),
-        working=used * (largest(working) + (0.0 if job.task.trains else 2 * work.output_bytes)),
-        logits=used * total(layer.logits_bytes for layer in work.layers),
-        gathered=stored if work.plan.zero == 3 else 0.0,
-        unit_gradient=trained + work.tied_params * work.gradients.weights,
-    )
+    @cached_property
+    def _outside_bytes(self) -> Num:
+        return self.constants("runtime_gib") * GIB
 
+    def _cached_bytes(self, stage: Stage) -> Num:
+        """What the allocator holds beyond the tensors, when it has room."""
+        share = self.constants("allocator_cache", *self.job.conventions.runtime)
+        return share * self.tensors(stage).short_lived
 
-def _kv_cache_bytes(work: BlockWork, job: Job) -> Num:
-    if not generates(job, work.block):
-        return 0.0
-    lengths, dtype = work.block.lengths(job.sample), work.options.activation_dtype
-    each = state_bytes(work.block, lengths, work.plan.tp.size, dtype)
-    return masked(each * work.batch.tokens, work.passes > 0)
+    def columns(self) -> dict[str, Num]:
+        """The allocator gives its cache back rather than fail, so that stops at the capacity."""
+        base = self.constants("allocator_base_gib", *self.job.conventions.runtime) * GIB
+        allocated, reserved = [], []
+        for stage in self.workload.partition.representatives:
+            used = total(self.tensors(stage).device.values())
+            allocated.append(masked(used, stage.weight > 0))
+            reserved.append(masked(used + self._cached_bytes(stage) + base, stage.weight > 0))
+        most, wanted = largest(allocated), largest(reserved)
+        return {
+            "allocated_bytes": most,
+            "reserved_bytes": maximum(minimum(wanted, self.job.system.gpu.memory_bytes), most),
+            "host_memory_bytes": self.host_bytes,
+        }
 
+    @cached_property
+    def host_bytes(self) -> Num:
+        stages = self.workload.partition.representatives
+        return largest(masked(self.tensors(x).host_bytes, x.weight > 0) for x in stages)
 
-def _state(params: ParamGroup, job: Job, policy: CommPolicy) -> tuple[Num, Num, Num]:
-    """Bytes of weights, gradients and optimizer state."""
-    task, rules = job.task, job.conventions
-    weights, shards, zero = params.weights, params.shards, params.zero
-    width, gradient = policy.activation_bytes, policy.gradient_bytes
-    mixed = width < 4 and task.master_weights
-    state = (4.0 if task.master_weights else 2.0) * OPTIMIZERS[task.optimizer].states
-    extra_weights = 0.0
-    if mixed and rules.shards_are_master:
-        # The weights themselves are fp32. Unsharded, autocast keeps a 16-bit copy beside them.
-        gradient = 4.0
-        extra_weights, state = (4.0 - width, state) if zero == 3 else (0.0, state + 4)
-    elif mixed:
-        state += 4
-        if gradient == 2 and (rules.both_gradients or task.precision == "fp16"):
-            state += 4  # the optimizer's own fp32 copy of the gradient
-        elif rules.both_gradients:
-            gradient += width
-    return (
-        (weights.stored_bytes + extra_weights * weights.trained) / (shards if zero == 3 else 1),
-        weights.trained * gradient / (shards if zero >= 2 else 1),
-        weights.trained * state / shards,
-    )
+    @property
+    def fits_host(self) -> Mask:
+        room_gib = self.job.system.host_memory_gib
+        return True if room_gib is None else self.host_bytes <= room_gib * GIB
 
-
-def stage_tensors(
-    job: Job, workload: Workload, footprints: list[Footprint], stage: Stage
-) -> tuple[dict[str, Num], Num]:
-    """Bytes at a stage's peak, by what they are for; and those that come and go in a step."""
-    held = list(zip(footprints, stage.repeats, strict=True))
-
-    def summed(name: str) -> Num:
-        return total(scale(getattr(each, name), repeats) for each, repeats in held)
-
-    live = _in_flight(workload, stage) if job.task.trains else 1.0
-    # Logits are freed before backward reaches the layers, so only the larger of the two counts.
-    logits, working = summed("logits"), largest(masked(each.working, n > 0) for each, n in held)
-    activations = live * summed("saved") + maximum(working - logits, 0)
-    tensors = {
-        "weights": summed("weights"),
-        "gradients": summed("gradients"),
-        "optimizer": summed("optimizer"),
-        "activations": activations,
-        "logits": logits,
-        **_buffers(workload, footprints, stage),
-    }
-    if job.conventions.frees_gradients and job.task.trains:
-        tensors = _without_accumulation(tensors, working, job)
-    return tensors, activations + logits + tensors["gathered"]
-
-
-def _in_flight(workload: Workload, stage: Stage) -> Num:
-    """How many micro-batches' worth of a stage's activations are alive at the peak."""
-    layout = workload.layout
-    passes = workload.schedule.in_flight(
-        stage.index, layout.pp.size, layout.vpp, layout.microbatches
-    )
-    # Overlapping expert traffic runs each forward beside an earlier backward. A pipeline starts
-    # one more pass for that; without one, backward frees a layer as forward fills the next.
-    beside = where(layout.pp.size > 1, 1, 1 / max(workload.partition.layers, 1))
-    beside = masked(beside, workload.blocks[0].options.ep_overlap > 0)
-    passes = checked(passes, "the pipeline schedule's in_flight") + beside
-    return minimum(workload.partition.share_of_stage(stage, passes), layout.microbatches)
-
-
-def _without_accumulation(tensors: dict[str, Num], working: Num, job: Job) -> dict[str, Num]:
-    """A lone micro-batch's gradients appear as its activations go, so the peak is at one end of
-    backward. Not so with replicas: DDP keeps its buckets, and FSDP reduces on another stream, whose
-    memory the allocator holds apart."""
-    layout = job.layout
-    lone = (layout.microbatches == 1) & (layout.dp * layout.main.cp.size == 1)
-    if not some(lone):
-        return tensors
-    at_start = tensors["activations"] + tensors["logits"] >= tensors["gradients"] + working
-    ends = lone & (at_start ^ True)
-    return tensors | {
-        "gradients": where(lone & at_start, 0.0, tensors["gradients"]),
-        "activations": where(ends, working, tensors["activations"]),
-        "logits": where(ends, 0.0, tensors["logits"]),
-    }
-
-
-def _buffers(workload: Workload, footprints: list[Footprint], stage: Stage) -> dict[str, Num]:
-    """FSDP's gathered weights, and gradients on their way into the step's sum."""
-    blocks, policy = workload.blocks, workload.policy
-    width, pipelined = policy.activation_bytes, workload.layout.pp.size > 1
-    gathered: list[Num] = [0.0]
-    layer_gradient: Num = 0.0
-    head_gradient: Num = 0.0
-    stays: list[Num] = []
-    for work, each, repeats in zip(blocks, footprints, stage.repeats, strict=True):
-        here = repeats > 0
-        if work.plan.zero >= 2:
-            # A pipeline keeps the whole stage gathered, and its gradients unsharded.
-            units = len(work.units) * repeats * pipelined
-            stays.append(units * (each.gathered + each.unit_gradient * policy.gradient_bytes))
-        if work.block.depth or work.block.group == "mlp":
-            gathered.append(masked(2 * each.gathered, here))  # the unit that runs, and the next
-            layer_gradient = maximum(layer_gradient, masked(each.unit_gradient, here))
-        else:  # the root unit is never resharded
-            stays.append(where(pipelined, 0.0, masked(each.gathered, here)))
-            head_gradient = maximum(
-                head_gradient, masked(each.unit_gradient, here & work.block.is_head)
-            )
-    staging = width + policy.gradient_bytes * (workload.layout.main.zero >= 2)
-    return {
-        "gathered": total(stays) + largest(gathered),
-        "buffers": layer_gradient * staging + head_gradient * width,
-    }
+    def verdict(self, peak_bytes: float) -> str:
+        """That of the fuller tier."""
+        system = self.job.system
+        shares = [peak_bytes / system.gpu.memory_bytes]
+        if system.host_memory_gib is not None:
+            shares.append(self.host_bytes / (system.host_memory_gib * GIB))
+        return diagnosis.verdict(scalar(largest(shares)), 1.0)

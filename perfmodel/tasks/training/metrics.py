@@ -1,10 +1,10 @@
 """A task that runs in steps, evaluated."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cache, cached_property, partial
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
-from perfmodel.arrays import GIB, Num, integer, largest, masked, maximum, minimum, scale, total
+from perfmodel.arrays import Num, integer, scale, total
 from perfmodel.costs.calibrated import Calibrated, Software
 from perfmodel.engine.estimate import Estimate
 from perfmodel.engine.op_times import OpTimes
@@ -13,16 +13,16 @@ from perfmodel.lowering.block import BlockWork
 from perfmodel.lowering.constraints import Rule
 from perfmodel.models.counts import block_flops
 from perfmodel.parallel.stages import Stage
-from perfmodel.results import diagnosis
 from perfmodel.results.breakdown import WeightedStep
 from perfmodel.results.evaluation import Evaluation
 from perfmodel.results.result import Result
 from perfmodel.tasks.training.config import LAYER_GROUPS, Task
 from perfmodel.tasks.training.constraints import rules
 from perfmodel.tasks.training.job import Job, make_job
-from perfmodel.tasks.training.memory import footprint, stage_tensors
+from perfmodel.tasks.training.memory import Memory
 from perfmodel.tasks.training.step import workload
 from perfmodel.tasks.training.warnings import warnings
+from perfmodel.tasks.training.whole_run import whole_run
 
 
 class Training(Evaluation[Task]):
@@ -55,30 +55,11 @@ class Training(Evaluation[Task]):
         return [WeightedStep(Estimate(Programs(step), OpTimes(cost)), 1.0)]
 
     @cached_property
-    def _tensors(self) -> Callable[[Stage], tuple[dict[str, Num], Num]]:
-        footprints = [footprint(work, self.job) for work in self.workload.blocks]
-        return cache(partial(stage_tensors, self.job, self.workload, footprints))
-
-    def _cached_bytes(self, stage: Stage) -> Num:
-        """What the allocator holds beyond the tensors, when it has room."""
-        share = self.constants("allocator_cache", *self.job.conventions.runtime)
-        return share * self._tensors(stage)[1]
+    def _memory(self) -> Memory:
+        return Memory(self.job, self.workload, self.constants)
 
     def memory(self, stage: Stage) -> dict[str, Num]:
-        """`runtime` is the CUDA context, NCCL's buffers, and fragments that cannot be freed."""
-        stuck = self.constants("fragmentation") * self._cached_bytes(stage)
-        return self._tensors(stage)[0] | {"runtime": stuck + self.constants("runtime_gib") * GIB}
-
-    def _torch_memory(self) -> dict[str, Num]:
-        """The allocator gives its cache back rather than fail, so that stops at the capacity."""
-        base = self.constants("allocator_base_gib", *self.job.conventions.runtime) * GIB
-        allocated, reserved = [], []
-        for stage in self.workload.partition.representatives:
-            used, cached = total(self._tensors(stage)[0].values()), self._cached_bytes(stage) + base
-            allocated.append(masked(used, stage.weight > 0))
-            reserved.append(masked(used + cached, stage.weight > 0))
-        most, wanted = largest(allocated), minimum(largest(reserved), self.system.gpu.memory_bytes)
-        return {"allocated_bytes": most, "reserved_bytes": maximum(wanted, most)}
+        return self._memory.parts(stage)
 
     def params(self, stage: Stage) -> Num:
         def held(work: BlockWork) -> Num:
@@ -99,21 +80,18 @@ class Training(Evaluation[Task]):
             "mfu": _flops(job) / (devices * gpu.peak_flops(job.task.precision)) * samples_per_s,
             "exposed_comm_s": estimate.exposed_comm_s,
             "bubble_s": estimate.bubble_s,
-            "fits": self.peak_memory_bytes <= gpu.memory_bytes,
+            "fits": (self.peak_memory_bytes <= gpu.memory_bytes) & self._memory.fits_host,
             "peak_memory_bytes": self.peak_memory_bytes,
-            **self._torch_memory(),
+            **self._memory.columns(),
             "capacity_bytes": gpu.memory_bytes,
         }
-        length = sample.seq_len if job.model.is_language_model else 1
         if job.model.is_language_model:
-            columns["tokens_per_s"] = samples_per_s * length
+            columns["tokens_per_s"] = samples_per_s * sample.seq_len
         if "input_seconds" in job.model.sample and "speech" in (sample.source, sample.target):
             audio_s = sample.input_seconds if sample.source == "speech" else sample.output_seconds
             columns["real_time_factor"] = step_s / audio_s
         columns |= self.running_costs(step_s)
-        if (tokens := job.task.train_tokens) is not None:
-            columns |= _whole_run(columns, tokens / (job.global_batch * length), devices)
-        return columns
+        return columns | whole_run(job, columns)
 
     def warnings(self, figures: Mapping[str, Any]) -> Iterable[str]:
         return warnings(self.job, self.cost_model, figures)
@@ -125,7 +103,7 @@ class Training(Evaluation[Task]):
             precision=self.task.precision,
             layout=_layout(self.job),
             step_time_range_s=self.likely_range(job_kind(self.job), shared["step_time_s"]),
-            verdict=diagnosis.verdict(shared["peak_memory_bytes"], shared["capacity_bytes"]),
+            verdict=self._memory.verdict(shared["peak_memory_bytes"]),
         )
 
 
@@ -145,16 +123,6 @@ def job_kind(job: Job) -> str:
     if not job.model.is_llm:
         return "vit"
     return "moe" if job.model.experts else "dense"
-
-
-def _whole_run(step: dict[str, Num], steps: Num, devices: Num) -> dict[str, Num]:
-    hours = step["step_time_s"] * (steps / 3600)
-    run = {"days": hours / 24, "gpu_hours": hours * devices}
-    if "dollars_per_step" in step:
-        run["dollars"] = step["dollars_per_step"] * steps
-    if "energy_per_step_j" in step:
-        run["energy_kwh"] = step["energy_per_step_j"] * (steps / 3.6e6)
-    return run
 
 
 def _layout(job: Job) -> dict[str, Any]:

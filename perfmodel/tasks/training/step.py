@@ -2,14 +2,15 @@
 
 from dataclasses import replace
 
-from perfmodel.arrays import Num, maximum, scale, where
+from perfmodel.arrays import Num, ceil, maximum, minimum, scale, where
 from perfmodel.engine.pipeline_schedules import SCHEDULES
 from perfmodel.engine.workload import Workload
 from perfmodel.lowering.block import BlockWork
 from perfmodel.lowering.data_parallel import POLICIES
 from perfmodel.lowering.launch import Launching
-from perfmodel.lowering.optimizer import update_bytes
-from perfmodel.lowering.options import Batch, Format, Gradients, Options, Sequences
+from perfmodel.lowering.optimizer import OPTIMIZERS
+from perfmodel.lowering.options import Batch, Format, Gradients, Offloaded, Options, Sequences
+from perfmodel.lowering.update import Update
 from perfmodel.models.structure import Block
 from perfmodel.operations import DTYPE_BYTES
 from perfmodel.parallel.layout import ALONE, Plan
@@ -19,8 +20,7 @@ from perfmodel.tasks.training.job import Job
 
 def workload(job: Job) -> Workload:
     task, options = job.task, _options(job)
-    state_bytes = 4.0 if task.master_weights else 2.0
-    update = update_bytes(task.optimizer, state_bytes, options.policy.gradient_bytes)
+    update = Update(OPTIMIZERS[task.optimizer], 4.0 if task.master_weights else 2.0)
     input_s: Num = 0.0
     if task.loader_workers is not None and task.loader_samples_per_s is not None:
         # The ranks of a replica all read the same samples, so the loaders see one rank of each.
@@ -59,7 +59,7 @@ def _options(job: Job) -> Options:
         activations,
         task.attention,
         fusion="fused" if compiles else rules.fusion,
-        loss=loss if task.trains else None,
+        loss=("chunked" if task.fused_loss else loss) if task.trains else None,
         formats=formats,
         recompute=task.recompute,
         cp_kind=task.cp_kind,
@@ -70,7 +70,24 @@ def _options(job: Job) -> Options:
         lora_targets=task.lora_targets,
         table_sharding=task.sharding,
         table_optimizer=task.emb_optimizer or task.optimizer,
+        recomputed_share=_recomputed_share(job),
+        fp8_recipe=task.fp8_recipe,
+        offloaded=Offloaded(
+            task.offload_optimizer,
+            # ZeRO-Offload keeps the gradients' shard beside the optimizer's.
+            task.offload_optimizer and (job.layout.main.zero >= 2 or task.offload_params),
+            task.offload_params,
+            task.offload_activations,
+        ),
     )
+
+
+def _recomputed_share(job: Job) -> Num:
+    """That of the longest chunk, which stands for all."""
+    if job.task.recompute_layers is None:
+        return 1.0
+    layers = ceil(job.partition.most_layers / job.partition.interleaving - 1e-9)
+    return minimum(job.task.recompute_layers / layers, 1.0)
 
 
 def _work(job: Job, block: Block, gradients: Gradients, options: Options) -> BlockWork:

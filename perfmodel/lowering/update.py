@@ -1,0 +1,71 @@
+"""The optimizer's step, on the GPU or on the host."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from perfmodel.arrays import Num, scale, some, total
+from perfmodel.lowering.block import BlockWork
+from perfmodel.lowering.optimizer import Optimizer
+from perfmodel.models.parts import Linear
+from perfmodel.operations import Gemm, Host, MemoryPass, Offload
+from perfmodel.program import Run, Step
+
+_KERNELS = 12  # norm, clip, step and zero, each over a few lists of tensors
+_NEWTON_SCHULZ_STEPS = 5  # Muon's default
+
+
+@dataclass(frozen=True)
+class Update:
+    optimizer: Optimizer
+    master_bytes: float
+
+    def steps(self, blocks: Sequence[BlockWork], repeats: Sequence[Num]) -> list[Step]:
+        """For a stage that holds `repeats` of each block."""
+        owned = [scale(n, _owned(work)) for work, n in zip(blocks, repeats, strict=True)]
+        if not some(params := total(owned)):
+            return []
+        options, held = blocks[0].options, list(zip(blocks, owned, strict=True))
+        offloaded, policy = options.offloaded, options.policy
+        steps: list[Step] = []
+        if self.optimizer.orthogonalises:
+            steps += [x for work, count in held for x in _newton_schulz(work, count)]
+        if offloaded.optimizer:
+            steps.append(Run(Offload("update on the host", updated_params=params)))
+            if not offloaded.gradients:
+                steps.append(Run(Offload("gradients to host", params * policy.gradient_bytes)))
+        else:
+            size = total(scale(count, self._traffic_bytes(work)) for work, count in held)
+            steps.append(Run(MemoryPass("optimizer", size, "optimizer", _KERNELS)))
+            steps.append(Run(Host("optimizer launch", _KERNELS)))
+        if offloaded.optimizer != offloaded.params:  # they are updated in one tier, kept in another
+            steps.append(Run(Offload("updated weights", params * policy.activation_bytes)))
+        return steps
+
+    def _traffic_bytes(self, work: BlockWork) -> float:
+        """Per parameter: state read and written; the gradient measured, clipped, read and zeroed;
+        the new weight written."""
+        state = self.optimizer.state_bytes(self.master_bytes, work.block.depth > 0)
+        state += self.master_bytes * (1 + self.optimizer.row_states)
+        return 2 * state + 5 * work.options.policy.gradient_bytes + 2
+
+
+def _owned(work: BlockWork) -> Num:
+    return total(x.weights.trained / x.shards for unit in work.units for x in unit.params)
+
+
+def _newton_schulz(work: BlockWork, params: Num) -> list[Step]:
+    """Each step on a matrix of r x c, with r the shorter side, is two products of 2 r^2 c FLOPs and
+    one of 2 r^3. The ranks that share a matrix share its work."""
+    matrices = [
+        (min(part.depth, part.outputs), max(part.depth, part.outputs), max(layer.experts, 1))
+        for layer in work.block.layers
+        for part in layer.core
+        if isinstance(part, Linear) and work.block.depth
+    ]
+    if not matrices or not work.gradients.weights:  # an adapter's shorter side is only its rank
+        return []
+    weights = sum(r * c * count for r, c, count in matrices)
+    side = sum(r * r * c * count for r, c, count in matrices) / weights
+    products = sum((2 * c + r) * r * r * count for r, c, count in matrices) / weights
+    columns = params * (products / side**2)
+    return [Run(Gemm("orthogonalise", side, columns, side, "bf16"), _NEWTON_SCHULZ_STEPS)]
