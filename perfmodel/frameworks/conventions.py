@@ -32,6 +32,12 @@ class Conventions(Config):
     dropout: bool = True  # applied where the model's config asks for it
     uniform_precision: bool = False  # weights, gradients and activations all take `precision`
 
+    # Adapters and the update
+    fp32_adapters: bool = False  # each casts its own copy of its input, and keeps that
+    widens_quantised: bool = False  # all else in a quantised model is fp32
+    update_copies: Amount = 0.0  # temporaries of the update, each the size of the master weights
+    update_group_params: Amount = 0.0  # ZeRO 3 updates this many at a time
+
     # Tensor and expert parallelism
     shards: Literal["even", "uneven", "fractional"] = "uneven"  # uneven: the largest counts
     spare_kv_ranks: Literal["replicate", "gather", "refuse"] = "replicate"  # tp past the KV heads
@@ -98,7 +104,7 @@ def conventions(
 
 @cache
 def _named(name: str, year: int | None, role: str, sharded: bool) -> Conventions:
-    values = _settings(name, year) | {"name": name}
+    values: dict[str, Any] = _settings(name, year) | {"name": name}
     under_zero = values.pop("sharded", {})
     values = _amended(values, under_zero) if sharded else values
     if role == "engine" and year is not None:

@@ -59,6 +59,7 @@ class Options:
     table_sharding: str = "auto"
     table_optimizer: str = "rowwise_adagrad"
     recomputed_share: Num = 1.0  # of the layers that `recompute` would cover
+    widened: bool = False  # what is not quantised is fp32
     fp8_recipe: str = "delayed"
     offloaded: Offloaded = field(default_factory=Offloaded)
 

@@ -6,6 +6,8 @@ from perfmodel.files import read_data
 from perfmodel.lowering.part import Context, HbmTraffic, LoweredPart, lower
 from perfmodel.models.parts import Pairwise, Pointwise
 
+_IN_FP32 = ("loss", "rms_norm")
+
 
 @cache
 def hbm_traffic(table: str, kind: str) -> HbmTraffic:
@@ -22,7 +24,9 @@ def _pointwise(part: Pointwise, context: Context) -> LoweredPart:
         ("loss", options.loss or "sampling") if part.kind == "loss" else (options.fusion, part.kind)
     )
     traffic = hbm_traffic(*row)
-    size = context.tokens * context.share * (part.width * options.activation_bytes)
+    # The loss and RMS norms work in fp32 whatever comes in.
+    width = 4.0 if options.widened and part.kind not in _IN_FP32 else options.activation_bytes
+    size = context.tokens * context.share * (part.width * width)
     lowered = LoweredPart(traffic=traffic, unit_bytes=size, params=part.params)
     lowered.stored_bytes = part.params * options.activation_bytes
     if traffic.saved and (context.gradients.backward or part.kind == "loss"):

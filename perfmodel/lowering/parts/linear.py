@@ -8,6 +8,10 @@ from perfmodel.models.parts import Linear
 from perfmodel.operations import DTYPE_BYTES, Gemm, MemoryPass
 from perfmodel.program import Run
 
+# Bytes moved for each element of an fp8 operand, beyond delayed scaling's one cast. Finding the
+# maximum reads it first; scales along one axis need a second cast for the transposed product.
+_RECIPE_BYTES = {"delayed": 0, "tensorwise": 2, "rowwise": 5, "blockwise": 3, "mxfp8": 3}
+
 
 def gradient_gemms(gemm: Gemm) -> tuple[Run, Run]:
     """The input's gradient, and the weights'."""
@@ -44,19 +48,34 @@ def _linear(part: Linear, context: Context) -> LoweredPart:
     lowered = LoweredPart([Run(gemm, times)], output_bytes=rows * n * width)
     lowered.params = (0.0 if part.tied else weights) + (n if part.bias else 0.0)
     lowered.stored_bytes = lowered.params * (each or DTYPE_BYTES[stored])
+    if whole and options.widened:  # and autocast keeps a 16-bit copy
+        lowered.stored_bytes = 4.0 * lowered.params + width * weights
     if not gradients.backward:
         return lowered
     dgrad, wgrad = gradient_gemms(gemm)
     lowered.input_gradient, lowered.weight_gradient = [dgrad], [wgrad]
+    if DTYPE_BYTES[compute] < 2:
+        _add_scaling(gemm, lowered, "mxfp8" if compute == "fp4" else options.fp8_recipe)
     inputs = rows * (k * part.groups / part.taps)
     if part.bias and (gradients.weights or context.experts is not None):
         kind = "dense" if context.experts is None else "expert"
         lowered.traffic, lowered.unit_bytes = hbm_traffic("bias", kind), lowered.output_bytes
     adapted = gradients.adapters and _add_adapters(part, context, gemm, lowered)
-    if gradients.weights or adapted:
-        in_fp8 = compute == "fp8" and options.conventions.keeps_fp8_inputs
-        lowered.saved["input"] = inputs * (1.0 if in_fp8 else width)
+    if adapted and options.conventions.fp32_adapters:
+        lowered.saved["pointwise"] = inputs * (adapted * width)
+    elif gradients.weights or adapted:
+        narrow = compute in ("fp8", "fp4") and options.conventions.keeps_fp8_inputs
+        lowered.saved["input"] = inputs * (DTYPE_BYTES[compute] if narrow else width)
     return lowered
+
+
+def _add_scaling(gemm: Gemm, lowered: LoweredPart, recipe: str) -> None:
+    """Forward scales the input and the weights, and backward the output's gradient."""
+    if not (each := _RECIPE_BYTES[recipe]):
+        return
+    ahead, back = gemm.k * (gemm.m + gemm.n), gemm.m * gemm.n
+    lowered.forward.append(Run(MemoryPass("scale", each * gemm.count * ahead, "cast", 2)))
+    lowered.input_gradient.append(Run(MemoryPass("scale", each * gemm.count * back, "cast")))
 
 
 def adapter_targets(part: Linear, targets: tuple[str, ...]) -> list[int]:
@@ -65,7 +84,8 @@ def adapter_targets(part: Linear, targets: tuple[str, ...]) -> list[int]:
     return [size for name, size in matrices if (name in targets if targets else part.quantised)]
 
 
-def _add_adapters(part: Linear, context: Context, base: Gemm, lowered: LoweredPart) -> bool:
+def _add_adapters(part: Linear, context: Context, base: Gemm, lowered: LoweredPart) -> int:
+    """Returns how many it adds."""
     rank, dtype = context.options.lora_rank, context.options.activation_dtype
     outputs = adapter_targets(part, context.options.lora_targets)
     for size in outputs:
@@ -78,4 +98,11 @@ def _add_adapters(part: Linear, context: Context, base: Gemm, lowered: LoweredPa
         lowered.forward += [Run(down), Run(up), Run(ahead)]
         lowered.input_gradient += [*gradient_gemms(up), *gradient_gemms(down), Run(back)]
         lowered.adapter_params = lowered.adapter_params + rank * (k + n)
-    return bool(outputs)
+        if context.options.conventions.fp32_adapters:
+            # The input is widened for the adapter, and autocast narrows it again. A quantised
+            # matrix's output is cloned before the adapter's is added to it.
+            cast = MemoryPass("lora cast", moved * (6 * k), "cast", 4)
+            clone = MemoryPass("lora clone", moved * (2 * n * bool(base.weight_dtype)), "cast")
+            lowered.forward += [Run(cast), Run(clone)]
+            lowered.input_gradient.append(Run(cast))
+    return len(outputs)

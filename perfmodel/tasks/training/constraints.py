@@ -46,8 +46,13 @@ def rules(job: Job) -> Iterator[Rule]:
 
 def _check_keys(job: Job) -> None:
     """Faults that no choice of degrees can mend."""
-    task = job.task
-    job.system.gpu.peak_flops(task.precision)
+    task, gpu = job.task, job.system.gpu
+    gpu.peak_flops(task.precision)
+    if task.precision == "fp8" and task.fp8_recipe == "mxfp8" and not gpu.supports("fp4"):
+        raise ConfigError(
+            f"fp8_recipe mxfp8 needs tensor cores that scale by blocks, as those with fp4 do; on "
+            f"{gpu.name} use blockwise"
+        )
     if task.trains and task.global_batch is None and not task.has_strategies:
         raise ConfigError("task: 'global_batch' is required, in samples per step")
     if task.freeze_layers > (layers := total_layers(job.blocks)):

@@ -49,7 +49,9 @@ def _options(job: Job) -> Options:
     compiles = task.compiled and rules.fusion == "eager"
     loss = "compiled" if compiles and rules.compiles_loss and rules.loss == "eager" else rules.loss
     policy = POLICIES[rules.comm_policy]
-    formats = {"embedding": Format(activations, job.model.embedding_dtype or activations)}
+    widened = rules.widens_quantised and task.trains and bool(task.quantize or job.checkpoint)
+    words = "fp32" if widened else job.model.embedding_dtype or activations
+    formats = {"embedding": Format(activations, words)}
     if job.checkpoint:
         formats |= {kind: Format(precision, *x[:2]) for kind, x in job.checkpoint.formats.items()}
     return Options(
@@ -71,6 +73,7 @@ def _options(job: Job) -> Options:
         table_sharding=task.sharding,
         table_optimizer=task.emb_optimizer or task.optimizer,
         recomputed_share=_recomputed_share(job),
+        widened=widened,
         fp8_recipe=task.fp8_recipe,
         offloaded=Offloaded(
             task.offload_optimizer,

@@ -36,8 +36,11 @@ class Footprint:
     saved: Num  # per micro-batch in flight
     working: Num  # activations while one of its units runs
     logits: Num
-    gathered: Num  # one unit's weights, if FSDP gathers them
+    gathered: Num  # one unit's weights, if they are gathered or fetched for each pass
     unit_gradient: Num  # one unit's gradient, before it is added or reduced
+    units: int
+    updated: Num  # parameters whose optimizer state is here
+    on_host: Num  # of weights, gradients and optimizer state
 
 
 class Tensors(NamedTuple):
@@ -56,6 +59,14 @@ def footprint(work: BlockWork, job: Job) -> Footprint:
         params.append(ParamGroup(copy, work.plan.levels, work.plan.zero))
     each_state = (_state(each, job, work.options.policy, work.block.depth > 0) for each in params)
     state = [total(sizes) for sizes in zip((0, 0, 0), *each_state, strict=True)]
+    offloaded = work.options.offloaded
+    moved = offloaded.params, offloaded.gradients, offloaded.optimizer
+    owned = total(each.weights.trained / each.shards for each in params)
+    on_host = total(map(masked, state, moved))
+    if offloaded.optimizer:  # the CPU reads gradients from a buffer as wide as the master weights
+        buffer = owned * (4.0 if job.task.master_weights else 2.0)
+        on_host = on_host + maximum(buffer - masked(state[1], offloaded.gradients), 0)
+    state = [masked(size, not away) for size, away in zip(state, moved, strict=True)]
     if work.tables:
         state[0] = state[0] + work.tables.weight_bytes
         state[2] = state[2] + work.tables.state_bytes * work.gradients.weights
@@ -75,8 +86,11 @@ def footprint(work: BlockWork, job: Job) -> Footprint:
         saved=used * total(layer.saved_bytes for layer in work.layers) + _kv_cache_bytes(work, job),
         working=used * (largest(working) + (0.0 if job.task.trains else 2 * work.output_bytes)),
         logits=used * total(layer.logits_bytes for layer in work.layers),
-        gathered=stored if work.plan.zero == 3 else 0.0,
+        gathered=stored if work.plan.zero == 3 or offloaded.params else 0.0,
         unit_gradient=trained + work.tied_params * work.gradients.weights,
+        units=len(units),
+        updated=masked(owned, not offloaded.optimizer),
+        on_host=on_host,
     )
 
 
@@ -101,10 +115,12 @@ def _state(
     if mixed and rules.shards_are_master:
         # The weights themselves are fp32. Unsharded, autocast keeps a 16-bit copy beside them.
         gradient = 4.0
-        extra_weights, state = (4.0 - width, state) if zero == 3 else (0.0, state + 4)
+        apart = zero < 3 or task.offload_optimizer
+        extra_weights, state = (0.0, state + 4) if apart else (4.0 - width, state)
     elif mixed:
         state += 4
-        if gradient == 2 and (rules.both_gradients or task.precision == "fp16"):
+        widens = rules.both_gradients or (task.precision == "fp16" and not rules.update_copies)
+        if gradient == 2 and widens:
             state += 4  # the optimizer's own fp32 copy of the gradient
         elif rules.both_gradients:
             gradient += width
@@ -126,7 +142,11 @@ def stage_tensors(
     live = in_flight(workload, stage) if job.task.trains else 1.0
     # Logits are freed before backward reaches the layers, so only the larger of the two counts.
     logits, working = summed("logits"), largest(masked(each.working, n > 0) for each, n in held)
-    activations = live * summed("saved") + maximum(working - logits, 0)
+    saved, host_bytes = live * summed("saved"), summed("on_host")
+    if job.task.offload_activations:  # one layer's are on their way down while the next are made
+        moving = 2 * largest(masked(x.saved, n > 0) / max(x.units, 1) for x, n in held)
+        saved, host_bytes = minimum(saved, moving), host_bytes + saved
+    activations = saved + maximum(working - logits, 0)
     tensors = {
         "weights": summed("weights"),
         "gradients": summed("gradients"),
@@ -137,7 +157,21 @@ def stage_tensors(
     }
     if job.conventions.frees_gradients and job.task.trains:
         tensors = _without_accumulation(tensors, working, job)
-    return Tensors(tensors, activations + logits + tensors["gathered"], 0.0)
+    if job.conventions.update_copies and job.task.trains:
+        tensors = _with_update(tensors, summed("updated"), summed("gradients"), job)
+    return Tensors(tensors, activations + logits + tensors["gathered"], host_bytes)
+
+
+def _with_update(tensors: dict[str, Num], params: Num, gradients: Num, job: Job) -> dict[str, Num]:
+    """The update's temporaries come when the activations have gone, and may set the peak."""
+    rules, width = job.conventions, 4.0 if job.task.master_weights else 2.0
+    if job.layout.main.zero == 3 and rules.update_group_params:
+        params = minimum(params, rules.update_group_params)
+    scratch = params * (rules.update_copies * width)
+    passes = total(tensors[name] for name in ("gradients", "activations", "logits", "buffers"))
+    later = gradients + scratch > passes
+    at_update = {"gradients": gradients, "activations": 0.0, "logits": 0.0, "buffers": scratch}
+    return tensors | {name: where(later, size, tensors[name]) for name, size in at_update.items()}
 
 
 def _without_accumulation(tensors: dict[str, Num], working: Num, job: Job) -> dict[str, Num]:

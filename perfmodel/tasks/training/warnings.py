@@ -1,8 +1,10 @@
 """The warnings of a task that runs in steps."""
 
 from collections.abc import Iterator, Mapping
+from math import inf
 from typing import Any
 
+from perfmodel.arrays import GIB, scalar
 from perfmodel.costs.base import CostModel
 from perfmodel.models.parts import Tables
 from perfmodel.parallel.stages import total_layers
@@ -14,9 +16,11 @@ _LARGEST_MEASURED_TABLES = 2e11  # parameters; the measured recommenders are all
 
 def warnings(job: Job, cost_model: CostModel, figures: Mapping[str, Any]) -> Iterator[str]:
     model = job.model
-    if not figures["fits"]:
+    if figures["peak_memory_bytes"] > figures["capacity_bytes"]:
         yield diagnosis.shortfall(figures["peak_memory_bytes"], figures["capacity_bytes"])
-    if "seq_len" in model.sample and job.sample.seq_len > (model.max_positions or float("inf")):
+    if figures["host_memory_bytes"] > (room := scalar(job.system.host_memory_gib or inf) * GIB):
+        yield diagnosis.shortfall(figures["host_memory_bytes"], room, " in host memory")
+    if "seq_len" in model.sample and job.sample.seq_len > (model.max_positions or inf):
         yield f"seq_len {job.sample.seq_len} exceeds the {model.max_positions} model positions"
     if model.checkpoint and job.task.trains and job.task.lora_rank is None:
         yield f"the checkpoint is quantised ({model.checkpoint.method}), but training widens it"
@@ -31,6 +35,8 @@ def warnings(job: Job, cost_model: CostModel, figures: Mapping[str, Any]) -> Ite
         return
     yield from diagnosis.unmeasured_gpu(job.system)
     yield from diagnosis.unmeasured_type(model.type)
+    for unmeasured in sorted({"fp4", "muon"} & {job.task.precision, job.task.optimizer}):
+        yield f"no measured run checks {unmeasured} here, so expect more error"
     if "input_seconds" in model.sample:
         yield "no published run checks speech models end to end, so expect more error"
         if "input_seconds" in job.given_keys and "output_tokens" not in job.given_keys:
