@@ -118,7 +118,7 @@ class Calibrated:
             self._factor("expert_s"),
         ]
         share = self._factor("compiled_launch", *runtime) if self.software.compiled else 1.0
-        return [time_s * share for time_s in each]
+        return [*(time_s * share for time_s in each), self.constants("module_hook_s")]
 
     def offload_s(self, op: Offload) -> Num:
         system, constants = self.system, self.constants

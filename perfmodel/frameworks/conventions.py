@@ -35,8 +35,9 @@ class Conventions(Config):
     # Adapters and the update
     fp32_adapters: bool = False  # each casts its own copy of its input, and keeps that
     widens_quantised: bool = False  # all else in a quantised model is fp32
-    update_copies: Amount = 0.0  # temporaries of the update, each the size of the master weights
-    update_group_params: Amount = 0.0  # ZeRO 3 updates this many at a time
+    foreach_update: bool = False  # its kernels need a temporary the size of the master weights
+    widens_gradients: bool = False  # and the update makes a copy of them as wide as those
+    update_group_params: Count | None = None  # it takes this many at a time
 
     # Tensor and expert parallelism
     shards: Literal["even", "uneven", "fractional"] = "uneven"  # uneven: the largest counts
@@ -54,6 +55,8 @@ class Conventions(Config):
     both_gradients: bool = False  # keeps a 16-bit and an fp32 gradient
     bucket_bytes: Amount = 25 * 2**20
     bucket_params: Amount = 0.0  # at least; it grows by a fortieth for each replica past 40
+    hooks_modules: bool = False  # the host gathers and frees each module's weights by itself
+    live_params: Amount = 0.0  # ZeRO 3 keeps this many gathered, for their next use
     frozen_backward: bool = False  # a frozen layer's backward costs what a trained one's does,
     skipped_if_frozen: tuple[str, ...] = ()  # but for these modules
 
@@ -89,24 +92,24 @@ def frameworks(role: str) -> list[str]:
 
 
 def conventions(
-    given: str | Mapping[str, Any], year: int | None, role: str, sharded: bool = False
+    given: str | Mapping[str, Any], year: int | None, role: str, zero: int = 0
 ) -> Conventions:
-    """As they stood in `year`: a framework's by name, or {"base": name} with the keys that differ.
-    An engine's last key for fitted constants is its era. Under ZeRO a job is `sharded`."""
+    """As they stood in `year`, at a stage of ZeRO: a framework's by name, or {"base": name} with
+    the keys that differ. An engine's last key for fitted constants is its era."""
     if isinstance(given, str):
-        return _named(given, year, role, sharded)
+        return _named(given, year, role, zero)
     entry = {"base": "other", "name": "custom", **given}
     if entry["base"] not in frameworks(role):
         raise ConfigError(f"base = {entry['base']!r}: {suggest(entry['base'], frameworks(role))}")
-    base = _named(entry.pop("base"), year, role, sharded)
+    base = _named(entry.pop("base"), year, role, zero)
     return parse(Conventions, _amended(dict(base), entry), role)
 
 
 @cache
-def _named(name: str, year: int | None, role: str, sharded: bool) -> Conventions:
+def _named(name: str, year: int | None, role: str, zero: int) -> Conventions:
     values: dict[str, Any] = _settings(name, year) | {"name": name}
-    under_zero = values.pop("sharded", {})
-    values = _amended(values, under_zero) if sharded else values
+    stages = sorted(values.pop("from_zero", {}).items())
+    values = reduce(_amended, (each for stage, each in stages if zero >= int(stage)), values)
     if role == "engine" and year is not None:
         values["runtime"] = (*values.get("runtime", ()), str(max(year, _FIRST_ERA)))
     return Conventions.model_validate(values)

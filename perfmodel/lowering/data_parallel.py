@@ -14,6 +14,7 @@ from perfmodel.lowering.layer import LoweredLayer, Weights
 from perfmodel.lowering.offload import with_copies
 from perfmodel.lowering.options import Options
 from perfmodel.lowering.tensor_parallel import LayerCollectives
+from perfmodel.models.parts import Linear
 from perfmodel.models.structure import Layer, Model
 from perfmodel.operations import Collective, CollectiveKind, Group, MemoryPass, Operation
 from perfmodel.parallel.layout import Layout, Level, Plan, degree, from_strategies
@@ -119,11 +120,14 @@ class CommPolicy:
 
     def units(self, work: "BlockWork") -> list[Unit]:
         units = []
-        for layers in filter(None, (work.layers[each] for each in work.block.units)):
+        for cut in work.block.units:
+            if not (layers := work.layers[cut]):
+                continue
             forward = [step for layer in layers for step in layer.forward]
             backward = [step for layer in layers[::-1] for step in layer.backward]
             forward, backward = with_copies(work, layers, forward, backward)
-            how = "ahead" if work.tables else work.launching, work.options.ep_overlap
+            hooks = _modules(work.block.layers[cut]) if self.conventions.hooks_modules else 0
+            how = "ahead" if work.tables else work.launching, work.options.ep_overlap, hooks
             units.append(self.unit(work, layers, launched(forward, *how), launched(backward, *how)))
         return units
 
@@ -278,6 +282,12 @@ class CommPolicy:
         most = self.model.params / (self.layout.world / group.size)
         bucket = maximum(params, clip(maximum(grown, rules.bucket_bytes / width), 1, most))
         return [Run(Collective(name, kind, "dp", group, bucket * width), params / bucket)]
+
+
+def _modules(layers: Sequence[Layer]) -> int:
+    """Those with weights, as transformers writes them: a fused matrix is several."""
+    parts = (part for layer in layers for part in layer.parts if part.params)
+    return sum(max(len(part.fuses), 1) if isinstance(part, Linear) else 1 for part in parts)
 
 
 def _run(name: str, kind: CollectiveKind, group: Group, size_bytes: Num) -> list[Run]:

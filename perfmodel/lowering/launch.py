@@ -1,5 +1,6 @@
 """The host's part in a pass: it launches each kernel and collective."""
 
+from dataclasses import replace
 from typing import Literal, TypeAlias
 
 from perfmodel.arrays import Num, masked, scale, total
@@ -10,18 +11,21 @@ from perfmodel.program import HOST, Launch, Step, Wait, Work, operations, overla
 Launching: TypeAlias = Literal["graph", "paced", "ahead"]
 
 
-def launched(steps: list[Step], how: Launching, ep_overlap: Num) -> tuple[Step, ...]:
+def launched(
+    steps: list[Step], how: Launching, ep_overlap: Num, modules: int = 0
+) -> tuple[Step, ...]:
     """One pass over a unit, which can end no sooner than the host has launched it. Under
     `ep_overlap` two micro-batches take turns, so one's expert traffic has the other's compute."""
     work = tuple(overlapped(steps, "ep", ep_overlap))
     if not steps or how == "graph":
         return (Work(work),) if steps else ()
+    host = _host_work(steps, modules)
     if how == "ahead":
-        return Launch(_host_work(steps), HOST, after=None), Work(work), Wait(HOST, "host")
-    return (Work((Launch(_host_work(steps), HOST), *work, Wait(HOST, "host"))),)
+        return Launch(host, HOST, after=None), Work(work), Wait(HOST, "host")
+    return (Work((Launch(host, HOST), *work, Wait(HOST, "host"))),)
 
 
-def _host_work(steps: list[Step]) -> Host:
+def _host_work(steps: list[Step], modules: int) -> Host:
     kernels, collectives, peers, routers, experts = [], [], [], [], []
     for step in operations(steps):
         op, times = step.op, step.times
@@ -36,4 +40,5 @@ def _host_work(steps: list[Step]) -> Host:
             experts.append(times * op.count if op.role == "expert" else 0.0)
         else:
             kernels.append(times)
-    return Host("launch", *map(total, (kernels, collectives, peers, routers, experts)))
+    counts = (total(each) for each in (kernels, collectives, peers, routers, experts))
+    return replace(Host("launch", *counts), modules=modules)

@@ -154,7 +154,7 @@ def default_framework(model: Model, task: Task) -> str:
 def make_job(model: Model, system: System, task: Task, framework: str | None = None) -> Job:
     """Fill in what the task leaves out. A cost model may bring its own `framework`."""
     name = framework or task.framework or default_framework(model, task)
-    rules = conventions(name, task.year, "framework", task.zero > 0)
+    rules = conventions(name, task.year, "framework", task.zero)
     defaults: dict[str, Any] = {"framework": name, **rules.defaults}
     if system.gpu.architecture not in ("hopper", "blackwell"):  # which DeepEP needs
         defaults["dispatcher"] = "nccl"

@@ -119,7 +119,7 @@ def _state(
         extra_weights, state = (0.0, state + 4) if apart else (4.0 - width, state)
     elif mixed:
         state += 4
-        widens = rules.both_gradients or (task.precision == "fp16" and not rules.update_copies)
+        widens = rules.both_gradients or (task.precision == "fp16" and not rules.widens_gradients)
         if gradient == 2 and widens:
             state += 4  # the optimizer's own fp32 copy of the gradient
         elif rules.both_gradients:
@@ -155,9 +155,10 @@ def stage_tensors(
         "logits": logits,
         **_buffers(workload, footprints, stage),
     }
-    if job.conventions.frees_gradients and job.task.trains:
+    rules = job.conventions
+    if rules.frees_gradients and job.task.trains:
         tensors = _without_accumulation(tensors, working, job)
-    if job.conventions.update_copies and job.task.trains:
+    if (rules.foreach_update or rules.widens_gradients) and job.task.trains:
         tensors = _with_update(tensors, summed("updated"), summed("gradients"), job)
     return Tensors(tensors, activations + logits + tensors["gathered"], host_bytes)
 
@@ -165,9 +166,9 @@ def stage_tensors(
 def _with_update(tensors: dict[str, Num], params: Num, gradients: Num, job: Job) -> dict[str, Num]:
     """The update's temporaries come when the activations have gone, and may set the peak."""
     rules, width = job.conventions, 4.0 if job.task.master_weights else 2.0
-    if job.layout.main.zero == 3 and rules.update_group_params:
+    if rules.update_group_params:
         params = minimum(params, rules.update_group_params)
-    scratch = params * (rules.update_copies * width)
+    scratch = params * ((rules.foreach_update + rules.widens_gradients) * width)
     passes = total(tensors[name] for name in ("gradients", "activations", "logits", "buffers"))
     later = gradients + scratch > passes
     at_update = {"gradients": gradients, "activations": 0.0, "logits": 0.0, "buffers": scratch}
@@ -213,8 +214,10 @@ def _buffers(workload: Workload, footprints: list[Footprint], stage: Stage) -> d
             head_gradient = maximum(
                 head_gradient, masked(each.unit_gradient, here & work.block.is_head)
             )
+    whole = total(map(scale, (x.gathered * x.units for x in footprints), stage.repeats))
+    live = minimum(policy.conventions.live_params * width, whole)
     staging = width + policy.gradient_bytes * (workload.layout.main.zero >= 2)
     return {
-        "gathered": total(stays) + largest(gathered),
+        "gathered": total(stays) + maximum(largest(gathered), live),
         "buffers": layer_gradient * staging + head_gradient * width,
     }
