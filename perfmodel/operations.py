@@ -307,12 +307,12 @@ class Host:
     routers: Num = 0.0  # expert layers, each of which waits to learn its token counts
     experts: Num = 0.0  # matrices of grouped GEMMs
     sequences: Num | None = None  # between two steps of a serving engine: those that it schedules
-    modules: Num = 0.0  # whose weights it gathers and frees one by one
+    hooks: Num = 0.0  # Python calls that fetch or free one module's weights
     domain: ClassVar[str] = "host"
 
     @property
     def counts(self) -> tuple[Num, ...]:
-        return self.kernels, self.collectives, self.peers, self.routers, self.experts, self.modules
+        return self.kernels, self.collectives, self.peers, self.routers, self.experts, self.hooks
 
 
 @dataclass(frozen=True, eq=False)

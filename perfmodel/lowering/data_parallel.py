@@ -126,7 +126,9 @@ class CommPolicy:
             forward = [step for layer in layers for step in layer.forward]
             backward = [step for layer in layers[::-1] for step in layer.backward]
             forward, backward = with_copies(work, layers, forward, backward)
-            hooks = _modules(work.block.layers[cut]) if self.conventions.hooks_modules else 0
+            hooks = (
+                _hooks(work.block.layers[cut], work.plan) if self.conventions.hooks_modules else 0
+            )
             how = "ahead" if work.tables else work.launching, work.options.ep_overlap, hooks
             units.append(self.unit(work, layers, launched(forward, *how), launched(backward, *how)))
         return units
@@ -284,10 +286,12 @@ class CommPolicy:
         return [Run(Collective(name, kind, "dp", group, bucket * width), params / bucket)]
 
 
-def _modules(layers: Sequence[Layer]) -> int:
-    """Those with weights, as transformers writes them: a fused matrix is several."""
+def _hooks(layers: Sequence[Layer], plan: Plan) -> Num:
+    """One for each module with weights, and one more if that is gathered from other ranks. In
+    transformers a fused matrix is several modules."""
     parts = (part for layer in layers for part in layer.parts if part.params)
-    return sum(max(len(part.fuses), 1) if isinstance(part, Linear) else 1 for part in parts)
+    modules = sum(max(len(part.fuses), 1) if isinstance(part, Linear) else 1 for part in parts)
+    return modules * (1 + (degree(plan.levels, "fsdp") > 1))
 
 
 def _run(name: str, kind: CollectiveKind, group: Group, size_bytes: Num) -> list[Run]:

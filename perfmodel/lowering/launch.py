@@ -12,20 +12,20 @@ Launching: TypeAlias = Literal["graph", "paced", "ahead"]
 
 
 def launched(
-    steps: list[Step], how: Launching, ep_overlap: Num, modules: int = 0
+    steps: list[Step], how: Launching, ep_overlap: Num, hooks: Num = 0
 ) -> tuple[Step, ...]:
     """One pass over a unit, which can end no sooner than the host has launched it. Under
     `ep_overlap` two micro-batches take turns, so one's expert traffic has the other's compute."""
     work = tuple(overlapped(steps, "ep", ep_overlap))
     if not steps or how == "graph":
         return (Work(work),) if steps else ()
-    host = _host_work(steps, modules)
+    host = _host_work(steps, hooks)
     if how == "ahead":
         return Launch(host, HOST, after=None), Work(work), Wait(HOST, "host")
     return (Work((Launch(host, HOST), *work, Wait(HOST, "host"))),)
 
 
-def _host_work(steps: list[Step], modules: int) -> Host:
+def _host_work(steps: list[Step], hooks: Num) -> Host:
     kernels, collectives, peers, routers, experts = [], [], [], [], []
     for step in operations(steps):
         op, times = step.op, step.times
@@ -41,4 +41,4 @@ def _host_work(steps: list[Step], modules: int) -> Host:
         else:
             kernels.append(times)
     counts = (total(each) for each in (kernels, collectives, peers, routers, experts))
-    return replace(Host("launch", *counts), modules=modules)
+    return replace(Host("launch", *counts), hooks=hooks)

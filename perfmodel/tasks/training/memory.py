@@ -11,6 +11,8 @@ from perfmodel.results import diagnosis
 from perfmodel.tasks.training.job import Job
 from perfmodel.tasks.training.tensors import Footprint, Tensors, footprint, stage_tensors
 
+_USUAL_COMMUNICATORS = 3  # in the runs behind `runtime_gib`: the world's, and two domains' or more
+
 
 @dataclass(eq=False)
 class Memory:
@@ -35,7 +37,14 @@ class Memory:
 
     @cached_property
     def _outside_bytes(self) -> Num:
-        return self.constants("runtime_gib") * GIB
+        """NCCL has buffers for each channel of each communicator, and PCIe needs few channels."""
+        layout, system = self.job.layout, self.job.system
+        domains = total(1.0 * (group.size > 1) for group in layout.groups.values())
+        share = minimum((domains + (system.num_devices > 1)) / _USUAL_COMMUNICATORS, 1.0)
+        if system.gpu.scaleup_kind == "pcie":
+            share = share * self.constants("pcie_channel_share")
+        context = self.constants("context_gib")
+        return (context + share * maximum(self.constants("runtime_gib") - context, 0)) * GIB
 
     def _cached_bytes(self, stage: Stage) -> Num:
         """What the allocator holds beyond the tensors, when it has room."""
