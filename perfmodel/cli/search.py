@@ -12,12 +12,13 @@ from perfmodel.cli.output import note, print_frame, print_json, show, warn, writ
 from perfmodel.errors import ConfigError
 from perfmodel.explore.search import run as searching
 from perfmodel.explore.search.run import TOP
-from perfmodel.explore.search.training_candidates import LAYOUT_KEYS
+from perfmodel.explore.search.training_candidates import LAYOUT_KEYS, SWITCH_KEYS
 from perfmodel.files import replacing
 from perfmodel.report.formatting import duration, gib, part_name
 from perfmodel.results.diagnosis import MARGIN
 from perfmodel.results.result import Result
 from perfmodel.tasks.simulate import simulate
+from perfmodel.tasks.training.config import Task
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -28,6 +29,10 @@ _HEADINGS = {
     "shard_degree": "shard",
     "micro_batch": "mb",
     "sequence_parallel": "sp",
+    "recompute_layers": "layers",
+    "pp_schedule": "schedule",
+    "pp_balance": "balance",
+    "tokens_per_s": "tokens/s",
     "step_time_s": "step_s",
     "dollars_per_step": "$/step",
     "energy_per_step_j": "J/step",
@@ -81,7 +86,8 @@ def search(
         print_json({**table.attrs, "layouts": table.to_dict("records")})
     elif len(table):
         # Layouts that differ only in these are near twins: show the best of each set.
-        main = [key for key in LAYOUT_KEYS if key in table and key not in ("vpp", "shard_degree")]
+        twins = ("vpp", "shard_degree", *SWITCH_KEYS)
+        main = [key for key in LAYOUT_KEYS if key in table and key not in twins]
         best = table.drop_duplicates(main).head(_SHOWN)
         layouts = best[[key for key in LAYOUT_KEYS if key in best]].to_dict("records")
         tasks = [configs[2].given() | layout for layout in layouts]
@@ -94,8 +100,9 @@ def search(
 
 
 def _show_best(best: "pd.DataFrame", results: list[Result], by: str) -> None:
-    first, layout = results[0], [key for key in LAYOUT_KEYS if key in best]
-    shared = [key for key in layout if best[key].nunique() == 1]
+    first = results[0]
+    layout = [key for key in LAYOUT_KEYS if key in best and not _is_unused(best[key], key)]
+    shared = [key for key in layout if best[key].nunique(dropna=False) == 1]
     show(f"{first.model} on {first.num_devices:,} GPUs of {first.system}: the best by {by}")
     if shared:
         show(f"All have {_listed(best[shared].to_dict('records')[0])}")
@@ -105,14 +112,23 @@ def _show_best(best: "pd.DataFrame", results: list[Result], by: str) -> None:
             by, []
         )
     else:
-        figures = ["step_time_s", "mfu"]
-        figures += {"cost": ["dollars_per_step"], "energy": ["energy_per_step_j"]}.get(by, [])
+        figures = [
+            x for x in ("step_time_s", "tokens_per_s", "mfu", "days", "dollars") if x in best
+        ]
+        if by != "time" and not (by == "cost" and "dollars" in best):
+            figures.append("dollars_per_step" if by == "cost" else "energy_per_step_j")
     table = best[[*(key for key in layout if key not in shared), *figures]].assign(
         GiB=(best.peak_memory_bytes / GIB).round(1).map("{:.1f}".format)
     )
     table["against the best"] = ["", *(_difference(each, first) for each in results[1:])]
     show("")
     print_frame(table.rename(columns=_HEADINGS))
+
+
+def _is_unused(column: "pd.Series", key: str) -> bool:
+    """Whether it is a switch that no row turns."""
+    default = Task.model_fields[key].default if key in SWITCH_KEYS else None
+    return bool((column.isna() | (column == default)).all())
 
 
 def _difference(result: Result, best: Result) -> str:

@@ -84,6 +84,7 @@ class Conventions(Config):
 
     # What a search may propose: key to allowed values
     runs: Mapping[str, tuple[Any, ...]] = Field(default_factory=dict)
+    refuses: Mapping[str, Mapping[str, Any]] = Field(default_factory=dict)  # words to key to values
 
 
 def frameworks(role: str) -> list[str]:

@@ -79,7 +79,7 @@ def megatron(result: Result) -> LaunchFlags:
     launch.add("--attention-backend", "unfused", when=task.attention == "unfused")
     launch.add("--cuda-graph-impl", "transformer_engine", when=task.compiled)
     launch.add("--optimizer", "sgd", when=task.optimizer == "sgd")
-    launch.refuse(f"precision {task.precision}", task.precision in ("fp64", "int8"))
+    launch.refuse(f"precision {task.precision}", task.precision in ("fp64", "int8", "fp4"))
     launch.refuse(f"optimizer {task.optimizer}", task.optimizer not in ("adam", "sgd"))
     launch.refuse("master_weights false", not task.master_weights)
     return launch
@@ -208,7 +208,7 @@ def _titan_numbers(launch: LaunchFlags, task: Task) -> None:
     single = task.precision in ("fp32", "tf32")
     launch.add("--training.mixed_precision_param", "float32", when=single)
     launch.add("--training.dtype", "bfloat16", when=not task.master_weights)
-    launch.refuse(f"precision {task.precision}", task.precision in ("fp64", "fp16", "int8"))
+    launch.refuse(f"precision {task.precision}", task.precision in ("fp64", "fp16", "int8", "fp4"))
     narrow = task.master_weights and task.grad_dtype != "fp32"
     launch.refuse(f"grad_dtype {task.grad_dtype} (it reduces in fp32)", narrow)
     launch.refuse(f"optimizer {task.optimizer}", task.optimizer != "adam")

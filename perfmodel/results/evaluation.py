@@ -1,10 +1,12 @@
 """A task as weighted steps, and the one builder of a result from them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, ClassVar, Generic, TypeVar
+
+import numpy as np
 
 from perfmodel.arrays import Num, collapsed, integer, largest, masked, scalar, scale, total
 from perfmodel.config import Config
@@ -15,6 +17,8 @@ from perfmodel.engine.op_times import PerLink
 from perfmodel.engine.qos import best_qos, priorities
 from perfmodel.engine.timeline import Timeline, timeline
 from perfmodel.engine.workload import Workload
+from perfmodel.frameworks.conventions import Conventions
+from perfmodel.frameworks.refusals import refusals
 from perfmodel.lowering.constraints import Rule
 from perfmodel.models.structure import Model
 from perfmodel.operations import Group
@@ -80,6 +84,20 @@ class Evaluation(ABC, Generic[TaskT]):
     @abstractmethod
     def finish(self, shared: dict[str, Any]) -> Result:
         """The result, from the fields that `result` found and those of this kind of task."""
+
+    def settings(self) -> Mapping[str, Any]:
+        """The task's keys, as its framework sees them."""
+        return dict(self.task)
+
+    def launch_rules(self, given: Collection[str] = ()) -> Iterator[Rule]:
+        """What its framework asks besides. A job that breaks these can still be predicted."""
+        conventions = self.conventions
+        for what, found in refusals(conventions, self.settings(), given):
+            yield Rule(f"{conventions.name} refuses {what}", np.logical_not(found), str)
+
+    @property
+    def conventions(self) -> Conventions:
+        return self.workload.policy.conventions
 
     @property
     def workload(self) -> Workload:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
@@ -17,6 +17,7 @@ from perfmodel.errors import ConfigError, suggest
 from perfmodel.explore.batch import BATCH_ROWS, batch_rows, blocks, broken
 from perfmodel.explore.search import serving_candidates, training_candidates
 from perfmodel.explore.search.candidates import CandidateGroup, Keys, Table, length, taken
+from perfmodel.lowering.constraints import Rule
 from perfmodel.results.diagnosis import MARGIN
 from perfmodel.results.evaluation import Evaluation
 from perfmodel.tasks.case import Case
@@ -27,9 +28,13 @@ from perfmodel.tasks.training.config import Task
 SPACES = {Task: training_candidates, ServingTask: serving_candidates}
 CRITERIA = ("time", "cost", "energy")
 TOO_LARGE = "does not fit in memory"
+HOST_TOO_SMALL = "does not fit in host memory"
 TOO_CLOSE = "fits, but not with the margin"
 PRUNED = "cannot be among the best"
-_FIRST_BATCH = 64  # bases; a few good ones set a incumbent that spares most of the rest
+_FIRST_BATCH = 64  # bases; a few good ones set an incumbent that spares most of the rest
+# Switches are tried on the best layouts without them: at most this many, and this much slower.
+# Recomputing every layer adds a third to a step.
+_SEEDS, _SEED_SLACK = 1000, 1.4
 _Question: TypeAlias = Callable[[Table], dict[str, Num]]
 
 
@@ -65,6 +70,7 @@ class Ranking:
 
     case: Case
     goal: Goal
+    keeps_seeds: bool = False
     kept: list[Priced] = field(default_factory=list)
     rejected: Counter[str] = field(default_factory=Counter)
     least_memory: dict[str, Any] = field(default_factory=dict)  # the keys of the least memory seen
@@ -89,7 +95,8 @@ class Ranking:
             return False
         policy = group.variants[-1].get("recompute")
         variant = next(each for each in group.variants if each.get("recompute") == policy)
-        trial = _Trial(self, group, variant, self.case.having(variant))
+        apart = Ranking(self.case, self.goal)  # so that nothing is counted twice
+        trial = _Trial(apart, group, variant, self.case.having(variant))
         batches = trial.batches(trial.legal(group.bases), trial.memory, BATCH_ROWS)
         return any(length(trial.fitting(rows)) for rows in batches)
 
@@ -97,12 +104,33 @@ class Ranking:
     def _capacity_bytes(self) -> float:
         return scalar(self.case.system.gpu.memory_bytes)
 
+    @property
+    def room_bytes(self) -> float:
+        return (1 - self.goal.margin) * self._capacity_bytes
+
     def update_incumbent(self, scores: Array) -> None:
-        if self.goal.top is None:
-            return
-        self._best = np.sort(np.concatenate([self._best, scores]))[: self.goal.top]
-        if len(self._best) == self.goal.top:
-            self.incumbent = self._best[-1]
+        top = self.goal.top
+        self._best = np.sort(np.concatenate([self._best, scores]))[: max(top or 0, _SEEDS)]
+        if top is not None and len(self._best) >= top:
+            self.incumbent = max(self._best[top - 1], self._worst_seed * self.keeps_seeds)
+
+    @property
+    def _worst_seed(self) -> float:
+        last = self._best[_SEEDS - 1] if len(self._best) >= _SEEDS else math.inf
+        return float(min(last, self._best[0] * _SEED_SLACK))
+
+    def seeds(self) -> list[tuple[Keys, Table]]:
+        """The variants with their rows, both best first. They do not depend on the goal's `top`."""
+        found: dict[tuple[Any, ...], list[Table]] = {}
+        for each in self.kept:
+            rows = taken(each.keys | {"score": each.scores}, each.scores <= self._worst_seed)
+            if length(rows):
+                found.setdefault(tuple(each.variant.items()), []).append(rows)
+        seeds = []
+        for variant, parts in found.items():
+            rows = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+            seeds.append((dict(variant), taken(rows, np.lexsort(list(rows.values())))))
+        return sorted(seeds, key=lambda each: each[1]["score"][0])
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,14 +158,14 @@ class _Trial:
         bases = self.group.bases | {"base": np.arange(len(bounds)), "bound": bounds.copy()}
         bases = self.legal(self._not_pruned(bases))
         if not self.group.bounded:  # too few to screen
-            self._price(bases)
+            self._price(self._launchable(bases))
             return
         for batch in self._best_first(bases, BATCH_ROWS // 8, BATCH_ROWS):
             for rows in self.batches(batch, self._bounds, BATCH_ROWS):
                 bounds[rows["base"]] = rows["bound"]
                 few = min(_FIRST_BATCH, batch_rows(self.case))
                 for best in self._best_first(self.fitting(rows), few, few * _FIRST_BATCH):
-                    self._price(self.legal(self._completed(best)))
+                    self._price(self._launchable(self.legal(self._completed(best))))
 
     def _best_first(self, bases: Table, count: int, most: int) -> Iterator[Table]:
         """Growing batches, until the incumbent that they set rules out the rest."""
@@ -160,9 +188,7 @@ class _Trial:
         for rows in self.batches(candidates, self._columns, batch_rows(self.case)):
             names = [name for name in rows if name not in candidates]
             rows = self.fitting(rows)
-            rows["bound"] = score(
-                rows, self.ranking.goal.by, full_power_w
-            )  # it can rise no further
+            rows["bound"] = score(rows, self.ranking.goal.by, full_power_w)  # now exact
             self.ranking.update_incumbent(rows["bound"])
             if length(rows := self._not_pruned(rows)):
                 keys, figures = self.group.keys(rows), {name: rows[name] for name in names}
@@ -171,9 +197,16 @@ class _Trial:
     # Ways to narrow a table. Each counts the candidates that it drops.
 
     def legal(self, rows: Table) -> Table:
+        return self._obeying(rows, lambda evaluation: evaluation.rules())
+
+    def _launchable(self, rows: Table) -> Table:
+        given = self.ranking.case.task.model_fields_set
+        return self._obeying(rows, lambda evaluation: evaluation.launch_rules(given))
+
+    def _obeying(self, rows: Table, rules: Callable[[Evaluation[Any]], Iterable[Rule]]) -> Table:
         if not length(rows):
             return rows
-        legal, faults = broken(self._evaluation(rows).rules())
+        legal, faults = broken(rules(self._evaluation(rows)))
         for reason, where in faults:
             self._reject(rows, np.broadcast_to(where, length(rows)), reason)
         return taken(rows, np.broadcast_to(legal, length(rows))) if faults else rows
@@ -185,10 +218,10 @@ class _Trial:
             ranking.least_memory, ranking.least_bytes = {**keys, **self.variant}, peak_bytes[least]
         if self.case.evaluation.keeps_margin:
             return self._keep(rows, rows["fits"], TOO_LARGE)
-        capacity = self.case.system.gpu.memory_bytes
-        rows = self._keep(rows, peak_bytes <= capacity, TOO_LARGE)
-        roomy = rows["peak_memory_bytes"] <= (1 - ranking.goal.margin) * capacity
-        return self._keep(rows, roomy, TOO_CLOSE)
+        rows = self._keep(rows, peak_bytes <= self.case.system.gpu.memory_bytes, TOO_LARGE)
+        if "fits" in rows:
+            rows = self._keep(rows, rows["fits"], HOST_TOO_SMALL)
+        return self._keep(rows, rows["peak_memory_bytes"] <= ranking.room_bytes, TOO_CLOSE)
 
     def _not_pruned(self, rows: Table) -> Table:
         return self._keep(rows, rows["bound"] <= self.ranking.incumbent, PRUNED)

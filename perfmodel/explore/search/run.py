@@ -11,9 +11,10 @@ from perfmodel.config import MAX_DEVICES
 from perfmodel.constants import Calibration
 from perfmodel.errors import ConfigError
 from perfmodel.explore.batch import Rows, batching
+from perfmodel.explore.search import switches
 from perfmodel.explore.search.branch_and_bound import PRUNED, SPACES, Goal, Priced, Ranking
-from perfmodel.explore.search.candidates import Keys
-from perfmodel.explore.search.training_candidates import LAYOUT_KEYS, WHOLE_KEYS
+from perfmodel.explore.search.candidates import CandidateGroup, Keys
+from perfmodel.explore.search.training_candidates import LAYOUT_KEYS, OFFLOAD_KEYS, WHOLE_KEYS
 from perfmodel.files import Source
 from perfmodel.models.structure import Model
 from perfmodel.results.diagnosis import MARGIN
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 TOP = 1000
 _MOST_DOUBLINGS = 10  # of the GPUs, in looking for a count that fits
 _COUNTS_BETWEEN = 16
+_USUAL_HOST_GIB = 256.0  # for each GPU, where the system does not say: a DGX H100 has 2 TiB for 8
 
 
 def search(
@@ -54,6 +56,8 @@ def search(
     table = table[[*layout, *table.columns.drop(layout)]]
     whole = [key for key in (*WHOLE_KEYS, "global_batch", "params") if key in table]
     table = table.astype(dict.fromkeys(whole, int))
+    if "recompute_layers" in table:
+        table = table.astype({"recompute_layers": "Int64"})
     table.attrs = {"candidates": sum(found.rejected.values()) + len(table)}
     table.attrs["rejected"] = found.rejected
     if len(table):
@@ -61,7 +65,7 @@ def search(
         best = replace(case, task=load_task(found.task()))
         table.attrs["warnings"] = without_effect(
             [best], {}, found.task().keys() - case.task.given()
-        )
+        ) + _offload_warnings(case, table)
     else:
         table.attrs |= {
             "nearest_miss": found.nearest_miss(),
@@ -69,6 +73,15 @@ def search(
             "warnings": [],
         }
     return table
+
+
+def _offload_warnings(case: Case, table: "pd.DataFrame") -> list[str]:
+    if table.columns.intersection(list(OFFLOAD_KEYS)).empty:
+        return []
+    warning = "no layout fits in the GPUs' memory alone, so these offload to the host"
+    if case.system.host_memory_gib is None:
+        warning += f"; it is taken to have {_USUAL_HOST_GIB:.0f} GiB a GPU (host_memory_gib)"
+    return [warning]
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,13 +132,36 @@ class Found:
 
 def find(case: Case, goal: Goal) -> Found:
     _check_goal(case, goal)
-    ranking = Ranking(case, goal)
+    free = switches.free_switches(case)
+    ranking = Ranking(case, goal, bool(free))
     with batching():
-        for group in SPACES[type(case.task)].groups(case):
+        groups = list(SPACES[type(case.task)].groups(case))
+        for group in groups:
             ranking.add(group)
+        if not ranking.kept and np.isfinite(ranking.least_bytes):
+            ranking = _offloaded(ranking, groups)
+        for key in free:
+            for group in switches.switched(case, key, ranking.seeds(), ranking.room_bytes):
+                ranking.add(group)
     order = _best_first(ranking.kept)
     ranking.rejected[PRUNED] += len(order) - len(order := order[: goal.top])
     return Found(ranking, order, dict((+ranking.rejected).most_common()))
+
+
+def _offloaded(failed: Ranking, groups: list[CandidateGroup]) -> Ranking:
+    """The search with the least in host memory at which something fits."""
+    case = failed.case
+    if case.system.host_memory_gib is None:
+        case = case.having({}, {"host_memory_gib": _USUAL_HOST_GIB})
+    for keys in switches.offloads(case):
+        ranking = Ranking(case, failed.goal, failed.keeps_seeds, rejected=failed.rejected.copy())
+        for group in groups:
+            able = [{**x, **keys} for x in group.variants if switches.can_offload(case, x, keys)]
+            if able and ranking.fits_any(group := replace(group, variants=able)):
+                ranking.add(group)
+        if ranking.kept:
+            return ranking
+    return failed
 
 
 def best_row(case: Case, goal: Goal) -> dict[str, Any]:

@@ -34,7 +34,12 @@ _BASE_KEYS = ("pp", "tp", "cp", "micro_batch", "ep", "etp")
 _DENSE_STRATEGIES = ("ddp", "fsdp", "tp")
 WHOLE_KEYS = ("tp", "cp", "pp", "vpp", "dp", "ep", "etp", "zero", "shard_degree", "micro_batch")
 _LIST_KEYS = tuple(f"{group}_parallel{end}" for group in LAYER_GROUPS for end in ("", "_degree"))
-LAYOUT_KEYS = (*WHOLE_KEYS, "recompute", "sequence_parallel", "sharding", *_LIST_KEYS)
+SWITCH_KEYS = ("pp_schedule", "pp_balance", "tp_overlap", "ep_overlap")
+OFFLOAD_KEYS = ("offload_optimizer", "offload_params", "offload_activations")
+LAYOUT_KEYS = (
+    *(*WHOLE_KEYS, "recompute", "recompute_layers", "sequence_parallel", "sharding"),
+    *(*SWITCH_KEYS, *OFFLOAD_KEYS, *_LIST_KEYS),
+)
 
 
 def job_of(case: Case) -> Job:
@@ -55,10 +60,10 @@ def groups(case: Case) -> Iterator[CandidateGroup]:
 
 
 def _choices(case: Case, key: str, every: Sequence[Any]) -> list[Keys]:
-    return [{key: value} for value in _options(case, key, every)]
+    return [{key: value} for value in options(case, key, every)]
 
 
-def _options(case: Case, key: str, every: Sequence[Any]) -> list[Any]:
+def options(case: Case, key: str, every: Sequence[Any]) -> list[Any]:
     """The value that the task gives, or else those that its framework can run."""
     if key in case.task.model_fields_set:
         return [getattr(case.task, key)]
@@ -131,7 +136,7 @@ def _degree_groups(case: Case, tables: Keys) -> Iterator[CandidateGroup]:
 
 
 def _left_to_vary(case: Case, key: str, every: Sequence[int]) -> list[int]:
-    return _options(case, key, every) if left_out(case, key) else []
+    return options(case, key, every) if left_out(case, key) else []
 
 
 def _runs_at(case: Case, zero: int) -> bool:
@@ -189,10 +194,10 @@ def _with_experts(case: Case, dense: Table) -> Table:
 def _varied(case: Case, table: Table, key: str, within: Array, every: Sequence[int]) -> Table:
     """Each row with the values that divide its `within`. A row with none, as a given value may
     leave, stays in for the rules to say why."""
-    options = _options(case, key, every)
-    allowed = dividing(options, within)
+    values = options(case, key, every)
+    allowed = dividing(values, within)
     allowed[:, 0] |= ~allowed.any(axis=1)
-    return extended(table, key, options, allowed)
+    return extended(table, key, values, allowed)
 
 
 def _table_bytes(case: Case) -> float:
@@ -222,6 +227,9 @@ def layout(case: Case, chosen: Keys) -> dict[str, Any]:
         return layout | {key: ",".join(map(str, each)) for key, each in lists.items() if each}
     layout |= {key: getattr(task, key) for key in ("tp", "cp", "pp", "vpp", "ep", "micro_batch")}
     layout |= {"dp": job.degrees.dp, "shard_degree": job.degrees.shard}
+    if not case.model.has_tables:
+        layout |= {key: getattr(job.task, key) for key in SWITCH_KEYS}
+        layout["recompute_layers"] = np.nan if (n := job.task.recompute_layers) is None else n
     if case.model.experts:
         layout["etp"] = job.degrees.etp
     return {key: layout[key] for key in LAYOUT_KEYS if key in layout}

@@ -9,6 +9,7 @@ from perfmodel.costs.calibrated import Calibrated, Software
 from perfmodel.engine.estimate import Estimate
 from perfmodel.engine.op_times import OpTimes
 from perfmodel.engine.programs import Programs
+from perfmodel.frameworks.conventions import Conventions
 from perfmodel.lowering.block import BlockWork
 from perfmodel.lowering.constraints import Rule
 from perfmodel.models.counts import block_flops
@@ -39,6 +40,13 @@ class Training(Evaluation[Task]):
 
     def rules(self) -> Iterator[Rule]:
         return rules(self.job)
+
+    @property
+    def conventions(self) -> Conventions:
+        return self.job.conventions
+
+    def settings(self) -> Mapping[str, Any]:
+        return {**dict(self.task), **self.job.degrees._asdict(), "vpp": self.job.layout.vpp}
 
     @cached_property
     def plain_steps(self) -> list[WeightedStep]:
