@@ -7,7 +7,7 @@ import reprlib
 import shutil
 import tempfile
 import tomllib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
@@ -29,6 +29,9 @@ PACKAGE = Path(__file__).parent
 DATA = PACKAGE / "data"
 # A wheel holds the presets inside the package; a checkout keeps them beside it.
 PRESETS = PACKAGE / "presets" if (PACKAGE / "presets").is_dir() else PACKAGE.parent
+
+_MAKERS = ("nvidia", "geforce", "tesla", "amd", "instinct", "intel", "huawei", "aws", "google")
+_TPU = re.compile(r"(cloud-)?tpu(-?v?\d[a-z\d-]*)?|v\d[ep](-\d+)?|trillium|ironwood")
 
 _INPUTS: ContextVar[set[Path]] = ContextVar("inputs")
 
@@ -158,10 +161,38 @@ def read_config(kind: Kind, source: Source) -> tuple[dict[str, Any], str]:
         return data, kind
     path = as_path(source, f"a {kind} is a preset name, a path or a dict")
     name = os.fspath(source)
-    gpus = read_data("gpus.toml") if kind == "system" else {}
-    if _spelled(name) in gpus and not os.path.exists(path) and _spelled(name) not in presets(kind):  # noqa: PTH110
+    is_gpu = kind == "system" and (gpu_named(name) or _TPU.fullmatch(_bare(name)))
+    if is_gpu and not os.path.exists(path) and _spelled(name) not in presets(kind):  # noqa: PTH110
         return {"gpu": name, "num_devices": 1}, name
-    return read_keys(_locate(kind, path, name, gpus)), name
+    return read_keys(_locate(kind, path, name)), name
+
+
+def gpu_named(name: str) -> str | None:
+    """The catalogue's name for a GPU, from that or the driver's, however it is spaced."""
+    return _gpu_names().get(_bare(name).replace("-", ""))
+
+
+def gpu_hint(name: str) -> str:
+    """The way out for a name that is no GPU's."""
+    if _TPU.fullmatch(_bare(name)):
+        return "TPUs are not yet supported; `perfmodel list gpus` shows what is"
+    known = read_data("gpus.toml")
+    numbered = [each for each in known if _bare(name) in each.split("-")[1:]]  # such as 4090
+    return suggest(numbered[0] if len(numbered) == 1 else _bare(name), known)
+
+
+@cache
+def _gpu_names() -> dict[str, str]:
+    return {
+        _bare(alias).replace("-", ""): name
+        for name, sheet in read_data("gpus.toml").items()
+        for alias in (name, *sheet.get("device_name", name).split(";"))
+    }
+
+
+def _bare(name: str) -> str:
+    """A device's name without its maker's words."""
+    return "-".join(x for x in re.split(r"[\s_-]+", name.lower()) if x and x not in _MAKERS)
 
 
 def stem(path: Path) -> str:
@@ -184,7 +215,7 @@ def _is_on_hub(name: str) -> bool:
     return not here and path.suffix.lower() not in (".json", *_FORMATS)
 
 
-def _locate(kind: Kind, path: Path, name: str, others: Iterable[str]) -> Path:
+def _locate(kind: Kind, path: Path, name: str) -> Path:
     for candidate in (path, path / "config.json", PRESETS / path):
         if os.path.isfile(candidate):  # noqa: PTH113 (Path.is_file raises on a long name)
             return candidate
@@ -192,7 +223,9 @@ def _locate(kind: Kind, path: Path, name: str, others: Iterable[str]) -> Path:
     spelled = {_spelled(key): value for key, value in known.items()}
     if found := spelled.get(_spelled(name)):
         return found
-    hint = suggest(stem(path), [*known, *others])
+    hint = suggest(stem(path), known)
+    if kind == "system":
+        hint = suggest(_bare(stem(path)), [*known, *read_data("gpus.toml")])
     if kind != "model" or not _is_on_hub(name):
         raise ConfigError(
             f"{kind} '{name}' is not a file, a folder with config.json or a preset; {hint}"

@@ -34,10 +34,10 @@ class Algorithms:
     def __init__(self, route: Routes, constants: Constants) -> None:
         gpu = route.system.gpu
         self.route, self.constants = route, constants
-        self.link = "pcie" if gpu.scaleup_kind == "pcie" else gpu.architecture
+        self.link = "pcie" if gpu.scaleup_kind == "pcie" else gpu.family
         self.ranks, self.nodes, self.local = route.spread[:3]
         self.crosses = some(route.crosses_nodes)
-        self.base_us = constants("collective_base_us", gpu.architecture)
+        self.base_us = constants("collective_base_us", gpu.family)
         self.hop_us = constants("link_hop_us", self.link)
         self.efficiency = constants("link_efficiency", self.link)
 

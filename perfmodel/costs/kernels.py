@@ -84,7 +84,7 @@ def _tiled_s(op: Attention, gpu: Accelerator, constants: Constants) -> Num:
     """Prefill and backward: each tile of queries walks over its keys."""
     keys, backward = gpu.curve_keys, op.phase == "backward"
     stem = "attention_backward" if backward else "attention"
-    older = op.kernel == "flash3" and gpu.architecture in _FLASH2_IS_BEST
+    older = op.kernel == "flash3" and gpu.family in _FLASH2_IS_BEST
     kernel = "flash2" if older else op.kernel
 
     # Backward recomputes the scores: five matmuls against two.

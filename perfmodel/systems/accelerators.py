@@ -6,12 +6,17 @@ from pydantic import model_validator
 
 from perfmodel.arrays import Num
 from perfmodel.config import Batched, Config, Count, Degree, Positive, Word, parse
-from perfmodel.errors import ConfigError, suggest
-from perfmodel.files import read_data
+from perfmodel.errors import ConfigError
+from perfmodel.files import gpu_hint, gpu_named, read_data
 
 Architecture = Literal[
-    "volta", "ampere", "ada", "hopper", "blackwell", "cdna2", "cdna3", "ascend", "other"
-]
+    "volta", "turing", "ampere", "ada", "hopper", "blackwell", "blackwell-rtx",
+    "cdna2", "cdna3", "cdna4", "ascend", "gaudi", "trainium", "other",
+]  # fmt: skip
+
+# The measured architecture whose kernels each unmeasured one runs. RTX Blackwell (sm120) lacks the
+# data-centre part's tensor memory, so libraries give it Ada's kernels.
+_FAMILIES = {"turing": "volta", "blackwell-rtx": "ada", "cdna4": "cdna3"}
 
 # The datasheet key of each type's peak, then the peaks that stand in where the chip lacks it.
 _PEAKS = {
@@ -39,7 +44,11 @@ def _from_table_row(row: dict[str, Any]) -> dict[str, Any]:
     """A row of a table of GPUs: `gpu` is its name, and an empty cell is unknown."""
     data = {key: value for key, value in row.items() if str(value) not in ("", "nan", "None")}
     name = str(data.pop("gpu", "custom"))
-    return {"name": name, **({"base": name} if name in catalogue() else {}), **data}
+    if (base := gpu_named(name)) is None:
+        return {"name": name, **data}
+    if "hbm_gib" in row:  # if that cell is empty, the catalogue knows better than the label
+        data.pop("hbm_gb", None)
+    return {"name": base, "base": base, **data}
 
 
 class Accelerator(Config):
@@ -82,6 +91,8 @@ class Accelerator(Config):
     note: str = ""
     host_gbytes_per_s: Batched[Positive] = 32
     """Its link to the host: the default for the system's key of this name."""
+    device_name: str = ""
+    """What the driver calls it, with a semicolon between variants."""
 
     @model_validator(mode="before")
     @classmethod
@@ -95,15 +106,20 @@ class Accelerator(Config):
             data["hbm_gib"] = parse(_Marketed, {"hbm_gb": marketed_gb}, "size").hbm_gb * 1e9 / 2**30
         if data.get("base") is None:
             return data
-        name = str(data["base"]).strip().lower().replace("_", "-").replace(" ", "-")
-        if name not in catalogue():
-            raise ValueError(f"not in the catalogue; {suggest(name, catalogue())}")
+        if (name := gpu_named(str(data["base"]))) is None:
+            raise ValueError(f"not in the catalogue; {gpu_hint(str(data['base']))}")
         return {"name": name, **catalogue()[name], **data, "base": name}
+
+    @property
+    def family(self) -> str:
+        """The architecture whose curves serve where its own has none."""
+        return _FAMILIES.get(self.architecture, self.architecture)
 
     @property
     def curve_keys(self) -> tuple[str, ...]:
         """What fitted constants are keyed by, the most specific first."""
-        return (self.base, self.architecture) if self.base else (self.architecture,)
+        shared = self.architecture, self.family
+        return (self.base, *shared) if self.base else shared
 
     @property
     def memory_bytes(self) -> Num:

@@ -29,7 +29,10 @@ from perfmodel.validation.tables import LABELS, checked, is_placeholder, unread
 
 Row = Mapping[str, Any]
 
-_SYSTEM_KEYS = ("gpu", "num_gpus", "num_devices", "gpus_per_node", "nic_gbps_per_gpu")
+_SYSTEM_KEYS = (
+    *("gpu", "num_gpus", "num_devices", "gpus_per_node", "nic_gbps_per_gpu"),
+    *("host_memory_gib", "host_gbytes_per_s", "host_update_gparams_per_s"),
+)
 _DLRM_KEYS = (
     *("dense_features", "bottom_mlp", "top_mlp", "interaction", "cross_layers", "cross_rank"),
     *("num_tables", "embedding_dim", "total_rows", "lookups_per_sample", "table_rows"),

@@ -112,7 +112,7 @@ def test_seats_agree_with_the_graph():
         ({"network": {"gpus_per_board": 3}}, "1, 2, 4 or 8"),
         ({"network": {"graph": "absent.json"}}, "cannot be read"),
         ({"num_devices": 2**20, "network": {"failed": ["nic0"]}}, "limit is 32,768"),
-        ({"gpu": "ascend-910b2"}, "scaleup_gbytes_per_s"),
+        ({"gpu": "ascend-910b3"}, "scaleup_gbytes_per_s"),
         ({"gpu": {"base": "h100-sxm", "hbm_gb": "big"}}, "hbm_gb"),
         ({"ibroce_bw": 25e9}, "or set nic_gbps_per_gpu"),
         ({"num_nodes": 5}, "must divide"),
