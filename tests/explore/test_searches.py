@@ -29,6 +29,8 @@ def layout_of(table, index):
 def test_the_winner_is_that_of_a_plain_sweep(model, given, over):
     over = dict.fromkeys(("tp", "pp", "cp", "shard_degree"), POWERS) | over
     over |= {"vpp": range(1, 10), "micro_batch": [*POWERS, 16]}
+    given = given | {"tp_overlap": False, "ep_overlap": False, "pp_balance": "layers"}
+    given |= {"framework": "other", "pp_schedule": "1f1b"}
     every = pm.sweep(model, SMALL, TASK | given, {f"task.{key}": v for key, v in over.items()})
     roomy = every[every.peak_memory_bytes <= 0.9 * every.capacity_bytes]
     assert 0 < len(roomy) < every.valid.sum()
@@ -124,6 +126,7 @@ def test_the_margin_is_left_free():
 
 def test_with_none_that_fits_it_gives_the_nearest_miss_and_the_fewest_gpus():
     task = {"global_batch": 96, "seq_len": 4096, "framework": "megatron"}
+    task |= {"offload_optimizer": False}
 
     def on(gpus):
         return pm.search("llama3-70b", {"gpu": "h100-sxm", "num_devices": gpus}, task, top=1)

@@ -45,8 +45,8 @@ def search(
     """The `top` layouts by time, cost or energy that leave `margin` of memory free, best first.
 
     `top=None` prices and returns all that fit. The table's `attrs` hold `candidates`, the count
-    `rejected` for each reason, `warnings`, and the winner as a `task`; or, with none that fits, the
-    `nearest_miss` and the `fewest_gpus` that would do.
+    `rejected` for each reason, `warnings`, and the winner as a `task`. Where none fits without
+    offload, they hold the `nearest_miss` and the `fewest_gpus` that would do.
     """
     goal = Goal(by, margin, top)
     case = load_case(model, system, task, cost_model, calibration)
@@ -59,19 +59,16 @@ def search(
     if "recompute_layers" in table:
         table = table.astype({"recompute_layers": "Int64"})
     table.attrs = {"candidates": sum(found.rejected.values()) + len(table)}
-    table.attrs["rejected"] = found.rejected
+    offloads = _offload_warnings(case, table)
+    table.attrs |= {"rejected": found.rejected, "warnings": offloads}
     if len(table):
         table.attrs["task"] = found.task()
         best = replace(case, task=load_task(found.task()))
-        table.attrs["warnings"] = without_effect(
-            [best], {}, found.task().keys() - case.task.given()
-        ) + _offload_warnings(case, table)
-    else:
-        table.attrs |= {
-            "nearest_miss": found.nearest_miss(),
-            "fewest_gpus": fewest_gpus(case, goal),
-            "warnings": [],
-        }
+        chosen = found.task().keys() - case.task.given()
+        table.attrs["warnings"] = [*offloads, *without_effect([best], {}, chosen)]
+    if offloads or table.empty:
+        table.attrs["nearest_miss"] = found.nearest_miss()
+        table.attrs["fewest_gpus"] = fewest_gpus(case, goal)
     return table
 
 
@@ -140,9 +137,11 @@ def find(case: Case, goal: Goal) -> Found:
             ranking.add(group)
         if not ranking.kept and np.isfinite(ranking.least_bytes):
             ranking = _offloaded(ranking, groups)
+        miss = ranking.least_memory
         for key in free:
             for group in switches.switched(case, key, ranking.seeds(), ranking.room_bytes):
                 ranking.add(group)
+    ranking.least_memory = miss
     order = _best_first(ranking.kept)
     ranking.rejected[PRUNED] += len(order) - len(order := order[: goal.top])
     return Found(ranking, order, dict((+ranking.rejected).most_common()))
@@ -160,7 +159,7 @@ def _offloaded(failed: Ranking, groups: list[CandidateGroup]) -> Ranking:
             if able and ranking.fits_any(group := replace(group, variants=able)):
                 ranking.add(group)
         if ranking.kept:
-            return ranking
+            return replace(ranking, least_memory=failed.least_memory)
     return failed
 
 
