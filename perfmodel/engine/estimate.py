@@ -13,6 +13,7 @@ from perfmodel.arrays import (
     largest,
     masked,
     maximum,
+    minimum,
     scale,
     some,
     total,
@@ -120,10 +121,13 @@ class Estimate:
     def _part_s(self, phase: str) -> Num:
         if phase == "forward":
             return self.on_slowest(lambda i: self._clocks[i].forward.compute_s)
-        deferred = (self.programs.weight_gradients(stage) for stage in self.representatives)
-        weights_s = self.on_slowest([self.scheduler.run(x).compute_s for x in deferred].__getitem__)
-        inputs_s = self.slowest_s - self._part_s("forward") - weights_s
-        return {"weight_gradient": weights_s, "input_gradient": inputs_s}[phase]
+        inputs_s = self.slowest_s - self._part_s("forward") - self._weights_s
+        return {"weight_gradient": self._weights_s, "input_gradient": inputs_s}[phase]
+
+    @cached_property
+    def _weights_s(self) -> Num:
+        deferred = [self.programs.weight_gradients(stage) for stage in self.representatives]
+        return self.on_slowest(lambda i: self.scheduler.run(deferred[i]).compute_s)
 
     @cached_property
     def pipeline_s(self) -> Num:
@@ -146,7 +150,11 @@ class Estimate:
             before_s = each.first_forward.compute_s - each.forward.compute_s
             after_s = each.last_backward.compute_s - each.backward.compute_s
             gathering.append(masked(before_s - scale(idle, first.forward.compute_s), here))
-            reducing.append(masked(after_s - scale(idle, first.backward.compute_s), here))
+            hidden_s = scale(idle, first.backward.compute_s)
+            if self.programs.defers_weights:  # all end together, and only earlier chunks get ahead
+                ahead = self.workload.policy.overlap and not self.workload.partition.folded
+                hidden_s = minimum(hidden_s, after_s * (1 - 1 / vpp) * ahead)
+            reducing.append(masked(after_s - hidden_s, here))
             updating.append(masked(each.update.compute_s, here))
         return total([self.pipeline_s, *map(largest, (gathering, reducing, updating))])
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
-from perfmodel.arrays import Num, scale, some
+from perfmodel.arrays import Num, scale, some, total
 from perfmodel.engine.workload import Workload
 from perfmodel.lowering.block import BlockWork
 from perfmodel.lowering.data_parallel import GATHERED, Unit
@@ -25,7 +25,9 @@ class Programs:
 
     def __post_init__(self) -> None:
         self.blocks, self.policy = self.workload.blocks, self.workload.policy
-        self.sends = PipelineSends(self.blocks, self.workload.layout, self.workload.rounds)
+        layout, schedule = self.workload.layout, self.workload.schedule
+        self.sends = PipelineSends(self.blocks, layout, self.workload.rounds, schedule.pairs_passes)
+        self.defers_weights = schedule.defers_weights and some(layout.pp.size > 1)
         self._arrived = {work.block.name: Clock(work.block.name) for work in self.blocks}
         self._side_branches = {name for work in self.blocks for name in work.block.waits_for}
 
@@ -86,14 +88,17 @@ class Programs:
         program = [Repeat(self.policy.drain())]
         if edge:
             program += self._each_unit(stage, self.policy.deferred)
-            program.append(Repeat(self._tied_gradients, 1 * (stage.first | stage.last)))
+            if not self.workload.partition.folded:
+                program.append(Repeat(self._tied_gradients, 1 * (stage.first | stage.last)))
+            if some(stage.copies > 1):
+                program += self._each_unit(stage, self._mirrored_gradients)
         return program
 
     def update(self, stage: Stage) -> Program:
         """The optimizer's step, and any gather that must follow it."""
         if self.workload.update is None:
             return []
-        step = [Repeat(self.workload.update.steps(self.blocks, stage.repeats))]
+        step = [Repeat(self.workload.update.steps(self.blocks, stage.held))]
         return step + self._each_unit(stage, lambda unit: unit.after_update)
 
     @cached_property
@@ -112,6 +117,10 @@ class Programs:
     @cached_property
     def _tied_gradients(self) -> list[Step]:
         return self.sends.tied_gradients(self.policy.gradient_bytes)
+
+    def _mirrored_gradients(self, unit: Unit) -> list[Step]:
+        params = total(each.weights.trained / each.shards for each in unit.params)
+        return self.sends.mirrored_gradients(params * self.policy.gradient_bytes)
 
     def _block(self, index: int, backward: bool, edge: bool) -> list[Step]:
         """One repeat of a block in one pass."""
@@ -138,7 +147,7 @@ class Programs:
         """Some steps for each of a stage's units. They only queue up, so need no walk each."""
         return [
             Repeat(scaled((step for unit in work.units for step in steps(unit)), repeats))
-            for work, repeats in zip(self.blocks, stage.repeats, strict=True)
+            for work, repeats in zip(self.blocks, stage.held, strict=True)
             if some(repeats)
         ]
 

@@ -4,12 +4,12 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import product
+from itertools import islice
 from typing import NamedTuple
 
 from perfmodel.arrays import ceil, integer, scalar
 from perfmodel.engine.estimate import Estimate
-from perfmodel.engine.pipeline_schedules import Pass
+from perfmodel.engine.pass_orders import PairedPass, Pass
 from perfmodel.engine.programs import Programs
 from perfmodel.engine.scheduler import Clocks, Event, Scheduler
 from perfmodel.engine.workload import Workload
@@ -110,12 +110,16 @@ def timeline(estimates: Sequence[Estimate]) -> Timeline:
     wanted = integer(ceil(workload.layout.microbatches - 1e-9))
     per_microbatch = 2 * (sum(work.block.repeat for work in workload.blocks) + 4 * pp * vpp)
     most = max(MAX_BLOCK_PASSES // per_microbatch, 1)
+    if workload.partition.folded:  # fewer would not fill the pipeline both ways
+        most = max(most, 2 * pp)
     microbatches = min(wanted, most // pp * pp or most)
     clocks, slots = [Clocks.zero() for _ in range(pp)], list[Slot]()
     for estimate in estimates:
         done_s = {slot.microbatch: slot.end_s for slot in slots if slot.stage == pp - 1}
         slots += _passes(estimate, clocks, microbatches, done_s)
         slots += _updates(estimate, clocks, microbatches)
+    if workload.schedule.staggered:
+        slots = sorted(_wrapped(slots), key=lambda slot: slot.start_s)
     return Timeline(slots, microbatches, wanted)
 
 
@@ -123,45 +127,88 @@ def _passes(
     estimate: Estimate, clocks: list[Clocks], microbatches: int, done_s: Mapping[int, float]
 ) -> Iterator[Slot]:
     workload, chunks = estimate.workload, estimate.workload.partition.chunks
-    pp, vpp = len(chunks), len(chunks[0])
-    queues = [_order(workload, stage, pp, vpp, microbatches) for stage in range(pp)]
+    pp, placement = len(chunks), workload.partition.placement
+    places = len(workload.partition.chunk_layers)
+    queues = [_order(workload, stage, microbatches) for stage in range(pp)]
+    edges = [_edges(queue) for queue in queues]
     # By phase, place in the model and micro-batch.
     ends = {("forward", -1, each): done_s.get(each, 0.0) for each in range(microbatches)}
     stages = list(enumerate(queues))
     while left := sum(map(len, queues)):
         for stage, queue in stages + stages[::-1]:  # forward passes go down, and backward ones up
             while queue:
-                phase, chunk, microbatch = queue[0]
-                place = chunk * pp + stage
-                if (ready_s := ends.get((*_input_of(phase, place, pp * vpp), microbatch))) is None:
+                together = list(islice(queue, 2 if isinstance(queue[0], PairedPass) else 1))
+                keys = [(x, placement.place(stage, chunk, pp), n) for x, chunk, n in together]
+                inputs = [(*_input_of(x, place, places), n) for x, place, n in keys]
+                if not all(each in ends for each in inputs):
                     break
-                queue.popleft()
-                start_s = max(scalar(clocks[stage].compute_s), ready_s)
-                clocks[stage].at.update(dict.fromkeys((COMPUTE, PREFETCH, HOST), start_s))
-                edge = microbatch == (0 if phase == "forward" else microbatches - 1)
-                program = _program(estimate.programs, chunks[stage][chunk], phase, edge)
-                clocks[stage], events = _write_out(program, estimate.scheduler, clocks[stage])
-                end_s = scalar(clocks[stage].compute_s)
-                ends[phase.replace("input_gradient", "backward"), place, microbatch] = end_s
-                name = workload.name if phase == "forward" else phase
-                yield Slot(
-                    stage, chunk, microbatch, name, start_s, end_s, events, estimate.scheduler
-                )
+                end_s = max(scalar(clocks[stage].compute_s), *(ends[each] for each in inputs))
+                for each in together:
+                    (phase, chunk, microbatch), start_s = queue.popleft(), end_s
+                    clocks[stage].at.update(dict.fromkeys((COMPUTE, PREFETCH, HOST), start_s))
+                    edge = each in edges[stage]
+                    program = _program(estimate.programs, chunks[stage][chunk], phase, edge)
+                    clocks[stage], events = _write_out(program, estimate.scheduler, clocks[stage])
+                    end_s = scalar(clocks[stage].compute_s)
+                    name = workload.name if phase == "forward" else phase
+                    yield Slot(
+                        stage, chunk, microbatch, name, start_s, end_s, events, estimate.scheduler
+                    )
+                for phase, place, microbatch in keys:
+                    ends[phase.replace("input_gradient", "backward"), place, microbatch] = end_s
         if left == sum(map(len, queues)):
             stuck = next(f"stage {i} at {queue[0]}" for i, queue in enumerate(queues) if queue)
             raise ConfigError(f"the pipeline schedule's order waits for itself: {stuck}")
 
 
-def _order(workload: Workload, stage: int, pp: int, vpp: int, microbatches: int) -> deque[Pass]:
-    order = [Pass(*each) for each in workload.schedule.order(stage, pp, vpp, microbatches)]
-    whole = any(each.phase == "backward" for each in order)
-    phases = ("forward", *(("backward",) if whole else ("input_gradient", "weight_gradient")))
-    if sorted(order) != sorted(product(phases, range(vpp), range(microbatches))):
+def _order(workload: Workload, stage: int, microbatches: int) -> deque[Pass]:
+    partition = workload.partition
+    pp, vpp, chunks = integer(partition.pp), integer(partition.vpp), len(partition.chunks[0])
+    given = workload.schedule.order(stage, pp, vpp, microbatches)
+    order = [each if isinstance(each, Pass) else Pass(*each) for each in given]
+    whole = {each[1:] for each in order if each.phase == "backward"}
+    split = "input_gradient", "weight_gradient"
+    wanted = [
+        (phase, chunk, each)
+        for chunk in range(chunks)
+        for each in partition.placement.microbatches(chunk, chunks, microbatches)
+        for phase in ("forward", *(("backward",) if (chunk, each) in whole else split))
+    ]
+    if sorted(order) != sorted(wanted):
+        phases = ", ".join(("backward",) if whole else split)
         raise ConfigError(
-            f"the pipeline schedule's order must list {', '.join(phases)} once for each chunk and "
+            f"the pipeline schedule's order must list forward, {phases} once for each chunk and "
             f"micro-batch; that of stage {stage} does not"
         )
     return deque(each for each in order if workload.has_backward or each.phase == "forward")
+
+
+def _edges(order: Sequence[Pass]) -> set[Pass]:
+    """Each chunk's first forward, and its last pass of each phase of backward."""
+    first = {each.chunk: each for each in reversed(order) if each.phase == "forward"}
+    last = {(x.chunk, x.phase == "input_gradient"): x for x in order if x.phase != "forward"}
+    return {*first.values(), *last.values()}
+
+
+def _wrapped(slots: list[Slot]) -> Iterator[Slot]:
+    """Steps that overlap, seen for one period: the end of a late stage's step is drawn at the
+    start, where it belongs to the step before."""
+    starts = {slot.stage: slot.start_s for slot in reversed(slots)}
+    period_s = max(slot.end_s - starts[slot.stage] for slot in slots)
+    for slot in slots:
+        if slot.end_s <= period_s:
+            yield slot
+            continue
+        if slot.start_s < period_s:
+            now = [each for each in slot.events if each.start_s < period_s]
+            yield slot._replace(end_s=period_s, events=now)
+        events = [
+            each._replace(start_s=each.start_s - period_s, end_s=each.end_s - period_s)
+            for each in slot.events
+            if each.start_s >= period_s or slot.start_s >= period_s
+        ]
+        start_s = max(slot.start_s - period_s, 0.0)
+        yield slot._replace(start_s=start_s, end_s=slot.end_s - period_s, events=events)
 
 
 def _input_of(phase: str, place: int, places: int) -> tuple[str, int]:
@@ -174,7 +221,8 @@ def _program(programs: Programs, chunk: Stage, phase: str, edge: bool) -> Progra
     if phase == "forward":
         return programs.forward(chunk, edge, whole=False)
     release = [Repeat([Release(programs.policy.stream("dp"))])]
-    ending = release if edge else programs.finish(chunk, False)
+    # Under a pipeline only an edge pass reduces, and the other chunks' passes need not wait for it.
+    ending = release if edge or programs.defers_weights else programs.finish(chunk, False)
     if phase == "backward":
         return programs.backward(chunk, edge, whole=False) + ending
     deferred = programs.weight_gradients(chunk)
@@ -195,4 +243,5 @@ def _updates(estimate: Estimate, clocks: list[Clocks], microbatches: int) -> Ite
             clocks[index], events = _write_out(program_of(stage), scheduler, clocks[index])
             if (end_s := scalar(clocks[index].compute_s)) > start_s or events:
                 yield Slot(index, 0, microbatches - 1, "update", start_s, end_s, events, scheduler)
-        together_s = max(scalar(each.compute_s) for each in clocks)
+        if not estimate.workload.schedule.staggered:
+            together_s = max(scalar(each.compute_s) for each in clocks)

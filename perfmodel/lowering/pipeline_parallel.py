@@ -17,6 +17,7 @@ class PipelineSends:
     blocks: Sequence[BlockWork]
     layout: Layout
     rounds: Num = 1  # times that a micro-batch goes through the stages
+    paired: bool = False  # each pass has another beside it, which hides its send
     _uniform: dict[bool, list[Step]] = field(default_factory=dict)
 
     @cached_property
@@ -57,7 +58,8 @@ class PipelineSends:
         """The ranks of a TP group each send their share, and the receivers put it together. 1F1B
         waits for its sends; an interleaved schedule has other chunks to get on with."""
         layout, tp = self.layout, self.layout.main.tp
-        chunks, interleaved = scale(layout.vpp if whole else 1, self.rounds), layout.vpp > 1
+        chunks = scale(layout.vpp if whole else 1, self.rounds)
+        interleaved = (layout.vpp > 1) | self.paired
         send = Collective("stage output", "send_recv", "pp", layout.pp, size_bytes / tp.size)
         gather = Collective(
             "stage input", "all_gather", "tp", tp, size_bytes * (layout.pp.size > 1)
@@ -75,3 +77,9 @@ class PipelineSends:
         size = total(x.tied_params for x in self.blocks if x.gradients.weights) * gradient_bytes
         op = Collective("tied gradients", "send_recv", "dp", self.layout.pp, size, ring=True)
         return [*map(Run, present(op))]
+
+    def mirrored_gradients(self, size_bytes: Num) -> list[Step]:
+        """The two stages that hold copies of the same layers add up their gradients."""
+        pp = self.layout.pp
+        op = Collective("mirrored gradients", "send_recv", "dp", pp, size_bytes, ring=True)
+        return [Run(each, 1.0 * (pp.size > 1)) for each in present(op)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from enum import Enum
 from functools import cached_property
 from itertools import accumulate, pairwise
 
@@ -16,11 +17,30 @@ from perfmodel.arrays import (
     masked,
     maximum,
     minimum,
+    scale,
     some,
     total,
     where,
 )
 from perfmodel.models.structure import Block
+
+
+class Placement(Enum):
+    """How a micro-batch travels over the stages."""
+
+    LOOP = "loop"  # from the first to the last, once for each chunk
+    V = "v"  # down through their first chunks, and back up through their second
+    TWO_WAY = "two-way"  # even ones down through one copy of the model, odd ones up through another
+
+    def place(self, stage: int, chunk: int, pp: int) -> int:
+        """How many chunks a micro-batch goes through before this one."""
+        if self is Placement.LOOP or chunk == 0:
+            return chunk * pp + stage
+        return (2 * pp if self is Placement.V else pp) - 1 - stage
+
+    def microbatches(self, chunk: int, chunks: int, count: int) -> range:
+        """Those that go through a chunk."""
+        return range(chunk, count, chunks) if self is Placement.TWO_WAY else range(count)
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +53,12 @@ class Stage:
     first: Mask  # holds the model's input
     last: Mask  # and its output
     weight: Num = 1  # how many stages of its size it stands for; 0 in rows that have no such stage
+    copies: Num = 1  # of the model that it has a part of; `repeats` is then the mean of the parts
+
+    @cached_property
+    def held(self) -> tuple[Num, ...]:
+        """The repeats of each block whose weights are here."""
+        return tuple(scale(each, self.copies) for each in self.repeats)
 
     @cached_property
     def layers(self) -> Num:
@@ -53,6 +79,16 @@ class Partition:
     given: tuple[int, ...] | None = None  # layers per stage, or per chunk in the model's order
     # To even out work rather than layers: that of the whole model, over that of its layers.
     work_ratio: Num | None = None
+    placement: Placement = Placement.LOOP
+
+    @property
+    def folded(self) -> bool:
+        """Whether the model turns back on itself, so that one stage holds both of its ends."""
+        return self.placement is not Placement.LOOP
+
+    @cached_property
+    def copies(self) -> Num:
+        return where(self.pp > 1, 2, 1) if self.placement is Placement.TWO_WAY else 1
 
     @cached_property
     def layers(self) -> int:
@@ -90,6 +126,48 @@ class Partition:
         extra = clip(stage - 1, 0, minimum(spare, middle)) + ((stage > 0) & (spare > middle))
         return each * stage + extra
 
+    def _layers_before_place(self, place: Num) -> Num:
+        """The same for a folded model's chunks. A V's spare layers go round its turn, far from the
+        stage with the embedding and the head."""
+        if self.placement is Placement.TWO_WAY:
+            return self._layers_before(place)
+        pp, ratio = self.pp, 1 if self.work_ratio is None else self.work_ratio
+        work = floor(self.layers * ratio + 0.5)
+        each = floor(work / (2 * pp))
+        spare = work - 2 * pp * each
+        return minimum(each * place + clip(place - maximum(pp - spare, 0), 0, spare), self.layers)
+
+    def _folded_stage(self, index: Num) -> Stage:
+        two_way, before = self.placement is Placement.TWO_WAY, self._layers_before_place
+        last = self.pp * (1 if two_way else 2) - 1
+        back = last - index
+        down = self._stage(index, before(index), before(index + 1), (index == 0, index == last))
+        twice = back != index  # but for a batch's rows that have no pipeline
+        start, stop = (masked(before(place), twice) for place in (back, back + 1))
+        up = self._stage(index, start, stop, (False, twice & (back == last)))
+        return self._joined(index, [down, up])
+
+    def _joined(self, index: Num, chunks: Sequence[Stage]) -> Stage:
+        repeats = tuple(map(total, zip(*(chunk.repeats for chunk in chunks), strict=True)))
+        if some(self.copies > 1):
+            repeats = tuple(each / self.copies for each in repeats)
+        spans, head, tail = tuple(chunk.spans[0] for chunk in chunks), chunks[0], chunks[-1]
+        ends = head.first | tail.first, head.last | tail.last
+        return Stage(index, repeats, spans, *ends, copies=self.copies)
+
+    def _folded_representatives(self) -> list[Stage]:
+        """The stage with the model's ends, the next, and that at the turn. The last two stand for
+        all the others, in the shares that account for every layer."""
+        count = ceil(self.pp / self.copies)  # a two-way pipeline's second half mirrors its first
+        outer, inner, turn = map(self._folded_stage, (0, minimum(1, count - 1), count - 1))
+        others, gap = count - 1, turn.layers - inner.layers
+        beyond = self.layers - outer.layers - others * inner.layers
+        turns = where(gap == 0, others / 2, beyond / where(gap == 0, 1, gap))
+        least = minimum(others / 2, 1)
+        turns = clip(turns, least, others - least)
+        weights = (outer, 1), (inner, others - turns), (turn, turns)
+        return [replace(stage, weight=n * self.copies) for stage, n in weights if some(n)]
+
     @cached_property
     def representatives(self) -> list[Stage]:
         """The stages that can set the time or the peak memory: the ends, and for each block that
@@ -99,6 +177,8 @@ class Partition:
             return [self.whole]
         if self.given is not None:
             return self.stages
+        if self.folded:
+            return self._folded_representatives()
         head, tail = where(pp > 1, self._layers_before(1), layers), self._layers_before(pp - 1)
         stages = [self._stage(0, 0, head, (True, pp == 1))]
         most = ceil(maximum(tail - head, 0) / maximum(pp - 2, 1))
@@ -117,6 +197,11 @@ class Partition:
         pp, vpp = integer(self.pp), integer(self.vpp)
         if self.given is not None and len(self.given) == pp * vpp:
             return list(self.given)
+        if self.placement is Placement.V and pp > 1:
+            if self.given is not None:
+                return [n // 2 for n in self.given] + [n - n // 2 for n in self.given[::-1]]
+            cuts = (integer(self._layers_before_place(place)) for place in range(2 * pp + 1))
+            return [stop - start for start, stop in pairwise(cuts)]
         edges = [*(integer(self._layers_before(stage)) for stage in range(pp)), self.layers]
         held = self.given or [stop - start for start, stop in pairwise(edges)]
         # A stage's thin chunks are its last; but a short first stage's is beside the embedding.
@@ -132,28 +217,23 @@ class Partition:
         """Every stage's chunks, for a batch of one."""
         sizes, pp = self.chunk_layers, integer(self.pp)
         chunks = [
-            self._stage(i % pp, stop - size, stop, (i == 0, i == len(sizes) - 1))
+            self._stage(0, stop - size, stop, (i == 0, i == len(sizes) - 1))
             for i, (size, stop) in enumerate(zip(sizes, accumulate(sizes), strict=True))
         ]
-        return [chunks[stage::pp] for stage in range(pp)]
+        each = range(len(sizes) // pp * integer(self.copies))
+        return [
+            [replace(chunks[self.placement.place(stage, chunk, pp)], index=stage) for chunk in each]
+            for stage in range(pp)
+        ]
 
     @cached_property
     def stages(self) -> list[Stage]:
         """Every stage, for a batch of one."""
-        return [
-            Stage(
-                index,
-                tuple(map(total, zip(*(chunk.repeats for chunk in chunks), strict=True))),
-                tuple(chunk.spans[0] for chunk in chunks),
-                chunks[0].first,
-                chunks[-1].last,
-            )
-            for index, chunks in enumerate(self.chunks)
-        ]
+        return [self._joined(index, chunks) for index, chunks in enumerate(self.chunks)]
 
     @cached_property
     def most_layers(self) -> Num:
-        return maximum(largest(stage.layers for stage in self.representatives), 1)
+        return maximum(largest(stage.layers for stage in self.representatives) / self.copies, 1)
 
     @property
     def _given_chunks(self) -> tuple[int, ...]:
@@ -167,6 +247,8 @@ class Partition:
 
     def share_of_stage(self, stage: Stage, passes: Num) -> Num:
         """The stage's layers that its first chunk `passes` go through, over the layers it has."""
+        if self.placement is Placement.V:
+            return passes / where(self.pp > 1, 2, 1)
         if not (given := self._given_chunks):
             return passes / self.vpp
         pp, sizes = self.pp, given[integer(stage.index) :: integer(self.pp)]

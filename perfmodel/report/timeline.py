@@ -152,7 +152,7 @@ def plot_pipeline(result: Result, ax: "Axes | None" = None) -> "Axes":
         drawn = ax.broken_barh(bars, (stage - lane / 2, lane), **style.fill(phase))
         drawn.set_linewidth(0.4 if per_stage <= 160 and stages <= 24 else 0)
         drawn.set(alpha=1 - 0.55 * chunk / max(chunks - 1, 1), rasterized=per_stage > 500)
-        if chunk == 0:
+        if chunk == 0 or phase not in entries:
             entries[phase] = drawn
     if stages <= 16 and not cut:
         _number_passes(ax, timeline, size)
@@ -168,7 +168,7 @@ def _number_passes(ax: "Axes", timeline: Timeline, unit_s: float) -> None:
     """Number all passes of a phase or none, as its narrowest one allows."""
     width_pt = ax.bbox.width * 72 / ax.figure.dpi
     needed_pt = 3.4 * len(str(timeline.microbatches - 1)) + 1
-    for phase in ("forward", "backward"):
+    for phase in ("forward", "backward", "input_gradient", "weight_gradient"):
         slots = [slot for slot in timeline.slots if slot.phase == phase]
         narrowest_s = min((slot.end_s - slot.start_s for slot in slots), default=0.0)
         if narrowest_s / timeline.end_s * width_pt >= needed_pt:

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from perfmodel.arrays import Num, maximum, minimum, some, where
+from perfmodel.engine.pipeline_schedules import SCHEDULES, PipelineSchedule
 from perfmodel.frameworks.conventions import Conventions, conventions
 from perfmodel.lowering.data_parallel import POLICIES
 from perfmodel.lowering.options import Gradients
@@ -123,6 +124,10 @@ class Job:
     def gradients(self) -> list[tuple[Block, Gradients]]:
         return with_gradients(self.blocks, self.task, self.sample, self.conventions)
 
+    @property
+    def schedule(self) -> PipelineSchedule:
+        return SCHEDULES[self.task.pp_schedule]
+
     @cached_property
     def partition(self) -> Partition:
         blocks, ratio = [block for block, _ in self.gradients], None
@@ -131,7 +136,8 @@ class Job:
             ratio = sum(flops) / sum(
                 x for x, block in zip(flops, blocks, strict=True) if block.depth
             )
-        return Partition(blocks, self.layout.pp.size, self.layout.vpp, self.task.pp_layers, ratio)
+        sizes = self.layout.pp.size, self.layout.vpp
+        return Partition(blocks, *sizes, self.task.pp_layers, ratio, self.schedule.placement)
 
 
 def _stored_formats(model: Model, task: Task, given: set[str]) -> Checkpoint | None:
@@ -181,6 +187,11 @@ def make_job(model: Model, system: System, task: Task, framework: str | None = N
         defaults["recompute"] = "full"
     if not task.master_weights:
         defaults["grad_dtype"] = "bf16"
+    schedule = SCHEDULES[task.pp_schedule]
+    if schedule.fixed_vpp:
+        defaults["vpp"] = schedule.fixed_vpp
+    if schedule.pairs_passes and model.experts:
+        defaults["ep_overlap"] = True
     unset = {key: value for key, value in defaults.items() if key not in task.model_fields_set}
     job = Job(model, system, task.model_copy(update=unset), rules, task.model_fields_set)
     if rules.longest_fused and "attention" not in task.model_fields_set:

@@ -14,6 +14,7 @@ def pipeline_rules(job: Job) -> Iterator[Rule]:
     task, layers = job.task, total_layers(job.blocks)
     if job.model.has_tables:
         yield Rule("a recommender has no pipeline", task.pp == 1, lambda: "set pp to 1")
+    yield from _schedule_rules(job)
     if (given := task.pp_layers) is not None:
         yield Rule(
             "pp_layers must deal every layer to the stages or their chunks",
@@ -35,7 +36,7 @@ def pipeline_rules(job: Job) -> Iterator[Rule]:
             + " or less"
         ),
     )
-    if job.conventions.whole_groups and task.trains:
+    if job.conventions.whole_groups and task.trains and not job.schedule.fixed_vpp:
         per_group = task.pp * job.global_batch / job.microbatches
         yield Rule(
             "interleaving needs micro-batches in multiples of pp",
@@ -45,6 +46,15 @@ def pipeline_rules(job: Job) -> Iterator[Rule]:
                 f"global_batch {multiples(job.global_batch, per_group)}"
             ),
         )
+
+
+def _schedule_rules(job: Job) -> Iterator[Rule]:
+    task, schedule = job.task, job.schedule
+    name, alone = f"pp_schedule {task.pp_schedule}", task.pp == 1
+    if schedule.defers_weights and not task.trains:
+        yield Rule(f"{name} needs a backward pass", alone, lambda: "leave pp_schedule out")
+    for text, holds, advice in schedule.rules(task.pp, task.vpp, job.microbatches):
+        yield Rule(f"{name} {text}", alone | holds, advice)
 
 
 def in_flight(workload: Workload, stage: Stage) -> Num:
@@ -57,5 +67,7 @@ def in_flight(workload: Workload, stage: Stage) -> Num:
     # one more pass for that; without one, backward frees a layer as forward fills the next.
     beside = where(layout.pp.size > 1, 1, 1 / max(workload.partition.layers, 1))
     beside = masked(beside, workload.blocks[0].options.ep_overlap > 0)
+    if workload.schedule.pairs_passes:  # it has counted that pass
+        beside = masked(beside, layout.pp.size == 1)
     passes = checked(passes, "the pipeline schedule's in_flight") + beside
     return minimum(workload.partition.share_of_stage(stage, passes), layout.microbatches)

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from perfmodel.arrays import Num, ceil, maximum, minimum, scale, where
-from perfmodel.engine.pipeline_schedules import SCHEDULES
 from perfmodel.engine.workload import Workload
 from perfmodel.lowering.block import BlockWork
 from perfmodel.lowering.data_parallel import POLICIES
@@ -32,7 +31,7 @@ def workload(job: Job) -> Workload:
         job.layout,
         job.partition,
         options.policy,
-        SCHEDULES[task.pp_schedule],
+        job.schedule,
         update if task.trains else None,
         input_s=input_s,
         rounds=job.passes(job.blocks[-1]) if job.model.denoises else 1,

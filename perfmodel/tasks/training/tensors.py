@@ -53,7 +53,7 @@ class Tensors(NamedTuple):
 
 def footprint(work: BlockWork, job: Job) -> Footprint:
     params = [each for unit in work.units for each in unit.params]
-    if work.block.is_head:
+    if work.block.is_head and not job.partition.folded:
         tied = masked(work.tied_params, job.layout.pp.size > 1)
         copy = Weights(tied, tied * work.options.activation_bytes, tied * work.gradients.weights)
         params.append(ParamGroup(copy, work.plan.levels, work.plan.zero))
@@ -134,7 +134,7 @@ def _state(
 def stage_tensors(
     job: Job, workload: Workload, footprints: list[Footprint], stage: Stage
 ) -> Tensors:
-    held = list(zip(footprints, stage.repeats, strict=True))
+    held = list(zip(footprints, stage.held, strict=True))
 
     def summed(name: str) -> Num:
         return total(scale(getattr(each, name), repeats) for each, repeats in held)
@@ -142,7 +142,10 @@ def stage_tensors(
     live = in_flight(workload, stage) if job.task.trains else 1.0
     # Logits are freed before backward reaches the layers, so only the larger of the two counts.
     logits, working = summed("logits"), largest(masked(each.working, n > 0) for each, n in held)
-    saved, host_bytes = live * summed("saved"), summed("on_host")
+    saved, host_bytes = live / stage.copies * summed("saved"), summed("on_host")
+    if job.task.trains:
+        losses = workload.schedule.losses_in_flight(job.layout.pp.size, job.layout.microbatches)
+        logits = scale(logits, losses)
     if job.task.offload_activations:  # one layer's are on their way down while the next are made
         moving = 2 * largest(masked(x.saved, n > 0) / max(x.units, 1) for x, n in held)
         saved, host_bytes = minimum(saved, moving), host_bytes + saved
@@ -200,7 +203,7 @@ def _buffers(workload: Workload, footprints: list[Footprint], stage: Stage) -> d
     layer_gradient: Num = 0.0
     head_gradient: Num = 0.0
     stays: list[Num] = []
-    for work, each, repeats in zip(blocks, footprints, stage.repeats, strict=True):
+    for work, each, repeats in zip(blocks, footprints, stage.held, strict=True):
         here = repeats > 0
         if work.plan.zero >= 2:
             # A pipeline keeps the whole stage gathered, and its gradients unsharded.
@@ -214,7 +217,7 @@ def _buffers(workload: Workload, footprints: list[Footprint], stage: Stage) -> d
             head_gradient = maximum(
                 head_gradient, masked(each.unit_gradient, here & work.block.is_head)
             )
-    whole = total(map(scale, (x.gathered * x.units for x in footprints), stage.repeats))
+    whole = total(map(scale, (x.gathered * x.units for x in footprints), stage.held))
     live = minimum(policy.conventions.live_params * width, whole)
     staging = width + policy.gradient_bytes * (workload.layout.main.zero >= 2)
     return {
