@@ -151,12 +151,25 @@ class Estimate:
             after_s = each.last_backward.compute_s - each.backward.compute_s
             gathering.append(masked(before_s - scale(idle, first.forward.compute_s), here))
             hidden_s = scale(idle, first.backward.compute_s)
-            if self.programs.defers_weights:  # all end together, and only earlier chunks get ahead
-                ahead = self.workload.policy.overlap and not self.workload.partition.folded
-                hidden_s = minimum(hidden_s, after_s * (1 - 1 / vpp) * ahead)
+            if self.programs.defers_weights:
+                last_s = self.scheduler.run(self.programs.finish(stage, True)).compute_s
+                hidden_s = minimum(hidden_s, self._beside_weights_s(maximum(after_s - last_s, 0)))
             reducing.append(masked(after_s - hidden_s, here))
             updating.append(masked(each.update.compute_s, here))
         return total([self.pipeline_s, *map(largest, (gathering, reducing, updating))])
+
+    def _beside_weights_s(self, reducing_s: Num) -> Num:
+        """What is hidden of a stage's reductions where all stages end together, on weight
+        gradients: at most those of the chunks that end before its last."""
+        partition, vpp = self.workload.partition, self.workload.layout.vpp
+        if not self.workload.policy.overlap:
+            return 0.0
+        if not partition.folded:
+            return reducing_s * (1 - 1 / vpp)
+        # A fold's two chunks end one weight gradient apart; a whole backward, if it is all turn.
+        backward_s = self.slowest_s - self._part_s("forward")
+        apart_s = where(self.stages > partition.copies, self._weights_s, backward_s) / vpp
+        return minimum(reducing_s / 2, apart_s)
 
     @cached_property
     def step_time_s(self) -> Num:

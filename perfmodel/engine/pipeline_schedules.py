@@ -187,15 +187,15 @@ class ZeroBubbleDoubled(SplitBackward):
     least_share = 0.0
 
     def bubble(self, pp: Num, microbatches: Num, f: Num, b: Num, w: Num) -> Num:
-        filled = minimum(2 * pp - 1, microbatches) - 1
+        filled = minimum(2 * pp, microbatches) - 1
         return maximum((pp - 1) * (f + b) - filled * minimum(f, w), 0)
 
     def peak(self, stage: Num, pp: Num, vpp: Num, microbatches: Num) -> Num:
         return 2 * pp
 
     def passes(self, stage: int, pp: int, vpp: int, microbatches: int) -> Sequence[Pass]:
-        later = pp - 1 - stage
-        ahead, delay = 2 * later + (later > 0), 2 * stage + (later == 0)
+        delay = 2 * stage + (stage > 0)
+        ahead = 2 * pp - 1 - delay
         return pass_orders.alternating(pp, vpp, microbatches, ahead, delay)
 
 

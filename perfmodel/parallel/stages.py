@@ -165,8 +165,9 @@ class Partition:
         turns = where(gap == 0, others / 2, beyond / where(gap == 0, 1, gap))
         least = minimum(others / 2, 1)
         turns = clip(turns, least, others - least)
-        weights = (outer, 1), (inner, others - turns), (turn, turns)
-        return [replace(stage, weight=n * self.copies) for stage, n in weights if some(n)]
+        weights = [(inner, (others - turns) * self.copies), (turn, turns * self.copies)]
+        weights.append((replace(outer, index=self.pp - 1), self.copies - 1))
+        return [outer, *(replace(stage, weight=n) for stage, n in weights if some(n))]
 
     @cached_property
     def representatives(self) -> list[Stage]:
