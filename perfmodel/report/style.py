@@ -57,7 +57,7 @@ COLOURS = {
     # passes
     "forward": "#4477aa",
     "backward": "#ddaa33",
-    "input_gradient": "#ddaa33",
+    "input_gradient": "#ee7733",
     "weight_gradient": "#228833",
     "update": "#aa3377",
     # memory; `optimizer` is above
