@@ -93,7 +93,8 @@ class Job:
         if task.micro_batch is not None:
             return local / task.micro_batch
         one_at_a_time = self.model.is_llm and task.trains and not task.has_strategies
-        return local if one_at_a_time else minimum(local, task.pp)
+        filling = where(task.pp > 1, 2 * task.pp, 1) if self.schedule.pairs_passes else task.pp
+        return local if one_at_a_time else minimum(local, filling)
 
     @cached_property
     def layout(self) -> Layout:
