@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from perfmodel.arrays import Mask, Num, log2, maximum, minimum, some, where
+from perfmodel.arrays import Mask, Num, clip, log2, maximum, minimum, some, where
 from perfmodel.constants import Constants
 from perfmodel.operations import Collective
 from perfmodel.systems.closed_form import ranks_within
@@ -182,8 +182,14 @@ class Algorithms:
         scale_out: Num = 0.0
         if self.crosses:
             scale_out = busy.scale_out * between / constant("nic_efficiency", key)
-            filling = filling + scale_out * constant("nic_ramp") ** 2
-            slope = _slower(slope, scale_out)
+            nic_filling = scale_out * constant("nic_ramp") ** 2
+            if pattern == "chain":
+                # Hops in a node and between nodes are separate sends, and only the slower counts.
+                filling, slope = maximum(filling, nic_filling), maximum(slope, scale_out)
+                # So a much quicker hop contends with nothing; it fades in, to leave no jump.
+                scale_up = clip(2 * scale_up - scale_out, 0.0, scale_up)
+            else:
+                filling, slope = filling + nic_filling, _slower(slope, scale_out)
         latency_s = latency_us * 1e-6
         ramp = (latency_s * filling) ** 0.5
         return Curve(algorithm, pattern, latency_s, ramp, slope, scale_up, scale_out)
