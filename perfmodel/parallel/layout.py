@@ -5,11 +5,11 @@ to `Layout`, and nothing after this module knows which was used.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from perfmodel.arrays import Num, clip, maximum
+from perfmodel.arrays import Num, clip, maximum, where
 from perfmodel.operations import Axis, Group
 from perfmodel.parallel.ranks import grid_axes
 
@@ -56,6 +56,17 @@ class Layout:
         """The rank groups of each domain. Data parallelism's are those of the dense layers."""
         own = {domain: getattr(self.main, domain) for domain in ("tp", "cp", "ep", "etp", "dp")}
         return own | {"pp": self.pp, "emb": self.plans.get("emb", self.main).mp}
+
+    def spans(self) -> Iterator[Num]:
+        """For each axis of each group, the runs of consecutive ranks that it steps over and stays
+        within."""
+        groups = [self.pp]
+        for plan in dict.fromkeys((self.main, *self.plans.values())):
+            groups += [plan.tp, plan.mlp_tp, plan.etp, plan.ep, plan.cp, plan.dp, plan.mp]
+            groups += [level.group for level in (*plan.levels, *plan.expert_levels)]
+        for size, stride in (axis for group in dict.fromkeys(groups) for axis in group.axes):
+            yield where(size > 1, stride, 1)
+            yield where(size > 1, stride * size, 1)
 
 
 def degree(levels: Sequence[Level], *strategies: str) -> Num:

@@ -17,6 +17,8 @@ _LABELS = {
     "e2e_s": "time per request (s)",
     "nic_gbps_per_gpu": "NIC rate per GPU (Gbit/s)",
     "gpu_hours": "GPU-hours",
+    "idle_gpus": "idle GPUs",
+    "mtbf_gpu_hours": "GPU-hours between failures",
     "seq_len": "sequence length (tokens)",
 }
 # The ends of names, and their units. The first that matches counts.
@@ -45,7 +47,7 @@ def label(column: str) -> str:
 
 
 def more_is_better(column: str) -> bool:
-    return "_per_s_" in column or column.endswith(("_per_s", "mfu", "_per_dollar"))
+    return "_per_s_" in column or column.endswith(("_per_s", "mfu", "_per_dollar", "goodput"))
 
 
 def numbers(table: "pd.DataFrame", column: str) -> "pd.Series":

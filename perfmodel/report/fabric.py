@@ -82,6 +82,8 @@ def plot_fabric(
     fabric = "own graph" if healthy.graph_file else healthy.topology.replace("_", " ")
     network = f", {fabric}" if wires.node_of.any() else ""
     title = f"{system.name or system.gpu.name}: {system.num_devices:,} GPUs{network}"
+    if system.node_ranks < min(system.node_size, system.num_devices):
+        title += f", {system.node_ranks:.0f} of each node's {system.node_size}"
     ax.set_title(title, loc="left", parse_math=False)
     return ax
 

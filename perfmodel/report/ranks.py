@@ -29,7 +29,7 @@ def rank_groups(result: Result) -> Groups:
 
 def seats(result: Result, ranks: Iterable[int]) -> list[dict[str, int]]:
     """Each rank's device, the node that holds it, and its place in that node."""
-    system = result.details.system
+    system = result.details.placed_system
     devices, size = devices_of_ranks(system.plain_fabric), int(system.node_size)
     whole_nodes = (int(devices.max()) // size + 1) * size
     found = []
@@ -43,7 +43,7 @@ def seats(result: Result, ranks: Iterable[int]) -> list[dict[str, int]]:
 
 
 def group_grid(result: Result, groups: Groups) -> Grid:
-    system = result.details.system
+    system = result.details.placed_system
     nodes = devices_of_ranks(system.plain_fabric) // int(system.node_size)
     rows: list[tuple[str, ...]] = []
     for name, lists in groups.items():

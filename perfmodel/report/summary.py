@@ -1,9 +1,10 @@
 """What a report says about a result, in plain words. `text` and `html` lay it out."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from perfmodel.arrays import GIB
+from perfmodel.arrays import GIB, integer, scalar
 from perfmodel.report.formatting import (
     amount,
     dollars,
@@ -44,11 +45,13 @@ def facts(result: Result) -> dict[str, str]:
         "Job": f"{_size(result)} parameters on {result.num_devices:,} {gpus}",
         "Task": f"{software}; {result.cost_model} cost model",
         "Layout": layout(result),
+        "Idle": _idle(result),
         **(_serving(result) if isinstance(result, ServingResult) else _stepping(result)),
         "Memory": f"{result.verdict}: {_memory(result)}",
         "Host": _host_memory(result),
         "Modules": _modules(result),
-        "Cost": ", ".join(_costs(result)),
+        "Goodput": _goodput(result),
+        "Cost": _cost(result),
         "QoS": _qos_change(result),
     }
     return {label: line for label, line in lines.items() if line}
@@ -131,6 +134,37 @@ def _modules(result: Result) -> str:
     if "input_seconds" not in model.sample and not model.is_encoder_decoder:
         return ""
     return ", ".join(f"{name} {duration(s, 3)}" for name, s in result.modules_s.items())
+
+
+def _idle(result: Result) -> str:
+    if not result.idle_gpus:
+        return ""
+    system, world = result.details.placed_system, integer(result.details.workload.layout.world)
+    unused, ranks = result.num_devices - world, integer(system.node_ranks)
+    parts = [f"{unused:,} of the job's GPUs, too few for another replica"] * (unused > 0)
+    if spare := result.idle_gpus - unused:
+        filled = f"{math.ceil(world / ranks):,} nodes of {system.node_size} hold {ranks} ranks each"
+        parts.append(f"{spare:,} more GPUs, not in the cost: {filled}")
+    return "; ".join(parts)
+
+
+def _goodput(result: Result) -> str:
+    save_s, every_s = result.checkpoint_save_s, result.checkpoint_every_s
+    if result.goodput is None or save_s is None or every_s is None:
+        return ""
+    saves = f"a checkpoint of {duration(save_s, 3)} every {duration(every_s, 3)}"
+    if (mtbf := result.details.system.mtbf_gpu_hours) is None:
+        return f"{result.goodput:.1%}: {saves}"
+    return f"{result.goodput:.1%}: a failure every {number(scalar(mtbf) / result.num_devices, 3)} h, {saves}"
+
+
+def _cost(result: Result) -> str:
+    line = ", ".join(_costs(result))
+    if not line or result.task == "inference":
+        return line
+    if result.details.system.mtbf_gpu_hours is None:
+        return f"{line}; assumes no failure"
+    return line if result.days is not None else f"{line}, before failures"
 
 
 def _costs(result: Result) -> Iterator[str]:

@@ -23,6 +23,7 @@ from perfmodel.parallel.stages import Stage
 from perfmodel.results import breakdown, diagnosis
 from perfmodel.results.breakdown import Domain, WeightedStep, mean
 from perfmodel.results.result import Result, StageReport
+from perfmodel.systems import racks
 from perfmodel.systems.cluster import System
 
 TaskT = TypeVar("TaskT", bound=Config)
@@ -82,6 +83,15 @@ class Evaluation(ABC, Generic[TaskT]):
         """The result, from the fields that `result` found and those of this kind of task."""
 
     @property
+    def placed_system(self) -> System:
+        """The system as this layout fills its racks: the one that traffic is priced on."""
+        return self.system
+
+    @property
+    def idle_gpus(self) -> Num:
+        return racks.idle_gpus(self.placed_system, self.workload.layout.world)
+
+    @property
     def workload(self) -> Workload:
         """Its steps share their layout and their stages."""
         return self.plain_steps[0].estimate.workload
@@ -102,7 +112,7 @@ class Evaluation(ABC, Generic[TaskT]):
         plain, workload = self.plain_steps, self.workload
         found = breakdown.domains(plain, breakdown.entries(plain))
         groups = list(breakdown.comm_domains(workload.layout, found))
-        auto = Qos.auto(groups, workload.policy.overlap, integer(self.system.node_size))
+        auto = Qos.auto(groups, workload.policy.overlap, integer(self.placed_system.node_ranks))
         active = [name for name in DOMAINS if any(name in x.estimate.domains for x in plain)]
         if mode == "auto":
             return auto
@@ -116,7 +126,7 @@ class Evaluation(ABC, Generic[TaskT]):
         return self._prioritised(priorities(self.qos)) if self.qos else self.plain_steps
 
     def running_costs(self, step_s: Num) -> dict[str, Num]:
-        """Of the mean step. GPUs that the layout leaves idle are paid for and powered too."""
+        """Of the mean step. All of `num_devices` are paid for and powered, even if idle."""
         system, found = self.system, {}
         if (price := system.price_per_gpu_hour) is not None:
             found["dollars_per_step"] = step_s * (system.num_devices * price / 3600)
@@ -132,6 +142,7 @@ class Evaluation(ABC, Generic[TaskT]):
         """`later` gives more warnings, once they are read."""
         figures: dict[str, Any] = {name: scalar(value) for name, value in self.columns().items()}
         figures |= {"fits": bool(figures["fits"]), "global_batch": round(figures["global_batch"])}
+        figures["idle_gpus"] = integer(self.idle_gpus)
         serialized_s, idle_s = breakdown.serialized_s(self._entries), breakdown.idle_s(self.steps)
         parts_s = {name: serialized_s[name] for name in breakdown.KERNELS}
         parts_s |= {name: each.exposed_s for name, each in self._domains.items()} | idle_s

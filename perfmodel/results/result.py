@@ -102,6 +102,11 @@ class Result:
     warnings: _Warnings = _Warnings()
     details: "Evaluation[Any]" = field(repr=False)  # the inputs, and what is found only on request
 
+    idle_gpus: int = 0  # left out of its racks to keep groups whole, or of `num_devices`
+    goodput: float | None = None  # the share of the run's time that makes lasting progress
+    checkpoint_save_s: float | None = None
+    checkpoint_every_s: float | None = None  # of training
+
     def __getstate__(self) -> dict[str, Any]:
         return {each.name: getattr(self, each.name) for each in fields(self)}
 

@@ -48,6 +48,23 @@ def check_fabric(fabric: Fabric, network: Network) -> None:
             raise ConfigError(f"network.slow_gpus: no device {device}; they are 0 to {devices - 1}")
 
 
+def check_ranks_per_node(ranks: int | None, node_size: int, network: Network) -> None:
+    if ranks is None:
+        return
+    if ranks > node_size:
+        raise ConfigError(f"ranks_per_node = {ranks}: a node has {node_size} GPUs (gpus_per_node)")
+    if network.graph is not None or network.rank_to_device is not None:
+        raise ConfigError(
+            f"ranks_per_node = {ranks}: with network.graph or network.rank_to_device, only "
+            "rank_to_device places the ranks; leave ranks_per_node out"
+        )
+    if ranks % (network.gpus_per_board or 1):
+        raise ConfigError(
+            f"ranks_per_node = {ranks}: must be a multiple of network.gpus_per_board "
+            f"({network.gpus_per_board})"
+        )
+
+
 def _check_ranks(fabric: Fabric, network: Network) -> None:
     if (devices := network.rank_to_device) is not None:
         if len(devices) != fabric.num_devices:

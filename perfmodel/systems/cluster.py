@@ -14,7 +14,7 @@ from perfmodel.config import Amount, Batched, Config, Degree, Fraction, Positive
 from perfmodel.errors import ConfigError
 from perfmodel.files import Source, mark_input, read_config
 from perfmodel.systems.accelerators import Accelerator
-from perfmodel.systems.checks import check_fabric
+from perfmodel.systems.checks import check_fabric, check_ranks_per_node
 from perfmodel.systems.fabric import Fabric, devices_of_ranks
 from perfmodel.systems.network import Network
 
@@ -58,6 +58,16 @@ class System(Config):
     host_update_gparams_per_s: Batched[Positive] | None = None
     """Billions of parameters that the CPU updates in a second, for each GPU. Default: a server
     CPU's, shared among the host's GPUs."""
+    packing: Annotated[Literal["aligned", "dense"], Word] = "aligned"
+    """In a rack, a scale-up domain of more than 8 GPUs. aligned: leave GPUs idle so that groups
+    stay whole, such as 8 of 72. dense: give every GPU a rank."""
+    ranks_per_node: Degree | None = None
+    """GPUs of each node that get a rank. Default: by `packing`."""
+    mtbf_gpu_hours: Batched[Positive] | None = None
+    """GPU-hours between failures that stop the job. Default: nothing fails."""
+    checkpoint_gbytes_per_s: Batched[Positive] | None = None
+    """The rate at which the whole job writes a checkpoint. Default: it grows with the job, up to
+    that of a large cluster's storage."""
 
     untried = (*Config.untried, "gpu", "num_devices", "gpus_per_node", "nic_gbps_per_gpu")
     untried += ("price_per_gpu_hour", "madmax_format", "host_memory_gib")
@@ -67,6 +77,9 @@ class System(Config):
     def _can_be_built(self) -> Self:
         if min(self.num_devices, self.node_size) > 1 and self.network.graph is None:
             _ = self.scaleup_bytes_per_s
+        if self.ranks_per_node is not None and self.packing == "dense":
+            raise ValueError("ranks_per_node and packing = dense both fill the nodes; give one")
+        check_ranks_per_node(self.ranks_per_node, int(self.node_size), self.network)
         check_fabric(self.fabric, self.network)
         return self
 
@@ -92,6 +105,10 @@ class System(Config):
         return self.gpu.scaleup_domain if self.gpus_per_node is None else self.gpus_per_node
 
     @property
+    def node_ranks(self) -> Num:
+        return _or(self.ranks_per_node, self.node_size)
+
+    @property
     def nic_bytes_per_s(self) -> Num:
         gbps = self.gpu.default_nic_gbps if self.nic_gbps_per_gpu is None else self.nic_gbps_per_gpu
         return gbps * 1e9 / 8
@@ -102,7 +119,7 @@ class System(Config):
 
     @property
     def ranks_per_host(self) -> Num:
-        in_node = minimum(self.num_devices, self.node_size)
+        in_node = minimum(self.num_devices, self.node_ranks)
         return minimum(in_node, _or(self.gpu.gpus_per_host, in_node))
 
     @property
@@ -157,6 +174,7 @@ class System(Config):
             graph_file=None if net.graph is None else (net.graph, _changed_at(net.graph)),
             degraded=tuple(net.degraded.items()),
             failed=net.failed,
+            node_ranks=self.node_ranks,
         )
 
     @property

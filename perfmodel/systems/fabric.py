@@ -35,6 +35,7 @@ class Fabric(NamedTuple):
     graph_file: tuple[str, int] | None  # the path, and when it last changed
     degraded: tuple[tuple[str, float], ...]
     failed: tuple[str, ...]
+    node_ranks: Num  # the first GPUs of each node get a rank, and the rest stay idle
 
     def __hash__(self) -> int:
         return hash(self[:])
@@ -46,14 +47,28 @@ class Fabric(NamedTuple):
 
     @property
     def mapped(self) -> Mask:
-        """Whether rank r may be elsewhere than on device r."""
+        """Whether the ranks may take the nodes out of order."""
         return bool(self.rank_to_device) or self.scatter_seed >= 0
 
     @property
     def nodes(self) -> int:
         """Nodes of the whole cluster. The last one is whole, even if the job uses part of it."""
         highest = max(self.rank_to_device, default=int(self.num_devices) - 1)
-        return max(int(self.cluster_nodes), highest // int(self.node_size) + 1)
+        return max(int(self.cluster_nodes), highest // int(self.node_ranks) + 1)
+
+    @property
+    def without_idle(self) -> "Fabric":
+        """A fabric with the same loads, in which rank r is on device r. A switch that serves whole
+        nodes keeps the uplinks of their idle GPUs; a rail's switch has no idle GPU."""
+        if self.edited or self.mapped or not some(self.node_ranks < self.node_size):
+            return self
+        used = self.node_ranks / self.node_size
+        return self._replace(
+            node_size=self.node_ranks,
+            oversubscription=self.oversubscription * (used if self.topology == "fat_tree" else 1),
+            spine_oversubscription=self.spine_oversubscription
+            * (used if self.topology == "rail" else 1),
+        )
 
     @property
     def leaves_to_join(self) -> int:
@@ -115,8 +130,7 @@ def devices_of_ranks(fabric: Fabric) -> Array:
     """The device of each rank of the job."""
     if fabric.rank_to_device:
         return np.array(fabric.rank_to_device)
-    ranks, size = np.arange(int(fabric.num_devices)), int(fabric.node_size)
-    if fabric.scatter_seed < 0:
-        return ranks
-    nodes = np.random.default_rng(int(fabric.scatter_seed)).permutation(fabric.nodes)
-    return nodes[ranks // size] * size + ranks % size
+    node, place = np.divmod(np.arange(int(fabric.num_devices)), int(fabric.node_ranks))
+    if fabric.scatter_seed >= 0:
+        node = np.random.default_rng(int(fabric.scatter_seed)).permutation(fabric.nodes)[node]
+    return np.asarray(node * int(fabric.node_size) + place)

@@ -32,6 +32,7 @@ Row = Mapping[str, Any]
 _SYSTEM_KEYS = (
     *("gpu", "num_gpus", "num_devices", "gpus_per_node", "nic_gbps_per_gpu"),
     *("host_memory_gib", "host_gbytes_per_s", "host_update_gparams_per_s"),
+    *("packing", "ranks_per_node", "mtbf_gpu_hours", "checkpoint_gbytes_per_s"),
 )
 _DLRM_KEYS = (
     *("dense_features", "bottom_mlp", "top_mlp", "interaction", "cross_layers", "cross_rank"),

@@ -1,6 +1,7 @@
 """A task that runs in steps, evaluated."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -16,13 +17,15 @@ from perfmodel.parallel.stages import Stage
 from perfmodel.results.breakdown import WeightedStep
 from perfmodel.results.evaluation import Evaluation
 from perfmodel.results.result import Result
+from perfmodel.systems.cluster import System
+from perfmodel.systems.racks import placed
 from perfmodel.tasks.training.config import LAYER_GROUPS, Task
 from perfmodel.tasks.training.constraints import rules
 from perfmodel.tasks.training.job import Job, make_job
 from perfmodel.tasks.training.memory import Memory
 from perfmodel.tasks.training.step import workload
 from perfmodel.tasks.training.warnings import warnings
-from perfmodel.tasks.training.whole_run import whole_run
+from perfmodel.tasks.training.whole_run import failures, whole_run
 
 
 class Training(Evaluation[Task]):
@@ -41,15 +44,20 @@ class Training(Evaluation[Task]):
         return rules(self.job)
 
     @cached_property
+    def placed_system(self) -> System:
+        return placed(self.system, self.job.layout.spans())
+
+    @cached_property
     def plain_steps(self) -> list[WeightedStep]:
-        task, system, step = self.task, self.system, workload(self.job)
+        task, system = self.task, self.placed_system
+        step = workload(self.job if system is self.system else replace(self.job, system=system))
         software = Software(
             "training" if self.model.is_llm and task.trains else "general",
             self.job.conventions.runtime,
             step.blocks[0].options.fusion,
             task.compiled,
             task.ep if task.routing == "real" else 1,
-            (task.pp > 1) & (system.num_devices > system.node_size),
+            (task.pp > 1) & (system.num_devices > system.node_ranks),
         )
         cost = self.cost_model.bound(Calibrated(system, self.constants, software))
         return [WeightedStep(Estimate(Programs(step), OpTimes(cost)), 1.0)]
@@ -84,6 +92,7 @@ class Training(Evaluation[Task]):
             "peak_memory_bytes": self.peak_memory_bytes,
             **self._memory.columns(),
             "capacity_bytes": gpu.memory_bytes,
+            "idle_gpus": self.idle_gpus,
         }
         if job.model.is_language_model:
             columns["tokens_per_s"] = samples_per_s * sample.seq_len
@@ -91,6 +100,7 @@ class Training(Evaluation[Task]):
             audio_s = sample.input_seconds if sample.source == "speech" else sample.output_seconds
             columns["real_time_factor"] = step_s / audio_s
         columns |= self.running_costs(step_s)
+        columns |= failures(job, self.workload, self.constants, step_s)
         return columns | whole_run(job, columns)
 
     def warnings(self, figures: Mapping[str, Any]) -> Iterable[str]:

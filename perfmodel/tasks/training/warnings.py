@@ -26,6 +26,10 @@ def warnings(job: Job, cost_model: CostModel, figures: Mapping[str, Any]) -> Ite
         yield f"the checkpoint is quantised ({model.checkpoint.method}), but training widens it"
     if model.denoises and not job.task.trains and job.task.denoising_steps is None:
         yield "denoising_steps is taken as 1, so this is one step and not a finished sample"
+    if figures.get("goodput", 1.0) < 0.5:
+        yield "checkpoints and failures take more than half of the run's time"
+    if figures.get("checkpoint_every_s", 0.0) > (job.task.checkpoint_interval_s or inf):
+        yield "checkpoint_interval_s is shorter than a step, so it is taken as one step"
     # The keys would act; it is these values that reach no layer.
     if job.task.recompute == "moe" and not model.experts:
         yield diagnosis.no_effect("recompute")
