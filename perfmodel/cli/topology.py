@@ -58,7 +58,7 @@ def topology(
     groups = rank_groups(result)
     if export is not None:
         with writing(export):
-            write_graph(working_graph(configs[1].plain_fabric), export)
+            write_graph(working_graph(result.details.placed_system.plain_fabric), export)
     if as_json:
         lists = {name: rows.tolist() for name, rows in groups.items()}
         print_json({"groups": lists, "ranks": seats(result, ranks or range(count))})

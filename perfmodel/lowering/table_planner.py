@@ -164,7 +164,7 @@ def table_shards(tables: tuple[Table, ...], plan: Plan, options: Options) -> Tab
         return TableShards(*(value / ranks for value in whole.tolist()))
     capacity = system.gpu.memory_bytes
     room = clip(capacity - _LEAST_RESERVE, capacity / 2, capacity * _TABLE_MEMORY)
-    keys = np.broadcast_arrays(ranks, system.node_size, plan.micro_batch, room)
+    keys = np.broadcast_arrays(ranks, system.node_ranks, plan.micro_batch, room)
     cases, index = np.unique(np.stack(keys, -1).reshape(-1, 4), axis=0, return_inverse=True)
     found = np.array(
         [

@@ -57,7 +57,7 @@ def plot_fabric(
         domains[name] = group, pattern_of(op), result.domains[name].bytes
     ax = style.axes(ax, 11, 5.5)
     ax.tick_params(labelsize=9)
-    return fabric.plot_fabric(result.details.system, domains, highlight, ax)
+    return fabric.plot_fabric(result.details.placed_system, domains, highlight, ax)
 
 
 def _group(result: Result, domain: str, ranks: int) -> Group:

@@ -1,5 +1,6 @@
 """A deployment: a model, a system and a serving task, and the layout and formats they make."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -15,6 +16,7 @@ from perfmodel.parallel.dist_config import Degrees, resolve
 from perfmodel.parallel.layout import Layout, Plan
 from perfmodel.parallel.stages import Partition, total_layers
 from perfmodel.systems.cluster import System
+from perfmodel.systems.racks import placed
 from perfmodel.tasks.serving.config import ServingTask
 
 DRAFT = "draft"
@@ -35,12 +37,16 @@ class Deployment:
     def effective_system(self) -> System:
         """The system that traffic is priced on. PCIe cards have no scale-up domain, so a node of
         one, with no word of a network, means cards that share a host."""
-        system, gpu = self.system, self.system.gpu
+        system, gpu = placed(self.system, self._spans()), self.system.gpu
         networked = system.nic_gbps_per_gpu is not None or system.network.model_fields_set
         if gpu.scaleup_kind != "pcie" or networked or not some(alone := system.node_size == 1):
             return system
         size = where(alone, gpu.scaleup_domain, system.node_size)
         return system.model_copy(update={"gpus_per_node": size})
+
+    def _spans(self) -> Iterator[Num]:
+        yield from self.layout.spans()
+        yield self.replica_gpus
 
     @cached_property
     def degrees(self) -> Degrees:

@@ -21,6 +21,7 @@ from perfmodel.results.breakdown import WeightedStep, mean
 from perfmodel.results.diagnosis import MARGIN
 from perfmodel.results.evaluation import Evaluation, step_time_s
 from perfmodel.results.result import Phase, ServingResult
+from perfmodel.systems.cluster import System
 from perfmodel.tasks.serving.config import ServingTask
 from perfmodel.tasks.serving.constraints import rules
 from perfmodel.tasks.serving.deployment import Deployment
@@ -48,6 +49,10 @@ class Serving(Evaluation[ServingTask]):
     @property
     def task(self) -> ServingTask:
         return self.given.model_copy(update={"kv_cache": self.deployment.kv_dtype})
+
+    @property
+    def placed_system(self) -> System:
+        return self.deployment.effective_system
 
     def rules(self) -> Iterator[Rule]:
         return rules(self.deployment)
@@ -117,6 +122,7 @@ class Serving(Evaluation[ServingTask]):
             "running_batch": state.batch * state.admitted / state.offered,
             "max_batch": cache.max_requests * ranks,
             "kv_capacity_tokens": cache.requests(cache.held_len) * cache.held_len * ranks,
+            "idle_gpus": self.idle_gpus,
         }
         for name, cost in self.running_costs(step_s).items():
             column, tokens = _PER_TOKEN[name]
