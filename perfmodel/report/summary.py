@@ -155,7 +155,8 @@ def _goodput(result: Result) -> str:
     saves = f"a checkpoint of {duration(save_s, 3)} every {duration(every_s, 3)}"
     if (mtbf := result.details.system.mtbf_gpu_hours) is None:
         return f"{result.goodput:.1%}: {saves}"
-    return f"{result.goodput:.1%}: a failure every {number(scalar(mtbf) / result.num_devices, 3)} h, {saves}"
+    hours = number(scalar(mtbf) / result.num_devices, 3)
+    return f"{result.goodput:.1%}: a failure every {hours} h, {saves}"
 
 
 def _cost(result: Result) -> str:

@@ -72,6 +72,7 @@ class System(Config):
     untried = (*Config.untried, "gpu", "num_devices", "gpus_per_node", "nic_gbps_per_gpu")
     untried += ("price_per_gpu_hour", "madmax_format", "host_memory_gib")
     untried += ("host_gbytes_per_s", "host_update_gparams_per_s")
+    untried += ("mtbf_gpu_hours", "checkpoint_gbytes_per_s")
 
     @model_validator(mode="after")
     def _can_be_built(self) -> Self:

@@ -85,8 +85,8 @@ def test_checkpoints_cost_time_where_nothing_fails():
 
 def test_keys_that_cannot_act_are_named():
     assert "restart_s has no effect on this job" in run(SYSTEM, restart_s=60).warnings
-    forward = pm.simulate("llama3-8b", FAILING, {"type": "inference", "global_batch": 64})
-    assert "system.mtbf_gpu_hours has no effect on this job" in forward.warnings
+    unused = run(SYSTEM | {"checkpoint_gbytes_per_s": 1}).warnings
+    assert "system.checkpoint_gbytes_per_s has no effect on this job" in unused
     assert any("one step" in each for each in run(checkpoint_interval_s=1e-3).warnings)
 
 

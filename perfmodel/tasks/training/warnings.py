@@ -35,6 +35,8 @@ def warnings(job: Job, cost_model: CostModel, figures: Mapping[str, Any]) -> Ite
         yield diagnosis.no_effect("recompute")
     if (job.task.min_frozen_layer or -1) >= total_layers(job.blocks):
         yield diagnosis.no_effect("min_frozen_layer")
+    if job.task.trains and job.system.checkpoint_gbytes_per_s and "goodput" not in figures:
+        yield diagnosis.no_effect("system.checkpoint_gbytes_per_s")
     if cost_model.name != "calibrated":
         return
     yield from diagnosis.unmeasured_gpu(job.system)
