@@ -92,7 +92,9 @@ def search(
         layouts = best[[key for key in LAYOUT_KEYS if key in best]].to_dict("records")
         tasks = [configs[2].given() | layout for layout in layouts]
         _show_best(best, [simulate(*configs[:2], each, **engine) for each in tasks], by)
-    else:
+    if not as_json and "nearest_miss" in table.attrs:
+        if len(table):
+            show("\nWithout offload:")
         _show_miss(table.attrs, integer(configs[1].num_devices), margin)
     if not as_json:
         _show_rejected(table.attrs)

@@ -71,8 +71,10 @@ class Scheduler:
         if not isinstance(count, np.ndarray) and count == 1:
             return self.walk(steps, start)
         states = [start]
-        # A held launch reaches its stream a repeat late, so the clocks settle a repeat later.
-        warm_up = _WARM_UP + any(isinstance(step, Launch) and step.held for step in steps)
+        # Held work, its own or the last block's, reaches its stream a repeat late. So the clocks
+        # settle a repeat later.
+        holds = (isinstance(x, Release) or (isinstance(x, Launch) and x.held) for x in steps)
+        warm_up = _WARM_UP + any(holds)
         while len(states) <= warm_up and some(count > len(states)):
             states.append(self.walk(steps, states[-1]))
         end = self.walk(steps, _interpolate(states, count - 1))

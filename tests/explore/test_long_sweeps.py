@@ -135,7 +135,7 @@ def test_search_says_what_would_fit(cli):
     assert outcome.code == 0
     assert "The fewest GPUs that would do" in outcome.out
     found = cli("search", *flags, "--json").json
-    assert found["layouts"] == [] and found["fewest_gpus"] > 8
+    assert all(each["offload_optimizer"] for each in found["layouts"]) and found["fewest_gpus"] > 8
 
 
 def stopped(*configs, **keys):

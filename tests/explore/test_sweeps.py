@@ -311,10 +311,11 @@ def test_a_key_that_hugging_faces_reader_would_skip_is_refused():
 
 
 def test_the_best_layout_at_each_point_is_what_search_finds():
-    table = pm.sweep("llama3-8b", H100, TRAIN, {"system.num_devices": [1, 8]}, best="time")
+    system = H100 | {"host_memory_gib": 8}
+    table = pm.sweep("llama3-8b", system, TRAIN, {"system.num_devices": [1, 8]}, best="time")
     best = pm.search("llama3-8b", {**H100, "num_devices": 8}, TRAIN, top=1).iloc[0]
     assert table.reason.tolist() == ["no layout fits", ""]
-    assert table.iloc[1][best.index].to_dict() == best.to_dict()
+    assert table.iloc[1][best.index].dropna().to_dict() == best.dropna().to_dict()
 
 
 def test_importing_the_package_leaves_pandas_unloaded():

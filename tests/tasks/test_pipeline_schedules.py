@@ -176,7 +176,7 @@ def test_a_trace_shows_both_halves_of_backward():
 @pytest.mark.parametrize("name", NAMES)
 def test_a_search_finds_the_best_that_a_sweep_does(name):
     job, task = ("gpt2", "h100-8"), {"global_batch": 32, "pp_schedule": name, "tp": 1, "cp": 1}
-    task |= {"pp": 4, "zero": 1, "shard_degree": 2, "recompute": "none"}
+    task |= {"pp": 4, "zero": 1, "shard_degree": 2, "recompute": "none", "pp_balance": "layers"}
     table = pm.sweep(*job, task, {"task.vpp": [1, 2, 3], "task.micro_batch": [1, 2, 4, 8, 16]})
     best = pm.search(*job, task, top=1)
     assert best.step_time_s[0] == pytest.approx(table.step_time_s.min())

@@ -130,3 +130,11 @@ def test_more_memory_never_slows_a_plan_of_tables(model, devices):
     system, sizes = {"gpu": "v100-sxm-32gb", "num_devices": devices}, np.arange(8, 200, 6)
     table = pm.sweep(model, system, {"global_batch": 2048}, {"system.gpu.hbm_gib": sizes})
     assert table[table.fits].step_time_s.round(12).is_monotonic_decreasing
+
+
+def test_a_reduction_held_from_the_head_does_not_slow_every_frozen_layer():
+    task = {"type": "finetune", "global_batch": 8, "zero": 3, "min_frozen_layer": 3}
+    result = pm.simulate(
+        "qwen3-8b", {"gpu": "l40s", "num_devices": 8}, task | {"framework": "other"}
+    )
+    assert result.step_time_s <= sum(result.serialized_s.values())

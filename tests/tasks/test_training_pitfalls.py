@@ -130,7 +130,7 @@ def test_layers_are_not_rounded_away():
         ({"pp": 2, "pp_layers": [16, 15]}, "sum to 32"),
         ({"pp": 4, "vpp": 2, "global_batch": 6}, "multiples of pp"),
         ({"lora_rank": 8}, "needs type finetune"),
-        ({"precision": "fp4"}, "precision = 'fp4'"),
+        ({"precision": "fp4"}, "has no fp4 rate"),
     ],
 )
 def test_nonsense_is_refused_by_name(keys, message):

@@ -39,7 +39,10 @@ class Memory:
     def _outside_bytes(self) -> Num:
         """NCCL has buffers for each channel of each communicator, and PCIe needs few channels."""
         layout, system = self.job.layout, self.job.system
-        domains = total(1.0 * (group.size > 1) for group in layout.groups.values())
+        unused = () if self.job.model.experts else ("ep", "etp")
+        domains = total(
+            1.0 * (x.size > 1) for name, x in layout.groups.items() if name not in unused
+        )
         share = minimum((domains + (system.num_devices > 1)) / _USUAL_COMMUNICATORS, 1.0)
         if system.gpu.scaleup_kind == "pcie":
             share = share * self.constants("pcie_channel_share")

@@ -28,6 +28,10 @@ from perfmodel.tasks.training.step import workload
 from perfmodel.tasks.training.warnings import warnings
 from perfmodel.tasks.training.whole_run import failures, whole_run
 
+# Those that a layout shows if they are set, each with any degree that it needs above 1.
+_SWITCHES = {"pp_schedule": "pp", "tp_overlap": "tp", "ep_overlap": "ep", "recompute_layers": ""}
+_SWITCHES |= dict.fromkeys(("offload_optimizer", "offload_params", "offload_activations"), "")
+
 
 class Training(Evaluation[Task]):
     time_figure, keeps_margin = "step_time_s", False
@@ -152,6 +156,8 @@ def _layout(job: Job) -> dict[str, Any]:
         return {name: text for name, text in written.items() if text} | _whole(batch)
     degrees = {key: getattr(job.degrees, key) for key in ("tp", "cp", "pp", "dp", "ep", "etp")}
     chosen = {"zero": task.zero, "recompute": task.recompute}
+    changed = task.model_dump(include=set(_SWITCHES), exclude_defaults=True)
+    chosen |= {k: v for k, v in changed.items() if degrees.get(_SWITCHES[k], 2) > 1}
     return _whole({**degrees, "vpp": layout.vpp, **batch}) | chosen
 
 
