@@ -92,15 +92,15 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         draft.replace(real)
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, most_bytes: int = MAX_FILE_BYTES) -> str:
     """A file's text, in whichever Unicode encoding it was saved."""
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
+            data = file.read(most_bytes + 1)
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}") from None
-    if len(data) > MAX_FILE_BYTES:
-        raise ConfigError(f"{path}: larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
+    if len(data) > most_bytes:
+        raise ConfigError(f"{path}: larger than the limit of {most_bytes >> 20} MiB")
     if data.startswith((b"PK\x03\x04", b"PAR1")):
         raise ConfigError(f"{path}: a workbook, archive or Parquet file; save it as CSV or JSON")
     mark_input(path)

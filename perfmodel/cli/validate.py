@@ -24,6 +24,12 @@ _SCORES = {
     "completed_fit": "Completed, said to fit",
     "regret": "Regret over sweeps",
     "ttft_within_2x": "Loaded TTFT within 2x",
+    "ttft_p99_within_2x": "p99 TTFT within 2x, unsaturated",
+    **{
+        f"{name}_p{share}_error": f"Error of p{share} {name.upper()}"
+        for name in ("ttft", "tpot", "itl")
+        for share in (50, 99)
+    },
     "in_range": "Inside the 80% range",
 }
 _REASONS_SHOWN = 5

@@ -86,6 +86,11 @@ class Evaluation(ABC, Generic[TaskT]):
     def finish(self, shared: dict[str, Any]) -> Result:
         """The result, from the fields that `result` found and those of this kind of task."""
 
+    @property
+    def stand_in(self) -> TaskT:
+        """A task that is quick to evaluate, and on which this one's keys act alike."""
+        return self.given
+
     def settings(self) -> Mapping[str, Any]:
         """The task's keys, as its framework sees them."""
         return dict(self.task)

@@ -162,7 +162,7 @@ class ServingResult(Result):
 
     ttft_ms: float  # under concurrency, good to a factor of two
     tpot_ms: float  # zero in prefill mode
-    e2e_s: float  # a request's latency under concurrency; otherwise the whole batch's
+    e2e_s: float  # a request's latency under concurrency and rate; otherwise the whole batch's
     output_tokens_per_s: float
     tokens_per_s_per_gpu: float  # generated ones; `tokens_per_s` counts prompts too
     tokens_per_s_per_user: float
@@ -176,6 +176,27 @@ class ServingResult(Result):
     max_batch: int  # the most that the KV cache holds, at these lengths
     kv_capacity_tokens: float
     kv_bytes_per_request: float  # at its full length, each KV head counted once
+
+    # Over requests; for the time between tokens (ITL), over tokens.
+    ttft_p50_ms: float | None = None
+    ttft_p99_ms: float | None = None
+    tpot_p50_ms: float | None = None
+    tpot_p99_ms: float | None = None
+    itl_p50_ms: float | None = None
+    itl_p99_ms: float | None = None
+    # Of a replay.
+    request_rate: float | None = None  # that is offered, a second
+    max_request_rate: float | None = None  # past this, the queue grows without end
+    preemptions: float | None = None  # among the requests that were replayed
+    within_targets: float | None = None  # their share that meets ttft_target_ms and tpot_target_ms
+    kv_transfer_ms: float | None = None  # between separate pools, for a mean prompt
+
+    @cached_property
+    def requests(self) -> "pd.DataFrame":
+        """Each request of a replay: its arrival, lengths, latencies and preemptions."""
+        import pandas as pd
+
+        return pd.DataFrame(cast(Any, self.details).requests())
 
 
 @singledispatch

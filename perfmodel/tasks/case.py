@@ -1,8 +1,10 @@
 """The way into the engine: three configs, loaded, and the costs that price them."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from perfmodel.config import Config, parse, with_arrays
@@ -18,6 +20,7 @@ from perfmodel.results.evaluation import Evaluation
 from perfmodel.systems.cluster import System, load_system
 from perfmodel.tasks.serving.config import ALIASES, SERVING_KEYS, ServingTask
 from perfmodel.tasks.serving.metrics import Serving
+from perfmodel.tasks.serving.replay.evaluation import ReplayedServing
 from perfmodel.tasks.training.config import Task
 from perfmodel.tasks.training.metrics import Training
 
@@ -49,6 +52,9 @@ def load_task(source: Source | AnyTask) -> AnyTask:
             f"{origin}: '{min(SERVING_KEYS & data.keys())}' makes this an LLM serving task, which "
             f"has no '{foreign[0]}'; remove one of the two"
         )
+    if isinstance(trace := given.get("requests"), str) and os.path.isfile(origin):  # noqa: PTH113
+        beside = Path(origin).parent / trace
+        given["requests"] = str(beside.absolute()) if os.path.isfile(beside) else trace  # noqa: PTH113
     return serving_task(given, origin)
 
 
@@ -95,12 +101,17 @@ class Case:
 
     @property
     def batchable(self) -> bool:
-        """Whether its numeric keys may be arrays. QoS that is chosen per layout rules it out."""
-        return self.task.qos not in ("auto", "best")
+        """Whether its numeric keys may be arrays: not in a replay, or if QoS is chosen."""
+        return self.task.qos not in ("auto", "best") and not self.replayed
+
+    @property
+    def replayed(self) -> bool:
+        return isinstance(self.task, ServingTask) and self.task.replayed
 
     @cached_property
     def evaluation(self) -> Evaluation[Any]:
-        kind = _EVALUATIONS[type(self.task)]
+        kind: type[Evaluation[Any]]
+        kind = ReplayedServing if self.replayed else _EVALUATIONS[type(self.task)]
         return kind(self.model, self.system, self.task, self.cost_model, self.constants)
 
     def checked(self) -> Evaluation[Any]:

@@ -17,6 +17,7 @@ from perfmodel.results.diagnosis import no_effect
 from perfmodel.systems.cluster import load_system
 from perfmodel.tasks.case import Case, load_task
 from perfmodel.tasks.config import TaskKeys
+from perfmodel.tasks.serving.config import PREFILL_KEYS, TRAFFIC_KEYS
 
 _MOST_CASES = 6  # of a sweep or a plan, in which a key is tried before it is given up
 _SPOKEN = {"source": "text", "target": "speech"}  # it runs the modules that the default does not
@@ -29,9 +30,11 @@ def without_effect(
     """A warning for each key that acts in none of some legal cases. `swept` gives further keys,
     such as task.year, with their values; `chosen` the task keys that were not the user's."""
     dead: list[str] | None = None
-    for case in islice(cases, _MOST_CASES):
+    for full in islice(cases, _MOST_CASES):
+        case = full if not full.replayed else replace(full, task=full.evaluation.stand_in)
         if dead is None:
             sure = {"", *TaskKeys.untried, "num_devices"}
+            sure |= {*TRAFFIC_KEYS, *PREFILL_KEYS, "length_spread"} if full.replayed else set()
             keys = dict.fromkeys([*_stated(case), *swept])
             dead = [
                 x for x in keys if (path := x.partition(".")[2]) not in sure and path not in chosen

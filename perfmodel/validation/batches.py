@@ -24,7 +24,7 @@ def in_batches(cases: Mapping[int, Case]) -> tuple[list[tuple[list[int], Case]],
         systems, tasks = [cases[row].system for row in rows], [cases[row].task for row in rows]
         batch = Case(cases[rows[0]].model, _stacked(systems), _stacked(tasks))
         try:
-            batch.evaluation.columns()
+            _ = batch.evaluation.schedulers if batch.replayed else batch.evaluation.columns()  # type: ignore[attr-defined]
         except ConfigError as error:  # some faults show only in pricing
             if len(rows) == 1:
                 reasons[rows[0]] = str(error)

@@ -109,8 +109,10 @@ def _check_run_units(name: str, runs: Runs, constants: Constants) -> None:
     for column, predicted in predict(runs, constants).items():
         measured = runs.numbers(column)
         ratios = np.where(scored(runs) & (column != "oom"), measured / predicted, 1)
+        if "_p" in column.removesuffix("_per_s"):  # percentiles are not fitted
+            continue
         if column == "ttft_ms":  # a queue can make it any length, but no shorter
-            queues = np.isin(runs.column("mode"), ("concurrency", "offline"))
+            queues = np.isin(runs.column("mode"), ("concurrency", "offline", "rate"))
             ratios = np.where(queues, np.minimum(ratios, 1), ratios)
         _check_units(name, runs.table, column, ratios, "set scored to false")
 

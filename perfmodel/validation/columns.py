@@ -84,6 +84,12 @@ def _routing(word: Any) -> Any:
     return "real" if re.fullmatch(r"power_law(_[\d.]+)?", str(word), re.IGNORECASE) else word
 
 
+ServingMetric = Literal[
+    "ttft_p50_ms", "ttft_p99_ms", "tpot_p50_ms", "tpot_p99_ms", "itl_p50_ms", "itl_p99_ms",
+    "ttft_ms", "tpot_ms", "e2e_s", "output_tokens_per_s",
+]  # fmt: skip
+
+
 class RunMeasurements(Config):
     """What a run's score is made of."""
 
@@ -96,6 +102,12 @@ class RunMeasurements(Config):
     tpot_ms: Positive | None = None
     e2e_s: Positive | None = None
     output_tokens_per_s: Positive | None = None
+    ttft_p50_ms: Positive | None = None
+    ttft_p99_ms: Positive | None = None
+    tpot_p50_ms: Positive | None = None
+    tpot_p99_ms: Positive | None = None
+    itl_p50_ms: Positive | None = None
+    itl_p99_ms: Positive | None = None
 
 
 class SteppedRun(Config):
@@ -118,10 +130,8 @@ class DescribedRun(SteppedRun):
 
 
 class ServingRun(Config):
-    mode: Mode = "concurrency"
-    metric: (
-        Annotated[Literal["ttft_ms", "tpot_ms", "e2e_s", "output_tokens_per_s"], Word] | None
-    ) = None
+    mode: Mode | None = None
+    metric: Annotated[ServingMetric, Word] | None = None
 
 
 class SourceRow(Config):

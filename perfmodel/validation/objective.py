@@ -35,7 +35,7 @@ class Objective:
         return [list(_terms(runs)) for runs in self.tables]
 
     def residuals(self, constants: Constants) -> Array:
-        predicted = [runs.predict(constants) for runs in self.tables]
+        predicted = [runs.predict(constants, scoring.scored(runs)) for runs in self.tables]
         pairs = zip(predicted, self._terms, strict=True)
         return np.concatenate([t.residuals(each) for each, terms in pairs for t in terms], axis=-1)
 
@@ -64,14 +64,15 @@ class Objective:
             raise ConfigError("leaving one family out needs measured runs of two or more families")
         kept = np.array([weights * (family != name) for name in folds] + [weights])
         fits = fit(self.residuals, kept, self.names(), centre)
-        batch = centre.updated(
-            {key: np.array([[each.get(key, centre(key))] for each in fits]) for key in self.names()}
-        )
         found = []
         for runs in self.tables:
-            fold = [folds.index(name) if name in folds else -1 for name in scoring.families(runs)]
-            predicted = runs.predict(batch).items()
-            found.append({name: each[fold, np.arange(len(fold))] for name, each in predicted})
+            names = scoring.families(runs)
+            fold = np.array([folds.index(name) if name in folds else -1 for name in names])
+            columns = {name: np.full(len(fold), np.nan) for name in runs.kind.measured}
+            for index in set(fold):
+                for name, each in runs.predict(centre.updated(fits[index]), fold == index).items():
+                    columns[name] = np.where(fold == index, each[0], columns[name])
+            found.append(columns)
         return found
 
 
@@ -100,7 +101,8 @@ def _terms(runs: Runs) -> Iterator[_Term]:
     timed = scoring.metric(runs, measured)
     yield against(timed, partial(scoring.metric, runs), 1)
     if "ttft_ms" in measured:
-        loaded = np.where(runs.column("mode") == "concurrency", measured["ttft_ms"], np.nan)
+        served = np.isin(runs.column("mode"), ("concurrency", "rate"))
+        loaded = np.where(served, measured["ttft_ms"], np.nan)
         yield against(loaded, itemgetter("ttft_ms"), _TTFT_WEIGHT)
     if "oom" in measured:
         yield against(measured["peak_mem_gib"], itemgetter("peak_mem_gib"), 1)

@@ -4,9 +4,9 @@ import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 import pandas as pd
@@ -25,6 +25,7 @@ from perfmodel.tasks.serving.config import ALIASES, ServingTask
 from perfmodel.tasks.training.config import Task
 from perfmodel.validation import columns
 from perfmodel.validation.batches import in_batches
+from perfmodel.validation.replays import NearbyReplays
 from perfmodel.validation.tables import LABELS, checked, is_placeholder, unread
 
 Row = Mapping[str, Any]
@@ -61,7 +62,7 @@ class TableKind(NamedTuple):
 
 
 _RATES = ("step_time_s", "samples_per_s")
-_LATENCIES = ("ttft_ms", "tpot_ms", "e2e_s", "output_tokens_per_s")
+_LATENCIES = get_args(columns.ServingMetric)
 _STEPS = ("step_time_s", "peak_mem_gib", "oom")
 KINDS = (
     TableKind("dlrm", "bottom_mlp", _RATES, ("general",), columns.DescribedRun, _DLRM_KEYS),
@@ -99,20 +100,29 @@ class Runs:
         """A measurement column, with NaN where it is empty."""
         return self.column(name, np.nan).astype(float)
 
-    def predict(self, constants: Constants) -> dict[str, Array]:
+    @cached_property
+    def _nearby(self) -> dict[int, NearbyReplays]:
+        return {rows[0]: NearbyReplays(case) for rows, case in self.batches if case.replayed}
+
+    def predict(self, constants: Constants, only: Array | None = None) -> dict[str, Array]:
         """Each measurement column, as (settings of the constants, rows). `oom` is the peak's share
-        of the capacity."""
+        of the capacity. Rows that `only` does not mark may be left out."""
         settings = max(np.size(value) for value in constants.values.values())
         found = {name: np.full((settings, len(self.table)), np.nan) for name in self.kind.measured}
         reserved = self.column("mem_kind") == "reserved"
         for rows, case in self.batches:
-            figures = replace(case, constants=constants).evaluation.columns()
+            if only is not None and not only[rows].any():
+                continue
+            if settings > 1 and case.replayed:
+                figures = self._nearby[rows[0]].columns(constants)
+            else:
+                figures = replace(case, constants=constants).evaluation.columns()
             if "oom" in found:
                 sizes = figures["reserved_bytes"], figures["allocated_bytes"]
                 figures["peak_mem_gib"] = np.where(reserved[rows], *sizes) / GIB
                 figures["oom"] = figures["peak_memory_bytes"] / figures["capacity_bytes"]
-            for name, values in found.items():
-                values[:, rows] = figures.get(name, np.nan)
+            for name in self.kind.measured:
+                found[name][:, rows] = figures.get(name, np.nan)
         return found
 
 
@@ -136,6 +146,7 @@ def read_runs(table: pd.DataFrame, models: Path | None) -> Runs:
             row.update(parse(kind.run, own, "run"))
             case = _case({str(k): v for k, v in row.items() if v is not None}, kind, model_of)
             enforce(case.evaluation.rules())
+            row["mode"] = getattr(case.task, "mode", row["mode"])
         except ConfigError as error:
             reasons[index] = str(error)
             continue
@@ -167,7 +178,7 @@ def _case(row: Row, kind: TableKind, model_of: Callable[[Any], Model]) -> Case:
         if key in task:
             task[key] = words.get(str(task[key]).lower(), task[key])
     if kind.name == "serving":
-        task = {"type": "inference", "mode": row["mode"]} | task
+        task = {"type": "inference", **({"mode": row["mode"]} if "mode" in row else {})} | task
     elif "mode" in row:
         infers = row["mode"].startswith("infer")
         task.setdefault("type", "inference" if infers else "pretrain")

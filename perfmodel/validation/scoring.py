@@ -86,8 +86,22 @@ def score(runs: Runs, predicted: Mapping[str, Array], constants: Constants) -> V
         loaded = (runs.column("mode") == "concurrency") & scored(runs)
         ratios = pd.Series(predicted["ttft_ms"] / measured["ttft_ms"])
         scores["ttft_within_2x"] = ratios[loaded & (measured["ttft_ms"] > 0)].between(0.5, 2).mean()
+        scores |= _percentile_scores(runs, rows, predicted, measured)
     known = {name: value for name, value in scores.items() if np.isfinite(value)}
     return Validation(runs.kind.name, rows, _by_family(rows), known, runs.warnings)
+
+
+def _percentile_scores(
+    runs: Runs, rows: pd.DataFrame, predicted: Mapping[str, Array], measured: Mapping[str, Array]
+) -> dict[str, float]:
+    """A run is taken to be below saturation if its mean TTFT is under a quarter of its decoding."""
+    names = [name for name in measured if name.endswith(("_p50_ms", "_p99_ms"))]
+    errors = rows.assign(**{name: error(predicted[name], measured[name]) for name in names})
+    scores = {f"{name.removesuffix('_ms')}_error": family_mean(errors, name) for name in names}
+    queued = measured["ttft_ms"] > 0.25 * measured["tpot_ms"] * runs.numbers("output_len")
+    ratios = pd.Series(predicted["ttft_p99_ms"] / measured["ttft_p99_ms"])
+    counted = scored(runs) & ~queued & (measured["ttft_p99_ms"] > 0)
+    return scores | {"ttft_p99_within_2x": ratios[counted].between(0.5, 2).mean()}
 
 
 def _by_family(rows: pd.DataFrame) -> pd.DataFrame:

@@ -1,4 +1,4 @@
-"""The Hugging Face stack, optimizers and the second memory tier, against sums and published runs."""
+"""The Hugging Face stack, optimizers and the second memory tier, against sums and measurements."""
 
 import pytest
 

@@ -15,7 +15,6 @@ from perfmodel.explore.sweep.run import SweepPlan
 from perfmodel.files import PACKAGE
 
 _CODE = (".py", ".toml", ".json")
-_GRAPHS = (".graphml", ".json")  # the files that a loaded config can still refer to
 
 
 def digest(path: Path) -> str:
@@ -40,7 +39,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, np.ndarray) and value.dtype != object:
         return str(value.dtype), hashlib.sha256(value.tobytes()).hexdigest()
     if isinstance(value, str):
-        named = value.lower().endswith(_GRAPHS) and os.path.isfile(value)  # noqa: PTH113
+        named = os.path.isfile(value)  # noqa: PTH113 (a graph, or a trace)
         return [value, digest(Path(value))] if named else value
     if isinstance(value, Mapping):
         return [(str(key), _plain(each)) for key, each in value.items()]

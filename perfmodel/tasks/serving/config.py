@@ -1,14 +1,51 @@
 """The keys of a task that serves a language model."""
 
-from typing import Annotated, Literal, Self
+import os
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from perfmodel.config import Batched, Count, Degree, Depth, Fraction, Number, Share, Whole, Word
+from perfmodel.config import (
+    Batched,
+    Count,
+    Degree,
+    Depth,
+    Fraction,
+    Number,
+    Positive,
+    Share,
+    Whole,
+    Word,
+)
 from perfmodel.tasks.config import Engine, Priorities, TaskKeys, Year
 from perfmodel.tasks.training.config import Task
 
-Mode = Annotated[Literal["static", "concurrency", "offline", "prefill", "decode"], Word]
+MAX_REQUESTS = 2_000_000  # in one replay: about two minutes, and 0.5 GB
+POOL_KEYS = ("tp", "dp", "ep", "pp", "enable_microbatch", "enable_eplb")
+PREFILL_KEYS = tuple(f"prefill_{key}" for key in ("gpus", *POOL_KEYS))
+# Those that only a replay reads.
+TRAFFIC_KEYS = (
+    *("request_rate", "arrivals", "num_requests", "seed", "requests"),
+    *("ttft_target_ms", "tpot_target_ms"),
+)
+
+
+def _arrivals(value: Any) -> Any:
+    if (word := str(value).strip().lower()) in ("poisson", "constant"):
+        return word
+    try:
+        if 0.01 <= float(word) <= 1e6:
+            return float(word)
+    except ValueError:
+        pass
+    raise ValueError("must be poisson, constant, or a burstiness from 0.01, such as 0.5")
+
+
+def _path_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+Mode = Annotated[Literal["static", "concurrency", "offline", "prefill", "decode", "rate"], Word]
 NumberFormat = Annotated[Literal["bf16", "fp16", "fp8", "int8", "fp4", "int4"], Word]
 
 
@@ -26,11 +63,12 @@ class ServingTask(TaskKeys):
 
     mode: Mode = "concurrency"
     """static: one batch starts and ends together. concurrency: `batch` requests are always in
-    flight. offline: all are queued at once. prefill, decode: one phase alone."""
+    flight. offline: all are queued at once. prefill, decode: one phase alone. rate: requests arrive
+    whatever the server does; the default with request_rate or requests."""
     input_len: Batched[Count] = 1024
-    """Tokens in a prompt."""
+    """Tokens in a prompt, on average."""
     output_len: Batched[Count] = 256
-    """Tokens generated for a request."""
+    """Tokens generated for a request, on average."""
     images_per_sample: Whole | None = None
     """Vision-language models: images in a prompt, whose tokens input_len includes. Default: 0."""
     image_size: Batched[Count] | None = None
@@ -84,19 +122,87 @@ class ServingTask(TaskKeys):
     max_num_tokens: Batched[Count] | None = None
     """Prompt tokens in one step, on one attention rank."""
     max_num_seqs: Batched[Count] | None = None
-    """Requests that run at once on one attention rank. Default: no limit, but 2048 offline."""
+    """Requests that run at once on one attention rank. Default: the engine's under rate and
+    offline; otherwise no limit."""
     memory_fraction: Batched[Fraction] | None = None
     """The share of a GPU's memory that the engine may use."""
     kv_fraction: Batched[Fraction] | None = None
     """The KV cache's share of what weights, activations and the runtime leave of that."""
     prefix_hit_rate: Batched[Share] = 0.0
-    """The share of each prompt that is cached already."""
+    """The share of each prompt that is a shared prefix, and cached already."""
     speculative_tokens: Batched[Annotated[int, Field(ge=0, le=64), Number]] = 0
     """Tokens drafted, then checked, in each decode step."""
     acceptance_rate: Batched[Share] | None = None
     """The chance that a drafted token is kept, if those before it were."""
     draft_layers: Batched[Depth] = 1
     """The draft model's size, in layers of the served one: 1 for EAGLE and MTP heads."""
+
+    request_rate: Positive | None = None
+    """Requests a second, over all GPUs. With `requests`, the trace is sped up or slowed to it."""
+    arrivals: Annotated[str | float, BeforeValidator(_arrivals)] = "poisson"
+    """poisson, constant, or vLLM's burstiness: the shape of gamma gaps, bursty below 1."""
+    num_requests: Annotated[int, Field(ge=1, le=MAX_REQUESTS), Number] | None = None
+    """A run of this many, from an empty server to an empty one. Default: a steady state."""
+    seed: Whole = 0
+    """Of the arrivals and the lengths."""
+    length_spread: Annotated[float, Field(ge=0, le=3), Number] = 0.0
+    """Standard deviation over mean, of both lengths. 0.58 is uniform from 0; 1 is ShareGPT."""
+    requests: Annotated[str, BeforeValidator(_path_text)] | None = None
+    """A recorded trace, as CSV or JSON Lines: each request's time, input and output tokens."""
+    max_model_len: Batched[Count] | None = None
+    """The longest request that the engine accepts; it starts only if its cache holds one.
+    Default: the load's longest."""
+    ttft_target_ms: Positive | None = None
+    """For `within_targets`, the share of requests that meet it."""
+    tpot_target_ms: Positive | None = None
+    """The same."""
+    prefill_gpus: Degree | None = None
+    """Of num_devices, those that only prefill. The plain degrees are then the decode pool's."""
+    prefill_tp: Degree | None = None
+    """Default: tp, unless prefill_dp or prefill_ep is given; then 1."""
+    prefill_dp: Degree | None = None
+    prefill_ep: Degree | None = None
+    prefill_pp: Degree | None = None
+    prefill_enable_microbatch: bool | None = None
+    """Default: enable_microbatch, if the prefill pool has ep above 1."""
+    prefill_enable_eplb: bool | None = None
+    """The same, for enable_eplb."""
+
+    @property
+    def replayed(self) -> bool:
+        """Whether it needs its requests played one by one."""
+        if self.length_spread and self.mode != "decode":
+            return True
+        asked = self.num_requests, self.requests, self.ttft_target_ms, self.tpot_target_ms
+        return self.mode == "rate" or any(x is not None for x in (*asked, self.prefill_gpus))
+
+    @model_validator(mode="before")
+    @classmethod
+    def _rate_is_implied(cls, data: Any) -> Any:
+        arrive = isinstance(data, dict) and (data.get("request_rate") or data.get("requests"))
+        return {"mode": "rate", **data} if arrive else data
+
+    @model_validator(mode="after")
+    def _load_agrees(self) -> Self:
+        changed = self.model_dump(exclude_defaults=True)
+        if self.mode != "rate":
+            for key in changed.keys() & {"request_rate", "arrivals"}:
+                raise ValueError(f"{key} needs mode rate, not {self.mode}")
+        elif self.request_rate is None and self.requests is None:
+            raise ValueError("mode rate needs request_rate, or a trace in requests")
+        elif self.batch is not None:
+            raise ValueError("under mode rate the batch follows; to cap it, give max_num_seqs")
+        if self.requests is not None:
+            for key in sorted(changed.keys() & {"input_len", "output_len", "length_spread"}):
+                raise ValueError(f"{key} and requests both give lengths; keep one")
+            if "arrivals" in changed:
+                raise ValueError("arrivals and requests both give the times; keep one")
+        if self.prefill_gpus is None:
+            for key in changed.keys() & PREFILL_KEYS:
+                raise ValueError(f"{key} needs prefill_gpus too")
+        elif self.mode in ("prefill", "decode"):
+            raise ValueError(f"mode {self.mode} is one pool alone; leave prefill_gpus out")
+        return self
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:

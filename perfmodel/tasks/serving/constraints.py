@@ -15,13 +15,14 @@ from perfmodel.tasks.serving.deployment import Deployment
 def rules(deployment: Deployment) -> Iterator[Rule]:
     """In order: each may take those before it to hold."""
     yield from layout_rules(deployment)
-    gpus, devices = deployment.replica_gpus, deployment.system.num_devices
+    gpus, devices = deployment.replica_gpus, deployment.gpus
+    pool = "this pool" if deployment.task.prefill_gpus else "the system"
     yield Rule(
         "a replica must not need more GPUs than num_devices",
         gpus <= devices,
         lambda: (
             f"world_size {shown(deployment.degrees.world_size)} x pp {deployment.task.pp} is "
-            f"{shown(gpus)}, and the system has {devices}; lower tp, ep or pp, or add GPUs"
+            f"{shown(gpus)}, and {pool} has {devices}; lower tp, ep or pp, or add GPUs"
         ),
     )
 
@@ -35,6 +36,12 @@ def layout_rules(deployment: Deployment) -> Iterator[Rule]:
         raise ConfigError(
             f"{model.name or 'the model'} is an encoder or a classifier, and generates no tokens; "
             "set mode to prefill, or for a forward pass give type inference with global_batch"
+        )
+    if task.max_model_len is not None:
+        yield Rule(
+            "max_model_len must hold a request",
+            task.max_model_len >= deployment.full_len,
+            lambda: f"it is {task.max_model_len}, and a request has {deployment.full_len} tokens",
         )
     if deployment.bidirectional:
         yield Rule(

@@ -1,10 +1,11 @@
 """A deployment: a model, a system and a serving task, and the layout and formats they make."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from perfmodel.arrays import Num, floor, maximum, some, where
+from perfmodel.arrays import GIB, Num, ceil, floor, maximum, minimum, some, where
 from perfmodel.errors import ConfigError
 from perfmodel.frameworks.conventions import Conventions, conventions
 from perfmodel.lowering.data_parallel import POLICIES
@@ -18,6 +19,7 @@ from perfmodel.parallel.stages import Partition, total_layers
 from perfmodel.systems.cluster import System
 from perfmodel.systems.racks import placed
 from perfmodel.tasks.serving.config import ServingTask
+from perfmodel.tasks.serving.lengths import longest_over_mean
 
 DRAFT = "draft"
 _WHOLE_BATCH_TOKENS = 16384  # a step's prompt tokens where no decode waits for it
@@ -59,7 +61,12 @@ class Deployment:
 
     @cached_property
     def replicas(self) -> Num:
-        return maximum(floor(self.system.num_devices / self.replica_gpus), 1)
+        return maximum(floor(self.gpus / self.replica_gpus), 1)
+
+    @property
+    def gpus(self) -> Num:
+        """Those of this pool."""
+        return self.system.num_devices - (self.task.prefill_gpus or 0)
 
     def group(self, size: Num, stride: Num = 1) -> Group:
         """Groups of `size` ranks, in every replica."""
@@ -144,17 +151,68 @@ class Deployment:
     @cached_property
     def chunk_tokens(self) -> Num:
         """The most prompt tokens in a step, on one attention rank."""
-        task, rules = self.task, self.engine
-        usual = _WHOLE_BATCH_TOKENS if task.mode in ("static", "prefill") else rules.max_num_tokens
-        limit = usual if task.max_num_tokens is None else task.max_num_tokens
-        chunked = rules.chunked_prefill if task.chunked_prefill is None else task.chunked_prefill
-        return limit if chunked and not self.bidirectional else maximum(limit, self.new_tokens)
+        task = self.task
+        if self.chunked:
+            return self.token_budget
+        longest = self.new_tokens * self._stretch if task.max_model_len is None else self.longest
+        return maximum(self.token_budget, minimum(longest, self.longest))
+
+    @property
+    def chunked(self) -> bool:
+        given = self.task.chunked_prefill
+        return (self.engine.chunked_prefill if given is None else given) and not self.bidirectional
+
+    @cached_property
+    def _engine_limits(self) -> tuple[Num, Num]:
+        """Its default tokens and sequences in a step, on this GPU."""
+        rules, gpu = self.engine, self.system.gpu
+        tokens: Num = rules.max_num_tokens
+        sequences: Num = rules.max_num_seqs
+        size_gib = 0 if gpu.architecture in rules.small_architectures else gpu.memory_bytes / GIB
+        for from_gib, *limits in rules.limits_by_memory:
+            pairs = zip(limits, (tokens, sequences), strict=True)
+            tokens, sequences = (where(size_gib >= from_gib, *pair) for pair in pairs)
+        return ceil(tokens / self.task.dp) if rules.shares_token_budget else tokens, sequences
+
+    @cached_property
+    def token_budget(self) -> Num:
+        if self.task.max_num_tokens is not None:
+            return self.task.max_num_tokens
+        whole = self.task.mode in ("static", "prefill")
+        return _WHOLE_BATCH_TOKENS if whole else self._engine_limits[0]
+
+    @cached_property
+    def max_seqs(self) -> Num | None:
+        """The cap on an attention rank's running requests. Whoever fixes a batch lifts it."""
+        task = self.task
+        if task.max_num_seqs is None and task.mode in ("offline", "rate"):
+            return self._engine_limits[1]
+        return task.max_num_seqs
+
+    @cached_property
+    def full_len(self) -> Num:
+        """The tokens of a mean request at its end."""
+        task = self.task
+        return task.input_len + (0 if task.mode == "prefill" else task.output_len)
+
+    @property
+    def _stretch(self) -> float:
+        return longest_over_mean(self.task.length_spread)
 
     @cached_property
     def longest(self) -> Num:
-        """The tokens of a request at its end."""
-        task = self.task
-        return task.input_len + (0 if task.mode == "prefill" else task.output_len)
+        """Those of the longest request that the engine must be ready for."""
+        if self.task.max_model_len is not None:
+            return self.task.max_model_len
+        if not self.task.length_spread:
+            return self.full_len
+        drawn = minimum(ceil(self.full_len * self._stretch), self.model.max_positions or math.inf)
+        return maximum(drawn, self.full_len)
+
+    @cached_property
+    def mean_generated(self) -> Num:
+        """Of a running request's output, so far. Long ones run longer, so they count for more."""
+        return self.task.output_len * ((1 + self.task.length_spread**2) / 2)
 
     @cached_property
     def new_tokens(self) -> Num:

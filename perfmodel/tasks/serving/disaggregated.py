@@ -12,18 +12,18 @@ _BATCHES_AHEAD = 0.5  # a prompt arrives, on average, halfway through the batch 
 def pool_figures(pool: Serving) -> dict[str, Num]:
     """One replica's rate and latencies, where its task's mode is prefill or decode. Each attention
     rank's links carry one request's cache at a time."""
-    found, transfer_s = pool.columns(), _kv_transfer_s(pool)
+    found, transfer_s = pool.columns(), kv_transfer_s(pool, pool.given.input_len)
     requests_per_s = found["samples_per_s"] / pool.deployment.replicas
     found["requests_per_s"] = minimum(requests_per_s, pool.given.dp / maximum(transfer_s, 1e-30))
     if pool.given.mode == "prefill":
-        front_ms = 1e3 * pool.constants("serving.front_s")
+        front_ms = 1e3 * pool.state.front_s
         found["ttft_ms"] = found["ttft_ms"] * (1 + _BATCHES_AHEAD) + front_ms
     return found | {"kv_transfer_ms": transfer_s * 1e3}
 
 
-def _kv_transfer_s(pool: Serving) -> Num:
+def kv_transfer_s(pool: Serving, length: Num) -> Num:
     """Each GPU moves its own share of a prompt's cache, to or from the other half of the ranks."""
-    stages, length = pool.deployment.partition.representatives, pool.given.input_len
+    stages = pool.deployment.partition.representatives
     size_bytes = largest(pool.state.cache.sequence_bytes(stage, length) for stage in stages)
     half = maximum(pool.system.num_devices // 2, 1)
     pairs = Group((Axis(2, half),), 2 * half)

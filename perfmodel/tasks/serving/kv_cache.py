@@ -5,11 +5,23 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property, reduce
 
-from perfmodel.arrays import GIB, Num, floor, largest, masked, maximum, minimum, scale, total, where
+from perfmodel.arrays import (
+    Num,
+    floor,
+    largest,
+    masked,
+    maximum,
+    minimum,
+    scale,
+    some,
+    total,
+    where,
+)
 from perfmodel.constants import Constants
 from perfmodel.lowering.block import BlockWork
 from perfmodel.lowering.layer import Weights
 from perfmodel.parallel.stages import Stage
+from perfmodel.systems.runtime import runtime_bytes
 from perfmodel.tasks.serving.deployment import DRAFT, Deployment
 from perfmodel.tasks.serving.step import Load
 
@@ -64,7 +76,8 @@ class KVCache:
 
     @property
     def context_bytes(self) -> Num:
-        return self.constants("serving.runtime_gib") * GIB
+        most_gib, shared = self.constants("serving.runtime_gib"), self.deployment.replica_gpus > 1
+        return runtime_bytes(self.deployment.system.gpu, self.constants, most_gib, 1.0 * shared)
 
     def sequence_bytes(self, stage: Stage, length: Num) -> Num:
         """One request's cache on one GPU, once it is `length` tokens long."""
@@ -92,17 +105,31 @@ class KVCache:
         task = self.deployment.task
         staggered = task.mode not in ("static", "prefill")
         if staggered and not self.deployment.engine.reserves_output:
-            return task.input_len + task.output_len / 2
-        return self.deployment.longest
+            return task.input_len + self.deployment.mean_generated
+        return self.deployment.full_len
+
+    def prefix_bytes(self, stage: Stage) -> Num:
+        """Of the prefix that requests share. Only layers whose cache keeps growing can share it."""
+        task, length = self.deployment.task, self.deployment.full_len
+        if not some(tokens := task.input_len - self.deployment.new_tokens):
+            return 0.0
+        growth = self.sequence_bytes(stage, 2 * length) - self.sequence_bytes(stage, length)
+        return growth / length * tokens
 
     @cached_property
     def _rooms(self) -> list[Num]:
         return [self.cache_bytes(stage)[0] for stage in self.deployment.partition.representatives]
 
-    def requests(self, length: Num) -> Num:
+    def requests(self, length: Num, sharing: bool = False) -> Num:
         """How many requests of one length fit on an attention rank: not a whole number."""
+
+        def count(room: Num, stage: Stage) -> Num:
+            shared = self.prefix_bytes(stage) if sharing else 0.0
+            own = self.sequence_bytes(stage, length) - shared
+            return maximum(room - shared, 0) / maximum(own, 1e-9)
+
         pairs = zip(self._rooms, self.deployment.partition.representatives, strict=True)
-        each = (room / maximum(self.sequence_bytes(stage, length), 1e-9) for room, stage in pairs)
+        each = (count(*pair) for pair in pairs)
         # With no state to hold, the limit is the sequences that a step's activations are sized for.
         stateless = total(self.deployment.state_bytes(length, 1)) == 0
         return minimum(
@@ -112,20 +139,20 @@ class KVCache:
     @cached_property
     def max_requests(self) -> Num:
         """On one attention rank; none if a single one could not finish."""
-        return where(
-            self.requests(self.deployment.longest) >= 1, floor(self.requests(self.held_len)), 0
-        )
+        starts = self.requests(self.deployment.longest) >= 1
+        return where(starts, maximum(floor(self.requests(self.held_len, sharing=True)), 1), 0)
 
     def itemised(self, stage: Stage, requests: Num) -> dict[str, Num]:
         """A stage's peak, with `requests` on each attention rank."""
         one, each = (
             self.sequence_bytes(stage, n) for n in (self.deployment.longest, self.held_len)
         )
+        shared = self.prefix_bytes(stage)
         return {
             "weights": self.weights(stage).stored_bytes,
             "gradients": 0.0,
             "optimizer": 0.0,
-            "kv_cache": maximum(requests * each, one),
+            "kv_cache": maximum(requests * (each - shared) + shared, one),
             "activations": self.activation_bytes,
             "runtime": self.context_bytes + self.cache_bytes(stage)[1],
         }

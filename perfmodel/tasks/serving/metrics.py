@@ -5,16 +5,19 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from perfmodel.arrays import Num, integer, log2, scalar, total, where
+from perfmodel.arrays import Array, Num, integer, log2, scalar, total, where
 from perfmodel.costs.calibrated import Software
 from perfmodel.costs.serving import ServingCosts, compute_share, with_engine_floors
 from perfmodel.engine.estimate import Estimate
 from perfmodel.engine.op_times import OpTimes
 from perfmodel.engine.programs import Programs
+from perfmodel.engine.qos import priorities
+from perfmodel.frameworks.conventions import Conventions
 from perfmodel.lowering.constraints import Rule
 from perfmodel.models.counts import block_flops
 from perfmodel.models.structure import Block
 from perfmodel.operations import Kernel
+from perfmodel.parallel.qos import Qos
 from perfmodel.parallel.stages import Stage
 from perfmodel.results import breakdown
 from perfmodel.results.breakdown import WeightedStep, mean
@@ -26,6 +29,7 @@ from perfmodel.tasks.serving.config import ServingTask
 from perfmodel.tasks.serving.constraints import rules
 from perfmodel.tasks.serving.deployment import Deployment
 from perfmodel.tasks.serving.steady_state import SteadyState
+from perfmodel.tasks.serving.step import Load
 from perfmodel.tasks.serving.warnings import warnings
 
 _RANGED = ("ttft_ms", "tpot_ms", "e2e_s", "output_tokens_per_s")
@@ -48,7 +52,7 @@ class Serving(Evaluation[ServingTask]):
 
     @property
     def task(self) -> ServingTask:
-        return self.given.model_copy(update={"kv_cache": self.deployment.kv_dtype})
+        return self.deployment.task.model_copy(update={"kv_cache": self.deployment.kv_dtype})
 
     @property
     def placed_system(self) -> System:
@@ -78,48 +82,86 @@ class Serving(Evaluation[ServingTask]):
         )
         return OpTimes(self.cost_model.bound(costs))
 
+    @property
+    def conventions(self) -> Conventions:
+        return self.deployment.engine
+
+    def settings(self) -> Mapping[str, Any]:
+        return {**dict(self.task), **self.deployment.degrees._asdict()}
+
+    def estimate(self, name: str, load: Load, microbatches: Num = 1) -> Estimate:
+        return Estimate(Programs(load.workload(name, microbatches)), self.op_times)
+
+    def prioritised(self, step: Estimate) -> Estimate:
+        """Under a list of priorities. `auto` and `best` are chosen from the steps that ran."""
+        if self.given.qos in (None, "auto", "best"):
+            return step
+        return replace(step, priorities=priorities(Qos.manual(str(self.given.qos))))
+
+    @property
+    def loads(self) -> Mapping[str, tuple[Load, Num]]:
+        """Each kind of step, and how often it runs."""
+        return self.state.loads
+
+    @property
+    def microbatches(self) -> Num:
+        return self.state.microbatches
+
+    @property
+    def cached_requests(self) -> Num:
+        return self.state.cached_requests
+
     @cached_property
     def plain_steps(self) -> list[WeightedStep]:
-        state, found = self.state, []
-        steps = total(count for _, count in state.loads.values())
-        for name, (load, count) in state.loads.items():
-            programs = Programs(load.workload(name, state.microbatches))
-            found.append(WeightedStep(Estimate(programs, self.op_times), count / steps))
-        return found
+        steps = total(count for _, count in self.loads.values())
+        return [
+            WeightedStep(self.estimate(name, load, self.microbatches), count / steps)
+            for name, (load, count) in self.loads.items()
+        ]
 
     def memory(self, stage: Stage) -> dict[str, Num]:
-        return self.state.cache.itemised(stage, self.state.cached_requests)
+        return self.state.cache.itemised(stage, self.cached_requests)
 
     def params(self, stage: Stage) -> Num:
         return self.state.cache.weights(stage).params
 
+    def traffic(self) -> dict[str, Num]:
+        """The columns that the way of modelling requests decides."""
+        state, steps_s = self.state, [x.estimate.step_time_s for x in self.steps]
+        ttft_s, tpot_s, e2e_s = latencies = state.latencies(steps_s)
+        return {
+            "global_batch": state.batch,
+            "samples_per_s": state.batch / e2e_s,
+            "fits": state.cache.max_requests >= self.cached_requests,
+            "ttft_ms": ttft_s * 1e3,
+            "tpot_ms": tpot_s * 1e3,
+            "e2e_s": e2e_s,
+            "running_batch": state.batch * state.admitted / state.offered,
+            **state.percentiles(steps_s, latencies),
+        }
+
     def columns(self) -> dict[str, Num]:
-        state, deployment, cache = self.state, self.deployment, self.state.cache
-        task, system, step_s = self.given, self.system, step_time_s(self.steps)
-        ttft_s, tpot_s, e2e_s = state.latencies([x.estimate.step_time_s for x in self.steps])
-        requests_per_s = state.batch / e2e_s
-        output_per_s = requests_per_s * (1 if task.mode == "prefill" else task.output_len)
+        deployment, cache, traffic = self.deployment, self.state.cache, self.traffic()
+        task, system, step_s = deployment.task, self.system, step_time_s(self.steps)
+        requests_per_s, prefills = traffic["samples_per_s"], task.mode == "prefill"
+        output_per_s = requests_per_s * (1 if prefills else task.output_len)
         input_per_s = requests_per_s * (0 if task.mode == "decode" else task.input_len)
         peak_flops = system.gpu.peak_flops(deployment.headline.compute)
         ranks = task.dp * deployment.replicas
         found = {
-            "global_batch": state.batch,
+            "global_batch": traffic["global_batch"],
             "step_time_s": step_s,
             "samples_per_s": requests_per_s,
             "tokens_per_s": input_per_s + output_per_s,
             "mfu": _request_flops(deployment) * requests_per_s / (system.num_devices * peak_flops),
             "exposed_comm_s": mean(self.steps, lambda step: step.exposed_comm_s),
-            "fits": cache.max_requests >= state.cached_requests,
             "peak_memory_bytes": self.peak_memory_bytes,
             "capacity_bytes": system.gpu.memory_bytes,
-            "ttft_ms": ttft_s * 1e3,
-            "tpot_ms": tpot_s * 1e3,
-            "e2e_s": e2e_s,
+            **traffic,
             "output_tokens_per_s": output_per_s,
             "tokens_per_s_per_gpu": output_per_s / system.num_devices,
-            "tokens_per_s_per_user": 1 / (e2e_s if task.mode == "prefill" else tpot_s),
+            "tokens_per_s_per_user": 1 / traffic["e2e_s"] if prefills else 1e3 / traffic["tpot_ms"],
             "replicas": deployment.replicas,
-            "running_batch": state.batch * state.admitted / state.offered,
             "max_batch": cache.max_requests * ranks,
             "kv_capacity_tokens": cache.requests(cache.held_len) * cache.held_len * ranks,
             "idle_gpus": self.idle_gpus,
@@ -133,13 +175,15 @@ class Serving(Evaluation[ServingTask]):
         return warnings(self.state, figures)
 
     def finish(self, shared: dict[str, Any]) -> ServingResult:
-        deployment, task, memory = self.deployment, self.given, shared["memory_bytes"]
+        deployment, task, memory = self.deployment, self.deployment.task, shared["memory_bytes"]
         shared |= {name: round(shared[name]) for name in ("replicas", "max_batch")}
         allocated = sum(memory.values()) - memory["runtime"]
         room = scalar(self.state.cache.cache_bytes(self.fullest[0])[0])
-        held = zip(deployment.state_bytes(deployment.longest, 1), self.model.deployed, strict=False)
+        held = zip(
+            deployment.state_bytes(deployment.full_len, 1), self.model.deployed, strict=False
+        )
         ranges = {x: each for x in _RANGED if (each := self.likely_range("serving", shared[x]))}
-        if ranges and task.mode in ("concurrency", "offline"):
+        if ranges and task.mode in ("concurrency", "offline", "rate"):
             ranges["ttft_ms"] = shared["ttft_ms"] / 2, shared["ttft_ms"] * 2
         return ServingResult(
             **shared,
@@ -159,10 +203,17 @@ class Serving(Evaluation[ServingTask]):
             kv_bytes_per_request=sum(scalar(size) * block.repeat for size, block in held),
         )
 
+    def requests(self) -> dict[str, Array]:
+        """The columns of a table of its requests, which only a replay has."""
+        from perfmodel.tasks.serving.replay.evaluation import ReplayedServing  # it extends this
+
+        inputs = self.model, self.system, self.given, self.cost_model, self.constants
+        return ReplayedServing(*inputs).requests()
+
     def _verdict(self) -> str:
         """A cache that a queue keeps full is no close call."""
         state, cache = self.state, self.state.cache
-        needed = state.cached_requests if state.mode in ("static", "decode") else 1
+        needed = self.cached_requests if state.mode in ("static", "decode") else 1
         return "marginal" if cache.requests(cache.held_len) < (1 + MARGIN) * needed else "fits"
 
     def _layout(self) -> dict[str, Any]:
@@ -174,16 +225,17 @@ class Serving(Evaluation[ServingTask]):
         return layout | {"replicas": integer(self.deployment.replicas)} | switches
 
     def phases(self) -> dict[str, Phase]:
-        found, mean_s = {}, step_time_s(self.steps)
-        for (name, (load, _)), (step, share) in zip(
-            self.state.loads.items(), self.steps, strict=True
-        ):
-            parts_s = self._parts_s(step)
-            sizes = step.step_time_s * share / mean_s, load.decodes, load.prompt_tokens
-            time_s, part, decodes, tokens = map(scalar, (step.step_time_s, *sizes))
-            bound = max(parts_s, key=parts_s.__getitem__)
-            found[name] = Phase(time_s, part, decodes, tokens, bound, parts_s)
-        return found
+        mean_s, pairs = step_time_s(self.steps), zip(self.loads.items(), self.steps, strict=True)
+        return {
+            name: self.phase(load, step, step.step_time_s * share / mean_s)
+            for (name, (load, _)), (step, share) in pairs
+        }
+
+    def phase(self, load: Load, step: Estimate, share: Num) -> Phase:
+        parts_s = self._parts_s(step)
+        sizes = step.step_time_s, share, load.decodes, load.prompt_tokens
+        time_s, part, decodes, tokens = map(scalar, sizes)
+        return Phase(time_s, part, decodes, tokens, max(parts_s, key=parts_s.__getitem__), parts_s)
 
     def _parts_s(self, step: Estimate) -> dict[str, float]:
         """A step by what it waits for. The other stages are taken to be like the slowest."""

@@ -5,13 +5,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from perfmodel.arrays import Num, ceil, clip, maximum, minimum, total, where
+from perfmodel.arrays import Num, ceil, clip, masked, maximum, minimum, some, total, where
 from perfmodel.constants import Constants
 from perfmodel.tasks.serving.deployment import Deployment
 from perfmodel.tasks.serving.kv_cache import KVCache
 from perfmodel.tasks.serving.step import Load
 
-_OFFLINE_SEQS = 2048  # running on one attention rank, where nothing else limits them
 _TAIL_WAVES = 0.5  # the last wave is on average half full, and takes as many steps as the others
 _NO_TOKENS = 1e-6  # decoded after an output's only token: TPOT stays what a second would take
 
@@ -20,6 +19,12 @@ class Latencies(NamedTuple):
     ttft_s: Num
     tpot_s: Num
     e2e_s: Num  # one request's under concurrency; otherwise the whole batch's
+
+
+def front_s(deployment: Deployment, constants: Constants, input_len: Num) -> Num:
+    """A request's time in the server, outside the engine's steps."""
+    fixed_s = constants("serving.front_s", *deployment.engine.runtime)
+    return fixed_s + constants("serving.front_token_s") * input_len
 
 
 @dataclass(eq=False)
@@ -44,10 +49,8 @@ class SteadyState:
     @cached_property
     def _limit(self) -> Num | None:
         """The scheduler's cap on a replica's running requests."""
-        task = self.deployment.task
-        if task.max_num_seqs is not None:
-            return task.max_num_seqs * task.dp
-        return _OFFLINE_SEQS * task.dp if self.mode == "offline" else None
+        most = self.deployment.max_seqs
+        return None if most is None else most * self.deployment.task.dp
 
     @cached_property
     def offered(self) -> Num:
@@ -134,7 +137,16 @@ class SteadyState:
         return Load(deployment, self.constants, prompt_tokens=tokens, prompt_ranks=ranks)
 
     def _steps_for(self, prompts: Num) -> Num:
-        return prompts * self.deployment.new_tokens / self.prompts.prompt_tokens
+        return prompts * self.deployment.new_tokens / self.prompts.prompt_tokens * self._overlap
+
+    @cached_property
+    def _overlap(self) -> Num:
+        """A prompt's chunks follow each other down a pipeline, and so fill its idle stages."""
+        deployment, stages = self.deployment, self.deployment.task.pp
+        if not some(stages > 1):
+            return 1.0
+        chunks = maximum(deployment.new_tokens / deployment.chunk_tokens, 1)
+        return minimum((chunks * self.microbatches + stages - 1) / (chunks * stages), 1)
 
     @cached_property
     def prompt_steps(self) -> Num:
@@ -188,11 +200,35 @@ class SteadyState:
         if self.mode == "concurrency":  # it also waits for the step in progress, and the server
             held = (self.deployment.task.dp > 1) & self.deployment.engine.holds_prompts
             steps = where(held, self.constants("serving.balance_steps"), 1)
-            ttft_s = queued_s + wait_s + steps * steps_s[-1] + self.constants("serving.front_s")
+            ttft_s = queued_s + wait_s + steps * steps_s[-1] + self.front_s
             return Latencies(ttft_s, tpot_s, ttft_s + tpot_s * self.decoded)
         queued_s = queued_s / 2 if self.mode == "offline" else queued_s  # the mean over the queue
         first_s = steps_s[-1] if self.mode == "decode" else wait_s
         return Latencies(queued_s + first_s, tpot_s, self.waves * cycle_s)
+
+    @property
+    def front_s(self) -> Num:
+        return front_s(self.deployment, self.constants, self.deployment.task.input_len)
+
+    def percentiles(self, steps_s: Sequence[Num], mean: Latencies) -> dict[str, Num]:
+        """In ms. Equal requests have one TPOT. TTFT's tail is the last prompt of a wave that starts
+        all at once, and ITL's a step with prompts, or a run of them where they go first."""
+        ttft_s, tpot_s, _ = mean
+        last_s, stalled_s = ttft_s, steps_s[-1]
+        share: Num = 0.0
+        if self.mode in ("concurrency", "offline"):
+            prompts_s = self.prompt_steps * steps_s[0]
+            last_s = 2 * ttft_s if self.mode == "offline" else ttft_s + prompts_s
+            last_s = maximum(last_s - self.waiting_steps * steps_s[0], ttft_s)
+            stalls = self.prompt_steps if self.mixes else self.running / (1 + self.ahead)
+            stalled_s = steps_s[0] if self.mixes else steps_s[-1] + prompts_s / stalls
+            share = masked(stalls / maximum(self.decode_steps, 1), self.running > 1)
+        tokens = self.deployment.tokens_per_step
+        found = {"ttft_p50": ttft_s, "ttft_p99": last_s, "tpot_p50": tpot_s, "tpot_p99": tpot_s}
+        for name, above in (("itl_p50", 0.5), ("itl_p99", 0.01)):
+            gap_s = where(share > above, stalled_s, steps_s[-1]) / tokens
+            found[name] = masked(gap_s, self.mode != "prefill")
+        return {f"{name}_ms": time_s * 1e3 for name, time_s in found.items()}
 
     @cached_property
     def cached_requests(self) -> Num:

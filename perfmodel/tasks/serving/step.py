@@ -27,6 +27,8 @@ class Load:
     queries: Num = 1.0  # positions of each: more than one when drafts are checked
     prompt_tokens: Num = 0.0  # on each attention rank that has any
     prompt_ranks: Num = 1.0
+    context: Num | None = None  # of a decoding request. Default: the task's mean
+    position: Num | None = None  # of the prompt tokens, on average. The same
 
     @cached_property
     def decodes(self) -> Num:
@@ -116,7 +118,7 @@ class Load:
         task, decoded = self.deployment.task, self.decodes * self.queries
         source_len = block.source_tokens(self.deployment.sample) if block.source_tokens else 0
         count, tokens = self.decodes + self.prompts, decoded + self.prompts
-        keys = tokens + self.decodes * task.output_len / 2
+        keys = tokens + self.decodes * maximum(self._context - task.input_len, 0)
         queries, keys = (maximum(each / maximum(count, 1e-9), 1) for each in (tokens, keys))
         return Batch(
             tokens,
@@ -128,6 +130,11 @@ class Load:
         )
 
     @cached_property
+    def _context(self) -> Num:
+        usual = self.deployment.task.input_len + self.deployment.mean_generated
+        return usual if self.context is None else self.context
+
+    @cached_property
     def _mean_tokens(self) -> Num:
         together = self.requests * self.queries + self.prompt_tokens * self.prompt_ranks
         return together / self.deployment.task.dp
@@ -137,14 +144,17 @@ class Load:
         task, new, sequences = self.deployment.task, self.deployment.new_tokens, []
         if some(self.prompt_tokens):
             # A chunk attends to what is cached and to the chunks before it: take the middle one.
-            queries = clip(self.prompt_tokens, 1, new)
-            keys = task.input_len - (new - queries) / 2
+            position = self.position
+            if position is None:
+                position = (task.input_len - new / 2) * (1 + task.length_spread**2)
+                queries = clip(self.prompt_tokens, 1, new)
+            else:
+                queries = clip(self.prompt_tokens, 1, 2 * position)
+            keys = position + queries / 2
             sequences.append(Sequences(self.prompt_tokens / queries, queries, keys))
         if some(self.requests):
-            context = task.input_len + task.output_len / 2
-            sequences.append(
-                Sequences(self.decodes, self.queries, context + self.queries, "decode")
-            )
+            keys = self._context + self.queries
+            sequences.append(Sequences(self.decodes, self.queries, keys, "decode"))
         decoded = self.decodes * self.queries
         return Batch(
             decoded + self.prompt_tokens,

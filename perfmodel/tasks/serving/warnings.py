@@ -7,6 +7,7 @@ from perfmodel.arrays import integer
 from perfmodel.results import diagnosis
 from perfmodel.tasks.serving.constraints import as_dist_config
 from perfmodel.tasks.serving.deployment import Deployment
+from perfmodel.tasks.serving.kv_cache import KVCache
 from perfmodel.tasks.serving.layouts import smallest_that_fits
 from perfmodel.tasks.serving.steady_state import SteadyState
 
@@ -16,17 +17,21 @@ TTFT_NOTE = "TTFT under load is a factor-of-two estimate: it depends on how requ
 def warnings(state: SteadyState, figures: Mapping[str, Any]) -> Iterator[str]:
     deployment = state.deployment
     yield from _memory(state, figures)
+    yield from deployment_warnings(deployment)
+    if state.mode in ("concurrency", "offline"):
+        yield TTFT_NOTE
+
+
+def deployment_warnings(deployment: Deployment) -> Iterator[str]:
     yield from as_dist_config(deployment.task).warnings
     gpus = integer(deployment.replica_gpus)
-    if idle := deployment.system.num_devices % gpus:
+    if idle := deployment.gpus % gpus:
         yield f"{idle} of the GPUs stand idle: a replica takes {gpus}"
     if deployment.effective_system is not deployment.system and gpus > 1:
         yield "PCIe cards are taken to share a host; give nic_gbps_per_gpu if a network joins them"
     yield from too_long(deployment)
     yield from diagnosis.unmeasured_gpu(deployment.system)
     yield from diagnosis.unmeasured_type(deployment.model.type)
-    if state.mode in ("concurrency", "offline"):
-        yield TTFT_NOTE
 
 
 def too_long(deployment: Deployment) -> Iterator[str]:
@@ -38,15 +43,27 @@ def too_long(deployment: Deployment) -> Iterator[str]:
 
 
 def _memory(state: SteadyState, figures: Mapping[str, Any]) -> Iterator[str]:
-    most, batch = figures["max_batch"], figures["global_batch"]
-    held = f"the KV cache holds {most:,.0f} of the {batch:,} requests"
     if not figures["fits"]:
-        shortfall = diagnosis.shortfall(figures["peak_memory_bytes"], figures["capacity_bytes"])
-        if (fraction := state.deployment.task.memory_fraction) is not None:
-            shortfall += f", with the {1 - fraction:.0%} that memory_fraction leaves unused"
-        if figures["max_batch"]:
-            yield f"{shortfall}; {held}, so they are timed in waves"
-        else:
-            yield f"{shortfall}; {smallest_that_fits(state.deployment, state.constants)}"
+        yield does_not_fit(state.cache, figures)
     elif state.mode == "concurrency" and state.admitted < state.scheduled:
-        yield f"{held}; the others queue, which TTFT includes"
+        yield f"{_held(figures)}; the others queue, which TTFT includes"
+
+
+def _held(figures: Mapping[str, Any]) -> str:
+    most, batch = figures["max_batch"], figures["global_batch"]
+    return f"the KV cache holds {most:,.0f} of the {batch:,} requests"
+
+
+def does_not_fit(cache: KVCache, figures: Mapping[str, Any]) -> str:
+    deployment = cache.deployment
+    shortfall = diagnosis.shortfall(figures["peak_memory_bytes"], figures["capacity_bytes"])
+    if (fraction := deployment.task.memory_fraction) is not None:
+        shortfall += f", with the {1 - fraction:.0%} that memory_fraction leaves unused"
+    if cache.max_requests:
+        return f"{shortfall}; {_held(figures)}, so they are timed in waves"
+    if deployment.task.max_model_len and (share := cache.requests(deployment.longest)):
+        shortfall += (
+            f"; the engine will not start, since its cache holds {share * deployment.longest:,.0f} "
+            f"tokens and max_model_len is {deployment.longest:,}"
+        )
+    return f"{shortfall}; {smallest_that_fits(deployment, cache.constants)}"

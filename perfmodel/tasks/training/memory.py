@@ -8,6 +8,7 @@ from perfmodel.constants import Constants
 from perfmodel.engine.workload import Workload
 from perfmodel.parallel.stages import Stage
 from perfmodel.results import diagnosis
+from perfmodel.systems.runtime import runtime_bytes
 from perfmodel.tasks.training.job import Job
 from perfmodel.tasks.training.tensors import Footprint, Tensors, footprint, stage_tensors
 
@@ -37,17 +38,13 @@ class Memory:
 
     @cached_property
     def _outside_bytes(self) -> Num:
-        """NCCL has buffers for each channel of each communicator, and PCIe needs few channels."""
         layout, system = self.job.layout, self.job.system
         unused = () if self.job.model.experts else ("ep", "etp")
         domains = total(
             1.0 * (x.size > 1) for name, x in layout.groups.items() if name not in unused
         )
         share = minimum((domains + (system.num_devices > 1)) / _USUAL_COMMUNICATORS, 1.0)
-        if system.gpu.scaleup_kind == "pcie":
-            share = share * self.constants("pcie_channel_share")
-        context = self.constants("context_gib")
-        return (context + share * maximum(self.constants("runtime_gib") - context, 0)) * GIB
+        return runtime_bytes(system.gpu, self.constants, self.constants("runtime_gib"), share)
 
     def _cached_bytes(self, stage: Stage) -> Num:
         """What the allocator holds beyond the tensors, when it has room."""

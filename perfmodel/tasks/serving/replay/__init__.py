@@ -1,0 +1,1 @@
+"""Requests played one by one through an engine's scheduler: rates, tails and separate pools."""

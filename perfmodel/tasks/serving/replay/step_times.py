@@ -1,0 +1,98 @@
+"""The time of any engine step, interpolated from a grid of them that the engine prices at once."""
+
+import math
+from bisect import bisect
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from perfmodel.arrays import Array, Num, integer, scalar
+from perfmodel.engine.estimate import Estimate
+from perfmodel.tasks.serving.step import Load
+
+
+class Surface:
+    """A bilinear function on plain lists: a replay reads it at millions of points, one by one."""
+
+    def __init__(self, xs: Array, ys: Array, values: Array) -> None:
+        self.xs, self.ys, self.values = xs.tolist(), ys.tolist(), values.tolist()
+        self.ends = len(xs) - 1, len(ys) - 1
+
+    def __call__(self, x: float, y: float) -> float:
+        xs, ys = self.xs, self.ys
+        i, j = bisect(xs, x, 1, self.ends[0]), bisect(ys, y, 1, self.ends[1])
+        across = (y - ys[j - 1]) / (ys[j] - ys[j - 1])
+        low, high = self.values[i - 1], self.values[i]
+        start = low[j - 1] + across * (low[j] - low[j - 1])
+        end = high[j - 1] + across * (high[j] - high[j - 1])
+        return start + (x - xs[i - 1]) / (xs[i] - xs[i - 1]) * (end - start)  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True)
+class StepTimes:
+    """Of one micro-batch through all stages. A step with prompts is that at the load's mean context
+    and position, corrected for each."""
+
+    decode: Surface  # by requests and their mean context
+    one_rank: Surface  # by requests and prompt tokens, where one attention rank has prompts
+    all_ranks: Surface
+    by_context: Surface  # by requests and context
+    by_position: Surface  # by prompt tokens and their mean position
+    ranks: int
+    stage_share: float  # the slowest stage's part of a pass
+
+    def prompts_s(
+        self, requests: float, context: float, tokens: float, position: float, ranks: float
+    ) -> float:
+        """`tokens` are the busiest rank's, and all ranks together have `ranks` times as many."""
+        time_s = self.one_rank(requests, tokens)
+        if ranks > 1:
+            time_s += (self.all_ranks(requests, tokens) - time_s) * (ranks - 1) / (self.ranks - 1)
+        if requests:
+            time_s += self.by_context(requests, context)
+        return time_s + self.by_position(tokens, position)
+
+
+def _ladder(most: Num, ratio: float, *also: Num) -> Array:
+    """From 1 to `most`, each about `ratio` times the last."""
+    top = max(scalar(most), 2)
+    rungs = np.rint(np.geomspace(1, top, math.ceil(math.log(top, ratio)) + 1))
+    return np.unique([*rungs, *map(scalar, also)])
+
+
+def step_times(empty: Load, most_requests: int, price: Callable[[Load], Estimate]) -> StepTimes:
+    """`empty` is a load of the deployment."""
+    deployment = empty.deployment
+    task, new, ranks = deployment.task, deployment.new_tokens, integer(deployment.task.dp)
+    context, position = task.input_len + deployment.mean_generated, task.input_len - new / 2
+    counts = _ladder(most_requests, 1.3, min(ranks, most_requests))
+    tokens = _ladder(
+        deployment.chunk_tokens, 1.4, min(scalar(new), scalar(deployment.chunk_tokens))
+    )
+    contexts, positions = (_ladder(deployment.longest, 3, x) for x in (context, position))
+
+    def times_s(estimate: Estimate, *shape: int) -> Array:
+        return np.broadcast_to(estimate.step_time_s, shape)
+
+    decoding = price(replace(empty, requests=counts[:, None], context=contexts))
+    decode_s = times_s(decoding, len(counts), len(contexts))
+    at_mean_s = decode_s[:, contexts == context]
+
+    beside = np.array([0, *counts]) if deployment.engine.mixes else np.array([0.0, 1.0])
+    cells = np.meshgrid(np.unique([1, ranks]), beside, tokens, position, indexing="ij")
+    others = np.meshgrid(1, 0, tokens, positions, indexing="ij")
+    busy, requests, sizes, places = (np.append(*x) * 1.0 for x in zip(cells, others, strict=True))
+    mixed = Load(deployment, empty.constants, requests, empty.queries, sizes, busy, None, places)
+    mixed_s, placed_s = np.split(times_s(price(mixed), len(sizes)), [cells[0].size])
+    mixed_s = mixed_s.reshape(-1, len(beside), len(tokens))
+    placed_s = placed_s.reshape(len(tokens), -1) - mixed_s[0, 0][:, None]
+    return StepTimes(
+        Surface(counts, contexts, decode_s),
+        Surface(beside, tokens, mixed_s[0]),
+        Surface(beside, tokens, mixed_s[-1]),
+        Surface(counts, contexts, decode_s - at_mean_s),
+        Surface(tokens, positions, placed_s),
+        ranks,
+        float(np.mean(decoding.slowest_s / decoding.step_time_s)),
+    )
