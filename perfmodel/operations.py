@@ -308,6 +308,8 @@ class Host:
     experts: Num = 0.0  # matrices of grouped GEMMs
     sequences: Num | None = None  # between two steps of a serving engine: those that it schedules
     hooks: Num = 0.0  # Python calls that fetch or free one module's weights
+    mixers: Num = 0.0  # of `kernels`, the scans, indexers and sparse attention
+    drafts: Num = 0.0  # passes of a draft model, in a serving step
     domain: ClassVar[str] = "host"
 
     @property
@@ -341,3 +343,6 @@ def category(op: Operation) -> str:
     if isinstance(op, Host | Offload):
         return op.domain
     return {"softmax": "attention", "optimizer": "optimizer"}.get(op.kind, "elementwise")
+
+
+Mixer: TypeAlias = Recurrence | Selection | SparseAttention

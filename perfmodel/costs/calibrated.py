@@ -15,10 +15,8 @@ from perfmodel.operations import (
     Host,
     Kernel,
     Lookup,
+    Mixer,
     Offload,
-    Recurrence,
-    Selection,
-    SparseAttention,
 )
 from perfmodel.systems.cluster import System
 
@@ -73,7 +71,7 @@ class Calibrated:
                 factor = factor * self._scores(op)
             factor = factor * self._factor("precision", f"{op.dtype}-{gpu.architecture}", op.dtype)
             return kernels.gemm_s(op, gpu, constants) * factor
-        if isinstance(op, Recurrence | Selection | SparseAttention):
+        if isinstance(op, Mixer):
             return mixers.mixer_s(op, gpu, constants) * self._sustained
         if isinstance(op, Attention):
             kernel = "decode" if op.phase == "decode" else op.kernel

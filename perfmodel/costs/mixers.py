@@ -3,15 +3,13 @@
 from perfmodel.arrays import Num, ceil, masked, maximum
 from perfmodel.constants import Constants
 from perfmodel.costs.kernels import overlapped
-from perfmodel.operations import Recurrence, Selection, SparseAttention
+from perfmodel.operations import Mixer, Recurrence, Selection, SparseAttention
 from perfmodel.systems.accelerators import Accelerator
 
 _HEAD_TILE = 64  # a query's heads are the rows of a tile, which tensor cores take 64 at a time
 
 
-def mixer_s(
-    op: Recurrence | Selection | SparseAttention, gpu: Accelerator, constants: Constants
-) -> Num:
+def mixer_s(op: Mixer, gpu: Accelerator, constants: Constants) -> Num:
     if isinstance(op, Recurrence):
         time_s = (_step_s if op.phase == "decode" else _scan_s)(op, gpu, constants)
     elif isinstance(op, Selection):

@@ -5,11 +5,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from perfmodel.arrays import Num, log2, maximum, minimum
+from perfmodel.arrays import Num, log2, maximum, minimum, scale
 from perfmodel.constants import Constants
 from perfmodel.costs.calibrated import Calibrated
 from perfmodel.costs.collectives import Transfer
-from perfmodel.operations import Attention, Collective, Gemm, Host, Kernel, Recurrence, Selection
+from perfmodel.operations import (
+    Attention,
+    Collective,
+    Gemm,
+    Host,
+    Kernel,
+    Mixer,
+    Recurrence,
+    Selection,
+)
 from perfmodel.systems.accelerators import Accelerator
 
 _FLOORS = ("kernel_floor_s", "expert_floor_s", "attention_floor_s", "decode_floor_s")
@@ -35,6 +44,8 @@ class ServingCosts(Calibrated):
         if isinstance(op, Gemm):
             return self._gemm_s(op)
         time_s = super().kernel_s(op)
+        if isinstance(op, Mixer):
+            return time_s * self._factor("mixer", op.phase)
         if self.splits_context or not isinstance(op, Attention) or op.phase != "decode":
             return time_s
         serial_s = op.context * self._factor("serial_key_s") * (op.batch > 0)
@@ -48,15 +59,20 @@ class ServingCosts(Calibrated):
         reading = self._factor("read", *gpu.curve_keys) / self._factor("matmul", *gpu.curve_keys)
         factor = reading + (1 - reading) * compute_share(op, gpu)
         if op.weight_dtype:
-            factor = factor * self._factor("weight_only", *gpu.curve_keys)
+            factor = factor * self._factor(
+                "weight_only", f"{op.weight_dtype}-{gpu.architecture}", *gpu.curve_keys
+            )
         return super().kernel_s(op) * factor
 
     def host_s(self, op: Host) -> Num:
         runtime = self.software.runtime
         if op.sequences is not None:
             each_s = self._factor("sequence_s", *runtime)
-            return self._factor("step_s", *runtime) + each_s * op.sequences
-        return (op.kernels + op.collectives) * self._factor("launch_s", *runtime)
+            drafts_s = scale(op.drafts, self._factor("draft_s"))
+            return self._factor("step_s", *runtime) + each_s * op.sequences + drafts_s
+        mixers_s = scale(op.mixers, self._factor("mixer_launch_s"))
+        mixers_s = mixers_s + scale(op.routers, self._factor("router_s"))
+        return (op.kernels + op.collectives) * self._factor("launch_s", *runtime) + mixers_s
 
     def transfer(self, op: Collective) -> Transfer:
         if op.domain == "ep":
@@ -67,6 +83,7 @@ class ServingCosts(Calibrated):
 def with_engine_floors(constants: Constants, gpu: Accelerator, runtime: Sequence[str]) -> Constants:
     """Engines fuse kernels and overlap their launches, which scales every kernel's floor."""
     keys, share = gpu.curve_keys, constants("serving.floor", *runtime)
+    share = share * constants("serving.engine_floor", *runtime)
     return constants.updated({f"{x}.{keys[0]}": constants(x, *keys) * share for x in _FLOORS})
 
 

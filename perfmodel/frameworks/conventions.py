@@ -84,6 +84,8 @@ class Conventions(Config):
     reserves_output: bool = False  # admits a request only if its whole output will fit
     # Or else this share of the outputs still to come: at first, and after so many steps.
     output_reserve: tuple[Amount, Amount, Count] = (0.0, 0.0, 1)
+    graph_tokens: Whole = 0  # a step with prompts this small replays graphs between its attentions
+    counts_context: bool = True  # memory_fraction must also hold the CUDA context
     steps_ahead: Whole = 0  # it schedules this many while one runs, so a new request misses them
     int8_arithmetic: bool = False  # else int8 is weight-only
     splits_context: bool = True  # decode attention spreads one long context over the GPU

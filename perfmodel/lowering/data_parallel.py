@@ -129,7 +129,12 @@ class CommPolicy:
             hooks = (
                 _hooks(work.block.layers[cut], work.plan) if self.conventions.hooks_modules else 0
             )
-            how = "ahead" if work.tables else work.launching, work.options.ep_overlap, hooks
+            how = (
+                "ahead" if work.tables else work.launching,
+                work.options.ep_overlap,
+                hooks,
+                work.options.launched_share,
+            )
             units.append(self.unit(work, layers, launched(forward, *how), launched(backward, *how)))
         return units
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Literal, TypeAlias
 
 from perfmodel.arrays import Num, masked, scale, total
-from perfmodel.operations import DTYPE_BYTES, Collective, Gemm, Host, MemoryPass
+from perfmodel.operations import DTYPE_BYTES, Collective, Gemm, Host, MemoryPass, Mixer
 from perfmodel.program import HOST, Launch, Step, Wait, Work, operations, overlapped
 
 # graph: replayed from a capture. paced: in step with the device. ahead: as early as the host can.
@@ -12,17 +12,18 @@ Launching: TypeAlias = Literal["graph", "paced", "ahead"]
 
 
 def launched(
-    steps: list[Step], how: Launching, ep_overlap: Num, hooks: Num = 0
+    steps: list[Step], how: Launching, ep_overlap: Num, hooks: Num = 0, share: Num = 1.0
 ) -> tuple[Step, ...]:
     """One pass over a unit, which can end no sooner than the host has launched it. Under
-    `ep_overlap` two micro-batches take turns, so one's expert traffic has the other's compute."""
+    `ep_overlap` two micro-batches take turns, so one's expert traffic has the other's compute.
+    `share` is that of the launches which no graph has captured."""
     work = tuple(overlapped(steps, "ep", ep_overlap))
     if not steps or how == "graph":
         return (Work(work),) if steps else ()
     host = _host_work(steps, hooks)
     if how == "ahead":
-        return Launch(host, HOST, after=None), Work(work), Wait(HOST, "host")
-    return (Work((Launch(host, HOST), *work, Wait(HOST, "host"))),)
+        return Launch(host, HOST, share, after=None), Work(work), Wait(HOST, "host")
+    return (Work((Launch(host, HOST, share), *work, Wait(HOST, "host"))),)
 
 
 def _host_work(steps: list[Step], hooks: Num) -> Host:
@@ -41,4 +42,5 @@ def _host_work(steps: list[Step], hooks: Num) -> Host:
         else:
             kernels.append(times)
     counts = (total(each) for each in (kernels, collectives, peers, routers, experts))
-    return replace(Host("launch", *counts), hooks=hooks)
+    mixers = (x.times for x in operations(steps) if isinstance(x.op, Mixer))
+    return replace(Host("launch", *counts), hooks=hooks, mixers=total(mixers))

@@ -62,6 +62,7 @@ class Options:
     widened: bool = False  # what is not quantised is fp32
     fp8_recipe: str = "delayed"
     offloaded: Offloaded = field(default_factory=Offloaded)
+    launched_share: Num = 1.0  # of the kernels; graphs replay the rest
 
     @property
     def conventions(self) -> Conventions:

@@ -19,7 +19,7 @@ from perfmodel.validation.runs import Runs
 # about this many independent measurements.
 FAMILY_WEIGHT = 10.0
 _MOST_PER_ROW = 2.0
-_TTFT_WEIGHT = 0.1  # under load it is only a factor-of-two estimate
+_TTFT_WEIGHT = 0.2  # under load it is only a factor-of-two estimate
 _OOM_WEIGHT, _COMPLETED_WEIGHT = 2.0, 0.5  # runs that fail are rarer, and dearer to miss
 _VERDICT_MARGIN = 0.01  # by which a verdict should be right, as a share of the capacity
 

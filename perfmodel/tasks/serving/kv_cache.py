@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property, reduce
 
 from perfmodel.arrays import (
+    GIB,
     Num,
     floor,
     largest,
@@ -94,6 +95,8 @@ class KVCache:
             unused = minimum((1 - engine.memory_fraction) * capacity, _MOST_UNUSED * free)
         else:
             unused = (1 - task.memory_fraction) * capacity
+        if not engine.counts_context:  # it comes out of what the fraction leaves
+            unused = maximum(unused - self.constants("context_gib") * GIB, 0)
         share = engine.kv_fraction if task.kv_fraction is None else task.kv_fraction
         room = maximum(free - unused, 0) * share
         return room, maximum(free - room, unused)

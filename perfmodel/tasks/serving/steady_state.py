@@ -200,6 +200,7 @@ class SteadyState:
         if self.mode == "concurrency":  # it also waits for the step in progress, and the server
             held = (self.deployment.task.dp > 1) & self.deployment.engine.holds_prompts
             steps = where(held, self.constants("serving.balance_steps"), 1)
+            steps = steps + self.deployment.engine.steps_ahead * (self.running > 1)
             ttft_s = queued_s + wait_s + steps * steps_s[-1] + self.front_s
             return Latencies(ttft_s, tpot_s, ttft_s + tpot_s * self.decoded)
         queued_s = queued_s / 2 if self.mode == "offline" else queued_s  # the mean over the queue

@@ -45,10 +45,10 @@ class Load:
 
     def workload(self, name: str, microbatches: Num = 1) -> Workload:
         deployment, blocks = self.deployment, []
+        proposed = masked(deployment.task.speculative_tokens, self.requests > 0)
         drafting = replace(self, queries=1.0, prompt_tokens=0.0)
         for block, share in deployment.blocks.items():
             if block.name == DRAFT:  # a pass for each token that it proposes
-                proposed = masked(deployment.task.speculative_tokens, self.requests > 0)
                 blocks.append(drafting.work(block, scale(proposed, share)))
             else:
                 blocks.append(self.work(block, 1))
@@ -59,7 +59,7 @@ class Load:
             deployment.partition,
             deployment.options.policy,
             ForwardLoop(),
-            host=Host("schedule and sample", 0, sequences=self.decodes),
+            host=Host("schedule and sample", 0, sequences=self.decodes, drafts=proposed),
         )
 
     def work(self, block: Block, passes: Num) -> BlockWork:
@@ -73,7 +73,11 @@ class Load:
             load = replace(self, requests=0.0)
         halves = load._halves(block)
         dispatcher = options.dispatcher if prompts else "deepep_low_latency"
-        options = replace(options, dispatcher=dispatcher, ep_overlap=halves - 1)
+        small = self.decodes * self.queries + self.prompt_tokens <= deployment.engine.graph_tokens
+        share = where(small, self.constants("serving.piecewise_launch"), 1.0)
+        options = replace(
+            options, dispatcher=dispatcher, ep_overlap=halves - 1, launched_share=share
+        )
         batch = load._batch(block, halves)
         passes = scale(passes if load is self else masked(passes, batch.tokens > 0), halves)
         passes = (

@@ -178,6 +178,9 @@ class Replica:
         self.delay_s = (pieces - 1) * rules.times.stage_share * time_s + ahead_s
         if turns > 1:
             time_s *= max(turns * rules.times.stage_share, 1)
+        elif self.running and not count:  # the other stages go on decoding meanwhile
+            self.delay_s += time_s * (1 - rules.times.stage_share)
+            time_s *= rules.times.stage_share
         self.steps, self.end_s = int(count > 0), self.start_s + time_s
         tally = self.prompt_tally
         tally.steps += 1
