@@ -110,8 +110,8 @@ class Case:
 
     @cached_property
     def evaluation(self) -> Evaluation[Any]:
-        kind: type[Evaluation[Any]]
-        kind = ReplayedServing if self.replayed else _EVALUATIONS[type(self.task)]
+        kinds = _EVALUATIONS | ({ServingTask: ReplayedServing} if self.replayed else {})
+        kind = kinds[type(self.task)]
         return kind(self.model, self.system, self.task, self.cost_model, self.constants)
 
     def checked(self) -> Evaluation[Any]:

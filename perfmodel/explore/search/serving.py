@@ -1,46 +1,47 @@
-"""Plan a deployment: the layouts and batches that meet latency targets on a budget of GPUs."""
+"""Plan a deployment: how many of which GPU, in what layout, meet a load's latency targets."""
 
-import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, cast
+
+import numpy as np
 
 from perfmodel.arrays import integer
-from perfmodel.config import Config, Count, Positive, parse
+from perfmodel.config import parse
 from perfmodel.constants import Calibration, Constants, load_calibration
 from perfmodel.costs.base import CostModel
 from perfmodel.errors import ConfigError
 from perfmodel.explore.batch import batching
 from perfmodel.explore.pareto import pareto
-from perfmodel.explore.search import serving_candidates
-from perfmodel.explore.search.serving_candidates import POOL_KEYS, SWITCHES
+from perfmodel.explore.search.pools import POOL_KEYS, SWITCHES, Pools
+from perfmodel.explore.search.sizing import Sizing, deployment_keys, layout_keys, resized
+from perfmodel.explore.search.targets import Targets
 from perfmodel.files import Source
-from perfmodel.lowering.constraints import enforce
 from perfmodel.models.registry import load_model
 from perfmodel.models.structure import Model
 from perfmodel.results.diagnosis import unmeasured_gpu
 from perfmodel.systems.cluster import System, load_system
 from perfmodel.tasks.case import Case, serving_task
 from perfmodel.tasks.effects import without_effect
-from perfmodel.tasks.serving.config import ServingTask
-from perfmodel.tasks.serving.constraints import rules
+from perfmodel.tasks.serving.config import PREFILL_KEYS, TRAFFIC_KEYS, ServingTask
 from perfmodel.tasks.serving.deployment import Deployment
 from perfmodel.tasks.serving.layouts import LAYOUT_KEYS, smallest_that_fits
-from perfmodel.tasks.serving.metrics import Serving
+from perfmodel.tasks.serving.replay.evaluation import ReplayedServing
+from perfmodel.tasks.serving.replay.pools import steady_task
+from perfmodel.tasks.serving.steady_state import front_s
 from perfmodel.tasks.serving.warnings import TTFT_NOTE, too_long
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_PREFILL_KEYS = tuple(f"prefill_{key}" for key in POOL_KEYS)
+Row: TypeAlias = "Mapping[str, Any] | pd.Series"
+
+_PREFILL_COLUMNS = tuple(f"prefill_{key}" for key in (*POOL_KEYS, "gpus"))
+_COLUMNS = ("pools", "gpus", *POOL_KEYS, *_PREFILL_COLUMNS, "kv_transfer_ms", "ttft_ms", "tpot_ms")
+_REPLAYED = ("ttft_p99_ms", "tpot_p99_ms", "max_request_rate")
 _RATES = ("output_tokens_per_s", "tokens_per_s_per_gpu", "tokens_per_s_per_user")
-_COLUMNS = ("pools", "gpus", *POOL_KEYS, *_PREFILL_KEYS, "kv_transfer_ms", "ttft_ms", "tpot_ms")
-
-
-class _Wanted(Config):
-    ttft_ms: Positive | None = None
-    tpot_ms: Positive | None = None
-    top: Count = 10
+_LARGEST_REPLICA = 144  # GPUs, where a system may grow: DeepSeek's own decode pool
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,159 +49,247 @@ class ServingPlan:
     """Each table has a row for a deployment. `pools` is "together" or "separate"; in separate
     pools the plain layout columns are the decode pool's, beside `prefill_tp` and the like."""
 
-    best: "pd.DataFrame"  # that meet the targets, by throughput; one batch for each layout
+    best: "pd.DataFrame"  # that meet the targets, the best first; a row for each layout
     front: "pd.DataFrame"  # throughput against speed per user within the TTFT target, by `pools`
     nearest_miss: "pd.DataFrame"  # one row if something fits but nothing meets the targets
     limit: str  # why nothing does; empty if something does
     ttft_ms: float | None
     tpot_ms: float | None
     warnings: list[str]
-    _base: Deployment = field(repr=False)
+    _bases: dict[str, Deployment] = field(repr=False)  # by the `system` column
+    ttft_p99_ms: float | None = None
+    tpot_p99_ms: float | None = None
+    request_rate: float | None = None  # if given, `best` is by GPUs or cost and not by throughput
 
-    def task(
-        self, row: "Mapping[str, Any] | pd.Series", pool: Literal["prefill", "decode"] | None = None
-    ) -> dict[str, Any]:
-        """The task of one row, for `simulate` on the same model and system.
+    def system(self, row: Row) -> System:
+        """The system of one row. For a rate, it has as many GPUs as the row needs."""
+        system = self._base(row).system
+        return resized(system, int(row["gpus"])) if self.request_rate else system
 
-        Separate pools have a task each: name the `pool`, whose replicas then fill the system.
+    def task(self, row: Row, pool: Literal["prefill", "decode"] | None = None) -> dict[str, Any]:
+        """The task of one row, for `simulate` on its `system`.
+
+        Of separate pools, `pool` gives one alone, whose replicas then fill the system.
         """
-        return _task(self._base, row, pool)
+        base, cells = self._base(row), dict(row)
+        if pool not in (None, *("prefill", "decode") * (row["pools"] == "separate")):
+            raise ConfigError(
+                f"pool = {pool!r}: only separate pools have a 'prefill' and a 'decode' task; this "
+                f"deployment's pools are {row['pools']}"
+            )
+        given = {"type": "inference", **base.task.given()}
+        if pool is None and (row["pools"] == "separate" or "ttft_p99_ms" in cells):
+            rate = {} if self.request_rate and "ttft_p99_ms" in cells else _rate(row)
+            return {**given, **deployment_keys(cells), "mode": "rate", **rate}
+        prefix = "prefill_" * (pool == "prefill")
+        keys = {k.removeprefix(prefix): x for k, x in layout_keys(cells, prefix).items() if x}
+        filled = Deployment(base.model, self.system(row), steady_task(base.task, **keys)).replicas
+        batch = max(int(row[f"{prefix}batch"] // row[f"{prefix}replicas"]), 1) * integer(filled)
+        given = {key: x for key, x in given.items() if key not in ("request_rate", "arrivals")}
+        return {**given, **keys, "mode": pool or "concurrency", "batch": batch}
+
+    def _base(self, row: Row) -> Deployment:
+        return self._bases[row["system"]] if "system" in row else next(iter(self._bases.values()))
+
+
+def _rate(row: Row) -> dict[str, float]:
+    return {"request_rate": float(row["requests_per_s"])}
 
 
 def serve(
     model: Source | Model,
-    system: Source | System,
+    system: Source | System | Sequence[Source | System],
     *,
-    input_len: int,
-    output_len: int,
+    input_len: int | None = None,
+    output_len: int | None = None,
     ttft_ms: float | None = None,
     tpot_ms: float | None = None,
     top: int = 10,
     calibration: Calibration = None,
+    request_rate: float | None = None,
+    length_spread: float | None = None,
+    ttft_p99_ms: float | None = None,
+    tpot_p99_ms: float | None = None,
+    by: str | None = None,
     **keys: Any,
 ) -> ServingPlan:
-    """Search layouts and batches, with prefill and decode together and on separate pools.
+    """Search layouts, with prefill and decode together and on separate pools, on each system.
 
-    The system's GPUs are the budget. `keys` are those of a serving task, such as `weights` and
-    `engine`; a degree or switch given there is not searched.
+    With `request_rate`, or a trace in `requests`, a system grows or shrinks to the fewest GPUs
+    that meet the targets. Otherwise its GPUs are the budget, and the highest throughput wins.
+    `by` is gpus or cost; cost is the default among several systems that all have a price.
+    `keys` are those of a serving task; a degree or switch given there is not searched.
     """
-    wanted = parse(_Wanted, {"ttft_ms": ttft_ms, "tpot_ms": tpot_ms, "top": top}, "serve")
-    given = {key: value for key, value in keys.items() if value is not None}
-    for key in given.keys() & {"mode", "batch", "global_batch"}:
-        raise ConfigError(f"serve: {key} = {given[key]!r}: serve chooses it, so leave it out")
-    task = serving_task({**given, "input_len": input_len, "output_len": output_len}, "serve")
-    if task.qos in ("auto", "best"):
-        raise ConfigError(f"serve: qos = '{task.qos}' is chosen for one layout; give a list")
-    base = Deployment(load_model(model), load_system(system), task)
-    constants = load_calibration(calibration)
+    limits = {"ttft_p99_ms": ttft_p99_ms, "tpot_p99_ms": tpot_p99_ms}
+    wanted = {"ttft_ms": ttft_ms, "tpot_ms": tpot_ms, **limits, "top": top, "by": by}
+    targets, systems = parse(Targets, wanted, "serve"), _named(system)
+    load = {"input_len": input_len, "output_len": output_len, "length_spread": length_spread}
+    task = _task({**keys, **load, "request_rate": request_rate}, targets)
+    loaded, constants = load_model(model), load_calibration(calibration)
+    by_cost = _by_cost(targets, systems)
 
+    first = ReplayedServing(loaded, next(iter(systems.values())), task, CostModel(), constants)
+    rate, steady = first.offered_rate, steady_task(first.deployment.task, mode="concurrency")
+    if rate == 0:
+        raise ConfigError(f"serve: all of {task.requests} arrives at once, so it has no rate")
+    pools = {
+        name: Pools(Deployment(loaded, _roomy(each) if rate else each, steady), constants, targets)
+        for name, each in systems.items()
+    }
     with batching():
-        table = _deployments(base, constants, wanted.ttft_ms or math.inf)
-    timely = table["ttft_ms"] / (wanted.ttft_ms or math.inf)
-    fluent = table["tpot_ms"] / (wanted.tpot_ms or math.inf)
-    excess = timely.where(timely > fluent, fluent)
-    best = table[excess <= 1].drop_duplicates(["pools", *LAYOUT_KEYS]).head(wanted.top)
-    miss = table.loc[[excess.idxmin()]] if best.empty and len(table) else table[:0]
-    return ServingPlan(
-        best.reset_index(drop=True),
-        _front(table[timely <= 1] if (timely <= 1).any() else table),
-        miss.reset_index(drop=True),
-        _limit(base, miss, wanted, constants) if best.empty else "",
-        wanted.ttft_ms,
-        wanted.tpot_ms,
-        [
-            *too_long(base),
-            *_without_effect(base, table, constants),
-            *unmeasured_gpu(base.system),
-            TTFT_NOTE,
-        ],
-        base,
+        closed, table = _tables(pools, task, rate, by_cost)
+    best = _best(table[table["excess"] <= 1], targets.top)
+    miss = table.loc[[table["excess"].idxmin()]] if best.empty and len(table) else table[:0]
+    timely = closed[closed["ttft_ms"] <= targets.least_ms("ttft")]
+    shown = best, _front(timely if len(timely) else closed), miss
+    best, front, miss = (each.drop(columns="excess").reset_index(drop=True) for each in shown)
+    bases = {name: replace(each.base, task=task) for name, each in pools.items()}
+    plan = ServingPlan(
+        best, front, miss, "", targets.ttft_ms, targets.tpot_ms, [], bases, **limits, request_rate=rate
     )
+    warnings = [*too_long(first.deployment), *_without_effect(plan, closed, constants)]
+    warnings += [x for each in systems.values() for x in unmeasured_gpu(each)]
+    limit = "" if len(best) else _limit(plan, next(iter(pools.values())))
+    return replace(plan, limit=limit, warnings=list(dict.fromkeys([*warnings, TTFT_NOTE])))
 
 
-def _deployments(base: Deployment, constants: Constants, ttft_ms: float) -> "pd.DataFrame":
-    """All that fit, the highest throughput first."""
+def _named(given: Source | System | Sequence[Source | System]) -> dict[str, System]:
+    found: dict[str, System] = {}
+    for source in given if isinstance(given, list | tuple) else [given]:
+        system = load_system(cast("Source | System", source))
+        name = system.name or system.gpu.name
+        found[f"{name} ({len(found) + 1})" if name in found else name] = system
+    if not found:
+        raise ConfigError("serve: the list of systems is empty")
+    return found
+
+
+def _task(keys: Mapping[str, Any], targets: Targets) -> ServingTask:
+    given = {key: value for key, value in keys.items() if value is not None}
+    for key in given.keys() & {"mode", "batch", "global_batch", *PREFILL_KEYS}:
+        raise ConfigError(f"serve: {key} = {given[key]!r}: serve chooses it, so leave it out")
+    for key in given.keys() & {"ttft_target_ms", "tpot_target_ms"}:
+        raise ConfigError(f"serve: its targets are {key[:4]}_ms and {key[:4]}_p99_ms, not {key}")
+    if not given.keys() & {"request_rate", "requests"}:
+        for key in given.keys() & set(TRAFFIC_KEYS) - ({"seed"} if targets.has_tails else set()):
+            raise ConfigError(f"serve: {key} needs request_rate too")
+    if "requests" not in given and not given.keys() >= {"input_len", "output_len"}:
+        raise ConfigError("serve: give input_len and output_len, or a trace in requests")
+    if (task := serving_task(given, "serve")).qos in ("auto", "best"):
+        raise ConfigError(f"serve: qos = '{task.qos}' is chosen for one layout; give a list")
+    return task
+
+
+def _by_cost(targets: Targets, systems: Mapping[str, System]) -> bool:
+    unpriced = [name for name, each in systems.items() if each.price_per_gpu_hour is None]
+    if targets.by == "cost" and unpriced:
+        raise ConfigError(f"to rank by cost, give the price_per_gpu_hour of {unpriced[0]}")
+    return targets.by != "gpus" and len(systems) > 1 and not unpriced
+
+
+def _roomy(system: System) -> System:
+    """With room for the largest replicas that are tried, if its fabric can grow."""
+    with suppress(ConfigError):
+        return resized(system, max(integer(system.num_devices), _LARGEST_REPLICA))
+    return system
+
+
+def _tables(
+    pools: Mapping[str, Pools], task: ServingTask, rate: float | None, by_cost: bool
+) -> tuple["pd.DataFrame", "pd.DataFrame"]:
+    """All deployments in closed form, and those to choose from. Both have the best first."""
     import pandas as pd
 
-    degrees, system = serving_candidates.layouts(base), base.system
-    if not len(degrees["tp"]):
-        enforce(rules(base))  # the degrees that were given are at fault
-    both, prefill, decode = (
-        serving_candidates.pools(base, degrees, mode, constants)
-        for mode in ("concurrency", "prefill", "decode")
-    )
-    tables = [serving_candidates.together(both)]
-    if len(prefill) and len(decode):
-        tables.append(
-            serving_candidates.separate(prefill, decode, integer(system.num_devices), ttft_ms)
-        )
-    found = pd.concat(tables, ignore_index=True)
-    table = found.reindex(columns=_COLUMNS)
-    table[_RATES[0]] = found["requests_per_s"] * base.task.output_len
-    table[_RATES[1]] = table[_RATES[0]] / system.num_devices
+    closed, replayed = [], []
+    for name, each in pools.items():
+        table = _finished(each.filling(), name, each, grows=bool(rate))
+        limits = each.targets.limits().items()
+        ratios = [table[f"{key[:4]}_ms"] / ms for key, ms in limits]
+        table["excess"] = np.max([np.zeros(len(table)), *ratios], axis=0)
+        closed.append(table := _ranked(table, _RATES[1], False))
+        if (rate or each.targets.has_tails) and len(table):
+            near = table[table["excess"] <= max(1, table["excess"].min())]
+            rows = Sizing(each, task, rate).run(near.drop_duplicates(["pools", *LAYOUT_KEYS]))
+            replayed.append(_finished(pd.DataFrame(rows), name, each, grows=bool(rate)))
+    every = pd.concat(closed, ignore_index=True)
+    table = pd.concat(replayed, ignore_index=True) if replayed else every
+    if by_cost:
+        return every, _ranked(table, "dollars_per_million_tokens", True)
+    return every, _ranked(table, _RATES[1], False)
+
+
+def _finished(found: "pd.DataFrame", name: str, pools: Pools, grows: bool) -> "pd.DataFrame":
+    """A table's columns, in order. GPUs that a budget leaves idle count against a deployment."""
+    system = pools.base.system
+    paid = found["gpus"] if grows else system.num_devices
+    table = found.reindex(columns=[*_COLUMNS, *found.columns.intersection([*_REPLAYED, "excess"])])
+    table["requests_per_s"] = found["requests_per_s"]
+    table[_RATES[0]] = found["requests_per_s"] * pools.base.task.output_len
+    table[_RATES[1]] = table[_RATES[0]] / paid
     table[_RATES[2]] = 1e3 / table["tpot_ms"]
     if (price := system.price_per_gpu_hour) is not None:
         table["dollars_per_million_tokens"] = price / 3600 * 1e6 / table[_RATES[1]]
-    types = {key: "boolean" if key.endswith(SWITCHES) else "Int64" for key in _PREFILL_KEYS}
-    table = table.astype(types | dict.fromkeys(("gpus", "replicas", "batch"), "int64"))
-    order = [_RATES[0], "tpot_ms", "ttft_ms"]
-    return table.sort_values(order, ascending=[False, True, True], kind="stable")
+        table["dollars_per_hour"] = price * paid
+    types = {key: "boolean" if key.endswith(SWITCHES) else "Int64" for key in _PREFILL_COLUMNS}
+    counts = dict.fromkeys(("gpus", "replicas", "batch"), "int64")
+    return table.astype(types | counts).assign(system=name)
 
 
-def _without_effect(base: Deployment, table: "pd.DataFrame", constants: Constants) -> list[str]:
-    """Tried on the best deployment of each kind of layout."""
-    together = table[table["pools"] == "together"]
-    rows = together[~together[[*LAYOUT_KEYS[1:]]].gt(1).duplicated()].to_dict("records")
-    tasks = (serving_task(_task(base, row, None), "serve") for row in rows)
-    cases = (Case(base.model, base.system, task, constants=constants) for task in tasks)
-    return without_effect(cases, {}, {*POOL_KEYS, "mode"} - base.task.model_fields_set)
+def _ranked(table: "pd.DataFrame", column: str, ascending: bool) -> "pd.DataFrame":
+    order = [column, "tpot_ms", "ttft_ms"]
+    return table.sort_values(order, ascending=[ascending, True, True], kind="stable")
+
+
+def _best(table: "pd.DataFrame", top: int) -> "pd.DataFrame":
+    """The best of each kind of pools on each system take their places first."""
+    table = table.drop_duplicates(["system", "pools", *LAYOUT_KEYS])
+    repeats = (table.duplicated(keys).to_numpy() for keys in (["system", "pools"], ["pools"]))
+    return table.iloc[np.sort(np.lexsort(tuple(repeats))[:top])]
 
 
 def _front(table: "pd.DataFrame") -> "pd.DataFrame":
-    fronts = (pareto(each, maximize=_RATES[1:]) for _, each in table.groupby("pools", sort=False))
-    return table.loc[[row for front in fronts for row in front.index]].reset_index(drop=True)
+    groups = table.groupby(["system", "pools"], sort=False)
+    return table.loc[[row for _, each in groups for row in pareto(each, maximize=_RATES[1:]).index]]
 
 
-def _task(
-    base: Deployment, row: "Mapping[str, Any] | pd.Series", pool: str | None
-) -> dict[str, Any]:
-    allowed = ("prefill", "decode") if row["pools"] == "separate" else (None,)
-    if pool not in allowed:
-        raise ConfigError(
-            f"pool = {pool!r}: separate pools need 'prefill' or 'decode', and a deployment that "
-            f"runs them together needs none; this one's pools are {row['pools']}"
-        )
-    cells = {key: row[f"prefill_{key}" if pool == "prefill" else key] for key in POOL_KEYS}
-    keys: dict[str, Any] = {key: int(cells[key]) for key in LAYOUT_KEYS}
-    keys |= {key: True for key in SWITCHES if cells[key]}
-    filled = Deployment(base.model, base.system, base.task.model_copy(update=keys)).replicas
-    batch = int(cells["batch"] // cells["replicas"] * filled)
-    chosen = {"mode": pool or "concurrency", "batch": batch}
-    return {"type": "inference", **base.task.given(), **keys, **chosen}
+def _case(plan: ServingPlan, row: Row, pool: Any, constants: Constants) -> Case:
+    task = serving_task(plan.task(row, pool), "serve")
+    return Case(plan._base(row).model, plan.system(row), task, constants=constants)
 
 
-def _limit(base: Deployment, miss: "pd.DataFrame", wanted: _Wanted, constants: Constants) -> str:
+def _without_effect(plan: ServingPlan, table: "pd.DataFrame", constants: Constants) -> list[str]:
+    """Tried on the best deployment of each kind of layout."""
+    together = table[table["pools"] == "together"]
+    rows = together[~together[[*LAYOUT_KEYS[1:]]].gt(1).duplicated()].iterrows()
+    chosen = {*POOL_KEYS, "mode"} - next(iter(plan._bases.values())).task.model_fields_set
+    return without_effect((_case(plan, row, None, constants) for _, row in rows), {}, chosen)
+
+
+def _limit(plan: ServingPlan, first: Pools) -> str:
     """Each target that the nearest miss fails, and what the step that decides it waits for."""
-    if miss.empty:
+    base, constants = first.base, first.constants
+    if plan.nearest_miss.empty:
         gpus = integer(base.system.num_devices)
         return (
             f"does not fit on {gpus:,} GPU{'s' * (gpus > 1)}; {smallest_that_fits(base, constants)}"
         )
-    row, reasons = miss.iloc[0], []
-    for name, pool in (("ttft_ms", "prefill"), ("tpot_ms", "decode")):
-        if (target := getattr(wanted, name)) is None or row[name] <= target:
+    row, reasons = plan.nearest_miss.iloc[0], []
+    for name, target in first.targets.limits().items():
+        if row[name] <= target:
             continue
-        keys = _task(base, row, pool if row["pools"] == "separate" else None)
-        phases = Serving(
-            base.model, base.system, ServingTask(**keys), CostModel(), constants
-        ).phases()
-        step = pool if pool in phases else "mixed"
+        pool = "prefill" if name.startswith("ttft") else "decode"
+        case = _case(plan, row, pool if row["pools"] == "separate" else None, constants)
+        phases = cast(ReplayedServing, case.evaluation).phases()
+        step = pool if pool in phases else next(iter(phases))
         phase = phases[step]
         share = phase.parts_s[phase.bound] / phase.step_time_s
         reasons.append(
-            f"{name[:4].upper()} is {row[name]:,.1f} ms against {target:g}: a {step} step takes "
-            f"{phase.step_time_s * 1e3:,.1f} ms, and is bound by {phase.bound} ({share:.0%})"
+            f"{'p99 ' * ('p99' in name)}{name[:4].upper()} is {row[name]:,.1f} ms against "
+            f"{target:g}: a {step} step takes {phase.step_time_s * 1e3:,.1f} ms, and is bound by "
+            f"{phase.bound} ({share:.0%})"
         )
         if pool == "prefill":
-            reasons[-1] += f", and the server adds {constants('serving.front_s') * 1e3:.0f} ms"
-    return "no deployment meets the targets; in the nearest, " + "; ".join(reasons)
+            server_ms = 1e3 * front_s(base, constants, base.task.input_len)
+            reasons[-1] += f", and the server adds {server_ms:.0f} ms"
+    reason = "; ".join(reasons) or "the load is past capacity"
+    return f"no deployment meets the targets; in the nearest, {reason}"

@@ -7,6 +7,7 @@ from perfmodel.operations import Axis, Collective, Group
 from perfmodel.tasks.serving.metrics import Serving
 
 _BATCHES_AHEAD = 0.5  # a prompt arrives, on average, halfway through the batch before it
+MOST_UTILISATION = 0.9  # past this, a queue turns on errors of a few percent in the step's time
 
 
 def pool_figures(pool: Serving) -> dict[str, Num]:
@@ -28,6 +29,19 @@ def kv_transfer_s(pool: Serving, length: Num) -> Num:
     half = maximum(pool.system.num_devices // 2, 1)
     pairs = Group((Axis(2, half),), 2 * half)
     return pool.op_times.time_s(Collective("kv transfer", "send_recv", "kv", pairs, size_bytes))
+
+
+def queue_wait_ms(most_per_s: Array, rate_per_s: Array, spread: float) -> Array:
+    """The mean wait of a Poisson arrival for the prompts queued before it: Pollaczek and
+    Khinchine's, less that for the batch in progress."""
+    busy = rate_per_s / most_per_s
+    return 1e3 * (1 + spread**2) * busy**2 / (2 * most_per_s * (1 - busy))
+
+
+def usable_rate(most_per_s: Array, wait_ms: Array, spread: float) -> Array:
+    """The rate at which that wait is just under `wait_ms`. With no time to spare, no rate helps."""
+    waits = np.where(wait_ms > 0, 0.999 * 2e-3 * most_per_s * wait_ms / (1 + spread**2), np.inf)
+    return most_per_s * np.minimum(2 / (1 + np.sqrt(1 + 4 / waits)), MOST_UTILISATION)
 
 
 def split_gpus(sizes: Array, rates: Array, gpus: int) -> Array:

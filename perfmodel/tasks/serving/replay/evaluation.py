@@ -16,7 +16,7 @@ from perfmodel.results.result import Phase, ServingResult
 from perfmodel.tasks.serving.config import MAX_REQUESTS, POOL_KEYS, PREFILL_KEYS, ServingTask
 from perfmodel.tasks.serving.constraints import rules
 from perfmodel.tasks.serving.deployment import Deployment
-from perfmodel.tasks.serving.disaggregated import kv_transfer_s
+from perfmodel.tasks.serving.disaggregated import MOST_UTILISATION, kv_transfer_s
 from perfmodel.tasks.serving.metrics import Serving
 from perfmodel.tasks.serving.replay import figures
 from perfmodel.tasks.serving.replay.play import Played, Pool, play
@@ -30,7 +30,6 @@ from perfmodel.tasks.serving.warnings import TTFT_NOTE, deployment_warnings, doe
 # A steady state is some waves of the requests in flight: enough for its 99th percentiles, and
 # fewer where a wave is large.
 _FEWEST_REQUESTS, _WAVES, _LARGE_WAVE = 2000, 20, 500
-_NEAR_CAPACITY = 0.9
 
 
 class ReplayedServing(Serving):
@@ -104,17 +103,22 @@ class ReplayedServing(Serving):
         batch = each * scalar(self.given.dp * deployment.replicas)
         return self._steady(mode="decode" if self.prefill else mode, batch=batch)
 
-    @cached_property
+    @property
     def max_request_rate(self) -> float:
+        return min(self.pool_rates)
+
+    @cached_property
+    def pool_rates(self) -> list[float]:
+        """The most requests a second that each pool serves."""
         rate = scalar(self._saturated.traffic()["samples_per_s"])
         if (pool := self.prefill) is None:
-            return rate
+            return [rate]
         deployment = pool.deployment
         ranks = scalar(deployment.task.dp * deployment.replicas)
         prompts = math.ceil(scalar(deployment.token_budget / deployment.new_tokens))
         task = steady_task(pool.given, batch=ranks * prompts * scalar(pool.given.pp))
         sent = ranks / max(self._transfer_s(np.array([deployment.task.input_len]))[0], 1e-30)
-        return min(rate, scalar(self._steady_for(task).traffic()["samples_per_s"]), sent)
+        return [min(scalar(self._steady_for(task).traffic()["samples_per_s"]), sent), rate]
 
     def _transfer_s(self, inputs: Array) -> Array:
         if self.prefill is None:
@@ -324,7 +328,7 @@ class ReplayedServing(Serving):
                 f"the load is past capacity: {rate:.3g} requests/s against max_request_rate "
                 f"{most:.3g}, so the queue and TTFT grow for as long as it lasts"
             )
-        elif rate > _NEAR_CAPACITY * most:
+        elif rate > MOST_UTILISATION * most:
             yield f"the load is {rate / most:.0%} of the most, so TTFT turns on small errors"
         if self.prefill and not self.prefill.state.cache.max_requests:
             own = {**figures, "peak_memory_bytes": self.prefill.peak_memory_bytes}

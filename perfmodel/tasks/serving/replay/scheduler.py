@@ -145,7 +145,7 @@ class Replica:
 
     def _plan_prompts(self, admits: bool) -> bool:
         """Fill a step's budget in order of arrival. Prompts take the attention ranks in turn, and
-        their chunks follow each other down a pipeline."""
+        they and their chunks follow each other down a pipeline."""
         rules, prefilling, lanes = self.rules, self.prefilling, self.rules.times.ranks
         count = len(self.running) if rules.mixes else 0
         budget = rules.budget * rules.stages - count * rules.queries / lanes
@@ -167,8 +167,8 @@ class Replica:
             return False
         tokens, together, turns, pieces = max(loads), sum(loads), 1, 1
         if rules.stages > 1:
-            pieces = math.ceil(tokens / rules.budget)
-            pieces = min(pieces, rules.stages, pieces if rules.chunks else index)
+            chunks = math.ceil(tokens / rules.budget) * rules.chunks
+            pieces = min(max(chunks, math.ceil(index / lanes)), rules.stages)
             turns = min(max(count, pieces), rules.stages)
         context, position, ranks = self.context / (count or 1), places / together, together / tokens
         tokens /= pieces
@@ -176,11 +176,11 @@ class Replica:
         time_s *= rules.stretch
         ahead_s = rules.steps_ahead * self.each_s if self.running else 0.0
         self.delay_s = (pieces - 1) * rules.times.stage_share * time_s + ahead_s
-        if turns > 1:
-            time_s *= max(turns * rules.times.stage_share, 1)
-        elif self.running and not count:  # the other stages go on decoding meanwhile
-            self.delay_s += time_s * (1 - rules.times.stage_share)
-            time_s *= rules.times.stage_share
+        if count:
+            time_s *= max(turns * rules.times.stage_share, 1) if turns > 1 else 1
+        elif rules.stages > 1:  # the first stage is free again before the last has finished
+            self.delay_s = time_s * (1 - rules.times.stage_share) + ahead_s
+            time_s *= pieces * rules.times.stage_share
         self.steps, self.end_s = int(count > 0), self.start_s + time_s
         tally = self.prompt_tally
         tally.steps += 1

@@ -1,0 +1,34 @@
+"""What a deployment is asked to meet."""
+
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from perfmodel.config import Config, Count, Positive, Word
+
+LATENCIES = ("ttft_ms", "ttft_p99_ms", "tpot_ms", "tpot_p99_ms")
+
+
+class Targets(Config):
+    ttft_ms: Positive | None = None
+    tpot_ms: Positive | None = None
+    ttft_p99_ms: Positive | None = None
+    tpot_p99_ms: Positive | None = None
+    by: Annotated[Literal["gpus", "cost"], Word] | None = None
+    top: Count = 10
+
+    @property
+    def has_tails(self) -> bool:
+        return bool(self.ttft_p99_ms or self.tpot_p99_ms)
+
+    def limits(self, kind: str = "") -> dict[str, float]:
+        """Those that are given, of "ttft", "tpot" or both."""
+        return {x: ms for x in LATENCIES if x.startswith(kind) and (ms := getattr(self, x))}
+
+    def least_ms(self, kind: str) -> float:
+        """What a mean must be within, if its tail is to be."""
+        return min(self.limits(kind).values(), default=math.inf)
+
+    def excess(self, figures: Mapping[str, Any], kind: str = "") -> float:
+        """The worst figure over its target."""
+        return max((float(figures[x]) / ms for x, ms in self.limits(kind).items()), default=0.0)
