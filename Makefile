@@ -29,7 +29,7 @@ accuracy: .venv/.ready
 	$(BIN)/python benchmarks/accuracy.py $(MEASUREMENTS)
 
 calibrate: .venv/.ready
-	$(BIN)/perfmodel calibrate $(MEASUREMENTS) $(MIXERS) --from-priors --out perfmodel/data/fitted.json
+	$(BIN)/perfmodel calibrate $(MEASUREMENTS) $(FIELD)/inference.csv $(MIXERS) --from-priors --out perfmodel/data/fitted.json
 
 lint: .venv/.ready
 	$(BIN)/pip install -q -e ".[lint]"

@@ -137,7 +137,7 @@ def serve(
         for name, each in systems.items()
     }
     with batching():
-        closed, table = _tables(pools, task, rate, by_cost)
+        closed, table = _tables(pools, first, by_cost)
     best = _best(table[table["excess"] <= 1], targets.top)
     miss = table.loc[[table["excess"].idxmin()]] if best.empty and len(table) else table[:0]
     timely = closed[closed["ttft_ms"] <= targets.least_ms("ttft")]
@@ -195,12 +195,12 @@ def _roomy(system: System) -> System:
 
 
 def _tables(
-    pools: Mapping[str, Pools], task: ServingTask, rate: float | None, by_cost: bool
+    pools: Mapping[str, Pools], load: ReplayedServing, by_cost: bool
 ) -> tuple["pd.DataFrame", "pd.DataFrame"]:
     """All deployments in closed form, and those to choose from. Both have the best first."""
     import pandas as pd
 
-    closed, replayed = [], []
+    closed, replayed, rate = [], [], load.offered_rate
     for name, each in pools.items():
         table = _finished(each.filling(), name, each, grows=bool(rate))
         limits = each.targets.limits().items()
@@ -209,7 +209,7 @@ def _tables(
         closed.append(table := _ranked(table, _RATES[1], False))
         if (rate or each.targets.has_tails) and len(table):
             near = table[table["excess"] <= max(1, table["excess"].min())]
-            rows = Sizing(each, task, rate).run(near.drop_duplicates(["pools", *LAYOUT_KEYS]))
+            rows = Sizing(each, load.given, rate, load.tail_len).run(near.drop_duplicates(["pools", *LAYOUT_KEYS]))
             replayed.append(_finished(pd.DataFrame(rows), name, each, grows=bool(rate)))
     every = pd.concat(closed, ignore_index=True)
     table = pd.concat(replayed, ignore_index=True) if replayed else every

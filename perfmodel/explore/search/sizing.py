@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import product
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
@@ -14,10 +16,10 @@ from perfmodel.explore.search.targets import LATENCIES
 from perfmodel.systems.cluster import System, load_system
 from perfmodel.tasks.case import Case
 from perfmodel.tasks.serving.config import ServingTask
-from perfmodel.tasks.serving.disaggregated import MOST_UTILISATION
+from perfmodel.tasks.serving.disaggregated import BATCHES_AHEAD, MOST_UTILISATION
 from perfmodel.tasks.serving.layouts import LAYOUT_KEYS
-from perfmodel.tasks.serving.lengths import longest_over_mean
 from perfmodel.tasks.serving.replay.evaluation import ReplayedServing
+from perfmodel.tasks.serving.replay.pools import steady_task
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -26,8 +28,8 @@ Row: TypeAlias = dict[str, Any]
 
 _LAYOUT = [*LAYOUT_KEYS, *SWITCHES]
 _HOPE = 1.05  # a replay may beat the closed form by this much
-_TRIED = {"together": 8, "separate": 3}  # layouts, on each system
-_MOST_HEADROOM = 16  # times the replicas that the closed form asks for: past this, more won't help
+_TRIED = {"together": 6, "separate": 3}  # layouts, on each system
+_MOST_HEADROOM = 8  # times the replicas that the closed form asks for: past this, more won't help
 _RATE_STEP = 0.97
 _FIGURES = (*LATENCIES, "max_request_rate", "kv_transfer_ms")
 
@@ -89,14 +91,15 @@ class Sizing:
     pools: Pools
     task: ServingTask  # with its traffic
     rate: float | None
+    tail_len: int  # the 99th percentile of its prompts
     rows: list[Row] = field(default_factory=list)
 
     def run(self, proposed: "pd.DataFrame") -> list[Row]:
         for kind, tries in _TRIED.items():
             if self.rate is None:
-                self._fill(proposed[proposed["pools"] == kind].head(tries // 2))
+                self._fill(proposed[proposed["pools"] == kind].head(tries))
             else:
-                self._grow(sorted(self._candidates(kind), key=_hoped_gpus)[:tries], kind)
+                self._grow(self._candidates(kind), kind)
         return self.rows
 
     def _replayed(self, row: Row, system: System, rate: float | None = None) -> Trial:
@@ -133,43 +136,55 @@ class Sizing:
 
     # With one: the fewest replicas that serve it.
 
-    def _candidates(self, kind: str) -> Iterator[list[Row]]:
-        """The pools of each, with as few replicas as the closed form allows."""
-        pools = self.pools
+    def _candidates(self, kind: str) -> list[list[Row]]:
+        """The pools of each, the likeliest winner first."""
         if kind == "together":
-            yield from ([each] for each in self._fewest(pools.both, "ttft", "tpot"))
-        elif len(pools.prefill) and len(pools.decode):
-            senders = self._fewest(pools.senders().eval("requests_per_s = usable_per_s"), "ttft")
-            receivers = self._fewest(pools.decode, "tpot")
-            yield from ([x, y] for x in senders[:2] for y in receivers[:2])
+            return [[each] for each in self._sized("both", "ttft", "tpot")]
+        pairs = product(self._sized("prefill", "ttft")[:2], self._sized("decode", "tpot")[:2])
+        return sorted(map(list, pairs), key=lambda pools: _gpus(pools, "replicas"))
 
-    def _fewest(self, table: "pd.DataFrame", *kinds: str) -> list[Row]:
-        """Each layout at its best batch. If none can meet the targets, the nearest alone."""
-        targets, task = self.pools.targets, self.pools.base.task
-        alone_ms = table.groupby(_LAYOUT)["ttft_ms"].transform("min")
-        # Of uniform lengths the longest are the tail; of others, about three quarters of that.
-        longest = longest_over_mean(task.length_spread) ** 0.75 if targets.ttft_p99_ms else 1
-        figures = {"ttft_ms": alone_ms / 1.5, "ttft_p99_ms": alone_ms / 1.5 * longest}
-        figures |= dict.fromkeys(("tpot_ms", "tpot_p99_ms"), table["tpot_ms"] / _HOPE)
+    @cached_property
+    def _longest(self) -> Pools:
+        """The same layouts, with the prompt that is the tail of TTFT."""
+        base = self.pools.base
+        keys = {"input_len": self.tail_len, "length_spread": 0.0, "max_model_len": None}
+        return replace(self.pools, base=replace(base, task=steady_task(base.task, **keys)))
+
+    def _sized(self, phases: str, *kinds: str) -> list[Row]:
+        """Each layout with its `fewest` possible `replicas`, and its likely ones: their queue may
+        need more. If none can meet the targets, the nearest alone."""
+        table, targets = getattr(self.pools, phases), self.pools.targets
+        if table.empty:
+            return []
         limits = [each for kind in kinds for each in targets.limits(kind).items()]
-        excess = np.max([0 * alone_ms, *(figures[name] / ms for name, ms in limits)], axis=0)
-        table = table[excess <= max(1, excess.min(initial=np.inf))]
-        table = table.loc[table.groupby(_LAYOUT)["requests_per_s"].idxmax()]
-        needed = cast(float, self.rate) / table["requests_per_s"]
-        table = table.assign(replicas=np.ceil(needed / _HOPE), load=needed * table["gpus"])
-        rows = cast(list[Row], table.sort_values("load").to_dict("records"))
-        return sorted(rows, key=lambda row: _hoped_gpus([row]))
+        alone = dict.fromkeys(LATENCIES, table["tpot_ms"])
+        alone["ttft_ms"] = alone["ttft_p99_ms"] = _lone_ttft_ms(table, table)
+        if "ttft_p99_ms" in dict(limits):
+            alone["ttft_p99_ms"] = _lone_ttft_ms(getattr(self._longest, phases), table)
+        # Under a rate, arrivals wait about half as long as those of a closed loop.
+        waits_ms = (table["ttft_ms"] - table.groupby(_LAYOUT)["ttft_ms"].transform("min")) / 2
+        loaded = {x: ms + waits_ms * x.startswith("ttft") for x, ms in alone.items()}
+        hoped, likely = (
+            np.max([0 * waits_ms, *(each[name] / ms for name, ms in limits)], axis=0)
+            for each in (alone, loaded)
+        )
+        needed, bar = self.rate / table["requests_per_s"], max(_HOPE, hoped.min())
+        counts = {"fewest": needed / _HOPE, "replicas": needed * np.maximum(likely, 1) ** 4}
+        sizes = table.assign(**counts)[hoped <= bar].groupby(_LAYOUT, as_index=False).min()
+        sizes = sizes.assign(load=sizes.eval("replicas * gpus"), **np.ceil(sizes[list(counts)]))
+        sizes = sizes.assign(whole=sizes.eval("replicas * gpus")).sort_values(["whole", "load"])
+        return cast(list[Row], sizes.to_dict("records"))
 
     def _grow(self, candidates: list[list[Row]], kind: str) -> None:
         """A layout is grown only for as long as it could match the best so far."""
-        best = math.inf
+        best, tries = math.inf, _TRIED[kind]
         for pools in candidates:
+            if (spare := best - _gpus(pools, "fewest") - (kind == "separate")) < 0:
+                continue
             starts = [int(pool["replicas"]) for pool in pools]
-            if (spare := best - _hoped_gpus(pools) - (kind == "separate")) < 0:
-                return
             limits = [
-                int(min(count * _MOST_HEADROOM, count + np.floor(spare / pool["gpus"])))
-                for count, pool in zip(starts, pools, strict=True)
+                int(min(x["replicas"] * _MOST_HEADROOM, x["fewest"] + np.floor(spare / x["gpus"])))
+                for x in pools
             ]
 
             def trial(counts: list[int], pools: list[Row] = pools) -> Trial:
@@ -177,17 +192,28 @@ class Sizing:
                 return self._replayed(row, resized(self.pools.base.system, row["gpus"]))
 
             try:
-                found = least(trial, starts if best == math.inf else limits, limits)
+                found = least(trial, starts, limits)
             except ConfigError:  # the fabric cannot have that size, or the replay is too long
                 if not self.rows and pools is candidates[-1]:
                     raise
                 continue
             self.rows.append(found.row)
             best = min(best, found.row["gpus"]) if all(found.passes) else best
+            if not (tries := tries - 1):
+                return
 
 
-def _hoped_gpus(pools: list[Row]) -> int:
-    return sum(integer(pool["gpus"] * pool["replicas"]) for pool in pools)
+def _lone_ttft_ms(priced: "pd.DataFrame", table: "pd.DataFrame") -> "pd.Series":
+    """For each row of `table`, its layout's TTFT with no step in progress to wait for."""
+    lone_ms = (priced["ttft_ms"] - priced["tpot_ms"]).where(
+        priced["tpot_ms"] > 0, priced["ttft_ms"] / (1 + BATCHES_AHEAD)
+    )
+    least_ms = lone_ms.groupby([priced[key] for key in _LAYOUT]).min().rename("lone_ms")
+    return table.join(least_ms, on=_LAYOUT)["lone_ms"].fillna(0.0)
+
+
+def _gpus(pools: list[Row], count: str) -> int:
+    return sum(integer(pool["gpus"] * pool[count]) for pool in pools)
 
 
 def _joined(pools: list[Row], counts: list[int]) -> Row:

@@ -6,7 +6,7 @@ from perfmodel.arrays import Array, Num, largest, maximum, minimum
 from perfmodel.operations import Axis, Collective, Group
 from perfmodel.tasks.serving.metrics import Serving
 
-_BATCHES_AHEAD = 0.5  # a prompt arrives, on average, halfway through the batch before it
+BATCHES_AHEAD = 0.5  # a prompt arrives, on average, halfway through the batch before it
 MOST_UTILISATION = 0.9  # past this, a queue turns on errors of a few percent in the step's time
 
 
@@ -18,7 +18,7 @@ def pool_figures(pool: Serving) -> dict[str, Num]:
     found["requests_per_s"] = minimum(requests_per_s, pool.given.dp / maximum(transfer_s, 1e-30))
     if pool.given.mode == "prefill":
         front_ms = 1e3 * pool.state.front_s
-        found["ttft_ms"] = found["ttft_ms"] * (1 + _BATCHES_AHEAD) + front_ms
+        found["ttft_ms"] = found["ttft_ms"] * (1 + BATCHES_AHEAD) + front_ms
     return found | {"kv_transfer_ms": transfer_s * 1e3}
 
 

@@ -218,6 +218,12 @@ class ReplayedServing(Serving):
         times_s = self._trace and self._trace.arrival_s
         return self.given.request_rate or (None if times_s is None else mean_rate(times_s))
 
+    @property
+    def tail_len(self) -> int:
+        """The 99th percentile of its prompts' lengths."""
+        requests = self._trace or drawn(self.given, _FEWEST_REQUESTS, 1.0)
+        return int(np.percentile(requests.inputs, 99))
+
     def measure(self, played: Played) -> dict[str, float]:
         task, context = self.deployment.task, scalar(self.state.cache.held_len)
         lone_ms = 0.0 if task.mode == "prefill" else self.schedulers[-1].times.decode(1, context)

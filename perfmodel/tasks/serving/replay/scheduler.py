@@ -175,12 +175,13 @@ class Replica:
         time_s = rules.times.prompts_s(count / turns, context, tokens, position, ranks)
         time_s *= rules.stretch
         ahead_s = rules.steps_ahead * self.each_s if self.running else 0.0
-        self.delay_s = (pieces - 1) * rules.times.stage_share * time_s + ahead_s
+        share = rules.times.prompt_share
+        self.delay_s = (pieces - 1) * share * time_s + ahead_s
         if count:
-            time_s *= max(turns * rules.times.stage_share, 1) if turns > 1 else 1
+            time_s *= max(turns * share, 1) if turns > 1 else 1
         elif rules.stages > 1:  # the first stage is free again before the last has finished
-            self.delay_s = time_s * (1 - rules.times.stage_share) + ahead_s
-            time_s *= pieces * rules.times.stage_share
+            self.delay_s = time_s * (1 - share) + ahead_s
+            time_s *= pieces * share
         self.steps, self.end_s = int(count > 0), self.start_s + time_s
         tally = self.prompt_tally
         tally.steps += 1

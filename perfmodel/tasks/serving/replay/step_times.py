@@ -41,6 +41,7 @@ class StepTimes:
     by_position: Surface  # by prompt tokens and their mean position
     ranks: int
     stage_share: float  # the slowest stage's part of a pass
+    prompt_share: float  # the same, with prompts
 
     def prompts_s(
         self, requests: float, context: float, tokens: float, position: float, ranks: float
@@ -84,7 +85,8 @@ def step_times(empty: Load, most_requests: int, price: Callable[[Load], Estimate
     others = np.meshgrid(1, 0, tokens, positions, indexing="ij")
     busy, requests, sizes, places = (np.append(*x) * 1.0 for x in zip(cells, others, strict=True))
     mixed = Load(deployment, empty.constants, requests, empty.queries, sizes, busy, None, places)
-    mixed_s, placed_s = np.split(times_s(price(mixed), len(sizes)), [cells[0].size])
+    prefilling = price(mixed)
+    mixed_s, placed_s = np.split(times_s(prefilling, len(sizes)), [cells[0].size])
     mixed_s = mixed_s.reshape(-1, len(beside), len(tokens))
     placed_s = placed_s.reshape(len(tokens), -1) - mixed_s[0, 0][:, None]
     return StepTimes(
@@ -94,5 +96,5 @@ def step_times(empty: Load, most_requests: int, price: Callable[[Load], Estimate
         Surface(counts, contexts, decode_s - at_mean_s),
         Surface(tokens, positions, placed_s),
         ranks,
-        float(np.mean(decoding.slowest_s / decoding.step_time_s)),
+        *(float(np.sum(x.slowest_s) / np.sum(x.step_time_s)) for x in (decoding, prefilling)),
     )
