@@ -154,6 +154,22 @@ def searches() -> Iterator[Row]:
         yield f"`serve`: {model} on {system}", f"{time_s:.2f} s", "about 2 s"
 
 
+def replay(count: int) -> None:
+    task = {**pm.load_task("llama3-70b-chat").given(), "num_requests": count}
+    pm.simulate("llama3-70b", "h100-8", task)
+
+
+def replays() -> Iterator[Row]:
+    (short_s, _), (long_s, peak) = in_new_process(replay, 10**5), in_new_process(replay, 10**6)
+    each = f"{long_s:.0f} µs a request, {peak / 1e9:.2f} GB"
+    yield "A replay of a million requests", each, "100 µs"
+    yield "Against a tenth as many", f"{long_s / short_s:.1f} times the cost", "about 10"
+    systems = [{"gpu": gpu, "num_devices": 8} for gpu in ("h100-sxm", "h200-sxm", "b200")]
+    load = {"input_len": 2048, "output_len": 256, "request_rate": 50, "ttft_p99_ms": 1000}
+    time_s = cpu_s(lambda: pm.serve("llama3-70b", systems, **load), runs=2)
+    yield "`serve`: llama3-70b at 50 requests/s, three GPU types", f"{time_s:.1f} s", "about 5 s"
+
+
 def single_runs() -> Iterator[Row]:
     llama = "llama3-70b", "h100-512", "llama3-70b-pretrain"
     for configs in (llama, ("deepseek-v3", "h800-2048", "deepseek-v3-pretrain")):
@@ -201,7 +217,7 @@ def main() -> None:
     )
     print("| what | measured | target |\n|---|---|---|")
     # A new process starts from its parent's peak memory, so these are measured first.
-    large = [*streaming(), *fabrics()]
+    large = [*streaming(), *fabrics(), *replays()]
     for rows in (engine(), sweeps(), searches(), single_runs(), large):
         for row in rows:
             print(f"| {' | '.join(row)} |", flush=True)

@@ -46,6 +46,9 @@ ModelOption = Annotated[
 SystemOption = Annotated[
     str, _config_option("system", "A preset, a file, or a GPU's name for one.")
 ]
+SystemsOption = Annotated[
+    list[str], _config_option("system", "A preset, a file or a GPU's name. May be repeated.")
+]
 TaskOption = Annotated[
     str, _config_option("task", "A preset or a file; or give its keys by --set.")
 ]

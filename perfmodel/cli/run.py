@@ -9,6 +9,7 @@ from perfmodel.cli import options
 from perfmodel.cli.output import note, print_json, show, write_figure, writing
 from perfmodel.launch import TARGETS, launch_flags
 from perfmodel.report import plot_breakdown, plot_memory, write_trace
+from perfmodel.report.latency import has_rate, plot_latency
 from perfmodel.report.text import text_report
 from perfmodel.report.timeline import plot_step
 from perfmodel.tasks.simulate import simulate
@@ -56,3 +57,5 @@ def run(
         write_figure(plot_breakdown(result), figures_dir / f"overall.{figure_format}")
         write_figure(plot_step(result), figures_dir / f"timeline.{figure_format}")
         write_figure(plot_memory(result), figures_dir / f"memory.{figure_format}")
+        if has_rate(result):
+            write_figure(plot_latency(result), figures_dir / f"latency.{figure_format}")

@@ -1,6 +1,7 @@
 """`perfmodel serve`: plan a deployment."""
 
 import json
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
@@ -19,17 +20,32 @@ def _milliseconds(name: str, what: str) -> Any:
     return Option(f"--{name}-ms", f"--{name}", metavar="MS", help=f"The longest {what}.")
 
 
+def _tokens(help: str) -> Any:
+    return Option(metavar="N", parser=options.count, help=help)
+
+
 def serve(
     model: options.ModelOption,
-    system: options.SystemOption,
-    input_len: Annotated[
-        int, Option(metavar="N", parser=options.count, help="Tokens in a prompt.")
-    ],
-    output_len: Annotated[
-        int, Option(metavar="N", parser=options.count, help="Tokens generated for a request.")
-    ],
-    ttft_ms: Annotated[float | None, _milliseconds("ttft", "time to the first token")] = None,
-    tpot_ms: Annotated[float | None, _milliseconds("tpot", "time per output token")] = None,
+    systems: options.SystemsOption,
+    input_len: Annotated[int | None, _tokens("Tokens in a prompt, on average.")] = None,
+    output_len: Annotated[int | None, _tokens("Tokens generated for a request.")] = None,
+    request_rate: Annotated[
+        float | None, Option(metavar="N", help="Requests a second: find the GPUs that they need.")
+    ] = None,
+    length_spread: Annotated[
+        float | None, Option(metavar="X", help="Standard deviation over mean, of the lengths.")
+    ] = None,
+    requests: Annotated[
+        Path | None, Option(metavar="FILE", help="A recorded trace, as CSV or JSON Lines.")
+    ] = None,
+    ttft_ms: Annotated[float | None, _milliseconds("ttft", "mean time to the first token")] = None,
+    tpot_ms: Annotated[float | None, _milliseconds("tpot", "mean time per output token")] = None,
+    ttft_p99_ms: Annotated[float | None, _milliseconds("ttft-p99", "p99 of TTFT")] = None,
+    tpot_p99_ms: Annotated[float | None, _milliseconds("tpot-p99", "p99 of TPOT")] = None,
+    by: Annotated[
+        str | None,
+        Option(metavar="gpus|cost", help="Default: cost, among several systems with prices."),
+    ] = None,
     engine: Annotated[str | None, Option(metavar="NAME", help="Default: vllm.")] = None,
     weights: Annotated[
         str | None, Option(metavar="FORMAT", help="Default: the checkpoint's.")
@@ -43,24 +59,24 @@ def serve(
     no_figures: options.NoFiguresOption = False,
     figure_format: options.FormatOption = "png",
 ) -> None:
-    """Find the serving layouts and batches that meet latency targets on a system's GPUs."""
+    """Find the GPUs, layout and batch that meet a load's latency targets."""
     options.check_figures(no_figures, figures_dir, figure_format)
     changes = options.parse_settings(settings)
     own = {"input_len": input_len, "output_len": output_len, "ttft_ms": ttft_ms, "tpot_ms": tpot_ms}
-    arguments: dict[str, Any] = {**own, "top": top, "calibration": calibration}
+    tails = {"ttft_p99_ms": ttft_p99_ms, "tpot_p99_ms": tpot_p99_ms}
+    arguments: dict[str, Any] = {**own, **tails, "by": by, "top": top, "calibration": calibration}
     for key in changes["task"].keys() & {*arguments, "model", "system"}:
         raise ConfigError(f"--set task.{key}: it has an option of its own; see serve --help")
-    flags: dict[str, Any] = {
-        key: flag for key, flag in (("engine", engine), ("weights", weights)) if flag
-    }
+    load = {"request_rate": request_rate, "length_spread": length_spread, "requests": requests}
+    named = {"engine": engine or None, "weights": weights or None, **load}
+    flags: dict[str, Any] = {key: flag for key, flag in named.items() if flag is not None}
     for key, value in changes["task"].items():
         if flags.get(name := ALIASES.get(key, key), value) != value:
-            raise ConfigError(
-                f"--{name} {flags[name]} and --set task.{key}={value} differ; give one"
-            )
+            flag = f"--{name.replace('_', '-')} {flags[name]}"
+            raise ConfigError(f"{flag} and --set task.{key}={value} differ; give one")
     plan = planning.serve(
         options.load_changed(load_model, "model", model, changes["model"]),
-        options.load_changed(load_system, "system", system, changes["system"]),
+        [options.load_changed(load_system, "system", each, changes["system"]) for each in systems],
         **arguments,
         **(flags | changes["task"]),
     )
@@ -80,5 +96,5 @@ def _show(plan: planning.ServingPlan) -> None:
     if plan.limit:
         show(f"{plan.limit[0].upper()}{plan.limit[1:]}.")
     if len(table := plan.best if len(plan.best) else plan.nearest_miss):
-        print_frame(short_table(table))
+        print_frame(short_table(table, sized=bool(plan.request_rate)))
         warn(plan.warnings)

@@ -11,6 +11,7 @@ from perfmodel.launch.flags import LaunchFlags
 from perfmodel.results.result import Result, ServingResult
 from perfmodel.tasks.case import Case, load_task
 from perfmodel.tasks.effects import changed_keys
+from perfmodel.tasks.serving.config import PREFILL_KEYS, TRAFFIC_KEYS
 
 
 class _Target(NamedTuple):
@@ -56,7 +57,7 @@ def launch_flags(result: Result, framework: str) -> LaunchFlags:
 
 def _is_lost(result: Result, key: str, target: _Target) -> bool:
     """Whether a task key moves the prediction, and yet leaves the flags as they are."""
-    if key in ("framework", "engine"):
+    if key in ("framework", "engine", "length_spread", *TRAFFIC_KEYS, *PREFILL_KEYS):
         return False
     own = result.details
     case = Case(own.model, own.system, own.given, own.cost_model, own.constants)

@@ -1,12 +1,13 @@
 """Flags for one replica: `vllm serve`, `sglang.launch_server` and `lmdeploy serve api_server`."""
 
 import json
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from perfmodel.arrays import integer
 from perfmodel.launch.flags import LaunchFlags
-from perfmodel.results.result import Result
+from perfmodel.results.result import Result, ServingResult
 from perfmodel.tasks.serving.config import ServingTask
+from perfmodel.tasks.serving.metrics import Serving
 
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
 
@@ -29,6 +30,8 @@ def _start(result: Result) -> tuple[ServingTask, _LayerDegrees, LaunchFlags]:
     )
     if (replicas := result.layout["replicas"]) > 1:
         launch.notes.append(f"start {replicas} replicas, each on {degrees.stage * task.pp} GPUs")
+    if task.prefill_gpus:
+        launch.notes.append("these are the decode pool's; emit the prefill pool's in mode prefill")
     formats = {task.attention_weights, task.mlp_weights, task.expert_weights} - {None}
     if result.precision not in (*_DTYPES, "fp8") or formats - {task.weights}:
         launch.notes.append("the weights' formats come from the checkpoint: load a quantized one")
@@ -72,7 +75,7 @@ def vllm(result: Result) -> LaunchFlags:
     launch.add("--quantization", "fp8", when=task.weights == "fp8")
     caches = {"fp8": "fp8", "fp4": "nvfp4"} | {x: f"{x}_per_token_head" for x in ("int8", "int4")}
     _cache_format(launch, task, "--kv-cache-dtype", caches)
-    launch.add("--max-model-len", task.input_len + task.output_len)
+    launch.add("--max-model-len", _longest(result))
     launch.add("--max-num-seqs", _running(result, task))
     launch.add("--max-num-batched-tokens", task.max_num_tokens, when=task.max_num_tokens)
     launch.add("--no-enable-chunked-prefill", when=task.chunked_prefill is False)
@@ -102,7 +105,7 @@ def sglang(result: Result) -> LaunchFlags:
     launch.add("--ep-num-redundant-experts", task.redundant_experts, when=task.enable_eplb)
     launch.add("--quantization", "fp8", when=task.weights == "fp8")
     _cache_format(launch, task, "--kv-cache-dtype", {"fp8": "fp8_e4m3", "fp4": "nvfp4"})
-    launch.add("--context-length", task.input_len + task.output_len)
+    launch.add("--context-length", _longest(result))
     launch.add("--max-running-requests", _running(result, task) * task.dp)
     chunk = -1 if task.chunked_prefill is False else (task.max_num_tokens or 0) * task.dp
     launch.add("--chunked-prefill-size", chunk, when=chunk)
@@ -124,7 +127,7 @@ def lmdeploy(result: Result) -> LaunchFlags:
     launch.add("--enable-eplb", when=task.enable_eplb)
     launch.add("--model-format", "fp8", when=task.weights == "fp8")
     _cache_format(launch, task, "--quant-policy", {"fp8": "fp8", "int8": "8", "int4": "4"})
-    launch.add("--session-len", task.input_len + task.output_len)
+    launch.add("--session-len", _longest(result))
     launch.add("--max-batch-size", _running(result, task))
     launch.add("--max-prefill-token-num", task.max_num_tokens, when=task.max_num_tokens)
     launch.add("--enable-prefix-caching", when=task.prefix_hit_rate)
@@ -134,9 +137,14 @@ def lmdeploy(result: Result) -> LaunchFlags:
     return launch
 
 
+def _longest(result: Result) -> int:
+    return integer(cast(Serving, result.details).deployment.longest)
+
+
 def _running(result: Result, task: ServingTask) -> int:
-    """Requests that run at once on one attention rank."""
+    """Requests that may run at once on one attention rank."""
+    if (most := cast(Serving, result.details).deployment.max_seqs) and task.mode == "rate":
+        return integer(most)
     ranks = int(result.layout["replicas"]) * task.dp
-    return integer(
-        task.max_num_seqs or max(-(-round(result.to_dict()["running_batch"]) // ranks), 1)
-    )
+    running = cast(ServingResult, result).running_batch
+    return integer(task.max_num_seqs or max(-(-round(running) // ranks), 1))

@@ -4,6 +4,7 @@ from perfmodel.launch import launch_flags
 from perfmodel.report.breakdown import plot_breakdown, plot_memory, plot_roofline
 from perfmodel.report.deployments import plot_front
 from perfmodel.report.html import html_report
+from perfmodel.report.latency import plot_latency
 from perfmodel.report.style import save_figure
 from perfmodel.report.sweep_plots import plot_accuracy, plot_heatmap, plot_pareto, plot_scaling
 from perfmodel.report.timeline import plot_pipeline, plot_timeline
@@ -18,6 +19,7 @@ __all__ = [
     "plot_fabric",
     "plot_front",
     "plot_heatmap",
+    "plot_latency",
     "plot_memory",
     "plot_pareto",
     "plot_pipeline",

@@ -11,7 +11,7 @@ from perfmodel.errors import ConfigError
 from perfmodel.report import style
 from perfmodel.report.formatting import number, part_name, time_unit
 from perfmodel.report.summary import title
-from perfmodel.results.result import Result
+from perfmodel.results.result import Result, ServingResult
 
 if TYPE_CHECKING:
     from matplotlib.artist import Artist
@@ -75,13 +75,18 @@ def plot_memory(result: Result, ax: "Axes | None" = None) -> "Axes":
         drawn = ax.bar(range(len(stages)), heights, 0.8, tops, **style.fill(name))
         tops += heights
         if heights.max() >= _VISIBLE_SHARE * highest:
-            entries[name.replace("_", " ")] = drawn[0]
+            entries[name.replace("_", " ").replace("kv", "KV")] = drawn[0]
+    used = tops.max()
+    if isinstance(result, ServingResult) and result.fits:
+        free = (result.reserved_bytes - result.allocated_bytes) / GIB
+        paint = style.fill("kv_cache", hatched=True)
+        entries["free KV pool"] = ax.bar(range(len(stages)), free, 0.8, tops, alpha=0.45, **paint)[0]
     entries["capacity"] = ax.axhline(capacity, color=style.ALERT, linewidth=1, linestyle="--")
     margin = max(1.0 if len(stages) == 1 else 0.7, 0.03 * len(stages))
     ax.set(xlim=(-margin, len(stages) - 1 + margin), ylim=(0, highest * 1.05))
     ax.set_xticks(style.some_of(len(stages), 8))
     style.legend(ax, dict(reversed(entries.items())))
-    heading = f"{title(result)}: {tops.max():,.1f} GiB, {result.verdict}"
+    heading = f"{title(result)}: {used:,.1f} GiB, {result.verdict}"
     return style.finish(ax, "pipeline stage", "memory per GPU (GiB)", heading, "y")
 
 

@@ -14,6 +14,15 @@ _LABELS = {
     "mfu": "MFU",
     "ttft_ms": "time to first token (ms)",
     "tpot_ms": "time per output token (ms)",
+    **{
+        f"{x}_{p}_ms": f"{p} {x.upper()} (ms)"
+        for x in ("ttft", "tpot", "itl")
+        for p in ("p50", "p99")
+    },
+    "request_rate": "requests/s",
+    "max_request_rate": "capacity (requests/s)",
+    "within_targets": "share of requests within the targets",
+    "kv_transfer_ms": "KV transfer (ms)",
     "e2e_s": "time per request (s)",
     "nic_gbps_per_gpu": "NIC rate per GPU (Gbit/s)",
     "gpu_hours": "GPU-hours",
@@ -47,7 +56,9 @@ def label(column: str) -> str:
 
 
 def more_is_better(column: str) -> bool:
-    return "_per_s_" in column or column.endswith(("_per_s", "mfu", "_per_dollar", "goodput"))
+    return "_per_s_" in column or column.endswith(
+        ("_per_s", "mfu", "_per_dollar", "goodput", "max_request_rate", "within_targets")
+    )
 
 
 def numbers(table: "pd.DataFrame", column: str) -> "pd.Series":

@@ -13,57 +13,79 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _X, _Y = "tokens_per_s_per_user", "tokens_per_s_per_gpu"
-_SERIES = {"together": "prefill and decode together", "separate": "separate pools"}
+_POOLS = {"together": "together", "separate": "separate pools"}
 _HEADINGS = {
+    "requests_per_s": "req/s",
     "ttft_ms": "TTFT ms",
+    "ttft_p99_ms": "p99",
     "tpot_ms": "TPOT ms",
+    "tpot_p99_ms": "p99 ",
     _Y: "tok/s/GPU",
     "dollars_per_million_tokens": "$/M tok",
 }
 
 
+def degrees(row: Mapping[Any, Any], prefix: str = "") -> str:
+    """One replica in words: 'tp4 pp2'."""
+    words = [f"{k}{row[prefix + k]}" for k in ("tp", "dp", "ep", "pp") if row[prefix + k] > 1]
+    switches = [name for name in ("microbatch", "eplb") if row[f"{prefix}enable_{name}"]]
+    return " ".join([*(words or ["tp1"]), *switches])
+
+
 def replicas(row: Mapping[Any, Any], prefix: str = "") -> str:
     """One pool in words: '2 x tp4 pp2'."""
-    degrees = [f"{k}{row[prefix + k]}" for k in ("tp", "dp", "ep", "pp") if row[prefix + k] > 1]
-    switches = [name for name in ("microbatch", "eplb") if row[f"{prefix}enable_{name}"]]
-    return " ".join([f"{row[prefix + 'replicas']} x", *(degrees or ["tp1"]), *switches])
+    return f"{row[prefix + 'replicas']} x {degrees(row, prefix)}"
 
 
-def short_table(table: "pd.DataFrame") -> "pd.DataFrame":
-    """One of a plan's tables, with each pool's layout in one cell."""
-    rows = table.to_dict("records")
-    figures = [key for key in _HEADINGS if key in table]
-    short = table[["batch", *figures]].rename(columns=_HEADINGS)
+def short_table(table: "pd.DataFrame", sized: bool = False) -> "pd.DataFrame":
+    """One of a plan's tables, with each pool's layout in one cell. Rows that are `sized` for a
+    rate differ in their GPUs and their bill, and not in their throughput."""
+    rows, headings = table.to_dict("records"), dict(_HEADINGS)
+    if sized:
+        del headings["requests_per_s"], headings[_Y]
+        headings = {"max_request_rate": "most req/s", **headings, "dollars_per_hour": "$/h"}
+    figures = [key for key in headings if key in table]
+    short = table[["batch", *figures]].rename(columns=headings)
     short.insert(0, "replicas", [replicas(row) for row in rows])
     if (table["pools"] == "separate").any():
         apart = [replicas(row, "prefill_") if row["pools"] == "separate" else "" for row in rows]
         short.insert(1, "separate prefill pool", apart)
+    if sized:
+        short.insert(0, "GPUs", table["gpus"])
+    if table["system"].nunique() > 1:
+        short.insert(0, "system", table["system"])
     return short
 
 
 def plot_front(plan: ServingPlan, ax: "Axes | None" = None) -> "Axes":
-    """Throughput per GPU against speed per user, with the TPOT target and the best deployment."""
+    """Throughput per GPU against speed per user, with the TPOT target and the best deployment.
+    Where the layout changes along a front, it is named."""
     if plan.front.empty:
         raise ConfigError(f"there is no front to draw: the model {plan.limit}")
-    ax = style.axes(ax)
-    for index, (pools, name) in enumerate(_SERIES.items()):
-        if len(rows := plan.front[plan.front["pools"] == pools]):
-            ax.plot(rows[_X], rows[_Y], label=name, **style.series(index, markersize=2))
-    if plan.tpot_ms is not None:
-        target = f"TPOT target, {plan.tpot_ms:g} ms"
-        ax.axvline(1e3 / plan.tpot_ms, color=style.MUTED, ls="--", linewidth=0.8, label=target)
+    ax = style.axes(ax, height_in=2.9)
+    systems, names = list(plan.front["system"].unique()), []
+    for (system, pools), rows in plan.front.groupby(["system", "pools"], sort=False):
+        apart, several = pools == "separate", len(systems) > 1
+        name = f"{system}, {_POOLS[str(pools)]}" if several else _POOLS[str(pools)]
+        index = systems.index(system) if several else int(apart)
+        line = style.series(index, markersize=1.5, linewidth=1, linestyle=":" if apart else "-")
+        ax.plot(rows[_X], rows[_Y], label=name, **line)
+        layouts = [degrees(row) for row in rows.to_dict("records")]
+        for layout, own in rows.groupby(layouts):
+            middle = own.iloc[len(own) // 2]
+            names.append(style.Name(str(layout), (middle[_X], middle[_Y]), line["color"], len(own)))
+    if tpot_ms := plan.tpot_ms or plan.tpot_p99_ms:
+        target = f"TPOT target, {tpot_ms:g} ms"
+        ax.axvline(1e3 / tpot_ms, color=style.MUTED, ls="--", linewidth=0.8, label=target)
     chosen, name = (plan.best, "best") if len(plan.best) else (plan.nearest_miss, "nearest miss")
-    row = chosen.iloc[0]
-    ring: dict[str, Any] = {
-        "facecolor": "none",
-        "edgecolor": style.INK,
-        "linewidth": 0.9,
-        "zorder": 3,
-    }
-    ax.scatter(row[_X], row[_Y], 45, label=f"{name}: {number(row[_Y], 3)} per GPU", **ring)
-    ax.set_xlim(left=0)
-    ax.set_ylim(0, 1.35 * plan.front[_Y].max())  # the key goes above the curves
-    style.legend(ax, beside=False)
+    if len(chosen):
+        row = chosen.iloc[0]
+        ax.scatter(row[_X], row[_Y], label=f"{name}: {number(row[_Y], 3)} per GPU", **style.RING)
+    ax.set_xlim(0, 1.15 * plan.front[_X].max())
+    ax.set_ylim(0, 1.1 * plan.front[_Y].max())
+    style.legend_below(ax)
     timely = plan.ttft_ms is not None and plan.front["ttft_ms"].max() <= plan.ttft_ms
     title = f"TTFT within {plan.ttft_ms:g} ms (good to a factor of two)" if timely else ""
-    return style.finish(ax, "tokens/s per user", "output tokens/s per GPU", title, grid="both")
+    style.finish(ax, "tokens/s per user", "output tokens/s per GPU", title, grid="both")
+    style.name_points(ax, names)
+    return ax

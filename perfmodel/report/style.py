@@ -8,7 +8,7 @@ import math
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from perfmodel.errors import ConfigError, either
 from perfmodel.files import replacing
@@ -27,6 +27,7 @@ FORMATS = ("png", "pdf", "svg")
 # For series that are no category or domain, such as runs or families.
 SERIES = ("#4477aa", "#ee6677", "#228833", "#ccbb44", "#66ccee", "#aa3377", "#777777")
 MARKERS = ("o", "s", "^", "D", "v", "P")
+RING: dict[str, Any] = {"s": 45, "facecolor": "none", "edgecolor": INK, "lw": 0.9, "zorder": 4}
 
 COLOURS = {
     # kernels
@@ -68,6 +69,14 @@ COLOURS = {
     "logits": "#cc6677",
     "gathered": "#117733",
     "buffers": "#882255",
+}
+
+_KEY: dict[str, Any] = {
+    "fontsize": SMALL_PT,
+    "frameon": False,
+    "handlelength": 1.3,
+    "handletextpad": 0.5,
+    "labelspacing": 0.3,
 }
 
 
@@ -143,12 +152,25 @@ def legend(ax: "Axes", entries: "Mapping[str, Artist] | None" = None, beside: bo
         [shown(plain(label, 32)) for label in entries],
         loc="upper left" if beside else "best",
         bbox_to_anchor=(1.01, 1) if beside else None,
-        fontsize=SMALL_PT,
-        frameon=False,
-        handlelength=1.1,
-        handletextpad=0.5,
-        labelspacing=0.3,
         borderaxespad=0 if beside else 0.3,
+        **_KEY,
+    )
+
+
+def legend_below(ax: "Axes", columns: int = 2) -> None:
+    """A key to the labelled artists under the axes, where it hides nothing and takes no width."""
+    from matplotlib.transforms import offset_copy
+
+    handles, labels = ax.get_legend_handles_labels()
+    ax.legend(
+        handles,
+        [shown(plain(label, 60 // columns)) for label in labels],
+        loc="upper center",
+        bbox_to_anchor=(0.45, 0),
+        bbox_transform=offset_copy(ax.transAxes, ax.figure.figure, y=-26, units="points"),
+        ncols=columns,
+        columnspacing=1,
+        **_KEY,
     )
 
 
@@ -163,6 +185,32 @@ def annotate(
     """Small text beside a point. It may be the user's."""
     how = {"fontsize": SMALL_PT, "color": INK, "textcoords": "offset points", **how}
     ax.annotate(plain(text), at, offset_pt, **how)
+
+
+class Name(NamedTuple):
+    text: str
+    at: tuple[float, float]
+    colour: str = INK
+    weight: float = 0.0  # the heaviest are placed first
+
+
+def name_points(ax: "Axes", names: Iterable[Name]) -> None:
+    """Write each name at a corner of its point that is free. Call it last: it lays the axes out.
+    A name with no free corner is left out."""
+    ax.figure.figure.draw_without_rendering()
+    frame, key = ax.get_window_extent(), ax.get_legend()
+    taken = [key.get_window_extent()] if key else []
+    for name in sorted(names, key=lambda each: -each.weight):
+        for x, y in ((1, 1), (-1, 1), (1, -1), (-1, -1)):
+            sides = {"ha": "left" if x > 0 else "right", "va": "bottom" if y > 0 else "top"}
+            annotate(ax, name.text, name.at, (2 * x, 2 * y), color=name.colour, fontsize=6, **sides)
+            box = (text := ax.texts[-1]).get_window_extent()
+            inside = frame.contains(*box.p0) and frame.contains(*box.p1)
+            if inside and not box.count_overlaps(taken):
+                taken.append(box)
+                text.set_in_layout(False)
+                break
+            text.remove()
 
 
 def some_of(count: int, most: int) -> range:

@@ -99,11 +99,32 @@ def _serving(result: ServingResult) -> dict[str, str]:
     for label, (field, unit_s) in times.items():
         if time_s := getattr(result, field) * unit_s:
             lines[label] = duration(time_s, 3) + _likely(result.ranges.get(field), unit_s)
+    if result.max_request_rate is not None:
+        lines |= _replay(result, result.max_request_rate)
     lines["Rate"] = (
         f"{amount(result.output_tokens_per_s)} output tokens/s, "
         f"{amount(result.tokens_per_s_per_gpu)} a GPU, "
         f"{amount(result.tokens_per_s_per_user)} a user, MFU {result.mfu:.1%}"
     )
+    return lines
+
+
+def _replay(result: ServingResult, most: float) -> dict[str, str]:
+    offered, notes = result.request_rate, [f"capacity {number(most, 3)} requests/s"]
+    if offered:
+        notes = [f"{number(offered, 3)} requests/s, {offered / most:.0%} of {notes[0]}"]
+    if result.preemptions:
+        notes.append(f"{result.preemptions:,.0f} preemptions")
+    if result.within_targets is not None:
+        notes.append(f"{result.within_targets:.1%} within the targets")
+    if result.kv_transfer_ms is not None:
+        notes.append(f"KV transfer {duration(result.kv_transfer_ms / 1e3, 3)}")
+    lines = {"Traffic": "; ".join(notes)}
+    for share in ("p50", "p99"):
+        times_ms = {x: getattr(result, f"{x}_{share}_ms") for x in ("ttft", "tpot", "itl")}
+        lines[share] = ", ".join(
+            f"{name.upper()} {duration(ms / 1e3, 3)}" for name, ms in times_ms.items() if ms
+        )
     return lines
 
 

@@ -145,11 +145,20 @@ def serve(
     best, front, miss = (each.drop(columns="excess").reset_index(drop=True) for each in shown)
     bases = {name: replace(each.base, task=task) for name, each in pools.items()}
     plan = ServingPlan(
-        best, front, miss, "", targets.ttft_ms, targets.tpot_ms, [], bases, **limits, request_rate=rate
+        best,
+        front,
+        miss,
+        "",
+        targets.ttft_ms,
+        targets.tpot_ms,
+        [],
+        bases,
+        **limits,
+        request_rate=rate,
     )
     warnings = [*too_long(first.deployment), *_without_effect(plan, closed, constants)]
     warnings += [x for each in systems.values() for x in unmeasured_gpu(each)]
-    limit = "" if len(best) else _limit(plan, next(iter(pools.values())))
+    limit = "" if len(best) else _limit(plan, pools)
     return replace(plan, limit=limit, warnings=list(dict.fromkeys([*warnings, TTFT_NOTE])))
 
 
@@ -209,7 +218,9 @@ def _tables(
         closed.append(table := _ranked(table, _RATES[1], False))
         if (rate or each.targets.has_tails) and len(table):
             near = table[table["excess"] <= max(1, table["excess"].min())]
-            rows = Sizing(each, load.given, rate, load.tail_len).run(near.drop_duplicates(["pools", *LAYOUT_KEYS]))
+            rows = Sizing(each, load.given, rate, load.tail_len).run(
+                near.drop_duplicates(["pools", *LAYOUT_KEYS])
+            )
             replayed.append(_finished(pd.DataFrame(rows), name, each, grows=bool(rate)))
     every = pd.concat(closed, ignore_index=True)
     table = pd.concat(replayed, ignore_index=True) if replayed else every
@@ -265,8 +276,9 @@ def _without_effect(plan: ServingPlan, table: "pd.DataFrame", constants: Constan
     return without_effect((_case(plan, row, None, constants) for _, row in rows), {}, chosen)
 
 
-def _limit(plan: ServingPlan, first: Pools) -> str:
+def _limit(plan: ServingPlan, pools: Mapping[str, Pools]) -> str:
     """Each target that the nearest miss fails, and what the step that decides it waits for."""
+    first = pools[next(iter([*plan.nearest_miss["system"], *pools]))]
     base, constants = first.base, first.constants
     if plan.nearest_miss.empty:
         gpus = integer(base.system.num_devices)

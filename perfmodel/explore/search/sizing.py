@@ -1,7 +1,7 @@
 """Size a deployment for its traffic. The closed form proposes, and a replay decides."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import product
@@ -16,7 +16,7 @@ from perfmodel.explore.search.targets import LATENCIES
 from perfmodel.systems.cluster import System, load_system
 from perfmodel.tasks.case import Case
 from perfmodel.tasks.serving.config import ServingTask
-from perfmodel.tasks.serving.disaggregated import BATCHES_AHEAD, MOST_UTILISATION
+from perfmodel.tasks.serving.disaggregated import BATCHES_AHEAD, MOST_UTILISATION, usable_rate
 from perfmodel.tasks.serving.layouts import LAYOUT_KEYS
 from perfmodel.tasks.serving.replay.evaluation import ReplayedServing
 from perfmodel.tasks.serving.replay.pools import steady_task
@@ -28,8 +28,9 @@ Row: TypeAlias = dict[str, Any]
 
 _LAYOUT = [*LAYOUT_KEYS, *SWITCHES]
 _HOPE = 1.05  # a replay may beat the closed form by this much
-_TRIED = {"together": 6, "separate": 3}  # layouts, on each system
+_TRIED = {"together": 4, "separate": 2}  # layouts, on each system
 _MOST_HEADROOM = 8  # times the replicas that the closed form asks for: past this, more won't help
+_TAIL_WAITS = 5  # the 99th percentile of an exponential wait, over its mean
 _RATE_STEP = 0.97
 _FIGURES = (*LATENCIES, "max_request_rate", "kv_transfer_ms")
 
@@ -169,11 +170,18 @@ class Sizing:
             for each in (alone, loaded)
         )
         needed, bar = self.rate / table["requests_per_s"], max(_HOPE, hoped.min())
-        counts = {"fewest": needed / _HOPE, "replicas": needed * np.maximum(likely, 1) ** 4}
-        sizes = table.assign(**counts)[hoped <= bar].groupby(_LAYOUT, as_index=False).min()
+        headroom = np.clip(likely / np.maximum(hoped, 1), 1, None) ** 4
+        if phases == "prefill":  # its queue is M/G/1, whose tail is a few times its mean
+            most, spread = table["requests_per_s"].to_numpy(), self.task.length_spread
+            spare_ms = [(ms - alone[x]) / (_TAIL_WAITS if "p99" in x else 1) for x, ms in limits]
+            spare_ms = np.min([np.full_like(most, np.inf), *spare_ms], axis=0)
+            headroom = np.maximum(headroom, most / usable_rate(most, spare_ms, spread))
+        counts = {"fewest": needed / _HOPE, "replicas": needed * headroom.clip(1, _MOST_HEADROOM)}
+        sizes = table.assign(**counts, hopeless=bar > _HOPE)[hoped <= bar]
+        sizes = sizes.groupby(_LAYOUT, as_index=False).min()
         sizes = sizes.assign(load=sizes.eval("replicas * gpus"), **np.ceil(sizes[list(counts)]))
-        sizes = sizes.assign(whole=sizes.eval("replicas * gpus")).sort_values(["whole", "load"])
-        return cast(list[Row], sizes.to_dict("records"))
+        sizes = sizes.assign(whole=sizes.eval("replicas * gpus"))
+        return cast(list[Row], sizes.sort_values(["whole", "pp", "load"]).to_dict("records"))
 
     def _grow(self, candidates: list[list[Row]], kind: str) -> None:
         """A layout is grown only for as long as it could match the best so far."""
@@ -182,13 +190,14 @@ class Sizing:
             if (spare := best - _gpus(pools, "fewest") - (kind == "separate")) < 0:
                 continue
             starts = [int(pool["replicas"]) for pool in pools]
+            growth = 1 if any(pool["hopeless"] for pool in pools) else _MOST_HEADROOM
             limits = [
-                int(min(x["replicas"] * _MOST_HEADROOM, x["fewest"] + np.floor(spare / x["gpus"])))
+                int(min(x["replicas"] * growth, x["fewest"] + np.floor(spare / x["gpus"])))
                 for x in pools
             ]
 
             def trial(counts: list[int], pools: list[Row] = pools) -> Trial:
-                row = _joined(pools, counts) | {"pools": kind}
+                row: Row = {**_joined(pools, counts), "pools": kind}
                 return self._replayed(row, resized(self.pools.base.system, row["gpus"]))
 
             try:

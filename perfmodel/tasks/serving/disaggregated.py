@@ -35,13 +35,13 @@ def queue_wait_ms(most_per_s: Array, rate_per_s: Array, spread: float) -> Array:
     """The mean wait of a Poisson arrival for the prompts queued before it: Pollaczek and
     Khinchine's, less that for the batch in progress."""
     busy = rate_per_s / most_per_s
-    return 1e3 * (1 + spread**2) * busy**2 / (2 * most_per_s * (1 - busy))
+    return np.asarray(1e3 * (1 + spread**2) * busy**2 / (2 * most_per_s * (1 - busy)))
 
 
 def usable_rate(most_per_s: Array, wait_ms: Array, spread: float) -> Array:
     """The rate at which that wait is just under `wait_ms`. With no time to spare, no rate helps."""
     waits = np.where(wait_ms > 0, 0.999 * 2e-3 * most_per_s * wait_ms / (1 + spread**2), np.inf)
-    return most_per_s * np.minimum(2 / (1 + np.sqrt(1 + 4 / waits)), MOST_UTILISATION)
+    return np.asarray(most_per_s * np.minimum(2 / (1 + np.sqrt(1 + 4 / waits)), MOST_UTILISATION))
 
 
 def split_gpus(sizes: Array, rates: Array, gpus: int) -> Array:

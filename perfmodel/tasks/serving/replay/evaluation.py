@@ -129,7 +129,6 @@ class ReplayedServing(Serving):
 
     @cached_property
     def schedulers(self) -> list[SchedulerRules]:
-        """A caller that tries several rates or sizes of one layout may set this."""
         task, most = self.given, math.inf
         if task.mode != "rate" and task.batch is not None and (task.num_requests or self._trace):
             most = math.ceil(task.batch / scalar(self.deployment.replicas))
@@ -206,6 +205,13 @@ class ReplayedServing(Serving):
         waits_s = np.asarray(front_s(self.deployment, self.constants, requests.inputs)) * served
         clients = self._clients // (1 if self.given.mode == "offline" else self._copies)
         return play(requests, pools, clients, waits_s, self._transfer_s(requests.inputs))
+
+    def at_rate(self, request_rate: float) -> "ReplayedServing":
+        """The same deployment under another load. Its steps are not priced again."""
+        task = self.given.model_copy(update={"request_rate": request_rate})
+        other = ReplayedServing(self.model, self.system, task, self.cost_model, self.constants)
+        other.schedulers, other._saturated = self.schedulers, self._saturated
+        return other
 
     @cached_property
     def played(self) -> Played:
