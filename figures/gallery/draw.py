@@ -34,9 +34,12 @@ def one_job():
     short = {"seq_len": 2048, "global_batch": 16, "pp": 4, "vpp": 2, "zero": 1}
     yield "pipeline", report.plot_pipeline(pm.simulate("llama3-8b", "h100-8", short))
     yield "roofline", report.plot_roofline(pm.simulate("llama3-70b", "h100-8", "llama3-70b-serve"))
+    yield "latency", report.plot_latency(pm.simulate("llama3-70b", "h100-8", "llama3-70b-chat"))
 
 
 def many_jobs():
+    load = {"input_len": 2048, "output_len": 256, "weights": "fp8"}
+    yield "front", report.plot_front(pm.serve("llama3-70b", "h100-8", tpot_ms=30, **load))
     over = {"system.nic_gbps_per_gpu": [100, 400], "system.num_devices": [64, 256, 1024, 4096]}
     table = pm.sweep(*LLAMA, over)
     yield "scaling", report.plot_scaling(table, y="tokens_per_s", by="system.nic_gbps_per_gpu")

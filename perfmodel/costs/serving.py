@@ -57,12 +57,9 @@ class ServingCosts(Calibrated):
             op = replace(op, m=op.m * self.expert_load)
         # Power limits slow the arithmetic, not the reading of weights.
         reading = self._factor("read", *gpu.curve_keys) / self._factor("matmul", *gpu.curve_keys)
-        factor = reading + (1 - reading) * compute_share(op, gpu)
-        if op.weight_dtype:
-            factor = factor * self._factor(
-                "weight_only", f"{op.weight_dtype}-{gpu.architecture}", *gpu.curve_keys
-            )
-        return super().kernel_s(op) * factor
+        kind = f"{op.weight_dtype}-{gpu.architecture}"
+        computing = self._factor("weight_only", kind, *gpu.curve_keys) if op.weight_dtype else 1.0
+        return super().kernel_s(op) * (reading + (computing - reading) * compute_share(op, gpu))
 
     def host_s(self, op: Host) -> Num:
         runtime = self.software.runtime

@@ -89,6 +89,9 @@ def lower_layer(
     stays = total(scale(size, redo.keeps(tag)) for tag, size in saved.items())
     restored = total(size for tag, size in saved.items() if redo.restores(tag))
     widest = [lowered.output_bytes for lowered in core if layer.kind != "head"]
+    if not gradients.backward:  # otherwise an activation function's output counts as saved
+        pairs = zip(layer.core, core, strict=True)
+        widest += [x.unit_bytes for part, x in pairs if isinstance(part, Pointwise) and widest]
     return LoweredLayer(
         forward,
         backward,

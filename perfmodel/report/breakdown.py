@@ -80,7 +80,9 @@ def plot_memory(result: Result, ax: "Axes | None" = None) -> "Axes":
     if isinstance(result, ServingResult) and result.fits:
         free = (result.reserved_bytes - result.allocated_bytes) / GIB
         paint = style.fill("kv_cache", hatched=True)
-        entries["free KV pool"] = ax.bar(range(len(stages)), free, 0.8, tops, alpha=0.45, **paint)[0]
+        entries["free KV pool"] = ax.bar(range(len(stages)), free, 0.8, tops, alpha=0.45, **paint)[
+            0
+        ]
     entries["capacity"] = ax.axhline(capacity, color=style.ALERT, linewidth=1, linestyle="--")
     margin = max(1.0 if len(stages) == 1 else 0.7, 0.03 * len(stages))
     ax.set(xlim=(-margin, len(stages) - 1 + margin), ylim=(0, highest * 1.05))

@@ -161,7 +161,7 @@ def _idle(result: Result) -> str:
     if not result.idle_gpus:
         return ""
     system, world = result.details.placed_system, integer(result.details.workload.layout.world)
-    unused, ranks = result.num_devices - world, integer(system.node_ranks)
+    unused, ranks = min(result.num_devices - world, result.idle_gpus), integer(system.node_ranks)
     parts = [f"{unused:,} of the job's GPUs, too few for another replica"] * (unused > 0)
     if spare := result.idle_gpus - unused:
         filled = f"{math.ceil(world / ranks):,} nodes of {system.node_size} hold {ranks} ranks each"

@@ -110,7 +110,9 @@ class Case:
 
     @cached_property
     def evaluation(self) -> Evaluation[Any]:
-        kinds = _EVALUATIONS | ({ServingTask: ReplayedServing} if self.replayed else {})
+        kinds: dict[type, type[Evaluation[Any]]] = _EVALUATIONS | (
+            {ServingTask: ReplayedServing} if self.replayed else {}
+        )
         kind = kinds[type(self.task)]
         return kind(self.model, self.system, self.task, self.cost_model, self.constants)
 

@@ -55,8 +55,8 @@ def test_a_serving_search_refuses_a_margin_that_it_would_not_keep():
 
 
 def test_a_shortfall_names_the_memory_fraction():
-    result = pm.simulate("llama3-8b", H100, {**SERVE, "memory_fraction": 0.2})
-    assert "80% that memory_fraction leaves unused" in result.warnings[0]
+    result = pm.simulate("llama3-8b", H100, {**SERVE, "memory_fraction": 0.15})
+    assert "85% that memory_fraction leaves unused" in result.warnings[0]
 
 
 def test_a_serving_key_in_a_speech_task_is_named_as_the_cause():

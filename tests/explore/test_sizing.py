@@ -53,7 +53,7 @@ def test_without_a_rate_a_prefill_pool_has_headroom():
 
 
 def test_the_command_sizes_and_draws(cli, tmp_path):
-    flags = "--input-len 512 --output-len 32 --request-rate 10 --ttft-p99-ms 500".split()
+    flags = ["--input-len=512", "--output-len=32", "--request-rate=10", "--ttft-p99-ms=500"]
     outcome = cli("serve", "-m", "llama3-8b", "-s", "h100-8", "-s", "h200-64", *flags)
     assert outcome.code == 0
     assert all(word in outcome.out for word in ("h100-8", "h200-64", "GPUs", "p99"))

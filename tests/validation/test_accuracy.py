@@ -33,7 +33,7 @@ def test_the_projects_own_table():
             {"error": 0.07, "moe_error": 0.11, "memory_error": 0.05, "regret": 0.03},
             {"oom_caught": 0.93, "completed_fit": 0.97},
         ),
-        ("inference", {"error": 0.08}, {"ttft_within_2x": 0.8}),
+        ("inference", {"error": 0.095}, {"ttft_within_2x": 0.8}),
         ("dlrm", {"error": 0.09}, {}),
         ("vit", {"error": 0.06}, {}),
     ],

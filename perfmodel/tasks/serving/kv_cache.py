@@ -26,7 +26,7 @@ from perfmodel.systems.runtime import runtime_bytes
 from perfmodel.tasks.serving.deployment import DRAFT, Deployment
 from perfmodel.tasks.serving.step import Load
 
-_LIVE_STREAMS = 3  # tensors of the hidden width beside a layer's own: input, residual and output
+_LIVE_STREAMS = 2  # tensors of the hidden width beside a layer's own: its input and the residual
 _MOST_UNUSED = 0.5  # of the free memory: past this, whoever launches the job raises the fraction
 
 

@@ -153,7 +153,24 @@ class SteadyState:
         """Steps of the cycle that hold prompts."""
         if self.mode == "decode":
             return 0.0
-        return self._steps_for(self.running / self.prompts.prompt_ranks)
+        return self._steps_for(self.running / self.prompts.prompt_ranks * (1 + self._recomputed))
+
+    @property
+    def _recomputed(self) -> Num:
+        """Prompts' worth of work that a request repeats. A queue fills the cache with prompts, and
+        requests that grow in step then preempt as many tokens as they hold on average."""
+        deployment, engine, task = self.deployment, self.deployment.engine, self.deployment.task
+        if (
+            self.mode not in ("concurrency", "offline")
+            or engine.reserves_output
+            or task.length_spread
+        ):
+            return 0.0
+        wanted = self._limit if self.endless and self._limit is not None else self.scheduled
+        unreserved = deployment.mean_generated * (1 - engine.output_reserve[0])
+        return masked(
+            unreserved / deployment.new_tokens, (wanted > self.admitted) & (self.admitted > 1)
+        )
 
     @cached_property
     def waiting_steps(self) -> Num:

@@ -61,8 +61,8 @@ def test_requests_past_the_cache_queue():
     most = run().max_batch
     full, over = run(batch=most), run(batch=2 * most)
     assert (over.fits, over.running_batch) == (True, most)
-    assert over.tpot_ms == pytest.approx(full.tpot_ms)
-    assert over.ttft_ms - full.ttft_ms == pytest.approx(full.e2e_s * 1e3, rel=0.02)
+    assert full.tpot_ms < over.tpot_ms < 1.1 * full.tpot_ms  # preemption repeats some prefill
+    assert over.ttft_ms - full.ttft_ms == pytest.approx(over.e2e_s * 1e3 / 2, rel=0.02)
     assert run(batch=64, max_num_seqs=8).running_batch == 8
 
 

@@ -76,6 +76,13 @@ class ReplayedServing(Serving):
             yield rule._replace(reason=f"in the prefill pool, {rule.reason}")
 
     @property
+    def idle_gpus(self) -> Num:
+        if self.prefill is None:
+            return super().idle_gpus
+        used = (x.deployment.replicas * x.deployment.replica_gpus for x in self.pools)
+        return self.system.num_devices - sum(used)
+
+    @property
     def stand_in(self) -> ServingTask:
         task = self.deployment.task
         keys = task.model_fields_set.difference(PREFILL_KEYS, ["length_spread"])
@@ -237,7 +244,9 @@ class ReplayedServing(Serving):
         rate = figures.requests_per_s(played, self.is_steady) * self._copies
         if self.is_steady and self.given.request_rate:  # a sample's own rate is noisy
             keeps_up = rate > 0.95 * self.given.request_rate <= 0.95 * self.max_request_rate
-            rate = self.given.request_rate if keeps_up else min(rate, self.given.request_rate)
+            rate = min(
+                math.inf if keeps_up else rate, self.given.request_rate, self.max_request_rate
+            )
         decoding_s = np.mean(played.done_s - played.first_s)
         found |= {"samples_per_s": rate, "running_batch": max(float(rate * decoding_s), 1.0)}
         if task.mode == "rate":

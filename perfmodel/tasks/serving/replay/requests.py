@@ -1,6 +1,7 @@
 """The requests of a replay: drawn from a seed, or read from a trace."""
 
 import io
+import json
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -111,18 +112,17 @@ def _table(path: Path) -> "pd.DataFrame":
 
     try:
         if text.startswith("{"):
-            parts = pd.read_json(
-                io.StringIO(text), lines=True, convert_dates=False, chunksize=2**16
-            )
-            table = pd.concat([x.drop(columns="hash_ids", errors="ignore") for x in parts])
+            known = {name for names in _COLUMNS.values() for name in names}
+            lines = (json.loads(line).items() for line in io.StringIO(text) if line.strip())
+            table = pd.DataFrame({k: x for k, x in y if k.strip().lower() in known} for y in lines)
         else:
             mark = max(",;\t", key=text.partition("\n")[0].count)
             table = pd.read_csv(io.StringIO(text), sep=mark, decimal="," if mark == ";" else ".")
-    except ValueError as error:
+    except (ValueError, AttributeError, RecursionError) as error:
         raise ConfigError(f"{path}: not a trace in CSV or JSON Lines: {error}".strip()) from None
     if table.empty or not isinstance(table.index[0], int | np.integer) or table.index[0]:
         raise ConfigError(f"{path}: needs a header, and under it a row for each request")
-    return table.rename(columns=lambda name: str(name).strip().lower())
+    return table.dropna(how="all").rename(columns=lambda name: str(name).strip().lower())
 
 
 def _tokens(path: Path, cells: "pd.Series") -> Array:
