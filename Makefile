@@ -29,7 +29,8 @@ accuracy: .venv/.ready
 	$(BIN)/python benchmarks/accuracy.py $(MEASUREMENTS)
 
 calibrate: .venv/.ready
-	$(BIN)/perfmodel calibrate $(MEASUREMENTS) $(FIELD)/inference.csv $(MIXERS) --from-priors --out perfmodel/data/fitted.json
+	grep -E '"id": "(tfde|madmax-dlrm-a)' $(FIELD)/recommenders.jsonl > .venv/recommenders.jsonl
+	$(BIN)/perfmodel calibrate $(MEASUREMENTS) $(FIELD)/inference.csv .venv/recommenders.jsonl $(MIXERS) --from-priors --out perfmodel/data/fitted.json
 
 lint: .venv/.ready
 	$(BIN)/pip install -q -e ".[lint]"

@@ -26,7 +26,7 @@ def both_ways(folder: Path) -> dict[str, tuple[Validation, Validation]]:
     """Each table scored with the shipped constants, and with each family left out of the fit."""
     found = {}
     for names in FITS:
-        tables = [load_runs(folder / f"{name}.csv", None) for name in names]
+        tables = [load_runs(folder / f"{name}.csv", None)[0] for name in names]
         for name, runs, left_out in zip(names, tables, Objective(tables).left_out(), strict=True):
             fitted = predict(runs, SHIPPED)
             found[name] = score(runs, fitted, SHIPPED), score(runs, left_out, SHIPPED)
@@ -51,7 +51,7 @@ def after_five_runs(folder: Path) -> pd.DataFrame:
     for family, own in timed.groupby("family"):
         if len(own) < 15:
             continue
-        rest = Objective([load_runs(table[table["family"] != family], models)])
+        rest = Objective(load_runs(table[table["family"] != family], models))
         start = rest.from_priors()  # the shipped constants have seen the family
         without = start.updated(rest.fit(start))
         five = own.sample(5, random_state=0)

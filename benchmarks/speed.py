@@ -170,6 +170,25 @@ def replays() -> Iterator[Row]:
     yield "`serve`: llama3-70b at 50 requests/s, three GPU types", f"{time_s:.1f} s", "about 5 s"
 
 
+def plan_tables() -> None:
+    rng = np.random.default_rng(0)
+    sizes = (
+        10 ** rng.uniform(2, 7.5, 1000),
+        2 ** rng.integers(4, 9, 1000),
+        rng.integers(1, 60, 1000),
+    )
+    tables = [
+        {"rows": int(n), "width": int(w), "pooling": int(p)} for n, w, p in zip(*sizes, strict=True)
+    ]
+    model = {"type": "DLRM", "dense_features": 13, "bottom_mlp": [128], "top_mlp": [1024, 1]}
+    model |= {"interaction": "concat", "tables": tables}
+    _ = pm.simulate(model, "zionex_128", {"global_batch": 65536}).table_plan
+
+
+def planning() -> Iterator[Row]:
+    yield "A plan of 1,000 tables on 128 GPUs", f"{in_new_process(plan_tables)[0]:.2f} s", "1 s"
+
+
 def single_runs() -> Iterator[Row]:
     llama = "llama3-70b", "h100-512", "llama3-70b-pretrain"
     for configs in (llama, ("deepseek-v3", "h800-2048", "deepseek-v3-pretrain")):
@@ -217,7 +236,7 @@ def main() -> None:
     )
     print("| what | measured | target |\n|---|---|---|")
     # A new process starts from its parent's peak memory, so these are measured first.
-    large = [*streaming(), *fabrics(), *replays()]
+    large = [*streaming(), *fabrics(), *replays(), *planning()]
     for rows in (engine(), sweeps(), searches(), single_runs(), large):
         for row in rows:
             print(f"| {' | '.join(row)} |", flush=True)

@@ -161,6 +161,19 @@ def with_arrays(config: C, values: Mapping[str, Any]) -> C:
     return config.model_copy(update=update)
 
 
+def array_dimensions(config: BaseModel) -> int:
+    """The axes of a batch."""
+    values = vars(config).values()
+    return max(
+        (
+            array_dimensions(x) if isinstance(x, BaseModel) else x.ndim
+            for x in values
+            if isinstance(x, BaseModel | np.ndarray)
+        ),
+        default=0,
+    )
+
+
 def with_key(data: Mapping[str, Any], path: str, value: Any) -> dict[str, Any]:
     """A copy of a config's keys with one (dotted) key set. A name grows into {"base": name}."""
     key, _, rest = path.partition(".")

@@ -13,10 +13,12 @@ from functools import cache
 from pathlib import Path
 from typing import Annotated, Literal
 
+import numpy as np
+
 from perfmodel.arrays import Num, clip, scalar
 from perfmodel.config import Amount, Config, Number, parse
 from perfmodel.errors import ConfigError, suggest
-from perfmodel.files import DATA, as_path, read_keys, replacing
+from perfmodel.files import DATA, as_path, read_data, read_keys, replacing
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,10 @@ class Constants:
             if (value := self.values.get(f"{name}.{key}")) is not None:
                 return value
         return self.values[name]
+
+    @property
+    def is_batch(self) -> bool:
+        return any(isinstance(value, np.ndarray) for value in self.values.values())
 
     def updated(self, values: Mapping[str, Num]) -> "Constants":
         return Constants({**self.values, **values})
@@ -92,18 +98,25 @@ def load_calibration(source: Calibration = None) -> Constants:
     path = as_path(source, "a calibration is a path, or what calibrate returns")
     values = parse(CalibrationFile, read_keys(path), os.fspath(source)).constants
     for name, value in values.items():
-        if (prior := priors().get(name)) is None:
+        if (prior := priors().get(name)) is None and name not in read_data("retired.toml"):
             raise ConfigError(f"{source}: unknown constant '{name}'; {suggest(name, priors())}")
-        if not prior.low <= value <= prior.high:
+        if prior and not prior.low <= value <= prior.high:
             raise ConfigError(f"{source}: {name} = {value}: must be {prior.low} to {prior.high}")
-    return shipped().updated(values)
+    return shipped().updated({name: x * _migration(name) for name, x in values.items()})
+
+
+def _migration(name: str) -> float:
+    """From a constant's value in a file to that in use: 1 unless it is retired."""
+    retired = read_data("retired.toml").get(name)
+    return scalar(shipped()(retired["like"])) / retired["was"] if retired else 1.0
 
 
 def save_calibration(values: Mapping[str, Num], path: Path) -> None:
-    def short(value: Num, prior: Prior) -> Num:
+    def short(name: str) -> Num:
         """Four digits, unless they would cross a bound."""
-        return clip(float(f"{scalar(value):.4g}"), prior.low, prior.high)
+        value, prior = float(f"{scalar(values[name]) / _migration(name):.4g}"), priors().get(name)
+        return clip(value, prior.low, prior.high) if prior else value
 
-    rounded = {name: short(value, priors()[name]) for name, value in sorted(values.items())}
+    rounded = {name: short(name) for name in sorted(values)}
     with replacing(path) as draft:
         draft.write_text(json.dumps({"format": 1, "constants": rounded}, indent=1) + "\n")

@@ -262,6 +262,7 @@ class Lookup:
     row_bytes: float
     update: bool = False
     distinct: Num = 1.0  # the share of the rows that are not repeats within the batch
+    merged_ids: Num = 0.0  # that kernels of their own sort, to add up the gradients of repeats
     flops: ClassVar[float] = 0.0
 
     @property
@@ -286,6 +287,7 @@ class Collective:
     library: Literal["nccl", "custom", "deepep", "deepep_low_latency"] = "nccl"
     copies: int = 1  # expert dispatch: the buffer holds each token this many times (top-k)
     ring: bool = False  # send_recv: the last rank also sends to the first
+    alone: bool = False  # no other domain has traffic in flight beside it
 
     @cached_property
     def wire_bytes(self) -> Num:
@@ -324,6 +326,7 @@ class Offload:
     name: str
     size_bytes: Num = 0.0  # copied, one way
     updated_params: Num = 0.0
+    scattered: Literal["read", "update"] | None = None  # single rows of a table, not one buffer
     domain: ClassVar[str] = "offload"
 
 

@@ -34,6 +34,7 @@ def one_job():
     short = {"seq_len": 2048, "global_batch": 16, "pp": 4, "vpp": 2, "zero": 1}
     yield "pipeline", report.plot_pipeline(pm.simulate("llama3-8b", "h100-8", short))
     yield "roofline", report.plot_roofline(pm.simulate("llama3-70b", "h100-8", "llama3-70b-serve"))
+    yield "tables", report.plot_tables(pm.simulate("dlrm-dcnv2", "h100-8", "dlrm-dcnv2-pretrain"))
     yield "latency", report.plot_latency(pm.simulate("llama3-70b", "h100-8", "llama3-70b-chat"))
 
 

@@ -8,7 +8,8 @@ from typer import Option
 from perfmodel.cli import options
 from perfmodel.cli.output import note, print_json, show, write_figure, writing
 from perfmodel.launch import TARGETS, launch_flags
-from perfmodel.report import plot_breakdown, plot_memory, write_trace
+from perfmodel.launch.flags import LaunchFlags
+from perfmodel.report import plot_breakdown, plot_memory, plot_tables, write_trace
 from perfmodel.report.latency import has_rate, plot_latency
 from perfmodel.report.text import text_report
 from perfmodel.report.timeline import plot_step
@@ -46,7 +47,7 @@ def run(
         with writing(trace):
             write_trace(result, trace)
     if as_json:
-        print_json(result.to_dict() | ({"launch_flags": launch.args} if launch else {}))
+        print_json(result.to_dict() | (_emitted(launch) if launch else {}))
     elif launch:
         print(launch)
     else:
@@ -59,3 +60,11 @@ def run(
         write_figure(plot_memory(result), figures_dir / f"memory.{figure_format}")
         if has_rate(result):
             write_figure(plot_latency(result), figures_dir / f"latency.{figure_format}")
+        if result.details.model.has_tables and result.cost_model != "madmax":
+            write_figure(plot_tables(result), figures_dir / f"tables.{figure_format}")
+
+
+def _emitted(launch: LaunchFlags) -> dict[str, object]:
+    return {"launch_flags": launch.args} | (
+        {"launch_file": launch.document} if launch.document else {}
+    )

@@ -10,6 +10,7 @@ from perfmodel.cli import options
 from perfmodel.cli.output import print_frame, print_json, show, warn, write_figure, write_table
 from perfmodel.errors import ConfigError
 from perfmodel.explore.search import serving as planning
+from perfmodel.explore.search.batches import BatchPlan
 from perfmodel.models.registry import load_model
 from perfmodel.report.deployments import plot_front, short_table
 from perfmodel.systems.cluster import load_system
@@ -42,6 +43,9 @@ def serve(
     tpot_ms: Annotated[float | None, _milliseconds("tpot", "mean time per output token")] = None,
     ttft_p99_ms: Annotated[float | None, _milliseconds("ttft-p99", "p99 of TTFT")] = None,
     tpot_p99_ms: Annotated[float | None, _milliseconds("tpot-p99", "p99 of TPOT")] = None,
+    latency_ms: Annotated[
+        float | None, _milliseconds("latency", "time for a batch of a recommender")
+    ] = None,
     by: Annotated[
         str | None,
         Option(metavar="gpus|cost", help="Default: cost, among several systems with prices."),
@@ -63,7 +67,7 @@ def serve(
     options.check_figures(no_figures, figures_dir, figure_format)
     changes = options.parse_settings(settings)
     own = {"input_len": input_len, "output_len": output_len, "ttft_ms": ttft_ms, "tpot_ms": tpot_ms}
-    tails = {"ttft_p99_ms": ttft_p99_ms, "tpot_p99_ms": tpot_p99_ms}
+    tails = {"ttft_p99_ms": ttft_p99_ms, "tpot_p99_ms": tpot_p99_ms, "latency_ms": latency_ms}
     arguments: dict[str, Any] = {**own, **tails, "by": by, "top": top, "calibration": calibration}
     for key in changes["task"].keys() & {*arguments, "model", "system"}:
         raise ConfigError(f"--set task.{key}: it has an option of its own; see serve --help")
@@ -92,9 +96,10 @@ def serve(
         write_figure(plot_front(plan), figures_dir / f"front.{figure_format}")
 
 
-def _show(plan: planning.ServingPlan) -> None:
+def _show(plan: planning.ServingPlan | BatchPlan) -> None:
     if plan.limit:
         show(f"{plan.limit[0].upper()}{plan.limit[1:]}.")
     if len(table := plan.best if len(plan.best) else plan.nearest_miss):
-        print_frame(short_table(table, sized=bool(plan.request_rate)))
+        batches = isinstance(plan, BatchPlan)
+        print_frame(table if batches else short_table(table, sized=bool(plan.request_rate)))
         warn(plan.warnings)

@@ -37,7 +37,7 @@ _REASONS_SHOWN = 5
 
 def validate(
     table: Annotated[
-        Path | None, Argument(help="A CSV file of runs. Default: perfmodel's own small table.")
+        Path | None, Argument(help="Runs, as CSV or JSON Lines. Default: perfmodel's own.")
     ] = None,
     models: ModelsOption = None,
     out: OutOption = None,

@@ -31,6 +31,9 @@ class CostModel:
         vars(own)["calibrated"] = calibrated
         return own
 
+    def nic_bytes_per_s(self, system: System) -> Num:
+        return system.nic_bytes_per_s
+
     def crosses_nodes(self, op: Collective) -> Mask:
         return self.calibrated.collectives.routes(op.group).crosses_nodes
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from perfmodel.arrays import Mask, Num, log2, maximum, some, total, where
+from perfmodel.arrays import Mask, Num, log2, maximum, scale, some, total, where
 from perfmodel.constants import Constants
 from perfmodel.costs import kernels, mixers
 from perfmodel.costs.collectives import Collectives, Transfer
@@ -31,6 +31,7 @@ class Software:
     compiled: bool
     expert_ranks: Num = 1  # that share the experts under real routing; 1 if routing is balanced
     pipelined: Mask = False  # across nodes
+    negotiates: bool = False  # before each collective
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,11 +79,9 @@ class Calibrated:
             factor = self._factor("attention", f"{kernel}-{gpu.architecture}", kernel)
             return kernels.attention_s(op, gpu, constants) * (factor * self._sustained)
         if isinstance(op, Lookup):
-            return (
-                kernels.lookup_s(op, gpu, constants)
-                * self._slowest_rank
-                * constants("lookup_factor", "update" if op.update else "read")
-            )
+            factor = constants("lookup_factor", "update" if op.update else "read")
+            merge_s = scale(op.merged_ids, constants("id_merge_s"))
+            return (kernels.lookup_s(op, gpu, constants) * factor + merge_s) * self._slowest_rank
         key = self.software.fusion if op.kind == "elementwise" else op.kind
         factor = self._factor("memory", key) * self._slowest_rank
         if op.kind == "permute":
@@ -120,7 +119,8 @@ class Calibrated:
 
     def offload_s(self, op: Offload) -> Num:
         system, constants = self.system, self.constants
-        copy_s = op.size_bytes / (system.host_bytes_per_s * constants("host_link_efficiency"))
+        efficiency = constants("host_link_efficiency", f"scattered_{op.scattered}")
+        copy_s = op.size_bytes / (system.host_bytes_per_s * efficiency)
         if system.host_update_gparams_per_s is not None:
             return copy_s + op.updated_params / (system.host_update_gparams_per_s * 1e9)
         # The ranks of a host share its cores and its memory channels.
@@ -134,7 +134,11 @@ class Calibrated:
         factor = where(alone.crosses_nodes, factor * self._factor("network"), factor)
         if op.domain == "ep":
             factor = factor * self._busiest_expert_rank
-        return replace(alone, time_s=alone.time_s * factor)
+        time_s = alone.time_s * factor
+        if self.software.negotiates:
+            rounds = 1 + log2(self.collectives.routes(op.group).spread.nodes) / 2
+            time_s = time_s + self.constants("negotiation_s") * rounds * (time_s > 0)
+        return replace(alone, time_s=time_s)
 
     def stall(self, domain: str) -> Num:
         return self._factor("stall", *(f"{domain}-{key}" for key in self.software.runtime), domain)

@@ -12,6 +12,7 @@ from perfmodel.systems.accelerators import Accelerator
 _GEMM_TILE = 128 * 256  # outputs that one multiprocessor computes at a time
 _QUERY_TILE = 128  # the same in attention, in queries
 _STEP = 64  # attention pads queries and keys to a multiple of this
+_WIDEST_HEAD = 128  # whose gradients fit in registers beside tiles of full size
 _ALIGNMENT = 8  # 16-bit elements in the 16-byte loads that the fast tensor-core kernels need
 _FLASH2_IS_BEST = ("volta", "ampere", "ada")
 
@@ -92,6 +93,8 @@ def _tiled_s(op: Attention, gpu: Accelerator, constants: Constants) -> Num:
     efficiency = constants(f"{kernel}{'_backward' if backward else ''}_efficiency", *keys)
     if backward and op.dtype == "fp8":
         efficiency = efficiency * constants("attention_backward_fp8_factor")
+    if backward and op.v_dim > _WIDEST_HEAD:
+        efficiency = efficiency * constants("attention_backward_wide_factor")
     score_s = overlapped(
         flops / (gpu.peak_flops(op.dtype) * efficiency),
         constants(f"{stem}_softmax_flops", *keys) / gpu.peak_flops("bf16"),

@@ -73,7 +73,7 @@ class OpTimes:
         if op not in self._times:
             alone = self.transfer(op)
             self._times[op] = alone.time_s
-            if wait := self.waits.get(op.domain):
+            if not op.alone and (wait := self.waits.get(op.domain)):
                 links = (alone.scale_up_s, wait.scale_up), (alone.scale_out_s, wait.scale_out)
                 if queued_s := [busy_s * share for busy_s, share in links if some(busy_s)]:
                     self._times[op] = alone.time_s + reduce(maximum, queued_s)

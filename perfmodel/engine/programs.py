@@ -1,7 +1,7 @@
 """What a stage runs: its blocks in order, with side branches, pipeline sends and the update."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 from perfmodel.arrays import Num, scale, some, total
@@ -9,6 +9,7 @@ from perfmodel.engine.workload import Workload
 from perfmodel.lowering.block import BlockWork
 from perfmodel.lowering.data_parallel import GATHERED, Unit
 from perfmodel.lowering.pipeline_parallel import PipelineSends
+from perfmodel.operations import Collective
 from perfmodel.parallel.stages import Stage
 from perfmodel.program import STREAMS, Clock, Launch, Program, Repeat, Run, Step, Wait, scaled
 
@@ -42,7 +43,7 @@ class Programs:
         return [*program, Repeat([Wait(STREAMS["pp"], "pp")])]
 
     def layers_forward(self, stage: Stage, edge: bool) -> Program:
-        program = []
+        program = [] if self.workload.has_backward else [Repeat([Run(x) for x in self._inputs])]
         for index in self._used:
             if branches := self._branches(index):
                 program.append(Repeat([self._arrival(each) for each in branches]))
@@ -64,7 +65,8 @@ class Programs:
         for index in reversed(self._used):
             work = self.blocks[index]
             if work.tables and work.layers[0].sends:
-                program.append(Repeat([self._arrival(work)]))
+                ids = (Launch(op, self.policy.stream("emb")) for op in work.layers[0].inputs)
+                program.append(Repeat([self._arrival(work), *ids]))  # those of the next batch
             program.append(Repeat(self._block(index, True, edge), self._count(stage, index)))
             if work.block.repeat > 1:
                 program.append(Repeat(self._returns(index)))
@@ -85,7 +87,8 @@ class Programs:
         """The end of a backward pass."""
         if not self.workload.has_backward:
             return []
-        program = [Repeat(self.policy.drain())]
+        ids = [Wait(self.policy.stream("emb"), "emb")] if self._inputs else []
+        program = [Repeat([*self.policy.drain(), *ids])]
         if edge:
             program += self._each_unit(stage, self.policy.deferred)
             if not self.workload.partition.folded:
@@ -111,6 +114,10 @@ class Programs:
         return [index for index, work in enumerate(self.blocks) if some(work.passes)]
 
     @cached_property
+    def _inputs(self) -> list[Collective]:
+        return [op for work in self.blocks if work.tables for op in work.layers[0].inputs]
+
+    @cached_property
     def _host(self) -> list[Step]:
         return [Run(self.workload.host)] if self.workload.host else []
 
@@ -128,7 +135,7 @@ class Programs:
             work = self.blocks[index]
             if not backward:
                 steps = [step for unit in work.units for step in self.policy.forward(unit, edge)]
-                steps += self._exchange(work)
+                steps += self._exchange(work, alone=not self.gathers)
             else:
                 steps = [x for unit in work.units[::-1] for x in self.policy.backward(unit, edge)]
                 if work.block.repeat == 1:  # gradients go back as soon as they exist
@@ -169,12 +176,11 @@ class Programs:
     def _arrival(self, work: BlockWork) -> Step:
         return Wait(self._arrived[work.block.name], "emb")
 
-    def _exchange(self, work: BlockWork) -> list[Step]:
+    def _exchange(self, work: BlockWork, alone: bool = False) -> list[Step]:
         stream, signal = self.policy.stream("emb"), self._arrived[work.block.name]
         overlaps = self.policy.conventions.overlaps_exchange
-        return [
-            Launch(x, stream, signal=signal) if overlaps else Run(x) for x in work.layers[0].sends
-        ]
+        sends = (replace(op, alone=True) if alone else op for op in work.layers[0].sends)
+        return [Launch(op, stream, signal=signal) if overlaps else Run(op) for op in sends]
 
     def _returns(self, index: int) -> list[Step]:
         trained = [work for work in self._branches(index) if work.gradients.backward]

@@ -9,7 +9,7 @@ from perfmodel.errors import ConfigError
 from perfmodel.files import Source
 from perfmodel.models.structure import Model
 from perfmodel.systems.cluster import System
-from perfmodel.tasks.case import AnyTask, Costs, load_case
+from perfmodel.tasks.case import AnyTask, Case, Costs, load_case
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -43,15 +43,16 @@ def sensitivity(
         return scalar(changed.checked().columns()[figure])
 
     base_s, rows = time_s({}, 1), []
-    for resource, rates in _rates(case.system).items():
+    for resource, rates in _rates(case).items():
         slower_s, faster_s = time_s(rates, 1 / factor), time_s(rates, factor)
         elasticity = math.log(slower_s / faster_s) / (2 * math.log(factor))
         rows.append((resource, elasticity, slower_s, base_s, faster_s))
     return pd.DataFrame(rows, columns=["resource", "elasticity", "slower_s", figure, "faster_s"])
 
 
-def _rates(system: System) -> dict[str, dict[str, float]]:
+def _rates(case: Case) -> dict[str, dict[str, float]]:
     """The keys behind each resource, with their values."""
+    system = case.system
     sheet = {f"gpu.{key}": value for key, value in system.gpu if value is not None}
 
     def ending(*ends: str) -> dict[str, float]:
@@ -61,5 +62,5 @@ def _rates(system: System) -> dict[str, dict[str, float]]:
         "flop_rate": ending("_tflops", "_tops"),
         "memory_bandwidth": ending("hbm_gbytes_per_s"),
         "scale_up": ending("scaleup_gbytes_per_s"),
-        "scale_out": {"nic_gbps_per_gpu": float(system.nic_bytes_per_s) * 8 / 1e9},
+        "scale_out": {"nic_gbps_per_gpu": float(case.cost_model.nic_bytes_per_s(system)) * 8 / 1e9},
     }

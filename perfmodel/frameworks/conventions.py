@@ -37,6 +37,7 @@ class Conventions(Config):
     widens_quantised: bool = False  # all else in a quantised model is fp32
     foreach_update: bool = False  # its kernels need a temporary the size of the master weights
     widens_gradients: bool = False  # and the update makes a copy of them as wide as those
+    clips_gradients: bool = True
     update_group_params: Count | None = None  # it takes this many at a time
 
     # Tensor and expert parallelism
@@ -49,6 +50,9 @@ class Conventions(Config):
 
     # Data parallelism
     comm_policy: str = "overlapped"  # the registered CommPolicy that issues its collectives
+    negotiates_collectives: bool = (
+        False  # the hosts first agree on each one's turn, as Horovod's do
+    )
     zero1_all_reduces: bool = False  # in place of a reduce-scatter
     overlaps_gather: bool = True  # ZeRO 1's gather of updated weights hides under forward
     shards_are_master: bool = False  # FSDP: fp32 shards, gathered in 16 bits for every pass
@@ -67,6 +71,9 @@ class Conventions(Config):
     overlaps_exchange: bool = True
     pipelines_batches: bool = False  # so the exchange also has the interaction to hide under
     sends_table_dtype: bool = False  # pooled vectors are narrowed only after the exchange
+    distributes_ids: bool = True  # else each rank reads its tables' ids for the whole batch
+    fuses_table_update: bool = True  # one kernel merges repeated ids and applies the optimizer
+    rows_on_some_ranks: bool = False  # a table that is cut by row need not be on all
     centralised: tuple[str, ...] = ()  # modules that one rank runs for the whole batch
 
     # Serving

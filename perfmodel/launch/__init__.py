@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from perfmodel.config import without_key
 from perfmodel.errors import ConfigError, either, suggest
-from perfmodel.launch import serving, training
+from perfmodel.launch import serving, torchrec, training
 from perfmodel.launch.flags import LaunchFlags
 from perfmodel.results.result import Result, ServingResult
 from perfmodel.tasks.case import Case, load_task
@@ -23,6 +23,7 @@ class _Target(NamedTuple):
 TARGETS = {
     "megatron": _Target("Megatron-LM (megatron-core 0.21.0)", False, training.megatron),
     "torchtitan": _Target("torchtitan 0.2.2", False, training.torchtitan),
+    "torchrec": _Target("TorchRec 1.8.0", False, torchrec.torchrec),
     "vllm": _Target("vLLM 0.35.0", True, serving.vllm),
     "sglang": _Target("SGLang 1.0.1", True, serving.sglang),
     "lmdeploy": _Target("LMDeploy 0.18.0", True, serving.lmdeploy),
@@ -36,8 +37,9 @@ def launch_flags(result: Result, framework: str) -> LaunchFlags:
     if name not in TARGETS:
         raise ConfigError(f"no flags are known for '{framework}'; {suggest(name, TARGETS)}")
     target, serves = TARGETS[name], isinstance(result, ServingResult)
-    if target.serves != serves or (result.task == "inference" and not serves):
-        if result.task == "inference" and not serves:
+    forward = result.task == "inference" and not serves and name != "torchrec"
+    if target.serves != serves or forward:
+        if forward:
             way_out = "a forward pass has no flags; give input_len and output_len to serve it"
         else:
             way_out = f"use {either(n for n, t in TARGETS.items() if t.serves == serves)}"
@@ -68,4 +70,4 @@ def _is_lost(result: Result, key: str, target: _Target) -> bool:
         return False
     sizes = [(x.step_time_s, x.peak_memory_bytes) for x in (result, plain)]
     moves = type(plain) is type(result) and sizes[0] != sizes[1]
-    return moves and target.write(plain).args == target.write(result).args
+    return moves and str(target.write(plain)) == str(target.write(result))

@@ -11,6 +11,7 @@ class LaunchFlags:
     args: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # what the flags leave to the user
     refusals: list[str] = field(default_factory=list, repr=False)
+    document: str = ""  # for a framework that takes a file in place of flags
 
     def add(self, flag: str, *values: object, when: object = True) -> None:
         if when:
@@ -22,4 +23,4 @@ class LaunchFlags:
             self.refusals.append(what)
 
     def __str__(self) -> str:
-        return shlex.join(self.args)
+        return self.document or shlex.join(self.args)

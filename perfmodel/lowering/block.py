@@ -6,11 +6,12 @@ from functools import cached_property
 from perfmodel.arrays import Num
 from perfmodel.lowering.attention_data_parallel import lower_uneven_layer
 from perfmodel.lowering.data_parallel import Unit
-from perfmodel.lowering.embedding import lower_tables
 from perfmodel.lowering.launch import Launching
 from perfmodel.lowering.layer import LoweredLayer, lower_layer
 from perfmodel.lowering.options import Batch, Gradients, Options
-from perfmodel.lowering.table_planner import TableShards, table_shards
+from perfmodel.lowering.tables.lookups import lower_tables
+from perfmodel.lowering.tables.planner import TableSet, table_set
+from perfmodel.lowering.tables.shards import TableShards, even_shards
 from perfmodel.models.parts import Embedding, Table, Tables
 from perfmodel.models.structure import Block
 from perfmodel.parallel.layout import Plan
@@ -25,6 +26,7 @@ class BlockWork:
     passes: Num  # per micro-batch: 0 if the step does not use it, and one per decoded position
     gradients: Gradients
     launching: Launching
+    planned: TableShards | None = None  # its tables' shards; by default they are exactly even
 
     @cached_property
     def _sparse_tables(self) -> tuple[Table, ...]:
@@ -37,9 +39,15 @@ class BlockWork:
         return tuple(table for part in parts if isinstance(part, Tables) for table in part.tables)
 
     @cached_property
-    def tables(self) -> TableShards | None:
+    def table_set(self) -> TableSet | None:
         tables = self._sparse_tables
-        return table_shards(tables, self.plan, self.options) if tables else None
+        return table_set(tables, self.options.tables.optimizer) if tables else None
+
+    @cached_property
+    def tables(self) -> TableShards | None:
+        if self.planned or self.table_set is None:
+            return self.planned
+        return even_shards(self.table_set, self.plan.mp.size)
 
     @cached_property
     def layers(self) -> list[LoweredLayer]:

@@ -13,6 +13,7 @@ from perfmodel.lowering.launch import launched
 from perfmodel.lowering.layer import LoweredLayer, Weights
 from perfmodel.lowering.offload import with_copies
 from perfmodel.lowering.options import Options
+from perfmodel.lowering.tables.lookups import averaging
 from perfmodel.lowering.tensor_parallel import LayerCollectives
 from perfmodel.models.parts import Linear
 from perfmodel.models.structure import Layer, Model
@@ -161,6 +162,7 @@ class CommPolicy:
         if work.tables and work.gradients.weights:
             whole = work.tables.replicated_params * self.activation_bytes
             unit.reductions += _run("replicated tables", "all_reduce", plan.mp, whole)
+            unit.after_update += averaging(work.tables, plan, work.options)
         return unit
 
     def forward(self, unit: Unit, edge: bool) -> list[Step]:

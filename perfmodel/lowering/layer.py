@@ -51,6 +51,7 @@ class LoweredLayer:
     logits_bytes: Num = 0.0
     imbalance: Num = 0.0  # how far its largest shard exceeds an even one
     sends: Sequence[Collective] = ()  # a side branch's output, to its consumers
+    inputs: Sequence[Collective] = ()  # what brings it the batch; training sends the next one's
 
 
 def lower_layer(

@@ -33,6 +33,13 @@ class Offloaded(NamedTuple):
     activations: bool = False
 
 
+class TableOptions(NamedTuple):
+    sharding: str = "auto"
+    optimizer: str = "rowwise_adagrad"
+    exchange_dtype: str | None = None
+    sync_steps: Num = 1
+
+
 @dataclass(frozen=True, eq=False)
 class Options:
     """Precision and kernels."""
@@ -56,8 +63,7 @@ class Options:
     lora_rank: Num = 0
     lora_targets: tuple[str, ...] = ()
     redundant_experts: Num = 0  # copies of the busiest experts, in each layer
-    table_sharding: str = "auto"
-    table_optimizer: str = "rowwise_adagrad"
+    tables: TableOptions = field(default_factory=TableOptions)
     recomputed_share: Num = 1.0  # of the layers that `recompute` would cover
     widened: bool = False  # what is not quantised is fp32
     fp8_recipe: str = "delayed"

@@ -43,10 +43,13 @@ class Update:
 
     def _traffic_bytes(self, work: BlockWork) -> float:
         """Per parameter: state read and written; the gradient measured, clipped, read and zeroed;
-        the new weight written."""
+        any 16-bit copy of the weight written."""
         state = self.optimizer.state_bytes(self.master_bytes, work.block.depth > 0)
         state += self.master_bytes * (1 + self.optimizer.row_states)
-        return 2 * state + 5 * work.options.policy.gradient_bytes + 2
+        rules = work.options.conventions
+        passes = 1 + 3 * rules.clips_gradients + (not rules.frees_gradients)
+        copy = 2 * (work.options.activation_bytes == 2)
+        return 2 * state + passes * work.options.policy.gradient_bytes + copy
 
 
 def _owned(work: BlockWork) -> Num:

@@ -7,7 +7,7 @@ from perfmodel.costs.base import CostModel
 from perfmodel.costs.collectives import Transfer
 from perfmodel.madmax.policy import LevelGroup
 from perfmodel.operations import Collective, Gemm, Host, Kernel, Lookup
-from perfmodel.systems.cluster import Utilisation
+from perfmodel.systems.cluster import System, Utilisation
 
 
 class MadMax(CostModel):
@@ -28,6 +28,12 @@ class MadMax(CostModel):
     def host_s(self, op: Host) -> Num:
         return 0.0
 
+    def nic_bytes_per_s(self, system: System) -> Num:
+        own = (system.utilisation or Utilisation()).default_nic_gbps
+        if own is None or system.nic_gbps_per_gpu is not None:
+            return system.nic_bytes_per_s
+        return own * 1e9 / 8
+
     def crosses_nodes(self, op: Collective) -> Mask:
         if isinstance(op.group, LevelGroup):
             return (self.system.num_devices > self.system.node_size) & op.group.outermost
@@ -36,7 +42,7 @@ class MadMax(CostModel):
     def transfer(self, op: Collective) -> Transfer:
         rates, crosses = self._rates, self.crosses_nodes(op)
         inside = self.system.scaleup_bytes_per_s * rates.nvlink_util
-        across = self.system.nic_bytes_per_s * rates.ibroce_util
+        across = self.nic_bytes_per_s(self.system) * rates.ibroce_util
         if op.kind not in ("all_to_all", "send_recv"):
             across = rates.ar_perc_intra * inside + (1 - rates.ar_perc_intra) * across
         halves = 2 if op.kind in ("all_gather", "reduce_scatter") else 1

@@ -48,6 +48,7 @@ class _DLRM(ByteSizes):
     entries_per_table: Count
     emb_dim: Width
     pooling_size: dlrm.Lookups
+    id_skew: dlrm.Skew = 0.0
 
 
 class _DLRMMoE(_DLRM, _Experts):
@@ -165,7 +166,7 @@ def _recommender(config: _DLRM, *middle: Block) -> Model:
     dtype = _TABLE_DTYPES[config.bytes_per_emb_param]
     rows, width, count = config.entries_per_table, config.emb_dim, config.num_tables
     blocks = dlrm.recommender(
-        [Table(rows, width, config.pooling_size, dtype, count)],
+        [Table(rows, width, config.pooling_size, dtype, count, config.id_skew)],
         dlrm.mlp_block("bot_mlp", [config.mlp_dim] * (config.num_bot_mlp_layers + 1), bias=False),
         *middle,
         dlrm.mlp_block("top_mlp", [config.mlp_dim] * (config.num_top_mlp_layers + 1), bias=False),

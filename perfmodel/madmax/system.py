@@ -29,6 +29,8 @@ class MadMaxSystem(Config):
     ibroce_bw: Amount | None = None
     ibroce_util: Fraction | None = None
     ar_perc_intra: Share | None = None
+    ibroce_one_way: bool = False
+    """Our own key: ibroce_bw is really the one-way rate, though MAD-Max's cost model halves it."""
 
 
 KEYS = tuple(key for key in MadMaxSystem.model_fields if key != "num_devices")
@@ -104,6 +106,8 @@ def _values(file: MadMaxSystem, origin: str) -> dict[str, Any]:
             values[path] = one_way * 8 / values["gpus_per_node"] if rest else one_way
         elif needed:
             raise ConfigError(f"{origin}: {keys[0]} x {keys[1]} = 0: must be above 0")
+    if file.ibroce_one_way and (half := values.pop("nic_gbps_per_gpu", None)):
+        values |= {"gpu.default_nic_gbps": 2 * half, "utilisation.default_nic_gbps": half}
     return values
 
 

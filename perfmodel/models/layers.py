@@ -181,7 +181,7 @@ def head(hidden: int, vocab: int, norm: Pointwise | None, *, tied: bool = False)
 def tables(*sparse: Table) -> Layer:
     """A recommender's lookups: indices in, one pooled vector for each table out."""
     lookups = round(sum(table.count * table.pooling for table in sparse))
-    pooled = sum(table.count * table.width for table in sparse)
+    pooled = round(sum(table.count * table.vectors * table.width for table in sparse))
     return Layer("tables", lookups, pooled, (Tables(sparse),))
 
 

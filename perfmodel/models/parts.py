@@ -251,6 +251,13 @@ class Table:
     pooling: float = 1.0
     dtype: str = "fp32"
     count: int = 1
+    skew: float = 0.0  # the exponent of its ids' power law
+    pooled: bool = True  # else each row that is looked up stays a vector of its own
+    name: str = ""
+
+    @property
+    def vectors(self) -> float:
+        return 1.0 if self.pooled else self.pooling
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,9 @@ ALONE = Group((Axis(1, 1),), 1)
 class Level(NamedTuple):
     """One level of a hierarchical strategy."""
 
-    strategy: str  # tp; fsdp, over which ZeRO shards; ddp, which replicates; mp, for tables
+    strategy: (
+        str  # tp; fsdp, over which ZeRO shards; ddp, which replicates; for tables, mp and average
+    )
     group: Group
 
 

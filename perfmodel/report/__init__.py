@@ -7,6 +7,7 @@ from perfmodel.report.html import html_report
 from perfmodel.report.latency import plot_latency
 from perfmodel.report.style import save_figure
 from perfmodel.report.sweep_plots import plot_accuracy, plot_heatmap, plot_pareto, plot_scaling
+from perfmodel.report.table_plan import plot_tables
 from perfmodel.report.timeline import plot_pipeline, plot_timeline
 from perfmodel.report.trace import write_trace
 from perfmodel.report.traffic import plot_fabric, plot_traffic
@@ -25,6 +26,7 @@ __all__ = [
     "plot_pipeline",
     "plot_roofline",
     "plot_scaling",
+    "plot_tables",
     "plot_timeline",
     "plot_traffic",
     "save_figure",

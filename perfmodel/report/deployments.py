@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from perfmodel.errors import ConfigError
+from perfmodel.explore.search.batches import BatchPlan
 from perfmodel.explore.search.serving import ServingPlan
 from perfmodel.report import style
 from perfmodel.report.formatting import number
@@ -57,12 +58,35 @@ def short_table(table: "pd.DataFrame", sized: bool = False) -> "pd.DataFrame":
     return short
 
 
-def plot_front(plan: ServingPlan, ax: "Axes | None" = None) -> "Axes":
+def _plot_batches(plan: BatchPlan, ax: "Axes") -> "Axes":
+    front = plan.front[
+        plan.front["latency_ms"] <= 4 * max(plan.latency_ms, plan.front["latency_ms"].min())
+    ]
+    sizes = front.groupby([front["system"], front["gpus"] // front["replicas"]], sort=False)
+    for index, (_, rows) in enumerate(sizes):
+        first = rows.iloc[0]
+        label = f"{first['gpus'] // first['replicas']} of {first['system']}"
+        paint = style.series(index, markersize=1.5)
+        ax.plot(rows["latency_ms"], rows["samples_per_s_per_gpu"], label=label, **paint)
+    target = f"target, {plan.latency_ms:g} ms"
+    ax.axvline(plan.latency_ms, color=style.MUTED, ls="--", linewidth=0.8, label=target)
+    for _, row in plan.best.head(1).iterrows():
+        label = f"fewest GPUs: batch {row['batch']:,}"
+        ax.scatter(row["latency_ms"], row["samples_per_s_per_gpu"], label=label, **style.RING)
+    ax.set(xscale="log", yscale="log")
+    style.plain_log_ticks(ax)
+    style.legend_below(ax)
+    return style.finish(ax, "latency (ms)", "samples/s per GPU", grid="both")
+
+
+def plot_front(plan: ServingPlan | BatchPlan, ax: "Axes | None" = None) -> "Axes":
     """Throughput per GPU against speed per user, with the TPOT target and the best deployment.
     Where the layout changes along a front, it is named."""
     if plan.front.empty:
         raise ConfigError(f"there is no front to draw: the model {plan.limit}")
     ax = style.axes(ax, height_in=2.9)
+    if isinstance(plan, BatchPlan):
+        return _plot_batches(plan, ax)
     systems, names = list(plan.front["system"].unique()), []
     for (system, pools), rows in plan.front.groupby(["system", "pools"], sort=False):
         apart, several = pools == "separate", len(systems) > 1

@@ -143,10 +143,12 @@ def _memory(result: Result) -> str:
 def _host_memory(result: Result) -> str:
     if not result.host_memory_bytes:
         return ""
-    room_gib = result.details.system.host_memory_gib
+    room_gib, hits = result.details.system.host_memory_gib, result.cache_hit_rate
+    cache = f"; HBM's cache has {hits:.0%} of a batch's distinct rows" if hits else ""
     if room_gib is None:
-        return f"{gib(result.host_memory_bytes)} for each GPU; host_memory_gib would check the fit"
-    return f"{result.host_memory_bytes / GIB:,.1f} of {room_gib:,.1f} GiB for each GPU"
+        more = cache or "; host_memory_gib would check the fit"
+        return f"{gib(result.host_memory_bytes)} for each GPU{more}"
+    return f"{result.host_memory_bytes / GIB:,.1f} of {room_gib:,.1f} GiB for each GPU{cache}"
 
 
 def _modules(result: Result) -> str:

@@ -27,6 +27,7 @@ from perfmodel.parallel.stages import Stage
 from perfmodel.results import breakdown, diagnosis
 from perfmodel.results.breakdown import Domain, WeightedStep, mean
 from perfmodel.results.result import Result, StageReport
+from perfmodel.results.table_plan import Shard
 from perfmodel.systems import racks
 from perfmodel.systems.cluster import System
 
@@ -229,6 +230,9 @@ class Evaluation(ABC, Generic[TaskT]):
     def operations(self) -> list[dict[str, Any]]:
         cost = self.steps[0].estimate.uncontended.cost
         return [breakdown.operation_row(entry, cost) for entry in self._entries]
+
+    def table_plan(self) -> list[Shard]:
+        return []
 
     def timeline(self) -> Timeline:
         return timeline([step.estimate for step in self.steps])

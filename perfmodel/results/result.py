@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 from perfmodel.engine.timeline import Timeline
 from perfmodel.parallel.qos import ParallelCommDomain
 from perfmodel.results.breakdown import Domain
+from perfmodel.results.table_plan import Shard
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -106,6 +107,7 @@ class Result:
     goodput: float | None = None  # the share of the run's time that makes lasting progress
     checkpoint_save_s: float | None = None
     checkpoint_every_s: float | None = None  # of training
+    cache_hit_rate: float | None = None  # of a batch's distinct rows, in tables in host memory
 
     def __getstate__(self) -> dict[str, Any]:
         return {each.name: getattr(self, each.name) for each in fields(self)}
@@ -121,6 +123,13 @@ class Result:
         import pandas as pd
 
         return pd.DataFrame(self.details.operations(), columns=_OPERATION_COLUMNS)
+
+    @cached_property
+    def table_plan(self) -> "pd.DataFrame":
+        """Each shard of a recommender's tables: its ranks, memory tier, bytes and load."""
+        import pandas as pd
+
+        return pd.DataFrame(self.details.table_plan(), columns=Shard._fields)
 
     @cached_property
     def timeline(self) -> Timeline:

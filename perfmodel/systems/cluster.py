@@ -18,6 +18,8 @@ from perfmodel.systems.checks import check_fabric, check_ranks_per_node
 from perfmodel.systems.fabric import Fabric, devices_of_ranks
 from perfmodel.systems.network import Network
 
+USUAL_HOST_GIB = 256.0  # for each GPU, where a choice needs a size: a DGX H100 has 2 TiB for 8
+
 
 class Utilisation(Config):
     """The flat shares of peak that the `madmax` cost model prices by. The defaults are ZionEX's
@@ -28,6 +30,8 @@ class Utilisation(Config):
     nvlink_util: Batched[Fraction] = 0.6667
     ibroce_util: Batched[Fraction] = 0.56
     ar_perc_intra: Batched[Share] = 0.2746
+    default_nic_gbps: Batched[Positive] | None = None
+    """The rate that ibroce_util is a share of, where the system has no nic_gbps_per_gpu."""
 
 
 class System(Config):

@@ -11,9 +11,10 @@ from perfmodel.arrays import Array
 from perfmodel.constants import Calibration, Constants, load_calibration
 from perfmodel.errors import ConfigError
 from perfmodel.files import DATA, as_path
+from perfmodel.validation import lines
 from perfmodel.validation.objective import Objective
 from perfmodel.validation.runs import Runs, read_runs
-from perfmodel.validation.scoring import Validation, score
+from perfmodel.validation.scoring import Validation, joined, score
 from perfmodel.validation.tables import Table, name_of, naming, read_table
 
 REFERENCE = DATA / "reference" / "training.csv"
@@ -21,13 +22,20 @@ REFERENCE = DATA / "reference" / "training.csv"
 Folder = str | os.PathLike[str] | None
 
 
-def load_runs(table: Table, models: Folder) -> Runs:
-    """Without `models`, the configs are looked for in a folder of that name beside the table."""
-    frame = read_table(table)
+def is_lines(table: Table) -> bool:
+    return Path(name_of(table)).suffix.lower() in lines.SUFFIXES
+
+
+def load_runs(table: Table, models: Folder) -> list[Runs]:
+    """Those of each kind. Without `models`, the configs are looked for in a folder of that name
+    beside the table."""
     if (folder := models_folder(models)) is None and not isinstance(table, pd.DataFrame):
         folder = Path(name_of(table)).parent / "models"
+    if is_lines(table):
+        return lines.read_lines(Path(name_of(table)), folder)
+    frame = read_table(table)
     with naming(name_of(table)):
-        return read_runs(frame, folder)
+        return [read_runs(frame, folder)]
 
 
 def models_folder(models: Folder) -> Path | None:
@@ -55,12 +63,16 @@ def validate(
     The default table is perfmodel's own small one. `leave_one_family_out` refits the constants from
     their priors without each family before it scores that family.
     """
-    runs = load_runs(REFERENCE if table is None else table, models)
-    runs = replace(runs, warnings=runs.warnings + unused_models(models, [runs]))
+    tables = load_runs(REFERENCE if table is None else table, models)
     constants = load_calibration(calibration)
     if leave_one_family_out:
-        return score(runs, Objective([runs]).left_out(constants)[0], constants)
-    return score(runs, predict(runs, constants), constants)
+        predicted = Objective(tables).left_out(constants)
+    else:
+        predicted = [predict(runs, constants) for runs in tables]
+    found = joined(
+        tables, [score(*pair, constants) for pair in zip(tables, predicted, strict=True)]
+    )
+    return replace(found, warnings=found.warnings + unused_models(models, tables))
 
 
 def predict(runs: Runs, constants: Constants) -> dict[str, Array]:

@@ -43,10 +43,14 @@ class Fit(Constants):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the constants that differ from the shipped ones; for a rebuild, all fitted ones."""
+        known = shipped().values
         moved = {
             name: scalar(value)
             for name, value in self.values.items()
-            for base in (shipped()(name), *[priors()[name].value] * (name in self.rebuilt))
+            for base in (
+                known.get(name, 0),
+                priors()[name].value if name in self.rebuilt else value,
+            )
             if not np.isclose(scalar(value), base, 1e-4, 0)
         }
         save_calibration(moved, Path(path))

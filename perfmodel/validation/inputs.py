@@ -13,7 +13,7 @@ from perfmodel.errors import ConfigError, either
 from perfmodel.files import read_text
 from perfmodel.systems.cluster import System
 from perfmodel.validation import collectives, columns, kernels, mixers, nccl_tests
-from perfmodel.validation.accuracy import Folder, load_runs, unused_models
+from perfmodel.validation.accuracy import Folder, is_lines, load_runs, unused_models
 from perfmodel.validation.fitting import Residuals
 from perfmodel.validation.runs import KINDS, Runs
 from perfmodel.validation.scoring import scored
@@ -59,8 +59,8 @@ def read_inputs(tables: Sequence[Table], models: Folder, system: System | None) 
             found.benchmarks.append(each)
             found.warnings.extend(f"{name}: {text}" for text in each.warnings)
         else:
-            found.runs.append((name, each))
-            found.warnings.extend(f"{name}: {text}" for text in _left_out(each))
+            found.runs.extend((name, runs) for runs in each)
+            found.warnings.extend(f"{name}: {text}" for runs in each for text in _left_out(runs))
     found.warnings.extend(unused_models(models, [runs for _, runs in found.runs]))
     if system and not any(each.table.index.name == "line" for each in found.benchmarks):
         found.warnings.append(
@@ -97,8 +97,10 @@ def _contents(folder: Path) -> Iterator[Path]:
 
 def _read(
     table: Table, name: str, models: Folder, system: System | None, in_folder: bool
-) -> Benchmark | Runs:
+) -> Benchmark | list[Runs]:
     path = None if isinstance(table, pd.DataFrame) else Path(name_of(table))
+    if is_lines(table):
+        return _measured(load_runs(table, models))
     if path and _is_log(path, in_folder):
         if system is None:
             raise _NothingToFitError("nccl-tests output needs the system that it ran on (-s)")
@@ -128,14 +130,22 @@ def _is_log(path: Path, in_folder: bool) -> bool:
         return False
 
 
-def _measured(runs: Runs) -> Runs:
-    usable = np.array(runs.reasons) == ""
-    if not usable.any():
-        raise _NothingToFitError(f"no row can be predicted; the first: {runs.reasons[0]}")
-    fitted = [name for name in runs.kind.measured if name != "samples_per_s"]
-    if not any(np.isfinite(runs.numbers(name)[usable & scored(runs)]).any() for name in fitted):
-        raise _NothingToFitError(f"no scored row has a measurement; fill in {either(fitted)}")
-    return runs
+def _measured(tables: list[Runs]) -> list[Runs]:
+    if all(reason for runs in tables for reason in runs.reasons):
+        raise _NothingToFitError(f"no row can be predicted; the first: {tables[0].reasons[0]}")
+
+    def fitted(runs: Runs) -> list[str]:
+        return [name for name in runs.kind.measured if name != "samples_per_s"]
+
+    def has_some(runs: Runs) -> bool:
+        usable = (np.array(runs.reasons) == "") & scored(runs)
+        return any(np.isfinite(runs.numbers(name)[usable]).any() for name in fitted(runs))
+
+    if not (measured := list(filter(has_some, tables))):
+        raise _NothingToFitError(
+            f"no scored row has a measurement; fill in {either(fitted(tables[0]))}"
+        )
+    return measured
 
 
 def _left_out(runs: Runs) -> Iterator[str]:

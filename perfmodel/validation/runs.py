@@ -137,14 +137,31 @@ def read_runs(table: pd.DataFrame, models: Path | None) -> Runs:
     def model_of(source: str | tuple[tuple[str, Any], ...]) -> Model:
         if isinstance(source, tuple):
             return load_model(dict(source))
-        return load_model(_in_folder(source, models) or source)
+        return load_model(in_folder(source, models) or source)
 
-    rows, cases, reasons = table.to_dict("records"), {}, {}
+    rows = table.to_dict("records")
+    names = () if kind.model_keys else {row.get("model") for row in rows}
+    uses_folder = any(in_folder(str(name), models) for name in names)
+
+    def case_of(index: int) -> Case:
+        return _case({str(k): v for k, v in rows[index].items() if v is not None}, kind, model_of)
+
+    return assembled(rows, kind, case_of, warnings, uses_folder)
+
+
+def assembled(
+    rows: list[dict[Any, Any]],
+    kind: TableKind,
+    case_of: Callable[[int], Case],
+    warnings: list[str],
+    uses_folder: bool,
+) -> Runs:
+    cases, reasons = {}, {}
     for index, row in enumerate(rows):
         try:
             own = {key: row[key] for key in kind.run.model_fields if row.get(key) is not None}
             row.update(parse(kind.run, own, "run"))
-            case = _case({str(k): v for k, v in row.items() if v is not None}, kind, model_of)
+            case = case_of(index)
             enforce(case.evaluation.rules())
             row["mode"] = getattr(case.task, "mode", row["mode"])
         except ConfigError as error:
@@ -155,7 +172,6 @@ def read_runs(table: pd.DataFrame, models: Path | None) -> Runs:
             warnings.append(f"row {index + 1} is not scored: its metric, {metric}, is empty")
     batches, failures = in_batches(cases)
     reasons |= failures
-    names = () if kind.model_keys else {row.get("model") for row in rows}
     return Runs(
         pd.DataFrame([{**dict.fromkeys(kind.run.model_fields), **x} for x in rows], dtype=object),
         kind,
@@ -163,11 +179,11 @@ def read_runs(table: pd.DataFrame, models: Path | None) -> Runs:
         [reasons.get(index, "") for index in range(len(rows))],
         batches,
         warnings,
-        any(_in_folder(str(name), models) for name in names),
+        uses_folder,
     )
 
 
-def _in_folder(name: str, models: Path | None) -> Path | None:
+def in_folder(name: str, models: Path | None) -> Path | None:
     paths = (models / f"{name}.json", models / name) if models else ()
     return next(filter(os.path.exists, paths), None)  # Path.exists raises on a long name
 

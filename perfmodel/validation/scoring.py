@@ -1,6 +1,6 @@
 """Score predictions of runs. A row's error is |predicted / measured - 1|, at most 100%."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,7 +16,7 @@ from perfmodel.validation.runs import Runs
 class Validation:
     """How a table of runs was predicted."""
 
-    kind: str  # training, serving, dlrm or vit
+    kind: str  # training, serving, dlrm, vit, or mixed
     rows: pd.DataFrame  # id, each predicted_<column>, the reason if there is none, and the errors
     families: pd.DataFrame  # scored rows, mean error and bias of each family
     scores: dict[str, float]  # those that the table has measurements for
@@ -89,6 +89,21 @@ def score(runs: Runs, predicted: Mapping[str, Array], constants: Constants) -> V
         scores |= _percentile_scores(runs, rows, predicted, measured)
     known = {name: value for name, value in scores.items() if np.isfinite(value)}
     return Validation(runs.kind.name, rows, _by_family(rows), known, runs.warnings)
+
+
+def joined(tables: Sequence[Runs], parts: Sequence[Validation]) -> Validation:
+    """Of one file's kinds of run, with its rows back in their order."""
+    if len(parts) == 1:
+        return parts[0]
+    order = np.argsort(np.concatenate([runs.column("line") for runs in tables]))
+    rows = pd.concat([each.rows for each in parts]).iloc[order].reset_index(drop=True)
+    scores = {name: value for each in parts for name, value in each.scores.items()}
+    scores |= {name: sum(each.scores[name] for each in parts) for name in ("rows", "predicted")}
+    scores |= {"error": family_mean(rows)} if "error" in scores else {}
+    shares = [each.scores["in_range"] for each in parts if "in_range" in each.scores]
+    scores |= {"in_range": float(np.mean(shares))} if shares else {}
+    warnings = list(dict.fromkeys(text for each in parts for text in each.warnings))
+    return Validation("mixed", rows, _by_family(rows), scores, warnings)
 
 
 def _percentile_scores(

@@ -3,8 +3,6 @@
 import pytest
 
 import perfmodel as pm
-from perfmodel.lowering.table_planner import plan_tables
-from perfmodel.models.parts import Table
 
 SYSTEM = {"gpu": "h100-sxm", "num_devices": 8}
 TYPES = {
@@ -81,30 +79,6 @@ def test_gradients_stop_at_the_lowest_trained_layer():
 def test_tuning_that_makes_no_sense_is_refused(keys, message):
     with pytest.raises(pm.ConfigError, match=message):
         tune(**keys)
-
-
-def worst_rank(tables, sharding, room=1e12):
-    return plan_tables(tuple(tables), (sharding, "sgd"), 4, 8, 64, room)
-
-
-def test_each_sharding_loads_the_worst_rank_as_worked_by_hand():
-    tables = [Table(10**6, 128, pooling=10), Table(10**6, 128, count=3)]
-    row_bytes = 128 * 4
-    for sharding, lookups, pooled in (
-        ("table_wise", 10, 128),
-        ("column_wise", 13 / 4, 128),
-        ("row_wise", 13 / 4, 4 * 128),
-        ("replicated", 13 / 4, 0),
-    ):
-        held = worst_rank(tables, sharding)
-        assert (held.looked_up_bytes, held.pooled) == (lookups * row_bytes, pooled), sharding
-    assert worst_rank(tables, "auto").looked_up_bytes < 5 * row_bytes
-
-
-def test_the_automatic_plan_cuts_a_table_that_no_rank_can_hold():
-    tables = [Table(10**8, 32), Table(10**5, 32, pooling=50, count=8)]
-    assert worst_rank(tables, "table_wise", room=5e9).weight_bytes > 5e9
-    assert worst_rank(tables, "auto", room=5e9).weight_bytes < 5e9
 
 
 def test_the_exchange_overlaps_the_bottom_mlp():

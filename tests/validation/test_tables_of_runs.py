@@ -135,7 +135,7 @@ def test_batched_rows_equal_simulate(choices, column):
     sizes = [{"num_gpus": draw([8, 16]), "gpus_per_node": draw([4, 8])} for _ in tasks]
     table = pd.concat([pd.DataFrame(tasks), pd.DataFrame(sizes)], axis=1)
     table = table.assign(model="llama3-8b", gpu="h100-sxm")
-    assert max(len(rows) for rows, _ in load_runs(table, None).batches) > 3
+    assert max(len(rows) for rows, _ in load_runs(table, None)[0].batches) > 3
     found = pm.validate(table).rows
     for task, size, (_, row) in zip(tasks, sizes, found.iterrows(), strict=True):
         job = "llama3-8b", GPUS | size, task

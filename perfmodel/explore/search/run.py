@@ -18,7 +18,7 @@ from perfmodel.explore.search.training_candidates import LAYOUT_KEYS, OFFLOAD_KE
 from perfmodel.files import Source
 from perfmodel.models.structure import Model
 from perfmodel.results.diagnosis import MARGIN
-from perfmodel.systems.cluster import System, load_system
+from perfmodel.systems.cluster import USUAL_HOST_GIB, System, load_system
 from perfmodel.tasks.case import AnyTask, Case, Costs, load_case, load_task
 from perfmodel.tasks.effects import without_effect
 
@@ -28,7 +28,6 @@ if TYPE_CHECKING:
 TOP = 1000
 _MOST_DOUBLINGS = 10  # of the GPUs, in looking for a count that fits
 _COUNTS_BETWEEN = 16
-_USUAL_HOST_GIB = 256.0  # for each GPU, where the system does not say: a DGX H100 has 2 TiB for 8
 
 
 def search(
@@ -77,7 +76,7 @@ def _offload_warnings(case: Case, table: "pd.DataFrame") -> list[str]:
         return []
     warning = "no layout fits in the GPUs' memory alone, so these offload to the host"
     if case.system.host_memory_gib is None:
-        warning += f"; it is taken to have {_USUAL_HOST_GIB:.0f} GiB a GPU (host_memory_gib)"
+        warning += f"; it is taken to have {USUAL_HOST_GIB:.0f} GiB a GPU (host_memory_gib)"
     return [warning]
 
 
@@ -151,7 +150,7 @@ def _offloaded(failed: Ranking, groups: list[CandidateGroup]) -> Ranking:
     """The search with the least in host memory at which something fits."""
     case = failed.case
     if case.system.host_memory_gib is None:
-        case = case.having({}, {"host_memory_gib": _USUAL_HOST_GIB})
+        case = case.having({}, {"host_memory_gib": USUAL_HOST_GIB})
     for keys in switches.offloads(case):
         ranking = Ranking(case, failed.goal, failed.keeps_seeds, rejected=failed.rejected.copy())
         for group in groups:

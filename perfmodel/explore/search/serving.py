@@ -14,6 +14,7 @@ from perfmodel.costs.base import CostModel
 from perfmodel.errors import ConfigError
 from perfmodel.explore.batch import batching
 from perfmodel.explore.pareto import pareto
+from perfmodel.explore.search.batches import BatchPlan, plan_batches
 from perfmodel.explore.search.pools import POOL_KEYS, SWITCHES, Pools
 from perfmodel.explore.search.sizing import Sizing, deployment_keys, layout_keys, resized
 from perfmodel.explore.search.targets import Targets
@@ -111,23 +112,43 @@ def serve(
     ttft_p99_ms: float | None = None,
     tpot_p99_ms: float | None = None,
     by: str | None = None,
+    latency_ms: float | None = None,
     **keys: Any,
-) -> ServingPlan:
+) -> ServingPlan | BatchPlan:
     """Search layouts, with prefill and decode together and on separate pools, on each system.
 
     With `request_rate`, or a trace in `requests`, a system grows or shrinks to the fewest GPUs
     that meet the targets. Otherwise its GPUs are the budget, and the highest throughput wins.
     `by` is gpus or cost; cost is the default among several systems that all have a price.
     `keys` are those of a serving task; a degree or switch given there is not searched.
+
+    A model that answers in one pass, such as a recommender, takes `latency_ms` for its target.
     """
     limits = {"ttft_p99_ms": ttft_p99_ms, "tpot_p99_ms": tpot_p99_ms}
     wanted = {"ttft_ms": ttft_ms, "tpot_ms": tpot_ms, **limits, "top": top, "by": by}
     targets, systems = parse(Targets, wanted, "serve"), _named(system)
     load = {"input_len": input_len, "output_len": output_len, "length_spread": length_spread}
-    task = _task({**keys, **load, "request_rate": request_rate}, targets)
     loaded, constants = load_model(model), load_calibration(calibration)
     by_cost = _by_cost(targets, systems)
+    if latency_ms is None and loaded.has_tables:
+        raise ConfigError(f"serve: {loaded.name} is a recommender; give its target as latency_ms")
+    if latency_ms is None:
+        task = _task({**keys, **load, "request_rate": request_rate}, targets)
+        return _plan_requests(loaded, systems, task, targets, constants, by_cost)
+    for key in (*targets.limits(), *(key for key in load if load[key] is not None)):
+        raise ConfigError(f"serve: latency_ms is for one pass, and {key} for generation; keep one")
+    own = {"latency_ms": latency_ms, "request_rate": request_rate, "top": top}
+    return plan_batches(loaded, systems, own, keys, constants, by_cost)
 
+
+def _plan_requests(
+    loaded: Model,
+    systems: Mapping[str, System],
+    task: ServingTask,
+    targets: Targets,
+    constants: Constants,
+    by_cost: bool,
+) -> ServingPlan:
     first = ReplayedServing(loaded, next(iter(systems.values())), task, CostModel(), constants)
     rate, steady = first.offered_rate, steady_task(first.deployment.task, mode="concurrency")
     if rate == 0:
@@ -153,8 +174,9 @@ def serve(
         targets.tpot_ms,
         [],
         bases,
-        **limits,
-        request_rate=rate,
+        targets.ttft_p99_ms,
+        targets.tpot_p99_ms,
+        rate,
     )
     warnings = [*too_long(first.deployment), *_without_effect(plan, closed, constants)]
     warnings += [x for each in systems.values() for x in unmeasured_gpu(each)]

@@ -203,8 +203,9 @@ def _varied(case: Case, table: Table, key: str, within: Array, every: Sequence[i
 def _table_bytes(case: Case) -> float:
     """A lower bound on memory: that of the embedding tables, whatever the other layers do."""
     evaluation = case.evaluation
-    if not case.model.has_tables or evaluation.task.micro_batch is not None:
-        return 0.0  # a given micro-batch ties the tables' plan to the dense layers' replicas
+    even = case.model.has_tables and evaluation.conventions.shards == "fractional"
+    if not even or evaluation.task.micro_batch is not None:
+        return 0.0  # a plan, or a given micro-batch, ties the tables to the dense layers
     repeats = tuple(each.block.repeat if each.tables else 0 for each in evaluation.workload.blocks)
     return scalar(total(evaluation.memory(Stage(0, repeats, (), True, True)).values()))
 

@@ -28,6 +28,7 @@ OneOrMore = BeforeValidator(_listed)
 MlpDepth = Annotated[int, Field(ge=1, le=MAX_MLP_LAYERS), Number]
 TableCount = Annotated[int, Field(ge=1, le=MAX_TABLES), Number]
 Lookups = Annotated[float, Field(ge=1e-6, le=1e9), Number]
+Skew = Annotated[float, Field(ge=0, le=4), Number]
 TableDtype: TypeAlias = Annotated[Literal["fp32", "fp16", "bf16", "fp8", "int8", "int4"], Word]
 Widths = Annotated[
     tuple[Width, ...], Field(min_length=1, max_length=MAX_MLP_LAYERS), Items, OneOrMore
@@ -45,6 +46,19 @@ class TableConfig(Config):
     dtype: TableDtype | None = None
     """By default the model's embedding_dtype."""
     count: TableCount = 1
+    id_skew: Skew | None = None
+    """By default the model's."""
+    name: str = ""
+    """For the plan. Alike tables are numbered."""
+
+    def table(self, width: int | None, dtype: str, skew: float) -> Table:
+        """With the model's defaults."""
+        if not (width := self.width or width):
+            raise ConfigError("'embedding_dim' is required, unless every table has a 'width'")
+        own = skew if self.id_skew is None else self.id_skew
+        return Table(
+            self.rows, width, self.pooling, self.dtype or dtype, self.count, own, name=self.name
+        )
 
 
 class DLRMConfig(Config):
@@ -73,6 +87,8 @@ class DLRMConfig(Config):
     """Over all tables; spread evenly unless they are listed."""
     lookups_per_sample: Lookups | None = None
     """Over all tables; spread evenly unless they are listed. By default one a table."""
+    id_skew: Skew = 0.0
+    """The chance of a table's i-th most popular id goes as i^-id_skew. Logs show about 1."""
 
 
 class DLRMTransformerConfig(DLRMConfig):
@@ -180,14 +196,8 @@ def _interaction(config: DLRMConfig, tables: Sequence[Table]) -> tuple[Layer, ..
 def _tables(config: DLRMConfig) -> list[Table]:
     if config.tables and (config.table_rows or config.table_lookups):
         raise ConfigError("'tables' replaces table_rows and table_lookups; give one or the other")
-    tables = []
-    for table in config.tables or _from_lists(config):
-        width = table.width or config.embedding_dim
-        if not width:
-            raise ConfigError("'embedding_dim' is required, unless every table has a 'width'")
-        dtype = table.dtype or config.embedding_dtype
-        tables.append(Table(table.rows, width, table.pooling, dtype, table.count))
-    return tables
+    defaults = config.embedding_dim, config.embedding_dtype, config.id_skew
+    return [each.table(*defaults) for each in config.tables or _from_lists(config)]
 
 
 def _from_lists(config: DLRMConfig) -> list[TableConfig]:

@@ -13,6 +13,7 @@ from perfmodel.config import (
     Config,
     Count,
     Degree,
+    Fraction,
     Items,
     Number,
     Positive,
@@ -35,6 +36,7 @@ TableOptimizer = Literal["adam", "adagrad", "rowwise_adagrad", "sgd"]
 Precision = Literal["fp64", "fp32", "tf32", "bf16", "fp16", "fp8", "int8", "fp4"]
 Fp8Recipe = Literal["delayed", "tensorwise", "rowwise", "blockwise", "mxfp8"]
 RecomputePolicy = Literal["none", "attention", "modules", "moe", "per_op", "half", "full"]
+ExchangeDtype = Literal["fp32", "bf16", "fp16", "fp8", "int8", "mx4"]
 Sharding = Literal["auto", "table_wise", "column_wise", "row_wise", "table_row_wise", "replicated"]
 
 LAYER_GROUPS = ("emb", "mlp", "transformer")
@@ -55,7 +57,7 @@ _TUNING_KEYS = ("freeze", "min_frozen_layer", "lora_", "quantize")
 _TRAINING_KEYS = (
     *("grad_dtype", "master_weights", "optimizer", "emb_optimizer", "train_tokens", "fp8_recipe"),
     *("recompute", "recompute_layers", "fused_loss", "offload_optimizer", "offload_activations"),
-    *("restart_s", "checkpoint_interval_s"),
+    *("restart_s", "checkpoint_interval_s", "table_sync_steps"),
 )
 _CHECKPOINTING = "gradient_checkpointing"
 # PEFT's names of matrices, where they are not ours with _proj after it.
@@ -221,6 +223,23 @@ class Task(TaskKeys):
     offload_activations: bool = False
     """What forward saves for backward waits in host memory."""
 
+    exchange_dtype: Annotated[ExchangeDtype, Word] | None = None
+    """Recommenders: of the vectors and gradients that ranks exchange. Default: the framework's."""
+    table_tier: Annotated[Literal["auto", "hbm", "cached", "host"], Word] = "auto"
+    """Where tables are. cached: in host memory, behind a cache in HBM. auto caches what HBM
+    cannot hold."""
+    cache_ratio: Batched[Fraction] | None = None
+    """The share of the tables that is cached; it implies table_tier cached. Default: what HBM has
+    room for."""
+    sharding_group_size: Batched[Degree] | None = None
+    """2D sharding: the GPUs that share one copy of the tables. Default: all."""
+    table_sync_steps: Batched[Count] = 1
+    """Those copies are averaged once in so many steps."""
+    mean_seq_len: Batched[Annotated[float, Field(ge=1), Number]] | None = None
+    """Recommenders: jagged lengths, with this mean and a power law that is cut off at seq_len."""
+    balance_lengths: bool = False
+    """Jagged sequences are dealt out so that the ranks have equal work."""
+
     @classmethod
     def fixed_keys(cls, data: Mapping[str, Any]) -> Collection[str]:
         fixed = ["pp", "vpp"] if data.get("pp_layers") is not None else []
@@ -286,11 +305,17 @@ class Task(TaskKeys):
                 raise ValueError(f"{key} is for training; remove it from an inference task")
             if self.has_strategies and key in (*DEGREE_KEYS, "order"):
                 raise ValueError(f"{key} and the *_parallel lists both give a layout; keep one")
+        if self.cache_ratio is not None and self.table_tier in ("hbm", "host"):
+            raise ValueError(f"table_tier {self.table_tier} has no cache; remove cache_ratio")
+        if self.sharding_group_size is not None and self.emb_parallel:
+            raise ValueError("sharding_group_size and emb_parallel both place the tables; keep one")
         if self.recompute_layers is not None and self.recompute == "half":
             raise ValueError("recompute_layers and recompute half both say how many; use full")
         for key, needed in (
             ("loader_workers", "loader_samples_per_s"),
             ("loader_samples_per_s", "loader_workers"),
+            ("table_sync_steps", "sharding_group_size"),
+            ("balance_lengths", "mean_seq_len"),
             ("lora_targets", "lora_rank"),
             ("quantize", "lora_rank"),
             *((f"local_{group}_bs", f"{group}_parallel") for group in LAYER_GROUPS),

@@ -37,6 +37,7 @@ def rules(job: Job) -> Iterator[Rule]:
         )
     yield from _strategy_rules(job) if job.task.has_strategies else _grid_rules(job)
     yield from _batch_rules(job)
+    yield from _table_rules(job)
     yield from _group_rules(job) if job.task.has_strategies else ()
     yield from _tensor_rules(job)
     if not job.task.has_strategies:
@@ -151,6 +152,26 @@ def _batch_rules(job: Job) -> Iterator[Rule]:
             f"{multiples(batch, dp * (task.micro_batch or task.pp))}"
         ),
     )
+
+
+def _table_rules(job: Job) -> Iterator[Rule]:
+    task, world = job.task, job.system.num_devices
+    if (size := task.sharding_group_size) is not None:
+        yield Rule(
+            "sharding_group_size must divide num_devices",
+            divides(size, world),
+            lambda: f"it is {size}; use {nearest(size, divisors(integer(world)))}",
+        )
+    if task.mean_seq_len is not None:
+        if not (job.model.has_tables and "seq_len" in job.model.sample):
+            raise ConfigError(
+                "mean_seq_len is for recommenders that read a user's history; remove it"
+            )
+        yield Rule(
+            "mean_seq_len must be at most seq_len, the longest",
+            task.mean_seq_len <= job.sample.seq_len,
+            lambda: f"seq_len is {shown(job.sample.seq_len)}",
+        )
 
 
 def _group_rules(job: Job) -> Iterator[Rule]:

@@ -13,10 +13,10 @@ from perfmodel.lowering.options import Gradients
 from perfmodel.models.counts import block_flops
 from perfmodel.models.structure import Block, Checkpoint, Model, Sample
 from perfmodel.operations import Axis, Group
-from perfmodel.parallel.layout import Layout, MegatronDegrees, Plan, from_degrees
+from perfmodel.parallel.layout import Layout, Level, MegatronDegrees, Plan, from_degrees
 from perfmodel.parallel.ranks import parse_order
 from perfmodel.parallel.stages import Partition, total_layers
-from perfmodel.systems.cluster import System
+from perfmodel.systems.cluster import USUAL_HOST_GIB, System
 from perfmodel.tasks.training.config import LAYER_GROUPS, SAMPLE_KEYS, Task
 from perfmodel.tasks.training.finetune import with_gradients
 
@@ -43,6 +43,13 @@ class Job:
     @property
     def checkpoint(self) -> Checkpoint | None:
         return _stored_formats(self.model, self.task, self.given_keys)
+
+    @property
+    def host_memory_gib(self) -> Num | None:
+        """Tables that were not asked to be there may count only on a usual host's."""
+        stated, task = self.system.host_memory_gib, self.task
+        unasked = self.model.has_tables and task.table_tier == "auto" and task.cache_ratio is None
+        return USUAL_HOST_GIB if stated is None and unasked else stated
 
     def passes(self, block: Block) -> Num:
         """Over one sample. Training takes a diffusion model through one step."""
@@ -107,7 +114,7 @@ class Job:
         plan, pipeline = from_degrees(self.degrees, parse_order(task.order), world, base)
         plans = dict.fromkeys(LAYER_GROUPS, plan)
         if self.model.has_tables:
-            plans["emb"] = Plan(batch, mp=Group((Axis(world, 1),), world))
+            plans["emb"] = _table_plan(batch, world, task.sharding_group_size)
         for group in LAYER_GROUPS:
             strategies, sizes = self.strategy(group)
             if strategies:
@@ -139,6 +146,15 @@ class Job:
             )
         sizes = self.layout.pp.size, self.layout.vpp
         return Partition(blocks, *sizes, self.task.pp_layers, ratio, self.schedule.placement)
+
+
+def _table_plan(batch: Num, world: Num, group_size: Num | None) -> Plan:
+    """Under 2D sharding the copies of a shard are neighbours, as in TorchRec."""
+    if group_size is None:
+        return Plan(batch, mp=Group((Axis(world, 1),), world))
+    copies = maximum(world / group_size, 1)
+    averaged = Level("average", Group((Axis(copies, 1),), world))
+    return Plan(batch / copies, (averaged,), mp=Group((Axis(world / copies, copies),), world))
 
 
 def _stored_formats(model: Model, task: Task, given: set[str]) -> Checkpoint | None:

@@ -73,13 +73,13 @@ class Memory:
 
     @property
     def fits_host(self) -> Mask:
-        room_gib = self.job.system.host_memory_gib
+        room_gib = self.job.host_memory_gib
         return True if room_gib is None else self.host_bytes <= room_gib * GIB
 
     def verdict(self, peak_bytes: float) -> str:
         """That of the fuller tier."""
         system = self.job.system
         shares = [peak_bytes / system.gpu.memory_bytes]
-        if system.host_memory_gib is not None:
-            shares.append(self.host_bytes / (system.host_memory_gib * GIB))
+        if (room_gib := self.job.host_memory_gib) is not None:
+            shares.append(self.host_bytes / (room_gib * GIB))
         return diagnosis.verdict(scalar(largest(shares)), 1.0)

@@ -3,13 +3,16 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
+from itertools import zip_longest
 from typing import Any
 
-from perfmodel.arrays import Num, integer, scale, total
+from perfmodel.arrays import Num, integer, largest, scale, some, total
+from perfmodel.constants import Constants, shipped
 from perfmodel.costs.calibrated import Calibrated, Software
 from perfmodel.engine.estimate import Estimate
 from perfmodel.engine.op_times import OpTimes
 from perfmodel.engine.programs import Programs
+from perfmodel.engine.workload import Workload
 from perfmodel.frameworks.conventions import Conventions
 from perfmodel.lowering.block import BlockWork
 from perfmodel.lowering.constraints import Rule
@@ -18,8 +21,10 @@ from perfmodel.parallel.stages import Stage
 from perfmodel.results.breakdown import WeightedStep
 from perfmodel.results.evaluation import Evaluation
 from perfmodel.results.result import Result
+from perfmodel.results.table_plan import Shard, shards
 from perfmodel.systems.cluster import System
 from perfmodel.systems.racks import placed
+from perfmodel.tasks.training import jagged, tables
 from perfmodel.tasks.training.config import LAYER_GROUPS, Task
 from perfmodel.tasks.training.constraints import rules
 from perfmodel.tasks.training.job import Job, make_job
@@ -31,6 +36,7 @@ from perfmodel.tasks.training.whole_run import failures, whole_run
 # Those that a layout shows if they are set, each with any degree that it needs above 1.
 _SWITCHES = {"pp_schedule": "pp", "tp_overlap": "tp", "ep_overlap": "ep", "recompute_layers": ""}
 _SWITCHES |= dict.fromkeys(("offload_optimizer", "offload_params", "offload_activations"), "")
+_SWITCHES |= dict.fromkeys(("sharding_group_size", "exchange_dtype"), "")
 
 
 class Training(Evaluation[Task]):
@@ -61,8 +67,10 @@ class Training(Evaluation[Task]):
 
     @cached_property
     def plain_steps(self) -> list[WeightedStep]:
+        return [WeightedStep(self._estimate(self._planned[0], self.constants), 1.0)]
+
+    def _estimate(self, step: Workload, constants: Constants) -> Estimate:
         task, system = self.task, self.placed_system
-        step = workload(self.job if system is self.system else replace(self.job, system=system))
         software = Software(
             "training" if self.model.is_llm and task.trains else "general",
             self.job.conventions.runtime,
@@ -70,9 +78,39 @@ class Training(Evaluation[Task]):
             task.compiled,
             task.ep if task.routing == "real" else 1,
             (task.pp > 1) & (system.num_devices > system.node_ranks),
+            self.job.conventions.negotiates_collectives,
         )
-        cost = self.cost_model.bound(Calibrated(system, self.constants, software))
-        return [WeightedStep(Estimate(Programs(step), OpTimes(cost)), 1.0)]
+        cost = self.cost_model.bound(Calibrated(system, constants, software))
+        return Estimate(Programs(step), OpTimes(cost))
+
+    @cached_property
+    def _planned(self) -> tuple[Workload, list[tables.Choice]]:
+        """The step with its tables planned. A batch of constants shares the shipped ones' plan."""
+        system, choices = self.placed_system, []
+        job = self.job if system is self.system else replace(self.job, system=system)
+        step = workload(job)
+        if not self.model.has_tables or job.conventions.shards == "fractional":
+            return step, []
+        constants = shipped() if self.constants.is_batch else self.constants
+
+        def time_s(each: Workload) -> Num:
+            return self._estimate(each, constants).step_time_s
+
+        def memory_bytes(each: Workload) -> tuple[Num, Num]:
+            memory, stages = Memory(job, each, constants), each.partition.representatives
+            return largest(total(memory.parts(x).values()) for x in stages), memory.host_bytes
+
+        for index, work in enumerate(step.blocks):
+            if work.table_set:
+                planner = tables.Planner(job, step, index, work.table_set, time_s, memory_bytes)
+                choices.append(planner.best())
+                step = planner.having(choices[-1].shards)
+        return step, choices
+
+    def table_plan(self) -> list[Shard]:
+        blocks = [x for x in self.workload.blocks if x.table_set and self.model.has_tables]
+        plans = (each.plan for each in self._planned[1])
+        return [x for pair in zip_longest(blocks, plans) for x in shards(*pair)]
 
     @cached_property
     def _memory(self) -> Memory:
@@ -111,12 +149,15 @@ class Training(Evaluation[Task]):
         if "input_seconds" in job.model.sample and "speech" in (sample.source, sample.target):
             audio_s = sample.input_seconds if sample.source == "speech" else sample.output_seconds
             columns["real_time_factor"] = step_s / audio_s
+        for held in (work.tables for work in self.workload.blocks if work.tables):
+            if some(held.host_weight_bytes):
+                columns["cache_hit_rate"] = 1 - held.missed
         columns |= self.running_costs(step_s)
         columns |= failures(job, self.workload, self.constants, step_s)
         return columns | whole_run(job, columns)
 
     def warnings(self, figures: Mapping[str, Any]) -> Iterable[str]:
-        return warnings(self.job, self.cost_model, figures)
+        return warnings(self.job, self.cost_model, figures, self.workload)
 
     def finish(self, shared: dict[str, Any]) -> Result:
         return Result(
@@ -131,8 +172,15 @@ class Training(Evaluation[Task]):
 
 def _flops(job: Job) -> Num:
     """Useful FLOPs of a sample: causal attention counts half, recomputation not at all."""
+    sample = job.sample
+    share: Num = 1.0
+    if job.task.mean_seq_len is not None:  # so many sequences of one length have the same sums
+        tokens, squares = jagged.sums(job, 1, busiest=False)
+        sample, share = replace(sample, seq_len=squares / tokens), tokens * tokens / squares
     return total(
-        scale(block_flops(block, job.sample), job.passes(block))
+        scale(
+            block_flops(block, sample), scale(job.passes(block), share if block.follows_text else 1)
+        )
         * (block.repeat * (1 + gradients.backward + gradients.weights))
         for block, gradients in job.gradients
     )

@@ -8,12 +8,21 @@ from perfmodel.lowering.block import BlockWork
 from perfmodel.lowering.data_parallel import POLICIES
 from perfmodel.lowering.launch import Launching
 from perfmodel.lowering.optimizer import OPTIMIZERS
-from perfmodel.lowering.options import Batch, Format, Gradients, Offloaded, Options, Sequences
+from perfmodel.lowering.options import (
+    Batch,
+    Format,
+    Gradients,
+    Offloaded,
+    Options,
+    Sequences,
+    TableOptions,
+)
 from perfmodel.lowering.update import Update
 from perfmodel.models.structure import Block
 from perfmodel.operations import DTYPE_BYTES
 from perfmodel.parallel.layout import ALONE, Plan
 from perfmodel.parallel.world import locate
+from perfmodel.tasks.training import jagged
 from perfmodel.tasks.training.job import Job
 
 
@@ -69,8 +78,12 @@ def _options(job: Job) -> Options:
         dispatcher=task.dispatcher,
         lora_rank=0 if task.lora_rank is None else task.lora_rank,
         lora_targets=task.lora_targets,
-        table_sharding=task.sharding,
-        table_optimizer=task.emb_optimizer or task.optimizer,
+        tables=TableOptions(
+            task.sharding,
+            (task.emb_optimizer or task.optimizer) if task.trains else "sgd",
+            task.exchange_dtype,
+            task.table_sync_steps,
+        ),
         recomputed_share=_recomputed_share(job),
         widened=widened,
         fp8_recipe=task.fp8_recipe,
@@ -103,9 +116,11 @@ def _work(job: Job, block: Block, gradients: Gradients, options: Options) -> Blo
     adds = task.trains and (plan.zero < 2 or layout.pp.size > 1)
     # Fused, the GEMM reads the sum and writes it back, in place of writing its own result.
     own = options.activation_bytes * (-1 if job.conventions.fused_accumulation else 1)
+    # Where gradients are freed, a step's first pass has no sum to read.
+    reads = 1 - 1 / layout.microbatches if job.conventions.frees_gradients else 1
     options = replace(
         options,
-        accumulation_bytes=adds * (2 * options.policy.gradient_bytes + own),
+        accumulation_bytes=adds * ((1 + reads) * options.policy.gradient_bytes + own),
         recompute=task.recompute
         if block.depth or (block.is_tower and block.repeat > 1)
         else "none",
@@ -129,6 +144,10 @@ def _batch(job: Job, block: Block, plan: Plan, decodes: bool) -> tuple[Batch, Nu
     source_len = block.source_tokens(job.sample) if block.source_tokens else 0
     count, cp = scale(plan.micro_batch, block.sequences(job.sample)), plan.cp.size
     used = scale(used, job.passes(block))
+    if job.task.mean_seq_len is not None and block.follows_text:
+        # A table's rank looks up every rank's tokens; any other block waits for the busiest.
+        tokens, squares = jagged.sums(job, count, busiest=block.group != "emb")
+        count, length = tokens * tokens / squares, length / job.sample.seq_len * squares / tokens
     if not decodes:
         sequences = Sequences(count, length, length)
         return Batch(count * length / cp, (sequences,), source_len, count * source_len / cp), used

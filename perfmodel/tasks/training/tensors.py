@@ -68,8 +68,10 @@ def footprint(work: BlockWork, job: Job) -> Footprint:
         on_host = on_host + maximum(buffer - masked(state[1], offloaded.gradients), 0)
     state = [masked(size, not away) for size, away in zip(state, moved, strict=True)]
     if work.tables:
-        state[0] = state[0] + work.tables.weight_bytes
-        state[2] = state[2] + work.tables.state_bytes * work.gradients.weights
+        held = work.tables
+        state[0] = state[0] + held.weight_bytes + held.cache_bytes
+        state[2] = state[2] + held.state_bytes * work.gradients.weights
+        on_host = on_host + held.host_weight_bytes + held.host_state_bytes * work.gradients.weights
 
     used, units = minimum(work.passes, 1), work.units
     working = [

@@ -6,20 +6,29 @@ from typing import Any
 
 from perfmodel.arrays import GIB, scalar
 from perfmodel.costs.base import CostModel
-from perfmodel.models.parts import Tables
+from perfmodel.engine.workload import Workload
 from perfmodel.parallel.stages import total_layers
 from perfmodel.results import diagnosis
 from perfmodel.tasks.training.job import Job
 
-_LARGEST_MEASURED_TABLES = 2e11  # parameters; the measured recommenders are all Criteo-sized
 
-
-def warnings(job: Job, cost_model: CostModel, figures: Mapping[str, Any]) -> Iterator[str]:
+def warnings(
+    job: Job, cost_model: CostModel, figures: Mapping[str, Any], step: Workload
+) -> Iterator[str]:
     model = job.model
     if figures["peak_memory_bytes"] > figures["capacity_bytes"]:
         yield diagnosis.shortfall(figures["peak_memory_bytes"], figures["capacity_bytes"])
-    if figures["host_memory_bytes"] > (room := scalar(job.system.host_memory_gib or inf) * GIB):
+    if figures["host_memory_bytes"] > (room := scalar(job.host_memory_gib or inf) * GIB):
         yield diagnosis.shortfall(figures["host_memory_bytes"], room, " in host memory")
+    if "cache_hit_rate" in figures and job.task.table_tier == "auto" and not job.task.cache_ratio:
+        assumed = (
+            ""
+            if job.system.host_memory_gib
+            else f", which is taken to be {room / GIB:.0f} GiB a GPU (host_memory_gib)"
+        )
+        yield f"HBM alone cannot hold the tables' best plan, so some are in host memory{assumed}"
+        if not any(work.table_set and work.table_set["skew"].any() for work in step.blocks):
+            yield "ids are taken as uniform, the worst case for a cache; give the model's id_skew"
     if "seq_len" in model.sample and job.sample.seq_len > (model.max_positions or inf):
         yield f"seq_len {job.sample.seq_len} exceeds the {model.max_positions} model positions"
     if model.checkpoint and job.task.trains and job.task.lora_rank is None:
@@ -47,6 +56,3 @@ def warnings(job: Job, cost_model: CostModel, figures: Mapping[str, Any]) -> Ite
         yield "no published run checks speech models end to end, so expect more error"
         if "input_seconds" in job.given_keys and "output_tokens" not in job.given_keys:
             yield f"output_tokens is taken as {job.sample.output_len}, however long the audio is"
-    tables = [part for layer in model.layers for part in layer.core if isinstance(part, Tables)]
-    if sum(part.params for part in tables) > _LARGEST_MEASURED_TABLES:
-        yield "no measured run has tables this large, so expect more error"

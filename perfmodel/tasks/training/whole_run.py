@@ -56,7 +56,7 @@ def _checkpoint_bytes(job: Job, work: BlockWork) -> Num:
     own = total(x.weights.trained / degree(x.levels, "ddp", "fsdp") for x in groups)
     size = own * (each * layout.world / layout.pp.size)
     if work.tables and work.gradients.weights:
-        size = size + (work.tables.weight_bytes + work.tables.state_bytes) * work.plan.mp.size
+        size = size + work.tables.stored_bytes * work.plan.mp.size
     return size * work.block.repeat
 
 

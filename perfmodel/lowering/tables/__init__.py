@@ -1,0 +1,1 @@
+"""A recommender's sparse tables: their ids, their plan, and their lookups."""
