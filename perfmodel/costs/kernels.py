@@ -4,7 +4,7 @@ Efficiencies are shares of the datasheet, at most 1, and every other term only a
 time beats the roofline. docs/kernels.md gives the formulas and their measured errors.
 """
 
-from perfmodel.arrays import Num, ceil, masked, maximum, minimum, scale, where
+from perfmodel.arrays import Num, ceil, masked, maximum, minimum, scale, some, where
 from perfmodel.constants import Constants
 from perfmodel.operations import DTYPE_BYTES, Attention, Gemm, Lookup, MemoryPass, mean_context
 from perfmodel.systems.accelerators import Accelerator
@@ -93,8 +93,8 @@ def _tiled_s(op: Attention, gpu: Accelerator, constants: Constants) -> Num:
     efficiency = constants(f"{kernel}{'_backward' if backward else ''}_efficiency", *keys)
     if backward and op.dtype == "fp8":
         efficiency = efficiency * constants("attention_backward_fp8_factor")
-    if backward and op.v_dim > _WIDEST_HEAD:
-        efficiency = efficiency * constants("attention_backward_wide_factor")
+    if backward and some(wide := op.v_dim > _WIDEST_HEAD):
+        efficiency = efficiency * where(wide, constants("attention_backward_wide_factor"), 1.0)
     score_s = overlapped(
         flops / (gpu.peak_flops(op.dtype) * efficiency),
         constants(f"{stem}_softmax_flops", *keys) / gpu.peak_flops("bf16"),

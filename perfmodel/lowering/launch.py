@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Literal, TypeAlias
 
 from perfmodel.arrays import Num, masked, scale, total
-from perfmodel.operations import DTYPE_BYTES, Collective, Gemm, Host, MemoryPass, Mixer
+from perfmodel.operations import DTYPE_BYTES, Collective, Gemm, Host, MemoryPass, Mixer, Offload
 from perfmodel.program import HOST, Launch, Step, Wait, Work, operations, overlapped
 
 # graph: replayed from a capture. paced: in step with the device. ahead: as early as the host can.
@@ -36,6 +36,8 @@ def _host_work(steps: list[Step], hooks: Num) -> Host:
         elif isinstance(op, MemoryPass):
             kernels.append(masked(scale(times, op.kernels), op.size_bytes > 0))
             routers.append(masked(times, op.kind == "permute"))
+        elif isinstance(op, Offload):
+            kernels.append(masked(times, op.size_bytes > 0))
         elif isinstance(op, Gemm):
             kernels.append(scale(times, 2 if DTYPE_BYTES[op.dtype] < 2 else 1))
             experts.append(times * op.count if op.role == "expert" else 0.0)

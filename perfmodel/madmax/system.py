@@ -34,6 +34,7 @@ class MadMaxSystem(Config):
 
 
 KEYS = tuple(key for key in MadMaxSystem.model_fields if key != "num_devices")
+REQUIRED = tuple(key for key in KEYS if key != "ibroce_one_way")
 
 # For each key: perfmodel's keys, and their unit.
 _RENAMED: dict[str, tuple[tuple[str, ...], float]] = {

@@ -73,7 +73,8 @@ def _plot_batches(plan: BatchPlan, ax: "Axes") -> "Axes":
     for _, row in plan.best.head(1).iterrows():
         label = f"fewest GPUs: batch {row['batch']:,}"
         ax.scatter(row["latency_ms"], row["samples_per_s_per_gpu"], label=label, **style.RING)
-    ax.set(xscale="log", yscale="log")
+    ax.set(xscale="log", ylim=(0, None))
+    ax.yaxis.set_major_formatter(lambda value, _: style.tick(value))
     style.plain_log_ticks(ax)
     style.legend_below(ax)
     return style.finish(ax, "latency (ms)", "samples/s per GPU", grid="both")

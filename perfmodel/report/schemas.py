@@ -95,7 +95,7 @@ def _system(definitions: Schema) -> Schema:
     whole = {"properties": {"gpu": _requires(["base"], own, marketed)}, "required": ["gpu"]}
     del schema["required"]
     count = _requires(["num_devices"], ["num_gpus"])
-    return schema | {"allOf": [count, {"anyOf": [whole, {"required": list(madmax.KEYS)}]}]}
+    return schema | {"allOf": [count, {"anyOf": [whole, {"required": list(madmax.REQUIRED)}]}]}
 
 
 def _requires(*choices: list[str]) -> Schema:

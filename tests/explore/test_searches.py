@@ -111,9 +111,10 @@ def test_an_illegal_given_degree_is_the_reason_for_every_candidate():
 
 def test_tables_that_cannot_fit_rule_out_only_their_own_layouts():
     system = {**SMALL, "gpu": {"base": "h100-sxm", "hbm_gib": 24}}
-    table = pm.search("dlrm-criteo", system, {"global_batch": 4096, "sharding": "row_wise"})
+    task = {"global_batch": 4096, "sharding": "row_wise", "table_tier": "hbm"}
+    table = pm.search("dlrm-criteo", system, task)
     dense = {"mlp_parallel": "ddp", "mlp_parallel_degree": "8", "emb_parallel": "mp,ddp"}
-    task = {"global_batch": 4096, "sharding": "row_wise", **dense}
+    task |= dense
     halved = pm.simulate("dlrm-criteo", system, {**task, "emb_parallel_degree": "4,2"})
     assert not halved.fits and set(table.emb_parallel_degree) == {"8"}
 

@@ -104,7 +104,7 @@ def test_megatrons_layout_places_the_prediction_module():
         ("torchtitan", {**DENSE, "zero": 3, "pp": 4, "pp_layers": [9, 7, 8, 8]}, "uneven"),
         ("lmdeploy", {**SERVE, "pp": 2}, "pp 2"),
         ("vllm", {**SERVE, "tp": 4, "dp": 2}, "mlp_tp 4 beside attn_tp 2"),
-        ("vllm", DENSE, "use megatron or torchtitan"),
+        ("vllm", DENSE, "use megatron, torchtitan or torchrec"),
         ("megatron", {**DENSE, "type": "inference"}, "forward pass"),
         ("vlm", SERVE, "did you mean 'vllm'"),
     ],

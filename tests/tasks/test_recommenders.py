@@ -164,7 +164,9 @@ def test_hstus_step_is_nvidias():
     )
     assert result.step_time_s == pytest.approx(0.187, rel=0.15)
     rows = result.operations.query("name in ('uvqk', 'o', 'attention')")
-    assert rows.flops.sum() == pytest.approx(32 * 8 * (2 * 4099 * 1024 * 5120 + 2048 * 4099**2))
+    assert rows.eval("flops * count").sum() == pytest.approx(
+        32 * 8 * (2 * 4099 * 1024 * 5120 + 2048 * 4099**2)
+    )
 
 
 def test_jagged_lengths_have_the_moments_of_drawn_ones_and_balancing_gains_as_measured():
@@ -197,7 +199,7 @@ def test_serve_gives_the_largest_batch_on_the_fewest_gpus():
 def test_constraints_for_torchrec_are_python_that_keeps_a_name_as_text():
     name = 'it\'s "odd"\n'
     model = dlrm({"rows": 10**7, "width": 128, "name": name}, {"rows": 5, "width": 8})
-    result = pm.simulate(model, cluster(8), {"global_batch": 4096})
+    result = pm.simulate(model, cluster(8), {"global_batch": 4096, "sharding": "table_row_wise"})
     constraints = ast.parse(str(pm.report.launch_flags(result, "torchrec"))).body[-1].value
     assert [key.value for key in constraints.keys] == [name, "table_1"]
     assert "data_parallel" in ast.unparse(constraints.values[1])

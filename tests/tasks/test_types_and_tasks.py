@@ -27,6 +27,7 @@ def test_tuning_costs_less_than_pretraining_and_inference_less_again(name):
     tasks = {"type": "pretrain"}, {"type": "finetune", **tuning}, {"type": "inference"}
     # Decoding is a chain of small steps, so compare speech on one token.
     keys = {**keys, "output_tokens": 1} if name == "Seamless" else keys
+    keys = {**keys, "table_tier": "hbm"} if name.startswith("DLRM") else keys  # a cache fills HBM
     full, tuned, forward = (pm.simulate(model, SYSTEM, keys | task) for task in tasks)
     assert full.step_time_s > tuned.step_time_s > forward.step_time_s > 0
     assert full.peak_memory_bytes > tuned.peak_memory_bytes > forward.peak_memory_bytes

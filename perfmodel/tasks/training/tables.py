@@ -108,6 +108,7 @@ class Planner:
         # Of plans that do not fit, prefer one that lacks only host memory.
         short = np.where(over > 0, 1 + over, 1.0 * (host > room_gib * GIB))
         time_s = self.time_s(self.having(shards)) if len(short) > 1 else 0.0
+        time_s = time_s * (1 + 1e-9 * (shards.host_weight_bytes > 0))  # of equals, that in HBM
         return shards, short + 0 * time_s, time_s + 0 * short
 
     def _cached(self, menus: list[list[TablePlan]], shards: TableShards, free: Num) -> TableShards:
