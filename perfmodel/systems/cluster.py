@@ -17,6 +17,7 @@ from perfmodel.systems.accelerators import Accelerator
 from perfmodel.systems.checks import check_fabric, check_ranks_per_node
 from perfmodel.systems.fabric import Fabric, devices_of_ranks
 from perfmodel.systems.network import Network
+from perfmodel.systems.prices import Prices
 
 USUAL_HOST_GIB = 256.0  # for each GPU, where a choice needs a size: a DGX H100 has 2 TiB for 8
 
@@ -72,6 +73,9 @@ class System(Config):
     checkpoint_gbytes_per_s: Batched[Positive] | None = None
     """The rate at which the whole job writes a checkpoint. Default: it grows with the job, up to
     that of a large cluster's storage."""
+    prices: Prices | None = None
+    """Dollars and watts for each part, from which capital, power and cost follow: `illustrative`,
+    or {"base": "illustrative"} with the keys that differ."""
 
     untried = (*Config.untried, "gpu", "num_devices", "gpus_per_node", "nic_gbps_per_gpu")
     untried += ("price_per_gpu_hour", "madmax_format", "host_memory_gib")

@@ -4,9 +4,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from itertools import zip_longest
+from math import nan
 from typing import Any
 
-from perfmodel.arrays import Num, integer, largest, scale, some, total
+from perfmodel.arrays import Num, integer, largest, scale, some, total, where
 from perfmodel.constants import Constants, shipped
 from perfmodel.costs.calibrated import Calibrated, Software
 from perfmodel.engine.estimate import Estimate
@@ -151,7 +152,7 @@ class Training(Evaluation[Task]):
             columns["real_time_factor"] = step_s / audio_s
         for held in (work.tables for work in self.workload.blocks if work.tables):
             if some(held.host_weight_bytes):
-                columns["cache_hit_rate"] = 1 - held.missed
+                columns["cache_hit_rate"] = where(held.host_weight_bytes > 0, 1 - held.missed, nan)
         columns |= self.running_costs(step_s)
         columns |= failures(job, self.workload, self.constants, step_s)
         return columns | whole_run(job, columns)
