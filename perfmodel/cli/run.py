@@ -1,5 +1,6 @@
 """`perfmodel run`: one simulation."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -32,6 +33,9 @@ def run(
     cost_model: options.CostModelOption = None,
     calibration: options.CalibrationOption = None,
     as_json: options.JsonOption = False,
+    explain: Annotated[
+        bool, Option("--explain", help="Follow the step back to the datasheet and the constants.")
+    ] = False,
     trace: TraceOption = None,
     emit: EmitOption = None,
     figures_dir: options.FiguresDirOption = options.DEFAULT_FIGURES_DIR,
@@ -47,11 +51,14 @@ def run(
         with writing(trace):
             write_trace(result, trace)
     if as_json:
-        print_json(result.to_dict() | (_emitted(launch) if launch else {}))
+        more = {"explanation": result.explain()} if explain else {}
+        print_json(result.to_dict() | more | (_emitted(launch) if launch else {}))
     elif launch:
         print(launch)
     else:
         show(text_report(result))
+    if explain and not as_json:
+        print(f"\n{result.explain()}", file=sys.stderr if launch else sys.stdout)
     for line in (*launch.notes, *result.warnings) if launch else ():
         note(f"note: {line}")
     if not no_figures:

@@ -51,6 +51,7 @@ def facts(result: Result) -> dict[str, str]:
         "Host": _host_memory(result),
         "Modules": _modules(result),
         "Goodput": _goodput(result),
+        "Machine": _machine(result),
         "Cost": _cost(result),
         "QoS": _qos_change(result),
     }
@@ -180,6 +181,12 @@ def _goodput(result: Result) -> str:
         return f"{result.goodput:.1%}: {saves}"
     hours = number(scalar(mtbf) / result.num_devices, 3)
     return f"{result.goodput:.1%}: a failure every {hours} h, {saves}"
+
+
+def _machine(result: Result) -> str:
+    if result.capital_dollars is None or result.power_w is None:
+        return ""
+    return f"{dollars(result.capital_dollars)} to buy, {amount(result.power_w, 'W')} at full load"
 
 
 def _cost(result: Result) -> str:

@@ -4,17 +4,13 @@ from collections.abc import Mapping
 
 from perfmodel.arrays import GIB, scalar
 from perfmodel.constants import Constants
+from perfmodel.files import read_data
 from perfmodel.results.breakdown import Domain
 from perfmodel.systems.cluster import System
 
 MARGIN = 0.10  # within this share of capacity the verdict is too close to call
 
 
-# Those that some whole run in the calibration tables used.
-_MEASURED_GPUS = (
-    *("v100-sxm-32gb", "a100-sxm-40gb", "a100-sxm-80gb", "l40s", "mi300x", "h100-sxm", "h200-sxm"),
-    *("h100-hbm2e-96gb", "h800-sxm", "gh200", "b200", "b300", "gb200", "gb300"),
-)
 _UNMEASURED_TYPES = {
     "Encoder": "a text encoder",
     "EncoderDecoder": "an encoder-decoder",
@@ -64,15 +60,9 @@ def bottleneck(breakdown_s: Mapping[str, float], domains: Mapping[str, Domain]) 
     return sentence + "."
 
 
-def likely_range(kind: str, value: float, constants: Constants) -> tuple[float, float]:
-    """Where 80% of measured runs of this kind of job fell, when their family was left out."""
-    low, high = (scalar(constants(name, kind)) for name in ("range_low", "range_high"))
-    return value * low, value * high
-
-
 def unmeasured_gpu(system: System) -> list[str]:
     gpu = system.gpu
-    if gpu.base in _MEASURED_GPUS:
+    if gpu.base in read_data("measured.toml")["gpus"]:
         return []
     return [
         f"no measured run used {gpu.name}, so it is priced from its datasheet: expect more error"

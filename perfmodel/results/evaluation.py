@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 
-from perfmodel.arrays import Num, collapsed, integer, largest, masked, scalar, scale, total
+from perfmodel.arrays import Num, add, collapsed, integer, largest, masked, scalar, scale, total
 from perfmodel.config import Config
 from perfmodel.constants import Constants
 from perfmodel.costs.base import CostModel
@@ -24,7 +24,8 @@ from perfmodel.models.structure import Model
 from perfmodel.operations import Group
 from perfmodel.parallel.qos import DOMAINS, ParallelCommDomain, Qos
 from perfmodel.parallel.stages import Stage
-from perfmodel.results import breakdown, diagnosis
+from perfmodel.results import breakdown, diagnosis, ranges
+from perfmodel.results.bill import Bill, bill, borrowed_power
 from perfmodel.results.breakdown import Domain, WeightedStep, mean
 from perfmodel.results.result import Result, StageReport
 from perfmodel.results.table_plan import Shard
@@ -32,6 +33,8 @@ from perfmodel.systems import racks
 from perfmodel.systems.cluster import System
 
 TaskT = TypeVar("TaskT", bound=Config)
+SERVING_RANGED = ("ttft_ms", "tpot_ms", "e2e_s", "output_tokens_per_s")
+RANGED = ("step_time_s", "samples_per_s", "tokens_per_s", *SERVING_RANGED)
 
 
 @dataclass(eq=False)
@@ -149,15 +152,37 @@ class Evaluation(ABC, Generic[TaskT]):
     def steps(self) -> Sequence[WeightedStep]:
         return self._prioritised(priorities(self.qos)) if self.qos else self.plain_steps
 
+    @cached_property
+    def bill(self) -> Bill:
+        return bill(self.system)
+
     def running_costs(self, step_s: Num) -> dict[str, Num]:
         """Of the mean step. All of `num_devices` are paid for and powered, even if idle."""
-        system, found = self.system, {}
-        if (price := system.price_per_gpu_hour) is not None:
-            found["dollars_per_step"] = step_s * (system.num_devices * price / 3600)
-        if system.gpu.tdp_w is not None:
-            used = collapsed(self.workload.layout.world / system.num_devices)
+        found, (hourly, chips_w, others_w, _) = {}, self.bill
+        if hourly is not None:
+            found["dollars_per_step"] = step_s * (hourly / 3600)
+        if chips_w is not None:
+            used = collapsed(self.workload.layout.world / self.system.num_devices)
             drawn_s = full_power_s(step_s, scale(mean(self.steps, lambda step: step.busy_s), used))
-            found["energy_per_step_j"] = drawn_s * (system.num_devices * system.gpu.tdp_w)
+            found["energy_per_step_j"] = add(drawn_s * chips_w, scale(step_s, others_w))
+        return found
+
+    def machine_costs(self) -> dict[str, Num]:
+        """Those of a system whose parts have prices."""
+        _, chips_w, others_w, capital = self.bill
+        if capital is None or chips_w is None:
+            return {}
+        return {"capital_dollars": capital, "power_w": chips_w + others_w}
+
+    def ranged(self, kind: str, columns: Mapping[str, Num]) -> dict[str, Num]:
+        """The ends of the 80% range, for each time and rate among some columns."""
+        if self.cost_model.name != "calibrated":
+            return {}
+        low, high = ranges.likely_ratios(kind, self.system, self.constants)
+        found = {}
+        for name in (name for name in RANGED if name in columns):
+            ends = (1 / high, 1 / low) if name.endswith("_per_s") else (low, high)
+            found |= {f"{name}_low": columns[name] * ends[0], f"{name}_high": columns[name] * ends[1]}
         return found
 
     # The rest is for a legal batch of one.
@@ -192,14 +217,15 @@ class Evaluation(ABC, Generic[TaskT]):
             "qos": self._qos_report(),
             "memory_bytes": {name: scalar(size) for name, size in memory.items()},
         }
-        shared["warnings"] = lambda: list(
-            dict.fromkeys([*self.warnings(figures), *diagnosis.unread_graph(self.system), *later()])
-        )
-        return self.finish({**shared, **figures, "details": self})
+        shared["step_time_range_s"] = likely_range(figures, "step_time_s")
 
-    def likely_range(self, kind: str, value: float) -> tuple[float, float] | None:
-        calibrated = self.cost_model.name == "calibrated"
-        return diagnosis.likely_range(kind, value, self.constants) if calibrated else None
+        def warnings() -> list[str]:
+            system, found = self.system, [*self.warnings(figures)]
+            found += ranges.extrapolations(system) if shared["step_time_range_s"] else ()
+            found += [*borrowed_power(system), *diagnosis.unread_graph(system), *later()]
+            return list(dict.fromkeys(found))
+
+        return self.finish({**shared, **figures, "warnings": warnings, "details": self})
 
     @property
     def fullest(self) -> tuple[Stage, dict[str, Num]]:
@@ -254,3 +280,7 @@ class Evaluation(ABC, Generic[TaskT]):
 
 def step_time_s(steps: Sequence[WeightedStep]) -> Num:
     return mean(steps, lambda step: step.step_time_s)
+
+
+def likely_range(figures: Mapping[str, float], name: str) -> tuple[float, float] | None:
+    return (figures[f"{name}_low"], figures[f"{name}_high"]) if f"{name}_low" in figures else None

@@ -108,6 +108,15 @@ class Result:
     checkpoint_save_s: float | None = None
     checkpoint_every_s: float | None = None  # of training
     cache_hit_rate: float | None = None  # of a batch's distinct rows, in tables in host memory
+    capital_dollars: float | None = None  # from the system's `prices`
+    power_w: float | None = None  # the same, at full load
+    # The ends of 80% ranges.
+    step_time_s_low: float | None = None
+    step_time_s_high: float | None = None
+    samples_per_s_low: float | None = None
+    samples_per_s_high: float | None = None
+    tokens_per_s_low: float | None = None
+    tokens_per_s_high: float | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {each.name: getattr(self, each.name) for each in fields(self)}
@@ -143,6 +152,10 @@ class Result:
     def comm_domains(self) -> list[ParallelCommDomain]:
         """tp, dp, pp, ep and cp, each with its rank groups."""
         return self.details.comm_domains()
+
+    def explain(self) -> str:
+        """Each large part of the step, followed back to the datasheet and the constants."""
+        return explanation(self)
 
     def _repr_html_(self) -> str | None:
         return to_html(self)
@@ -199,6 +212,15 @@ class ServingResult(Result):
     preemptions: float | None = None  # among the requests that were replayed
     within_targets: float | None = None  # their share that meets ttft_target_ms and tpot_target_ms
     kv_transfer_ms: float | None = None  # between separate pools, for a mean prompt
+    # The ends of `ranges`.
+    ttft_ms_low: float | None = None
+    ttft_ms_high: float | None = None
+    tpot_ms_low: float | None = None
+    tpot_ms_high: float | None = None
+    e2e_s_low: float | None = None
+    e2e_s_high: float | None = None
+    output_tokens_per_s_low: float | None = None
+    output_tokens_per_s_high: float | None = None
 
     @cached_property
     def requests(self) -> "pd.DataFrame":
@@ -212,6 +234,12 @@ class ServingResult(Result):
 def to_html(result: object) -> str | None:
     """How a notebook shows a result. `perfmodel.report` registers the tables."""
     return None
+
+
+@singledispatch
+def explanation(result: object) -> str:
+    """`perfmodel.report` registers the words."""
+    raise NotImplementedError
 
 
 def _plain(value: Any) -> Any:

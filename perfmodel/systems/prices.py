@@ -1,7 +1,50 @@
-"""What a machine's parts cost to buy, and draw."""
+"""What a machine's parts cost to buy, and what they draw."""
 
-from perfmodel.config import Config
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, model_validator
+
+from perfmodel.config import Amount, Batched, Config, Number, Positive, Word
+from perfmodel.files import read_data
+
+
+class PerPart(Config):
+    """Dollars, or watts, for one of each. Rates are one way."""
+
+    chip: Batched[Amount] = 0.0
+    """A package, whatever is in it."""
+    tflops: Batched[Amount] = 0.0
+    """Of the 16-bit peak, or of half the 8-bit or a quarter of the 4-bit one if that is more."""
+    hbm_gib: Batched[Amount] = 0.0
+    hbm_gbytes_per_s: Batched[Amount] = 0.0
+    host: Batched[Amount] = 0.0
+    """A chip's share of CPUs, their memory and the chassis."""
+    nic_gbps: Batched[Amount] = 0.0
+    switch_port_gbps: Batched[Amount] = 0.0
+    link_gbps: Batched[Amount] = 0.0
+    """A cable of the network, with both its ends."""
+    scaleup_port_gbps: Batched[Amount] = 0.0
+    scaleup_link_gbps: Batched[Amount] = 0.0
 
 
 class Prices(Config):
-    """For each part."""
+    """Write `illustrative`, or {"base": "illustrative"} with the keys that differ, or all your own."""
+
+    base: Annotated[Literal["illustrative"], Word] | None = None
+    dollars: PerPart = Field(default_factory=PerPart)
+    watts: PerPart = Field(default_factory=PerPart)
+    lifetime_years: Batched[Positive] = 4.0
+    """Over which the capital is written off."""
+    dollars_per_kwh: Batched[Amount] = 0.0
+    pue: Batched[Annotated[float, Field(ge=1, le=10), Number]] = 1.0
+    """The building's power over the machine's."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_shipped(cls, data: Any) -> Any:
+        data = {"base": data} if isinstance(data, str) else data
+        if not isinstance(data, dict):
+            return data
+        base = read_data("prices.toml").get(str(data.get("base")).strip().lower(), {})
+        tables = (key for key in ("dollars", "watts") if isinstance(data.get(key), dict))
+        return base | data | {key: base.get(key, {}) | data[key] for key in tables}

@@ -8,7 +8,6 @@ import pandas as pd
 
 from perfmodel.arrays import Array
 from perfmodel.constants import Constants
-from perfmodel.results.diagnosis import likely_range
 from perfmodel.validation.runs import Runs
 
 
@@ -128,7 +127,7 @@ def _by_family(rows: pd.DataFrame) -> pd.DataFrame:
 
 def in_range(rows: pd.DataFrame, constants: Constants) -> float:
     timed = rows[rows["scored"] & rows["measured"].notna()]
-    ranges = [likely_range(job, 1.0, constants) for job in timed["job"]]
+    ranges = [(constants("range_low", x), constants("range_high", x)) for x in timed["job"]]
     ratios = timed["measured"] / timed["predicted"]
     inside = [low <= ratio <= high for ratio, (low, high) in zip(ratios, ranges, strict=True)]
     return float(pd.Series(inside, dtype=float).mean())

@@ -148,7 +148,7 @@ def _priced(case: Case, local_batches: Array, rate: float | None) -> "pd.DataFra
     table = {"replica_gpus": gpus, "replicas": replicas, "gpus": replicas * gpus, "batch": batch}
     table["latency_ms"] = 1e3 * (step_s + ((batch - 1) * replicas / rate if rate else 0))
     table |= {"samples_per_s": served, "samples_per_s_per_gpu": served / (replicas * gpus)}
-    if (price := case.system.price_per_gpu_hour) is not None:
-        table["dollars_per_hour"] = price * replicas * gpus
+    if (hourly := evaluation.bill.dollars_per_hour) is not None:
+        table["dollars_per_hour"] = hourly * replicas
     rows = pd.DataFrame(table)[np.broadcast_to(legal & found["fits"], batch.shape)]
     return rows.astype(dict.fromkeys(("replicas", "gpus", "batch"), int))

@@ -21,7 +21,9 @@ from perfmodel.explore.search.targets import Targets
 from perfmodel.files import Source
 from perfmodel.models.registry import load_model
 from perfmodel.models.structure import Model
+from perfmodel.results.bill import bill
 from perfmodel.results.diagnosis import unmeasured_gpu
+from perfmodel.results.ranges import extrapolations
 from perfmodel.systems.cluster import System, load_system
 from perfmodel.tasks.case import Case, serving_task
 from perfmodel.tasks.effects import without_effect
@@ -179,7 +181,7 @@ def _plan_requests(
         rate,
     )
     warnings = [*too_long(first.deployment), *_without_effect(plan, closed, constants)]
-    warnings += [x for each in systems.values() for x in unmeasured_gpu(each)]
+    warnings += [x for each in systems.values() for x in (*unmeasured_gpu(each), *extrapolations(each))]
     limit = "" if len(best) else _limit(plan, pools)
     return replace(plan, limit=limit, warnings=list(dict.fromkeys([*warnings, TTFT_NOTE])))
 
@@ -212,7 +214,7 @@ def _task(keys: Mapping[str, Any], targets: Targets) -> ServingTask:
 
 
 def _by_cost(targets: Targets, systems: Mapping[str, System]) -> bool:
-    unpriced = [name for name, each in systems.items() if each.price_per_gpu_hour is None]
+    unpriced = [name for name, each in systems.items() if bill(each).dollars_per_hour is None]
     if targets.by == "cost" and unpriced:
         raise ConfigError(f"to rank by cost, give the price_per_gpu_hour of {unpriced[0]}")
     return targets.by != "gpus" and len(systems) > 1 and not unpriced
@@ -260,7 +262,8 @@ def _finished(found: "pd.DataFrame", name: str, pools: Pools, grows: bool) -> "p
     table[_RATES[0]] = found["requests_per_s"] * pools.base.task.output_len
     table[_RATES[1]] = table[_RATES[0]] / paid
     table[_RATES[2]] = 1e3 / table["tpot_ms"]
-    if (price := system.price_per_gpu_hour) is not None:
+    if (hourly := bill(system).dollars_per_hour) is not None:
+        price = hourly / system.num_devices
         table["dollars_per_million_tokens"] = price / 3600 * 1e6 / table[_RATES[1]]
         table["dollars_per_hour"] = price * paid
     types = {key: "boolean" if key.endswith(SWITCHES) else "Int64" for key in _PREFILL_COLUMNS}

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from perfmodel.arrays import Array, Num, integer, log2, scalar, total, where
+from perfmodel.arrays import Array, Num, integer, log2, maximum, minimum, scalar, total, where
 from perfmodel.costs.calibrated import Software
 from perfmodel.costs.serving import ServingCosts, compute_share, with_engine_floors
 from perfmodel.engine.estimate import Estimate
@@ -22,7 +22,7 @@ from perfmodel.parallel.stages import Stage
 from perfmodel.results import breakdown
 from perfmodel.results.breakdown import WeightedStep, mean
 from perfmodel.results.diagnosis import MARGIN
-from perfmodel.results.evaluation import Evaluation, step_time_s
+from perfmodel.results.evaluation import SERVING_RANGED, Evaluation, likely_range, step_time_s
 from perfmodel.results.result import Phase, ServingResult
 from perfmodel.systems.cluster import System
 from perfmodel.tasks.serving.config import ServingTask
@@ -32,7 +32,6 @@ from perfmodel.tasks.serving.steady_state import SteadyState
 from perfmodel.tasks.serving.step import Load
 from perfmodel.tasks.serving.warnings import warnings
 
-_RANGED = ("ttft_ms", "tpot_ms", "e2e_s", "output_tokens_per_s")
 _PER_TOKEN = {
     "dollars_per_step": ("dollars_per_million_tokens", 1e6),
     "energy_per_step_j": ("energy_per_token_j", 1),
@@ -169,6 +168,10 @@ class Serving(Evaluation[ServingTask]):
         for name, cost in self.running_costs(step_s).items():
             column, tokens = _PER_TOKEN[name]
             found |= {name: cost, column: cost / step_s * tokens / output_per_s}
+        found |= self.machine_costs() | self.ranged("serving", found)
+        if "ttft_ms_low" in found and task.mode in ("concurrency", "offline", "rate"):
+            found["ttft_ms_low"] = minimum(found["ttft_ms_low"], found["ttft_ms"] / 2)
+            found["ttft_ms_high"] = maximum(found["ttft_ms_high"], found["ttft_ms"] * 2)
         return found
 
     def warnings(self, figures: Mapping[str, Any]) -> Iterable[str]:
@@ -182,15 +185,12 @@ class Serving(Evaluation[ServingTask]):
         held = zip(
             deployment.state_bytes(deployment.full_len, 1), self.model.deployed, strict=False
         )
-        ranges = {x: each for x in _RANGED if (each := self.likely_range("serving", shared[x]))}
-        if ranges and task.mode in ("concurrency", "offline", "rate"):
-            ranges["ttft_ms"] = shared["ttft_ms"] / 2, shared["ttft_ms"] * 2
+        ranges = {x: each for x in SERVING_RANGED if (each := likely_range(shared, x))}
         return ServingResult(
             **shared,
             task=task.type,
             precision=deployment.headline.stored,
             layout=self._layout(),
-            step_time_range_s=self.likely_range("serving", shared["step_time_s"]),
             verdict=self._verdict() if shared["fits"] else "does not fit",
             allocated_bytes=allocated,
             reserved_bytes=allocated + max(room - memory["kv_cache"], 0),

@@ -155,7 +155,8 @@ class Training(Evaluation[Task]):
                 columns["cache_hit_rate"] = where(held.host_weight_bytes > 0, 1 - held.missed, nan)
         columns |= self.running_costs(step_s)
         columns |= failures(job, self.workload, self.constants, step_s)
-        return columns | whole_run(job, columns)
+        columns |= whole_run(job, columns) | self.machine_costs()
+        return columns | self.ranged(job_kind(job), columns)
 
     def warnings(self, figures: Mapping[str, Any]) -> Iterable[str]:
         return warnings(self.job, self.cost_model, figures, self.workload)
@@ -166,7 +167,6 @@ class Training(Evaluation[Task]):
             task=self.task.type,
             precision=self.task.precision,
             layout=_layout(self.job),
-            step_time_range_s=self.likely_range(job_kind(self.job), shared["step_time_s"]),
             verdict=self._memory.verdict(shared["peak_memory_bytes"]),
         )
 

@@ -321,7 +321,7 @@ class ReplayedServing(Serving):
             )
             own = scalar(self.deployment.replicas * self.deployment.replica_gpus)
             busy = busy_s * self._copies / (played.done_s.max() * own)
-            idle_j = IDLE_POWER * step_s * self.system.num_devices * (self.system.gpu.tdp_w or 0)
+            idle_j = step_s * (IDLE_POWER * (self.bill.chips_w or 0) + self.bill.others_w)
             found["energy_per_step_j"] = idle_j + busy * (found["energy_per_step_j"] - idle_j)
         return found
 

@@ -1,0 +1,204 @@
+"""Follow a step's time back to the datasheet: each large part's formula, efficiency and constants."""
+
+import textwrap
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from perfmodel.arrays import Num, scalar
+from perfmodel.config import with_arrays
+from perfmodel.constants import Constants, priors, shipped
+from perfmodel.costs.base import CostModel
+from perfmodel.engine.op_times import OpTimes
+from perfmodel.operations import Attention, Collective, Gemm, Host, Kernel, Offload, Operation, category
+from perfmodel.report.formatting import amount, duration, number, part_name, printable
+from perfmodel.report.summary import layout, title
+from perfmodel.results import breakdown
+from perfmodel.results.result import Result, explanation
+
+_LARGE_SHARE = 0.02  # of the step
+_SHOWN_SHARE, _MOST_SHOWN = 0.8, 4  # of a part's time, and of its operations
+_NUDGE, _FELT = 0.01, 1e-4  # a constant is listed if the first change in it makes the second
+_WIDTH = 100
+
+
+@dataclass(frozen=True, eq=False)
+class _Recording(Constants):
+    read: dict[str, None] = field(default_factory=dict)
+
+    def __call__(self, name: str, *keys: str) -> Num:
+        keyed = (f"{name}.{key}" for key in keys)
+        self.read[next((each for each in keyed if each in self.values), name)] = None
+        return super().__call__(name, *keys)
+
+
+@explanation.register
+def explain(result: Result) -> str:
+    details = result.details
+    cost, entries = details.steps[0].estimate.uncontended.cost, list(breakdown.entries(details.steps))
+    parts = sorted(result.breakdown_s.items(), key=lambda part: -part[1])
+    terms = " + ".join(f"{part_name(x, result.domains)} {duration(s)}" for x, s in parts)
+    lines = [title(result), layout(result), "", f"step {duration(result.step_time_s)} = {terms}"]
+    used: dict[str, None] = {}
+    for name, time_s in parts:
+        if (share := time_s / result.step_time_s) < _LARGE_SHARE:
+            continue
+        lines += ["", f"{part_name(name, result.domains).upper()}: {duration(time_s)}, {share:.1%}"]
+        own = _merged([x for x in entries if getattr(x.op, "domain", category(x.op)) == name])
+        lines += [f"  {line}" for line in _part(result, name, own, cost)]
+        felt = _felt(own, cost)
+        values = (f"{x} = {scalar(cost.calibrated.constants(x)):.4g}" for x in felt)
+        lines += [f"  constants: {', '.join(values)}"] * bool(felt)
+        used |= dict.fromkeys(felt)
+    lines += ["", *_datasheet(result), *_constants(result, list(used), cost.calibrated.constants)]
+    return "\n".join(_wrapped(printable(line)) for line in lines)
+
+
+def _wrapped(line: str) -> str:
+    indent = " " * (len(line) - len(line.lstrip()) + 4)
+    return textwrap.fill(line, _WIDTH, subsequent_indent=indent, break_on_hyphens=False, break_long_words=False)
+
+
+def _merged(entries: list[breakdown.Entry]) -> list[breakdown.Entry]:
+    """Those of one name and time as one; the longest in all first."""
+    found: dict[tuple[str, float], breakdown.Entry] = {}
+    for each in entries:
+        first = found.get(key := (each.op.name, each.each_s))
+        found[key] = first._replace(times=first.times + each.times) if first else each
+    return sorted(found.values(), key=lambda each: -each.times * each.each_s)
+
+
+def _part(result: Result, name: str, entries: list[breakdown.Entry], cost: CostModel) -> Iterator[str]:
+    all_s = left_s = sum(each.times * each.each_s for each in entries)
+    if name == "bubble":
+        step = result.details.steps[0].estimate
+        count, slowest_s = scalar(step.microbatches), scalar(step.slowest_s)
+        yield (
+            f"the schedule takes {duration(scalar(step.pipeline_s))} on {scalar(step.stages):g} stages, "
+            f"of which the slowest works {count:g} micro-batches x {duration(slowest_s)}"
+        )
+    elif name == "input":
+        yield f"the loaders supply a batch in {duration(scalar(result.details.workload.input_s))}"
+    elif name not in breakdown.KERNELS:
+        yield (
+            f"of {duration(all_s)} in all, the rest of which runs under compute; compute loses "
+            f"{scalar(cost.stall(name)):.0%} of what it overlaps"
+        )
+    for shown, entry in enumerate(entries):
+        if shown == _MOST_SHOWN or left_s <= (1 - _SHOWN_SHARE) * all_s:
+            yield f"{len(entries) - shown} more: {duration(left_s)}"
+            return
+        left_s -= (time_s := entry.times * entry.each_s)
+        yield f"{entry.op.name}: {entry.times:,.6g} x {duration(entry.each_s)} = {duration(time_s)}"
+        yield from (f"  {line}" for line in _formula(entry.op, entry.each_s, cost))
+
+
+def _formula(op: Operation, each_s: float, cost: CostModel) -> Iterator[str]:
+    if isinstance(op, Collective):
+        yield from _collective(op, each_s, cost)
+    elif isinstance(op, Host):
+        names = "kernels", "collectives", "routers", "experts", "hooks", "sequences", "drafts"
+        counts = (f"{scalar(n):,.4g} {x}" for x in names if (n := getattr(op, x)))
+        yield f"the host's time for each of {', '.join(counts)}"
+    elif isinstance(op, Offload):
+        rate, size = scalar(cost.system.host_bytes_per_s), scalar(op.size_bytes)
+        if size:
+            yield f"{_ratio(size, rate, 'B')}; it reaches {size / rate / each_s:.0%} of the host link"
+        if op.updated_params:
+            yield f"the CPU updates {amount(scalar(op.updated_params))} parameters"
+    else:
+        yield from _kernel(op, each_s, cost)
+
+
+def _kernel(op: Kernel, each_s: float, cost: CostModel) -> Iterator[str]:
+    gpu, flops, moved = cost.system.gpu, scalar(op.flops), scalar(op.moved_bytes)
+    rate = scalar(gpu.memory_bytes_per_s)
+    ideals_s = {"HBM rate": moved / rate}
+    if flops:
+        peak = scalar(gpu.peak_flops(dtype := getattr(op, "dtype", "bf16")))
+        ideals_s[f"{dtype} peak"] = flops / peak
+        yield f"arithmetic: {_work(op)}{_ratio(flops, peak, 'FLOP')}"
+    yield f"memory: {_ratio(moved, rate, 'B')}"
+    bound = max(ideals_s, key=ideals_s.__getitem__)
+    # On a chip with no limit to its rates, what is left is the kernel's fixed cost.
+    rates = {f"gpu.{k}": 1e12 * x for k, x in gpu if x and k.endswith(("_tflops", "_tops", "hbm_gbytes_per_s"))}
+    fixed_s = _time_s(op, cost.bound(replace(cost.calibrated, system=with_arrays(cost.system, rates))))
+    yield (
+        f"each = {duration(fixed_s if fixed_s > 1e-9 else 0)} fixed + {duration(ideals_s[bound])} / "
+        f"{ideals_s[bound] / max(each_s - fixed_s, 1e-30):.3f}; in all it reaches {ideals_s[bound] / each_s:.0%} of the {bound}"
+    )
+
+
+def _work(op: Kernel) -> str:
+    sizes: dict[str, Num] = {}
+    if isinstance(op, Gemm):
+        sizes = {"": 2, "m ": op.m, "n ": op.n, "k ": op.k} | ({"count ": op.count} if op.count != 1 else {})
+    elif isinstance(op, Attention):
+        sizes = {"": 4 if op.phase == "backward" else 2, "widths ": op.qk_dim + op.v_dim}
+        sizes |= {"heads ": op.heads, "batch ": op.batch, "queries ": op.queries, "keys seen ": op.context}
+    return " x ".join(f"{name}{scalar(n):,.7g}" for name, n in sizes.items()) + " = " * bool(sizes)
+
+
+def _collective(op: Collective, each_s: float, cost: CostModel) -> Iterator[str]:
+    (algorithm, link), alone = cost.describe(op), cost.transfer(op)
+    size, sent, ranks = scalar(op.size_bytes), scalar(op.wire_bytes), scalar(op.group.size)
+    yield (
+        f"{op.kind} of {amount(size, 'B')} over {ranks:g} ranks, by {algorithm}, limited by the "
+        f"{link} link: each rank sends {number(sent / size, 3)} x {amount(size, 'B')} = {amount(sent, 'B')}"
+    )
+    latency_s, alone_s = _time_s(replace(op, size_bytes=1e-9), cost), scalar(alone.time_s)
+    yield (
+        f"each = {duration(latency_s)} latency + {amount(sent, 'B')} / {amount(sent / max(alone_s - latency_s, 1e-30), 'B/s')}"
+        + f" + {duration(each_s - alone_s)} behind other traffic" * (each_s > alone_s)
+    )
+    system, crosses = cost.system, bool(alone.crosses_nodes)
+    rate = scalar(cost.nic_bytes_per_s(system) if crosses else system.scaleup_bytes_per_s)
+    what = "one NIC" if crosses else "the scale-up link"
+    yield f"it reaches {sent / each_s / rate:.0%} of {what}'s {amount(rate, 'B/s')}"
+
+
+def _ratio(work: float, rate: float, unit: str) -> str:
+    return f"{amount(work, unit)}; at {amount(rate, unit + '/s')}, {duration(work / rate)}"
+
+
+def _time_s(op: Operation, cost: CostModel) -> float:
+    return scalar(OpTimes(cost).time_s(op))
+
+
+def _felt(entries: list[breakdown.Entry], cost: CostModel) -> list[str]:
+    """The constants that some operations' times respond to, and their domain's stall."""
+
+    def time_s(constants: Constants) -> float:
+        own = cost.bound(replace(cost.calibrated, constants=constants))
+        stalls = [own.stall(domain) for x in entries[:1] if (domain := getattr(x.op, "domain", ""))]
+        times = OpTimes(own)
+        return scalar(sum(x.times * times.time_s(x.op) for x in entries) * (1 + sum(stalls)))
+
+    before_s = time_s(recording := _Recording(cost.calibrated.constants.values))
+    nudged = {x: recording.updated({x: recording.values[x] * (1 + _NUDGE)}) for x in recording.read}
+    return [x for x, each in nudged.items() if abs(time_s(each) - before_s) > _FELT * _NUDGE * before_s]
+
+
+def _datasheet(result: Result) -> Iterator[str]:
+    system = result.details.system
+    keys = ("_tflops", "_tops", "_gbytes_per_s", "hbm_gib", "sm_count")
+    values = (f"{key} {scalar(x):,.6g}" for key, x in system.gpu if x and key.endswith(keys))
+    yield f"DATASHEET of {system.gpu.name}: {', '.join(values)}"
+    yield f"  source: {system.gpu.source or 'as given'}"
+    if result.cost_model == "madmax":
+        yield f"  MAD-Max's flat utilisations: {system.utilisation or 'those of ZionEX'}"
+
+
+def _constants(result: Result, names: list[str], applied: Constants) -> Iterator[str]:
+    yield from ["", "CONSTANTS"] * bool(names)
+    for name in sorted(names):
+        # An engine's floors, and a retired constant, are variants of one that is declared.
+        declared = name if name in priors() else name.rpartition(".")[0]
+        prior, value = priors()[declared], scalar(applied(name))
+        if value != result.details.constants.values.get(name):
+            origin = "scaled by the engine's serving.floor"
+        elif value != shipped().values.get(name):
+            origin = "from your calibration"
+        else:
+            origin = "as in its source" if value == prior.value else f"fitted, from {prior.value:g}"
+        yield f"  {name} = {value:.4g} ({prior.unit}; {origin})"
+        yield f"    {prior.meaning}. Source: {prior.source}"

@@ -1,0 +1,76 @@
+"""How far to trust a prediction: its 80% range, which widens away from what was measured."""
+
+from collections.abc import Iterator
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from perfmodel.arrays import Num, masked, maximum, scalar, total
+from perfmodel.constants import Constants
+from perfmodel.files import read_data
+from perfmodel.systems.accelerators import catalogue
+from perfmodel.systems.cluster import System
+
+_NOTED = 1.25  # times past the measured span; nearer than this, there is no warning
+
+
+class Reach(NamedTuple):
+    """One of a system's rates or sizes, beside the span that measured runs cover."""
+
+    name: str
+    value: Num
+    low: float
+    high: float
+    distance: Num  # the logarithm of how many times it is outside
+
+
+@cache
+def _spans() -> dict[str, tuple[float, float]]:
+    measured = read_data("measured.toml")
+    sheets = [catalogue()[name] for name in measured["gpus"]]
+    keys = "bf16_tflops", "fp8_tflops", "hbm_gbytes_per_s", "scaleup_gbytes_per_s"
+    values = {f"gpu.{key}": [x[key] for x in sheets if key in x] for key in keys}
+    values["FLOPs per byte of HBM"] = [1e3 * x[keys[0]] / x[keys[2]] for x in sheets]
+    values |= {key: measured[key] for key in ("nic_gbps_per_gpu", "num_devices")}
+    return {name: (min(each), max(each)) for name, each in values.items()}
+
+
+def reaches(system: System) -> Iterator[Reach]:
+    """A link counts only where the job has one."""
+    gpu, count = system.gpu, system.num_devices
+    own = {
+        "gpu.bf16_tflops": (gpu.bf16_tflops, True),
+        "gpu.fp8_tflops": (gpu.fp8_tflops, True),
+        "gpu.hbm_gbytes_per_s": (gpu.hbm_gbytes_per_s, True),
+        "FLOPs per byte of HBM": (1e3 * gpu.bf16_tflops / gpu.hbm_gbytes_per_s, True),
+        "gpu.scaleup_gbytes_per_s": (gpu.scaleup_gbytes_per_s, count > 1),
+        "nic_gbps_per_gpu": (system.nic_bytes_per_s * 8e-9, count > system.node_size),
+        "num_devices": (count, True),
+    }
+    for name, (value, used) in own.items():
+        low, high = _spans()[name]
+        if value is not None and np.any(outside := (value > high) | (value < low)):
+            distance = np.log(maximum(value / high, low / value))
+            yield Reach(name, value, low, high, masked(distance, outside & used))
+
+
+def likely_ratios(kind: str, system: System, constants: Constants) -> tuple[Num, Num]:
+    """The 10th and 90th percentiles of measured over predicted time, for a kind of job."""
+    low, high = (constants(name, kind) for name in ("range_low", "range_high"))
+    if not (squares := [each.distance**2 for each in reaches(system)]):
+        return low, high
+    more = total(squares) * constants("range_per_distance") ** 2
+    below, above = (np.exp(np.sqrt(np.log(end) ** 2 + more)) for end in (low, high))
+    return 1 / below, above
+
+
+def extrapolations(system: System) -> Iterator[str]:
+    """For a batch of one."""
+    for name, value, low, high, distance in reaches(system):
+        if (times := np.exp(scalar(distance))) > _NOTED:
+            way, end = ("above", high) if value > high else ("below", low)
+            yield (
+                f"this extrapolates: {name} is {scalar(value):,.0f}, {times:.1f} times {way} any "
+                f"measured run's ({end:,.0f}), so the range is wider"
+            )
