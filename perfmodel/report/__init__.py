@@ -1,9 +1,9 @@
 """Figures, traces and launch flags. Each `plot_` function takes and returns matplotlib axes."""
 
 from perfmodel.launch import launch_flags
+from perfmodel.report import explain as explain  # it registers Result.explain's words
 from perfmodel.report.breakdown import plot_breakdown, plot_memory, plot_roofline
 from perfmodel.report.deployments import plot_front
-from perfmodel.report import explain as explain  # it registers Result.explain's words
 from perfmodel.report.html import html_report
 from perfmodel.report.latency import plot_latency
 from perfmodel.report.style import save_figure

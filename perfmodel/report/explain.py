@@ -1,4 +1,4 @@
-"""Follow a step's time back to the datasheet: each large part's formula, efficiency and constants."""
+"""Follow a step's time back to the datasheet: each part's formula and constants."""
 
 import textwrap
 from collections.abc import Iterator
@@ -9,7 +9,16 @@ from perfmodel.config import with_arrays
 from perfmodel.constants import Constants, priors, shipped
 from perfmodel.costs.base import CostModel
 from perfmodel.engine.op_times import OpTimes
-from perfmodel.operations import Attention, Collective, Gemm, Host, Kernel, Offload, Operation, category
+from perfmodel.operations import (
+    Attention,
+    Collective,
+    Gemm,
+    Host,
+    Kernel,
+    Offload,
+    Operation,
+    category,
+)
 from perfmodel.report.formatting import amount, duration, number, part_name, printable
 from perfmodel.report.summary import layout, title
 from perfmodel.results import breakdown
@@ -34,7 +43,10 @@ class _Recording(Constants):
 @explanation.register
 def explain(result: Result) -> str:
     details = result.details
-    cost, entries = details.steps[0].estimate.uncontended.cost, list(breakdown.entries(details.steps))
+    cost, entries = (
+        details.steps[0].estimate.uncontended.cost,
+        list(breakdown.entries(details.steps)),
+    )
     parts = sorted(result.breakdown_s.items(), key=lambda part: -part[1])
     terms = " + ".join(f"{part_name(x, result.domains)} {duration(s)}" for x, s in parts)
     lines = [title(result), layout(result), "", f"step {duration(result.step_time_s)} = {terms}"]
@@ -55,7 +67,9 @@ def explain(result: Result) -> str:
 
 def _wrapped(line: str) -> str:
     indent = " " * (len(line) - len(line.lstrip()) + 4)
-    return textwrap.fill(line, _WIDTH, subsequent_indent=indent, break_on_hyphens=False, break_long_words=False)
+    return textwrap.fill(
+        line, _WIDTH, subsequent_indent=indent, break_on_hyphens=False, break_long_words=False
+    )
 
 
 def _merged(entries: list[breakdown.Entry]) -> list[breakdown.Entry]:
@@ -67,14 +81,17 @@ def _merged(entries: list[breakdown.Entry]) -> list[breakdown.Entry]:
     return sorted(found.values(), key=lambda each: -each.times * each.each_s)
 
 
-def _part(result: Result, name: str, entries: list[breakdown.Entry], cost: CostModel) -> Iterator[str]:
+def _part(
+    result: Result, name: str, entries: list[breakdown.Entry], cost: CostModel
+) -> Iterator[str]:
     all_s = left_s = sum(each.times * each.each_s for each in entries)
     if name == "bubble":
         step = result.details.steps[0].estimate
         count, slowest_s = scalar(step.microbatches), scalar(step.slowest_s)
         yield (
-            f"the schedule takes {duration(scalar(step.pipeline_s))} on {scalar(step.stages):g} stages, "
-            f"of which the slowest works {count:g} micro-batches x {duration(slowest_s)}"
+            f"the schedule takes {duration(scalar(step.pipeline_s))} on {scalar(step.stages):g} "
+            f"stages, of which the slowest works {count:g} micro-batches x "
+            f"{duration(slowest_s)}"
         )
     elif name == "input":
         yield f"the loaders supply a batch in {duration(scalar(result.details.workload.input_s))}"
@@ -102,7 +119,7 @@ def _formula(op: Operation, each_s: float, cost: CostModel) -> Iterator[str]:
     elif isinstance(op, Offload):
         rate, size = scalar(cost.system.host_bytes_per_s), scalar(op.size_bytes)
         if size:
-            yield f"{_ratio(size, rate, 'B')}; it reaches {size / rate / each_s:.0%} of the host link"
+            yield f"{_ratio(size, rate, 'B')}; it reaches {size / rate / each_s:.0%} of the link"
         if op.updated_params:
             yield f"the CPU updates {amount(scalar(op.updated_params))} parameters"
     else:
@@ -120,36 +137,48 @@ def _kernel(op: Kernel, each_s: float, cost: CostModel) -> Iterator[str]:
     yield f"memory: {_ratio(moved, rate, 'B')}"
     bound = max(ideals_s, key=ideals_s.__getitem__)
     # On a chip with no limit to its rates, what is left is the kernel's fixed cost.
-    rates = {f"gpu.{k}": 1e12 * x for k, x in gpu if x and k.endswith(("_tflops", "_tops", "hbm_gbytes_per_s"))}
-    fixed_s = _time_s(op, cost.bound(replace(cost.calibrated, system=with_arrays(cost.system, rates))))
+    rates = {
+        f"gpu.{k}": 1e12 * x
+        for k, x in gpu
+        if x and k.endswith(("_tflops", "_tops", "hbm_gbytes_per_s"))
+    }
+    fixed_s = _time_s(
+        op, cost.bound(replace(cost.calibrated, system=with_arrays(cost.system, rates)))
+    )
+    ideal_s, fixed = ideals_s[bound], duration(fixed_s if fixed_s > 1e-9 else 0)
+    efficiency = ideal_s / max(each_s - fixed_s, 1e-30)
     yield (
-        f"each = {duration(fixed_s if fixed_s > 1e-9 else 0)} fixed + {duration(ideals_s[bound])} / "
-        f"{ideals_s[bound] / max(each_s - fixed_s, 1e-30):.3f}; in all it reaches {ideals_s[bound] / each_s:.0%} of the {bound}"
+        f"each = {fixed} fixed + {duration(ideal_s)} / {efficiency:.3f}; in all it reaches "
+        f"{ideal_s / each_s:.0%} of the {bound}"
     )
 
 
 def _work(op: Kernel) -> str:
     sizes: dict[str, Num] = {}
     if isinstance(op, Gemm):
-        sizes = {"": 2, "m ": op.m, "n ": op.n, "k ": op.k} | ({"count ": op.count} if op.count != 1 else {})
+        sizes = {"": 2, "m ": op.m, "n ": op.n, "k ": op.k} | (
+            {"count ": op.count} if op.count != 1 else {}
+        )
     elif isinstance(op, Attention):
         sizes = {"": 4 if op.phase == "backward" else 2, "widths ": op.qk_dim + op.v_dim}
-        sizes |= {"heads ": op.heads, "batch ": op.batch, "queries ": op.queries, "keys seen ": op.context}
+        sizes |= {
+            "heads ": op.heads,
+            "batch ": op.batch,
+            "queries ": op.queries,
+            "keys seen ": op.context,
+        }
     return " x ".join(f"{name}{scalar(n):,.7g}" for name, n in sizes.items()) + " = " * bool(sizes)
 
 
 def _collective(op: Collective, each_s: float, cost: CostModel) -> Iterator[str]:
     (algorithm, link), alone = cost.describe(op), cost.transfer(op)
     size, sent, ranks = scalar(op.size_bytes), scalar(op.wire_bytes), scalar(op.group.size)
-    yield (
-        f"{op.kind} of {amount(size, 'B')} over {ranks:g} ranks, by {algorithm}, limited by the "
-        f"{link} link: each rank sends {number(sent / size, 3)} x {amount(size, 'B')} = {amount(sent, 'B')}"
-    )
+    yield f"{op.kind} over {ranks:g} ranks, by {algorithm}, limited by the {link} link"
+    yield f"each rank sends {number(sent / size, 3)} x {amount(size, 'B')} = {amount(sent, 'B')}"
     latency_s, alone_s = _time_s(replace(op, size_bytes=1e-9), cost), scalar(alone.time_s)
-    yield (
-        f"each = {duration(latency_s)} latency + {amount(sent, 'B')} / {amount(sent / max(alone_s - latency_s, 1e-30), 'B/s')}"
-        + f" + {duration(each_s - alone_s)} behind other traffic" * (each_s > alone_s)
-    )
+    reached = amount(sent / max(alone_s - latency_s, 1e-30), "B/s")
+    queued = f" + {duration(each_s - alone_s)} behind other traffic" * (each_s > alone_s)
+    yield f"each = {duration(latency_s)} latency + {amount(sent, 'B')} / {reached}{queued}"
     system, crosses = cost.system, bool(alone.crosses_nodes)
     rate = scalar(cost.nic_bytes_per_s(system) if crosses else system.scaleup_bytes_per_s)
     what = "one NIC" if crosses else "the scale-up link"
@@ -175,7 +204,9 @@ def _felt(entries: list[breakdown.Entry], cost: CostModel) -> list[str]:
 
     before_s = time_s(recording := _Recording(cost.calibrated.constants.values))
     nudged = {x: recording.updated({x: recording.values[x] * (1 + _NUDGE)}) for x in recording.read}
-    return [x for x, each in nudged.items() if abs(time_s(each) - before_s) > _FELT * _NUDGE * before_s]
+    return [
+        x for x, each in nudged.items() if abs(time_s(each) - before_s) > _FELT * _NUDGE * before_s
+    ]
 
 
 def _datasheet(result: Result) -> Iterator[str]:
@@ -201,4 +232,12 @@ def _constants(result: Result, names: list[str], applied: Constants) -> Iterator
         else:
             origin = "as in its source" if value == prior.value else f"fitted, from {prior.value:g}"
         yield f"  {name} = {value:.4g} ({prior.unit}; {origin})"
-        yield f"    {prior.meaning}. Source: {prior.source}"
+        yield f"    {_meaning(declared)}. Source: {prior.source}"
+
+
+def _meaning(name: str) -> str:
+    """One that leans on those before it in its file brings the first of them along."""
+    names, meaning = list(priors()), priors()[name].meaning
+    earlier = (priors()[each].meaning for each in names[names.index(name) :: -1])
+    whole = next(each for each in earlier if not each.startswith("The same"))
+    return meaning if whole == meaning else f"{whole}. {meaning}"

@@ -30,12 +30,16 @@ def bill(system: System) -> Bill:
     counts = parts(system)
 
     def summed(each: PerPart, on_chip: bool) -> Num:
-        return total(scale(n, getattr(each, x)) for x, n in counts.items() if (x in _ON_CHIP) == on_chip)
+        return total(
+            scale(n, getattr(each, x)) for x, n in counts.items() if (x in _ON_CHIP) == on_chip
+        )
 
     capital = summed(prices.dollars, True) + summed(prices.dollars, False)
     chips_w, others_w = (summed(prices.watts, x) * prices.pue for x in (True, False))
     hourly = capital / (prices.lifetime_years * _HOURS_A_YEAR)
-    return Bill(hourly + (chips_w + others_w) * prices.dollars_per_kwh / 1e3, chips_w, others_w, capital)
+    return Bill(
+        hourly + (chips_w + others_w) * prices.dollars_per_kwh / 1e3, chips_w, others_w, capital
+    )
 
 
 def parts(system: System) -> dict[str, Num]:
@@ -55,7 +59,9 @@ def _tflops(gpu: Accelerator) -> Num:
 def borrowed_power(system: System) -> list[str]:
     """For a batch of one."""
     gpu, stock = system.gpu, catalogue().get(system.gpu.base or "", {})
-    changed = [key for key in (*_AS_16_BIT, "hbm_gbytes_per_s") if getattr(gpu, key) != stock.get(key)]
+    changed = [
+        key for key in (*_AS_16_BIT, "hbm_gbytes_per_s") if getattr(gpu, key) != stock.get(key)
+    ]
     if system.prices or not changed or gpu.tdp_w is None or gpu.tdp_w != stock.get("tdp_w"):
         return []
-    return [f"gpu.{changed[0]} is changed, but energy and cost are still {gpu.base}'s; give the system's prices"]
+    return [f"gpu.{changed[0]} is changed, but energy and cost are the base GPU's; give prices"]

@@ -2,8 +2,7 @@
 
 from collections.abc import Mapping
 
-from perfmodel.arrays import GIB, scalar
-from perfmodel.constants import Constants
+from perfmodel.arrays import GIB
 from perfmodel.files import read_data
 from perfmodel.results.breakdown import Domain
 from perfmodel.systems.cluster import System

@@ -179,10 +179,13 @@ class Evaluation(ABC, Generic[TaskT]):
         if self.cost_model.name != "calibrated":
             return {}
         low, high = ranges.likely_ratios(kind, self.system, self.constants)
-        found = {}
+        found: dict[str, Num] = {}
         for name in (name for name in RANGED if name in columns):
             ends = (1 / high, 1 / low) if name.endswith("_per_s") else (low, high)
-            found |= {f"{name}_low": columns[name] * ends[0], f"{name}_high": columns[name] * ends[1]}
+            found |= {
+                f"{name}_low": columns[name] * ends[0],
+                f"{name}_high": columns[name] * ends[1],
+            }
         return found
 
     # The rest is for a legal batch of one.

@@ -28,7 +28,7 @@ class PerPart(Config):
 
 
 class Prices(Config):
-    """Write `illustrative`, or {"base": "illustrative"} with the keys that differ, or all your own."""
+    """`illustrative`; {"base": "illustrative"} with the keys that differ; or all your own."""
 
     base: Annotated[Literal["illustrative"], Word] | None = None
     dollars: PerPart = Field(default_factory=PerPart)
@@ -38,6 +38,8 @@ class Prices(Config):
     dollars_per_kwh: Batched[Amount] = 0.0
     pue: Batched[Annotated[float, Field(ge=1, le=10), Number]] = 1.0
     """The building's power over the machine's."""
+
+    untried = (*Config.untried, "base", "dollars", "watts")
 
     @model_validator(mode="before")
     @classmethod

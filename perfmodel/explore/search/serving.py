@@ -181,7 +181,9 @@ def _plan_requests(
         rate,
     )
     warnings = [*too_long(first.deployment), *_without_effect(plan, closed, constants)]
-    warnings += [x for each in systems.values() for x in (*unmeasured_gpu(each), *extrapolations(each))]
+    warnings += [
+        x for each in systems.values() for x in (*unmeasured_gpu(each), *extrapolations(each))
+    ]
     limit = "" if len(best) else _limit(plan, pools)
     return replace(plan, limit=limit, warnings=list(dict.fromkeys([*warnings, TTFT_NOTE])))
 
