@@ -21,12 +21,19 @@ WORKLOADS = {
     "mixtral-8x7b": ("a100-1024", ["transformer"], 1024),
     "dinov2-giant": ("a100-1024", ["transformer"], 4096),
 }
+BEST_OF_ROW = {"better": "higher", "best_of": "row"}
 STRATEGIES = [["fsdp"], ["ddp"], ["tp", "ddp"], ["tp", "fsdp"], ["fsdp", "ddp"], ["ddp", "tp"]]
+
+
+def layout(tp):
+    return {"tp": tp, "pp": 32 // tp, "zero": 1, "recompute": "full"}
 
 
 def one_job():
     result = pm.simulate(*LLAMA)
     yield "breakdown", report.plot_breakdown(result)
+    runs = {f"TP {tp}": pm.simulate(*LLAMA[:2], {**LLAMA_JOB, **layout(tp)}) for tp in (2, 4, 8)}
+    yield "shares", report.plot_breakdown(runs, form="normalized")
     yield "memory", report.plot_memory(result)
     yield "traffic", report.plot_traffic(result)
     yield "fabric", report.plot_fabric(result, highlight="dp")
@@ -48,7 +55,7 @@ def many_jobs():
     yield "heatmap", report.plot_heatmap(table, "task.pp", "task.tp")
     table = pm.search(*LLAMA[:2], LLAMA_JOB, top=None)
     yield "pareto", report.plot_pareto(table, "peak_memory_bytes", "step_time_s")
-    yield "accuracy", report.plot_accuracy(pm.validate().rows)
+    yield "accuracy", report.plot_accuracy(pm.validate().rows, in_sample=True)
 
 
 def job_of(model, strategy):
@@ -57,6 +64,8 @@ def job_of(model, strategy):
     gpus = pm.load_system(system).num_devices
     tables = "mp" if "mlp" in groups else "ddp"
     task = {"global_batch": batch, "emb_parallel": [tables], "emb_parallel_degree": [gpus]}
+    if model == "gpt3-175b":  # its activations fit under no strategy unless they are recomputed
+        task["recompute"] = "full"
     for group in groups:
         task[f"{group}_parallel"] = strategy
         task[f"{group}_parallel_degree"] = [gpus] if len(strategy) == 1 else [8, gpus // 8]
@@ -64,11 +73,12 @@ def job_of(model, strategy):
 
 
 def overlap():
-    replicated = {**pm.load_task("dlrm_train").given(), "mlp_parallel": ["ddp"]}
-    runs = {
-        "8 GPUs": pm.simulate("dlrm_a", "zionex_8", "dlrm_train_8"),
-        "128 GPUs": pm.simulate("dlrm_a", "zionex_128", replicated),
-    }
+    runs = {}
+    for gpus in (64, 128):  # fewer cannot hold the tables
+        system = {**pm.load_system("zionex_128").given(), "num_devices": gpus}
+        task = {**pm.load_task("dlrm_train").given(), "mlp_parallel": ["ddp"]}
+        task |= {"emb_parallel_degree": [gpus], "mlp_parallel_degree": [gpus]}
+        runs[f"{gpus} GPUs"] = pm.simulate("dlrm_a", system, {**task, "local_emb_bs": 512 * gpus})
     return report.plot_breakdown(runs)
 
 
@@ -78,9 +88,9 @@ def strategies():
         runs = [pm.simulate(*job_of(model, each), cost_model="madmax") for each in STRATEGIES]
         for strategy, run in zip(STRATEGIES, runs, strict=True):
             gain = run.samples_per_s / runs[0].samples_per_s
-            rows.append((model, ", ".join(strategy), gain, run.fits))
-    table = pd.DataFrame(rows, columns=["model", "strategy", "relative_samples_per_s", "fits"])
-    return report.plot_heatmap(table, "strategy", "model", "relative_samples_per_s")
+            rows.append((model, ", ".join(strategy).upper(), gain, run.fits))
+    table = pd.DataFrame(rows, columns=["model", "strategy", "speedup over FSDP", "fits"])
+    return report.plot_heatmap(table, "strategy", "model", "speedup over FSDP", **BEST_OF_ROW)
 
 
 def clouds():
@@ -88,8 +98,11 @@ def clouds():
     over = {"system": names, "system.num_devices": [32, 64, 128, 256]}
     task = {"global_batch": 65536, "train_tokens": 1e9}
     table = pm.sweep("dlrm_a", names[0], task, over, cost_model="madmax")
-    table["hours_for_a_billion_samples"] = 24 * table["days"]
-    return report.plot_pareto(table, "hours_for_a_billion_samples", "dollars", by="system")
+    hours = "time for a billion samples (h)"
+    table[hours] = 24 * table["days"]
+    return report.plot_pareto(
+        table, hours, "dollars", by="system", labels=list(over), better=("lower", "lower")
+    )
 
 
 def resources():
@@ -99,10 +112,12 @@ def resources():
         gain = table["step_time_s"] / table["faster_s"]
         faster = table["resource"].str.replace("_", " ")
         tables.append(
-            table.assign(model=model, four_times_faster=faster, relative_samples_per_s=gain)
+            table.assign(model=model, resource_made_four_times_faster=faster, speedup=gain)
         )
     table = pd.concat(tables)
-    return report.plot_heatmap(table, "four_times_faster", "model", "relative_samples_per_s")
+    return report.plot_heatmap(
+        table, "resource_made_four_times_faster", "model", "speedup", **BEST_OF_ROW
+    )
 
 
 def madmax_studies():

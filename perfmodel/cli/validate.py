@@ -8,7 +8,7 @@ from typer import Argument, Option
 from perfmodel.cli.options import CalibrationOption, FormatOption, JsonOption, OutOption
 from perfmodel.cli.output import note, print_frame, print_json, show, write_figure, write_table
 from perfmodel.report.formatting import shorten
-from perfmodel.report.sweep_plots import plot_accuracy
+from perfmodel.report.plots.accuracy import plot_accuracy
 from perfmodel.report.text import facts_table
 
 ModelsOption = Annotated[
@@ -67,7 +67,10 @@ def validate(
         note("no figure: no scored row has a measured time")
     elif figures_dir:
         unit = "each row's metric" if found.kind == "serving" else "s"
-        figure = plot_accuracy(rows[rows["scored"]], unit=unit)
+        # Whether the constants saw the user's own runs is not known here.
+        fitted = True if table is None and calibration is None else None
+        in_sample = False if leave_one_family_out else fitted
+        figure = plot_accuracy(rows[rows["scored"]], unit=unit, in_sample=in_sample)
         write_figure(figure, figures_dir / f"accuracy.{figure_format}")
     missed = rows[rows["reason"] != ""].head(_REASONS_SHOWN).itertuples()
     reasons = [shorten(f"Not predicted, {row.id}: {row.reason}", 200) for row in missed]

@@ -8,6 +8,7 @@ from perfmodel.explore.search.batches import BatchPlan
 from perfmodel.explore.search.serving import ServingPlan
 from perfmodel.report import style
 from perfmodel.report.formatting import number
+from perfmodel.report.plots.marks import band
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -68,6 +69,7 @@ def _plot_batches(plan: BatchPlan, ax: "Axes") -> "Axes":
         label = f"{first['gpus'] // first['replicas']} of {first['system']}"
         paint = style.series(index, markersize=1.5)
         ax.plot(rows["latency_ms"], rows["samples_per_s_per_gpu"], label=label, **paint)
+        band(ax, rows, "latency_ms", "samples_per_s_per_gpu", paint["color"])
     target = f"target, {plan.latency_ms:g} ms"
     ax.axvline(plan.latency_ms, color=style.MUTED, ls="--", linewidth=0.8, label=target)
     for _, row in plan.best.head(1).iterrows():
@@ -85,7 +87,7 @@ def plot_front(plan: ServingPlan | BatchPlan, ax: "Axes | None" = None) -> "Axes
     Where the layout changes along a front, it is named."""
     if plan.front.empty:
         raise ConfigError(f"there is no front to draw: the model {plan.limit}")
-    ax = style.axes(ax, height_in=2.9)
+    ax = style.axes(ax, height_in=2.5)
     if isinstance(plan, BatchPlan):
         return _plot_batches(plan, ax)
     systems, names = list(plan.front["system"].unique()), []
@@ -95,6 +97,7 @@ def plot_front(plan: ServingPlan | BatchPlan, ax: "Axes | None" = None) -> "Axes
         index = systems.index(system) if several else int(apart)
         line = style.series(index, markersize=1.5, linewidth=1, linestyle=":" if apart else "-")
         ax.plot(rows[_X], rows[_Y], label=name, **line)
+        band(ax, rows, _X, _Y, line["color"])
         layouts = [degrees(row) for row in rows.to_dict("records")]
         for layout, own in rows.groupby(layouts):
             middle = own.iloc[len(own) // 2]

@@ -8,6 +8,7 @@ from perfmodel.arrays import Array
 from perfmodel.errors import ConfigError
 from perfmodel.report import style
 from perfmodel.report.formatting import number
+from perfmodel.report.plots.marks import RANGE
 from perfmodel.report.summary import title
 from perfmodel.results.result import Result, ServingResult
 from perfmodel.tasks.serving.replay.evaluation import ReplayedServing
@@ -35,7 +36,7 @@ def plot_latency(result: Result, ax: "Axes | None" = None) -> "Axes":
         raise ConfigError("plot_latency needs a serving task with request_rate, or a trace")
     rates = _LOADS * replay.max_request_rate
     runs = [replay.at_rate(float(rate)).measured for rate in rates]
-    ax = style.axes(ax, height_in=2.9)
+    ax = style.axes(ax, height_in=2.4)
     for index, kind in enumerate(("ttft", "tpot")):
         for share, line in (("p50", ":"), ("p99", "-")):
             times_ms = [run[f"{kind}_{share}_ms"] for run in runs]
@@ -49,7 +50,17 @@ def plot_latency(result: Result, ax: "Axes | None" = None) -> "Axes":
     for name, (rate, colour) in marks.items():
         label = f"{name}, {number(rate, 3)}/s"
         ax.axvline(rate, color=colour, linestyle="--", linewidth=0.8, label=label)
+    if isinstance(result, ServingResult) and replay.offered_rate:
+        _draw_ranges(ax, result, replay.offered_rate)
     ax.set(yscale="log", xlim=(0, None))
     style.plain_log_ticks(ax)
     style.legend_below(ax, 3)
     return style.finish(ax, "requests/s", "latency (ms)", title(result), "both")
+
+
+def _draw_ranges(ax: "Axes", result: ServingResult, rate: float) -> None:
+    """Ranges are known for the result's own TTFT and TPOT, and not for each percentile."""
+    spans = [result.ranges[key] for key in ("ttft_ms", "tpot_ms") if key in result.ranges]
+    for index, span in enumerate(spans):
+        name = None if index else RANGE
+        ax.plot([rate, rate], span, "_-", color=style.INK, lw=0.7, ms=4, mew=0.7, label=name)

@@ -6,10 +6,14 @@ from Paul Tol's colour-blind-safe schemes: cool for kernels, warm for traffic, g
 
 import math
 import os
+import textwrap
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+import numpy as np
+
+from perfmodel.arrays import Array
 from perfmodel.errors import ConfigError, either
 from perfmodel.files import replacing
 from perfmodel.report.formatting import amount, shorten
@@ -18,15 +22,28 @@ if TYPE_CHECKING:
     from matplotlib.artist import Artist
     from matplotlib.axes import Axes
 
-COLUMN_IN, PAGE_IN = 3.5, 7.2  # the widths of a two-column paper
-FONT_PT, SMALL_PT = 8, 7
+COLUMN_IN, PAGE_IN = 3.33, 7.0  # the widths of a two-column paper
+FONT_PT, SMALL_PT, TINY_PT = 8, 7, 6
 INK, GRID, MUTED, ALERT = "#222222", "#e6e6e6", "#bbbbbb", "#cc3311"
-COLOUR_MAP = "cividis"
+COLOUR_MAP, RATIO_MAP = "viridis", "BrBG"  # neither holds the grey of what does not fit
 FORMATS = ("png", "pdf", "svg")
 
-# For series that are no category or domain, such as runs or families.
-SERIES = ("#4477aa", "#ee6677", "#228833", "#ccbb44", "#66ccee", "#aa3377", "#777777")
-MARKERS = ("o", "s", "^", "D", "v", "P")
+# For series that are no category or domain, such as runs or families. The two lengths share no
+# factor, so no pair of a colour and a marker repeats within their product.
+SERIES = (
+    "#4477aa",
+    "#ee6677",
+    "#228833",
+    "#ccbb44",
+    "#66ccee",
+    "#aa3377",
+    "#ee7733",
+    "#332288",
+    "#009988",
+    "#777777",
+)
+MARKERS = ("o", "s", "^", "D", "v", "P", "X", "<", ">", "*", "p")
+MOST_SERIES = len(SERIES) * len(MARKERS)
 RING: dict[str, Any] = {"s": 45, "facecolor": "none", "edgecolor": INK, "lw": 0.9, "zorder": 4}
 
 COLOURS = {
@@ -55,6 +72,7 @@ COLOURS = {
     "host": "#333333",
     "offload": "#999933",
     "input": "#aaaaaa",
+    "other": "#777777",
     # passes
     "forward": "#4477aa",
     "backward": "#ddaa33",
@@ -71,6 +89,9 @@ COLOURS = {
     "buffers": "#882255",
 }
 
+_OWN = "perfmodel"  # marks a figure that was made here, and so may be resized
+_CORNERS = ((1, 1), (-1, 1), (1, -1), (-1, -1), (1, 0), (-1, 0), (0, 1), (0, -1))
+_REACHES_PT = (3, 10, 18, 28, 40)  # from a point to its name; past the first, a line joins them
 _KEY: dict[str, Any] = {
     "fontsize": SMALL_PT,
     "frameon": False,
@@ -103,6 +124,16 @@ def series(index: int, **changes: Any) -> dict[str, Any]:
     return {**own, "markersize": 3.5, "linewidth": 1.2, **changes}
 
 
+def thinned(count: int) -> dict[str, Any]:
+    """Changes to `series` that keep this many from hiding each other."""
+    return {"linewidth": 0.6, "markersize": 3, "markeredgewidth": 0.5} if count > 8 else {}
+
+
+def wrapped(text: object, width: int) -> str:
+    """Users' text on as many lines as it needs: cut short, two names could read alike."""
+    return textwrap.fill(shorten(str(text), 120), width).replace("$", r"\$")
+
+
 def plain(text: object, width: int = 60) -> str:
     """Users' text for a figure: one short line that is not read as mathtext."""
     return shorten(str(text), width).replace("$", r"\$")
@@ -114,6 +145,7 @@ def axes(ax: "Axes | None", width_in: float = COLUMN_IN, height_in: float = 2.6)
         from matplotlib import pyplot
 
         ax = pyplot.figure(figsize=(width_in, height_in), layout="constrained").add_subplot()
+        ax.figure.set_gid(_OWN)
     ax.spines[["top", "right"]].set_visible(False)
     ax.spines[:].set(color=INK, linewidth=0.6)
     ax.tick_params(which="both", labelsize=SMALL_PT, colors=INK, width=0.6)
@@ -130,9 +162,9 @@ def finish(
     grid: Literal["x", "y", "both"] | None = None,
 ) -> "Axes":
     """Label the axes. The labels may hold users' text."""
-    ax.set_xlabel(plain(xlabel, 100), fontsize=FONT_PT, color=INK)
+    ax.set_xlabel(plain(xlabel, 100), fontsize=FONT_PT, color=INK, wrap=True)
     ax.set_ylabel(plain(ylabel), fontsize=FONT_PT, color=INK)
-    ax.set_title(plain(title, 100), fontsize=FONT_PT, color=INK, loc="left")
+    ax.set_title(plain(title, 140), fontsize=FONT_PT, color=INK, loc="left", wrap=True)
     for axis in (ax.xaxis, ax.yaxis):
         axis.get_offset_text().set_fontsize(SMALL_PT)
     if grid:
@@ -157,21 +189,39 @@ def legend(ax: "Axes", entries: "Mapping[str, Artist] | None" = None, beside: bo
     )
 
 
-def legend_below(ax: "Axes", columns: int = 2) -> None:
-    """A key to the labelled artists under the axes, where it hides nothing and takes no width."""
-    from matplotlib.transforms import offset_copy
+def legend_below(
+    ax: "Axes", columns: int = 8, *, entries: "Mapping[str, Artist] | None" = None, title: str = ""
+) -> None:
+    """A key under the axes, where it hides nothing and takes no width. It has as many of `columns`
+    as fit, and a figure that was made here grows to hold it."""
+    from matplotlib.transforms import blended_transform_factory, offset_copy
 
-    handles, labels = ax.get_legend_handles_labels()
-    ax.legend(
-        handles,
-        [shown(plain(label, 60 // columns)) for label in labels],
-        loc="upper center",
-        bbox_to_anchor=(0.45, 0),
-        bbox_transform=offset_copy(ax.transAxes, ax.figure.figure, y=-26, units="points"),
-        ncols=columns,
-        columnspacing=1,
-        **_KEY,
-    )
+    pairs = (entries.values(), entries) if entries else ax.get_legend_handles_labels()
+    handles, labels = list(pairs[0]), [shown(wrapped(label, 52)) for label in pairs[1]]
+    if not labels:
+        return
+    figure = ax.figure.figure
+    own = figure.get_gid() == _OWN
+    room = 0.96 * figure.bbox.width if own else 1.15 * ax.bbox.width
+    under = blended_transform_factory(figure.transFigure if own else ax.transAxes, ax.transAxes)
+    for count in range(min(columns, len(labels)), 0, -1):
+        key = ax.legend(
+            handles,
+            labels,
+            loc="upper center",
+            bbox_to_anchor=(0.5, 0),
+            bbox_transform=offset_copy(under, figure, y=-26, units="points"),
+            ncols=count,
+            columnspacing=1,
+            borderaxespad=0.2,
+            title=plain(title) or None,
+            title_fontsize=SMALL_PT,
+            **_KEY,
+        )
+        if (box := key.get_window_extent()).width <= room:
+            break
+    if own:
+        figure.set_figheight(figure.get_figheight() + box.height / figure.dpi)
 
 
 def shown(label: str) -> str:
@@ -194,23 +244,42 @@ class Name(NamedTuple):
     weight: float = 0.0  # the heaviest are placed first
 
 
-def name_points(ax: "Axes", names: Iterable[Name]) -> None:
-    """Write each name at a corner of its point that is free. Call it last: it lays the axes out.
-    A name with no free corner is left out."""
+def name_points(ax: "Axes", names: Iterable[Name], points: Array | None = None) -> None:
+    """Write each name at the nearest place that is clear of other names and of `points`. Call it
+    last: it lays the axes out. A name with no such place is left out."""
+    from matplotlib.transforms import Bbox
+
     ax.figure.figure.draw_without_rendering()
-    frame, key = ax.get_window_extent(), ax.get_legend()
+    frame, key, pt = ax.get_window_extent(), ax.get_legend(), ax.figure.dpi / 72
     taken = [key.get_window_extent()] if key else []
+    spots = ax.transData.transform(np.empty((0, 2)) if points is None else points)
     for name in sorted(names, key=lambda each: -each.weight):
-        for x, y in ((1, 1), (-1, 1), (1, -1), (-1, -1)):
-            sides = {"ha": "left" if x > 0 else "right", "va": "bottom" if y > 0 else "top"}
-            annotate(ax, name.text, name.at, (2 * x, 2 * y), color=name.colour, fontsize=6, **sides)
-            box = (text := ax.texts[-1]).get_window_extent()
+        how: dict[str, Any] = {"color": name.colour, "fontsize": TINY_PT, "in_layout": False}
+        annotate(ax, name.text, name.at, (0, 0), annotation_clip=False, **how)
+        size = ax.texts[-1].get_window_extent().size
+        ax.texts[-1].remove()
+        for reach, side in ((r, np.array(s)) for r in _REACHES_PT for s in _CORNERS):
+            corner = ax.transData.transform(name.at) + side * reach * pt + (side - 1) * size / 2
+            box = Bbox([corner, corner + size])
             inside = frame.contains(*box.p0) and frame.contains(*box.p1)
-            if inside and not box.count_overlaps(taken):
-                taken.append(box)
-                text.set_in_layout(False)
+            if inside and not (
+                box.count_overlaps(taken) or box.padded(2 * pt).count_contains(spots)
+            ):
+                how |= _placing(side, joined=reach > _REACHES_PT[0])
+                annotate(ax, name.text, name.at, tuple(side * reach), **how)
+                taken.append(box.padded(pt))
                 break
-            text.remove()
+
+
+def _placing(side: Array, joined: bool) -> dict[str, Any]:
+    """The keywords of a name on one side of its point."""
+    line = {"arrowstyle": "-", "lw": 0.35, "color": SERIES[-1], "shrinkA": 0, "shrinkB": 1.5}
+    return {
+        "ha": ("right", "center", "left")[side[0] + 1],
+        "va": ("top", "center", "bottom")[side[1] + 1],
+        "bbox": {"fc": "white", "alpha": 0.7, "lw": 0, "pad": 0.3},
+        "arrowprops": {**line, "relpos": tuple((1 - side) / 2)} if joined else None,
+    }
 
 
 def some_of(count: int, most: int) -> range:

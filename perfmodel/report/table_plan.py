@@ -25,7 +25,7 @@ def plot_tables(result: Result, ax: "Axes | None" = None) -> "Axes":
     if (plan := result.table_plan).empty:
         raise ConfigError(f"{result.model} has no sparse tables to draw")
     copies = plan.explode("ranks").astype({"ranks": int})
-    ax, ranks = style.axes(ax), result.num_devices
+    ax, ranks = style.axes(ax, height_in=2.3), result.num_devices
     edges, tops = np.arange(ranks + 1) - 0.5, np.zeros(ranks)
     for tier, (label, colour) in _TIERS.items():
         if len(own := copies[copies["tier"] == tier]):

@@ -10,7 +10,8 @@ from perfmodel.arrays import Array
 from perfmodel.engine.timeline import Slot, Timeline
 from perfmodel.errors import ConfigError
 from perfmodel.report import style
-from perfmodel.report.formatting import part_name, time_unit
+from perfmodel.report.columns import part_label, words
+from perfmodel.report.formatting import time_unit
 from perfmodel.report.summary import title
 from perfmodel.results.result import Result
 
@@ -61,9 +62,9 @@ def plot_timeline(
         times = {name: np.array(lanes[stream][name]) / size for name in lanes[stream]}
         exact = count <= _MOST_SPANS
         entries |= _draw_spans(ax, row, times) if exact else _draw_shares(ax, row, times, edges)
-    ax.set_yticks(range(len(streams)), [style.plain(name) for name in streams])
+    ax.set_yticks(range(len(streams)), [style.plain(words(name)) for name in streams])
     ax.set(xlim=edges[[0, -1]], ylim=(len(streams) - 0.45, -0.55))
-    style.legend(ax, {part_name(name): entries[name] for name in style.in_order(entries)})
+    style.legend(ax, {part_label(name): entries[name] for name in style.in_order(entries)})
     heading = title(result) + f", stage {stage}" * (len(result.stages) > 1) + _shortened(timeline)
     return style.finish(ax, f"time ({unit})", "stream", heading, "x")
 
@@ -158,7 +159,7 @@ def plot_pipeline(result: Result, ax: "Axes | None" = None) -> "Axes":
         _number_passes(ax, timeline, size)
     ax.set_yticks(style.some_of(stages, 16))
     ax.set(xlim=(0, end_s / size), ylim=(stages - 0.45, -0.55))
-    style.legend(ax, {name: entries[name] for name in style.in_order(entries)})
+    style.legend(ax, {part_label(name): entries[name] for name in style.in_order(entries)})
     start = f" (the start of {timeline.all_microbatches:,} micro-batches)"
     heading = title(result) + (start if cut else _shortened(timeline))
     return style.finish(ax, f"time ({unit})", "stage", heading)
