@@ -54,7 +54,11 @@ def many_jobs():
     table = pm.sweep(*LLAMA, {"task.tp": [1, 2, 4, 8], "task.pp": [1, 2, 4, 8, 16]})
     yield "heatmap", report.plot_heatmap(table, "task.pp", "task.tp")
     table = pm.search(*LLAMA[:2], LLAMA_JOB, top=None)
-    yield "pareto", report.plot_pareto(table, "peak_memory_bytes", "step_time_s")
+    table = table[table["step_time_s"] < 2 * table["step_time_s"].min()]
+    yield (
+        "pareto",
+        report.plot_pareto(table, "peak_memory_bytes", "step_time_s", labels=["tp", "pp"]),
+    )
     yield "accuracy", report.plot_accuracy(pm.validate().rows, in_sample=True)
 
 
@@ -110,7 +114,7 @@ def resources():
     for model in WORKLOADS:
         table = pm.sensitivity(*job_of(model, ["fsdp"]), factor=4, cost_model="madmax")
         gain = table["step_time_s"] / table["faster_s"]
-        faster = table["resource"].str.replace("_", " ")
+        faster = table["resource"].str.replace("_", " ").str.replace("flop", "FLOP")
         tables.append(
             table.assign(model=model, resource_made_four_times_faster=faster, speedup=gain)
         )

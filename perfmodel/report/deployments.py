@@ -96,6 +96,7 @@ def plot_front(plan: ServingPlan | BatchPlan, ax: "Axes | None" = None) -> "Axes
         name = f"{system}, {_POOLS[str(pools)]}" if several else _POOLS[str(pools)]
         index = systems.index(system) if several else int(apart)
         line = style.series(index, markersize=1.5, linewidth=1, linestyle=":" if apart else "-")
+        line["marker"] = style.MARKERS[(index + (apart and several)) % len(style.MARKERS)]
         ax.plot(rows[_X], rows[_Y], label=name, **line)
         band(ax, rows, _X, _Y, line["color"])
         layouts = [degrees(row) for row in rows.to_dict("records")]

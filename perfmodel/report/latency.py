@@ -38,9 +38,9 @@ def plot_latency(result: Result, ax: "Axes | None" = None) -> "Axes":
     runs = [replay.at_rate(float(rate)).measured for rate in rates]
     ax = style.axes(ax, height_in=2.4)
     for index, kind in enumerate(("ttft", "tpot")):
-        for share, line in (("p50", ":"), ("p99", "-")):
+        for share, line, marker in (("p50", ":", "v"), ("p99", "-", "o")):
             times_ms = [run[f"{kind}_{share}_ms"] for run in runs]
-            paint = style.series(index, linestyle=line, markersize=2.5)
+            paint = style.series(index, linestyle=line, marker=marker, markersize=2.5)
             ax.plot(rates, times_ms, label=f"{kind.upper()} {share}", **paint)
     tails_ms = np.array([run["ttft_p99_ms"] for run in runs])
     at = knee(rates, tails_ms)

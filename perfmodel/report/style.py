@@ -91,7 +91,15 @@ COLOURS = {
 
 _OWN = "perfmodel"  # marks a figure that was made here, and so may be resized
 _CORNERS = ((1, 1), (-1, 1), (1, -1), (-1, -1), (1, 0), (-1, 0), (0, 1), (0, -1))
-_REACHES_PT = (3, 10, 18, 28, 40)  # from a point to its name; past the first, a line joins them
+_REACHES_PT = (
+    3,
+    8,
+    14,
+    21,
+    30,
+    40,
+    52,
+)  # from a point to its name; past the first, a line joins them
 _KEY: dict[str, Any] = {
     "fontsize": SMALL_PT,
     "frameon": False,
@@ -211,7 +219,7 @@ def legend_below(
             loc="upper center",
             bbox_to_anchor=(0.5, 0),
             bbox_transform=offset_copy(under, figure, y=-26, units="points"),
-            ncols=count,
+            ncols=math.ceil(len(labels) / math.ceil(len(labels) / count)),  # even columns
             columnspacing=1,
             borderaxespad=0.2,
             title=plain(title) or None,
@@ -253,12 +261,14 @@ def name_points(ax: "Axes", names: Iterable[Name], points: Array | None = None) 
     frame, key, pt = ax.get_window_extent(), ax.get_legend(), ax.figure.dpi / 72
     taken = [key.get_window_extent()] if key else []
     spots = ax.transData.transform(np.empty((0, 2)) if points is None else points)
+    # Among other points, only a line says which of them a name belongs to.
+    reaches = _REACHES_PT if points is None else _REACHES_PT[1:]
     for name in sorted(names, key=lambda each: -each.weight):
         how: dict[str, Any] = {"color": name.colour, "fontsize": TINY_PT, "in_layout": False}
         annotate(ax, name.text, name.at, (0, 0), annotation_clip=False, **how)
-        size = ax.texts[-1].get_window_extent().size
+        size = 1.1 * ax.texts[-1].get_window_extent().size  # text may be wider at another dpi
         ax.texts[-1].remove()
-        for reach, side in ((r, np.array(s)) for r in _REACHES_PT for s in _CORNERS):
+        for reach, side in ((r, np.array(s)) for r in reaches for s in _CORNERS):
             corner = ax.transData.transform(name.at) + side * reach * pt + (side - 1) * size / 2
             box = Bbox([corner, corner + size])
             inside = frame.contains(*box.p0) and frame.contains(*box.p1)
@@ -273,7 +283,7 @@ def name_points(ax: "Axes", names: Iterable[Name], points: Array | None = None) 
 
 def _placing(side: Array, joined: bool) -> dict[str, Any]:
     """The keywords of a name on one side of its point."""
-    line = {"arrowstyle": "-", "lw": 0.35, "color": SERIES[-1], "shrinkA": 0, "shrinkB": 1.5}
+    line = {"arrowstyle": "-", "lw": 0.4, "color": "#555555", "shrinkA": 0, "shrinkB": 1.5}
     return {
         "ha": ("right", "center", "left")[side[0] + 1],
         "va": ("top", "center", "bottom")[side[1] + 1],

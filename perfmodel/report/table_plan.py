@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 _TIERS = {
     "hbm": ("in HBM", "weights"),
-    "cached": ("in host, cached", "offload"),
+    "cached": ("in host, cached", "kv_cache"),
     "host": ("in host", "offload"),
 }
 

@@ -38,6 +38,7 @@ def dlrm():
 
 @pytest.mark.parametrize("plot", PLOTS)
 def test_each_figure_draws_on_the_axes_given_and_keeps_names_as_text(plot, piped):
+    matplotlib.get_backend()  # it is chosen on first use, which would count as a change
     settings, ax = matplotlib.rcParams.copy(), blank()
     assert plot(piped, ax) is ax
     ax.figure.savefig(io.BytesIO(), format="png")
@@ -64,9 +65,27 @@ def test_a_category_has_one_colour_in_every_figure(dlrm):
         pairs = zip(key.get_texts(), key.legend_handles, strict=True)
         return {text.get_text(): tuple(patch.get_facecolor()) for text, patch in pairs}
 
-    bars, lanes = (colours(plot(dlrm, blank())) for plot in PLOTS[:2])
+    bars = colours(report.plot_breakdown(dlrm, blank(), merge_below=0))
+    lanes = colours(report.plot_timeline(dlrm, blank()))
     assert len(set(bars.values())) == len(bars)
     assert lanes == {name: bars[name] for name in lanes}
+
+
+def test_the_overlapped_form_is_the_step_with_its_range(piped):
+    ax = report.plot_breakdown({NAME: piped}, blank(), form="overlapped")
+    ax.figure.savefig(io.BytesIO(), format="png")
+    assert sum(bars[0].get_width() for bars in ax.containers) == pytest.approx(
+        piped.step_time_s * 1e3
+    )
+    assert ax.lines[0].get_xdata() / 1e3 == pytest.approx(piped.step_time_range_s)
+
+
+def test_the_roofline_names_its_longest_kernel(piped):
+    kernels = piped.operations.query("flops > 0")
+    longest = kernels.loc[kernels["time_s"].idxmax()]
+    first = report.plot_roofline(piped, blank()).texts[0]
+    assert first.get_text().startswith(longest["name"])
+    assert first.xy[0] == pytest.approx(longest["flops"] / longest["bytes"])
 
 
 def test_the_tallest_stage_is_the_peak(piped):

@@ -55,7 +55,7 @@ def plot_accuracy(
     style.annotate(ax, "shaded: within 20%", (ends[1], ends[0]), (-3, 4), ha="right")
     style.plain_log_ticks(ax)
     style.legend_below(ax, title="family, and its mean error")
-    heading = f"{len(rows):,} runs; mean error over families {np.mean(errors):.1%}"
+    heading = f"{len(rows):,} runs; family mean error {np.mean(errors):.1%}"
     return style.finish(
         ax, f"measured ({unit})", f"predicted ({unit})", _SAMPLES[in_sample] + heading
     )

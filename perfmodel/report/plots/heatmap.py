@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from matplotlib.image import AxesImage
 
 _GREY = "#cccccc"
-_MOST_CELLS = 160  # with their values written in
+_MOST_WRITTEN = 8, 20  # columns, and rows of numbers, that have room for their values
 _MOST_NAMES_ACROSS = 20  # in a column's width
 _RATIO = re.compile(r"(?<![a-z])(speedup|slowdown|relative)(?![a-z])", re.IGNORECASE)
 
@@ -63,7 +63,7 @@ def plot_heatmap(
     coloured = values[fits] if fits.any() else values
     image = ax.imshow(cells, **_colours(coloured, way, ratio), **grid)
     ax.imshow(too_big, ListedColormap([_GREY]), **grid)
-    if cells.size <= _MOST_CELLS and len(xs) <= 8:
+    if len(xs) <= _MOST_WRITTEN[0] and (_named(ys) or len(ys) <= _MOST_WRITTEN[1]):
         _write_values(ax, image, at, values, fits)
     winners = rows[fits].iloc[:0]
     if way and fits.any():  # rows are in order, best first
@@ -72,6 +72,7 @@ def plot_heatmap(
         box = Rectangle((corner[0] - 0.5, corner[1] - 0.5), 1, 1, fill=False, clip_on=False)
         ax.add_patch(box).set(edgecolor=style.ALERT, linewidth=1.3, zorder=4)
     _ticks(ax, x, xs, y, ys)
+    ax.yaxis.set_inverted(_named(ys))  # names read downwards
     _colour_bar(ax, image, label(value), coloured if ratio else None, below=_named(ys))
     notes = [_best_note(winners, value, best_of), "grey: does not fit" * (not fits.all())]
     return style.finish(ax, label(x), label(y), "; ".join(filter(None, notes)))
@@ -112,11 +113,11 @@ def _best_note(winners: "pd.DataFrame", value: str, best_of: str) -> str:
     if winners.empty:
         return ""
     if best_of != "map":
-        return f"box: best of its {best_of}"
-    note = f"box: best, {style.tick(numbers(winners, value).iloc[0])}"
-    if (ends := bounds(winners, value)) is None:
-        return note
-    return f"{note} ({marks.RANGE} {style.tick(ends[0, 0])} to {style.tick(ends[1, 0])})"
+        return f"box: {best_of}'s best"
+    ends = bounds(winners, value)
+    found = [numbers(winners, value).iloc[0], *([] if ends is None else ends[:, 0])]
+    middle, *span = (style.tick(each).replace(" ", "") for each in found)
+    return f"box: best, {middle}" + f" ({marks.RANGE} {' to '.join(span)})" * bool(span)
 
 
 def _ticks(ax: "Axes", x: str, xs: "pd.Index", y: str, ys: "pd.Index") -> None:
@@ -134,19 +135,19 @@ def _colour_bar(
     ax: "Axes", image: "AxesImage", name: str, ratios: Array | None, below: bool
 ) -> None:
     """Beside the map, or below it where names take the width."""
-    from matplotlib.ticker import MaxNLocator
-
     side = "bottom" if below else "right"
-    bar = ax.figure.colorbar(image, ax=ax, location=side, pad=0.03, aspect=25, fraction=0.06)
+    bar = ax.figure.colorbar(
+        image, ax=ax, location=side, pad=0.01 if below else 0.03, aspect=25, fraction=0.06
+    )
     bar.set_label(style.plain(name), fontsize=style.FONT_PT)
     bar.ax.tick_params(labelsize=style.SMALL_PT, width=0.6)
     bar.ax.spines[:].set_visible(False)
     axis = bar.ax.xaxis if below else bar.ax.yaxis
+    style.plain_log_ticks(bar.ax)
     if ratios is not None:  # show only the part of the scale that is used
         low, high = min(ratios.min(), 1 / 1.01), max(ratios.max(), 1.01)
         (bar.ax.set_xlim if below else bar.ax.set_ylim)(low, high)
-    style.plain_log_ticks(bar.ax)
-    if ratios is not None and high < 8 * low:
-        axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+        clear = [end for end in (low, high) if abs(np.log(end)) > 0.12 * np.log(high / low)]
+        axis.set_ticks(sorted([1.0, *clear]))
         bar.minorticks_off()
     axis.set_major_formatter(lambda value, _: style.tick(value))

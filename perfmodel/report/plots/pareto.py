@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _MOST_POINTS = 5000  # behind a front; more only darken the cloud
-_MOST_NAMES = 10
+_MOST_NAMES = 8
 _MOST_KEYS = 3  # in a name that the caller did not choose
 _MOST_RANGED = 6  # series; of more, only the joint front shows its ranges
 _MARGIN = 0.14  # of the front's span, on each side
@@ -61,7 +61,7 @@ def plot_pareto(
     ax = style.axes(ax, height_in=2.5)
     cloud = rows.iloc[:: 1 + len(rows) // _MOST_POINTS]
     points = numbers(cloud, x), numbers(cloud, y)
-    ax.scatter(*points, 7, color=style.MUTED, linewidth=0, rasterized=len(cloud) > 1000)
+    ax.scatter(*points, 6, color=style.MUTED, alpha=0.5, linewidth=0, rasterized=len(cloud) > 1000)
     few = len(fronts) <= _MOST_RANGED
     ranged = not few and marks.ranges(ax, front, x, y, style.INK)
     for index, (name, own) in enumerate(fronts):
@@ -78,7 +78,7 @@ def plot_pareto(
     if labels is not None:
         named = named or telling(front, (x, y))[:_MOST_KEYS]
         others = np.column_stack([numbers(drawn, x), numbers(drawn, y)])
-        style.name_points(ax, _names(front, x, y, named), others)
+        style.name_points(ax, _names(ax, front, x, y, named), others)
     return ax
 
 
@@ -118,11 +118,19 @@ def _frame(ax: "Axes", xs: Array, ys: Array) -> None:
     style.plain_log_ticks(ax)
 
 
-def _names(front: "pd.DataFrame", x: str, y: str, columns: list[str]) -> list[style.Name]:
+def _names(
+    ax: "Axes", front: "pd.DataFrame", x: str, y: str, columns: list[str]
+) -> list[style.Name]:
     """Names for points spread along the front. Its two ends are placed first."""
     if not columns:
         return []
-    spread = front.iloc[np.unique(np.linspace(0, len(front) - 1, _MOST_NAMES).round().astype(int))]
+    spread = front
+    if len(front) > _MOST_NAMES:
+        places = (ax.transScale + ax.transLimits).transform(
+            np.column_stack([numbers(front, x), numbers(front, y)])
+        )
+        along = np.append(0, np.hypot(*np.diff(places, axis=0).T).cumsum())
+        spread = front.iloc[np.unique(along.searchsorted(np.linspace(0, along[-1], _MOST_NAMES)))]
     records = spread[columns].to_dict("records")
     texts = [", ".join(setting(str(key), value) for key, value in r.items()) for r in records]
     points = zip(numbers(spread, x), numbers(spread, y), strict=True)

@@ -54,9 +54,10 @@ def plot_roofline(result: Result, ax: "Axes | None" = None) -> "Axes":
 def _names(kernels: "pd.DataFrame") -> list[style.Name]:
     """The longest kernels by name, with the pass where a name has several."""
     several = kernels.groupby("name")["pass"].transform("nunique") > 1
-    texts = kernels["name"].mask(several, kernels["name"] + " (" + kernels["pass"] + ")")
+    texts = kernels["name"].map(words)
+    texts = texts.mask(several, texts + " (" + kernels["pass"].map(words) + ")")
     longest = kernels.assign(text=texts).sort_values("time_s", ascending=False)
     return [
-        style.Name(words(row["text"]), (row["intensity"], row["tflops"]), weight=row["time_s"])
+        style.Name(row["text"], (row["intensity"], row["tflops"]), weight=row["time_s"])
         for row in longest.drop_duplicates("text").head(_MOST_NAMES).to_dict("records")
     ]

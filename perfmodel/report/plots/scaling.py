@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from perfmodel.report import style
-from perfmodel.report.columns import Better, direction, label
+from perfmodel.report.columns import Better, direction, label, value_text
 from perfmodel.report.plots import marks
 from perfmodel.report.plots.rows import best, extent, fitting, key_title, numbers, split, usable
 
@@ -37,7 +37,7 @@ def plot_scaling(
         xs, ys, fits = numbers(own, x), numbers(own, y), fitting(own)
         paint = style.series(index, **style.thinned(len(lines)))
         ax.plot(xs, ys, label=name, **paint)
-        ax.plot(xs[~fits], ys[~fits], **paint | {"linewidth": 0, "markerfacecolor": "white"})
+        ax.plot(xs[~fits], ys[~fits], **style.series(index, linewidth=0, mfc="white", zorder=3))
         ranged |= marks.band(ax, own, x, y, paint["color"], min(0.18, 1.5 / len(lines)))
         slopes.append(ys.iloc[0] / (xs.iloc[0] or 1))
     if not fitting(rows).all():
@@ -47,7 +47,7 @@ def plot_scaling(
     marks.scale(ax, ticks, extent(rows, y))
     if len(ticks) <= 16:
         shown = ticks[style.some_of(len(ticks), 7)]
-        ax.set_xticks(shown, [f"{v:,g}" if v < 1e5 else style.tick(v) for v in shown])
+        ax.set_xticks(shown, [value_text("", v) if v < 1e5 else style.tick(v) for v in shown])
         ax.set_xticks([], minor=True)
     style.legend_below(ax, title=key_title(rows, by))
     return style.finish(ax, label(x), label(y), f"shaded: {marks.RANGE}" * ranged, "both")
