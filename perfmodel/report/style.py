@@ -266,7 +266,7 @@ def name_points(ax: "Axes", names: Iterable[Name], points: Array | None = None) 
     for name in sorted(names, key=lambda each: -each.weight):
         how: dict[str, Any] = {"color": name.colour, "fontsize": TINY_PT, "in_layout": False}
         annotate(ax, name.text, name.at, (0, 0), annotation_clip=False, **how)
-        size = 1.1 * ax.texts[-1].get_window_extent().size  # text may be wider at another dpi
+        size = 1.1 * np.array(ax.texts[-1].get_window_extent().size)  # wider at some dpi
         ax.texts[-1].remove()
         for reach, side in ((r, np.array(s)) for r in reaches for s in _CORNERS):
             corner = ax.transData.transform(name.at) + side * reach * pt + (side - 1) * size / 2

@@ -115,6 +115,11 @@ def test_the_front_is_framed_and_named_by_its_inputs(ax):
     assert {text.get_text(): text.xy for text in ax.texts} == {"TP 1": (10, 4), "TP 2": (20, 2)}
 
 
+def test_a_front_of_one_point_is_drawn(ax):
+    report.plot_pareto(designs(1), "power_w", "step_time_s", ax, better=("higher", "lower"))
+    assert ax.lines[0].get_xydata().tolist() == [[16, 50]]
+
+
 def test_a_heat_map_greys_what_does_not_fit_and_boxes_the_best_that_does(ax):
     report.plot_heatmap(TABLE, "system.num_devices", "task.tp", ax=ax)
     coloured, grey = (image.get_array() for image in ax.images)

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 _MOST_POINTS = 5000  # behind a front; more only darken the cloud
 _MOST_NAMES = 8
+_MOST_RINGS = 20  # on the joint front; more would hide the points that they ring
 _MOST_KEYS = 3  # in a name that the caller did not choose
 _MOST_RANGED = 6  # series; of more, only the joint front shows its ranges
 _MARGIN = 0.14  # of the front's span, on each side
@@ -70,14 +71,16 @@ def plot_pareto(
         ranged |= few and marks.ranges(ax, own, x, y, paint["color"])
     if by:
         joint = numbers(front, x), numbers(front, y)
-        ax.plot(*joint, "o-", color=style.INK, lw=1.1, mfc="none", ms=6.5, mew=0.7, label="front")
+        line = "o-" if len(front) <= _MOST_RINGS else "-"
+        ax.plot(*joint, line, color=style.INK, lw=1.1, mfc="none", ms=6.5, mew=0.7, label="front")
     drawn = pd.concat([own for _, own in fronts])
     _frame(ax, extent(drawn, x), extent(drawn, y))
     style.legend_below(ax, title=key_title(rows, by))
     style.finish(ax, label(x), label(y), f"with the {marks.RANGE}" * ranged, "both")
     if labels is not None:
-        named = named or telling(front, (x, y))[:_MOST_KEYS]
-        others = np.column_stack([numbers(drawn, x), numbers(drawn, y)])
+        if not named and (named := telling(front, (x, y))[:_MOST_KEYS]) == [by]:
+            named = []  # the legend says as much
+        others = np.vstack([_points(drawn, x, y), _along(ax, _points(front, x, y))])
         style.name_points(ax, _names(ax, front, x, y, named), others)
     return ax
 
@@ -118,6 +121,17 @@ def _frame(ax: "Axes", xs: Array, ys: Array) -> None:
     style.plain_log_ticks(ax)
 
 
+def _points(rows: "pd.DataFrame", x: str, y: str) -> Array:
+    return np.column_stack([numbers(rows, x), numbers(rows, y)])
+
+
+def _along(ax: "Axes", points: Array) -> Array:
+    """Places on the line through some points, for names to keep clear of."""
+    drawn = ax.transScale.transform(points)
+    between = np.linspace(drawn[:-1], drawn[1:], 16).reshape(-1, 2)
+    return np.asarray(ax.transScale.inverted().transform(between))
+
+
 def _names(
     ax: "Axes", front: "pd.DataFrame", x: str, y: str, columns: list[str]
 ) -> list[style.Name]:
@@ -126,9 +140,7 @@ def _names(
         return []
     spread = front
     if len(front) > _MOST_NAMES:
-        places = (ax.transScale + ax.transLimits).transform(
-            np.column_stack([numbers(front, x), numbers(front, y)])
-        )
+        places = (ax.transScale + ax.transLimits).transform(_points(front, x, y))
         along = np.append(0, np.hypot(*np.diff(places, axis=0).T).cumsum())
         spread = front.iloc[np.unique(along.searchsorted(np.linspace(0, along[-1], _MOST_NAMES)))]
     records = spread[columns].to_dict("records")
