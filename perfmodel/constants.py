@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 
@@ -86,23 +86,48 @@ def shipped() -> Constants:
     return unfitted().updated(json.loads((DATA / "fitted.json").read_bytes())["constants"])
 
 
-Calibration = Constants | str | os.PathLike[str] | None
+Calibration = Constants | Mapping[str, Any] | str | os.PathLike[str] | None
+_FORMS = "a calibration is a path, a dict of constants' values, or what calibrate returns"
 
 
 def load_calibration(source: Calibration = None) -> Constants:
-    """The shipped constants, overlaid with those of a calibration file if one is given."""
+    """The shipped constants, overlaid with those of a calibration file, or of a dict: either
+    {name: value}, or what such a file holds."""
     if source is None:
         return shipped()
     if isinstance(source, Constants):
         return source
-    path = as_path(source, "a calibration is a path, or what calibrate returns")
-    values = parse(CalibrationFile, read_keys(path), os.fspath(source)).constants
+    if isinstance(source, Mapping):
+        origin, data = "calibration", _as_file(source)
+    else:
+        data, origin = read_keys(as_path(source, _FORMS)), os.fspath(source)
+    values = parse(CalibrationFile, data, origin).constants
     for name, value in values.items():
-        if (prior := priors().get(name)) is None and name not in read_data("retired.toml"):
-            raise ConfigError(f"{source}: unknown constant '{name}'; {suggest(name, priors())}")
-        if prior and not prior.low <= value <= prior.high:
-            raise ConfigError(f"{source}: {name} = {value}: must be {prior.low} to {prior.high}")
+        if name not in read_data("retired.toml") and (fault := out_of_bounds(name, value, origin)):
+            raise ConfigError(fault)
     return shipped().updated({name: x * _migration(name) for name, x in values.items()})
+
+
+def _as_file(given: Mapping[str, Any]) -> Mapping[str, Any]:
+    if "constants" in given:
+        return {"format": 1, **given}
+    if "format" in given:
+        raise ConfigError(f"calibration: has 'format' but no 'constants'; {_FORMS}")
+    return {"format": 1, "constants": dict(given)}
+
+
+def prior_of(name: str, origin: str) -> Prior:
+    if name not in priors():
+        raise ConfigError(f"{origin}: unknown constant '{name}'; {suggest(name, priors())}")
+    return priors()[name]
+
+
+def out_of_bounds(name: str, value: float, origin: str) -> str:
+    """Why a constant cannot take a value; empty if it can."""
+    prior = prior_of(name, origin)
+    if prior.low <= value <= prior.high:
+        return ""
+    return f"{origin}: {name} = {value}: must be {prior.low} to {prior.high}"
 
 
 def _migration(name: str) -> float:

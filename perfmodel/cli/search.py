@@ -10,6 +10,7 @@ from perfmodel.arrays import GIB, integer
 from perfmodel.cli import options
 from perfmodel.cli.output import note, print_frame, print_json, show, warn, write_table, writing
 from perfmodel.errors import ConfigError
+from perfmodel.explore.limits import parse_limits
 from perfmodel.explore.search import run as searching
 from perfmodel.explore.search.run import TOP
 from perfmodel.explore.search.training_candidates import LAYOUT_KEYS, SWITCH_KEYS
@@ -41,6 +42,14 @@ _HEADINGS = {
     "dollars_per_million_tokens": "$/M tokens",
 }
 
+WhereOption = Annotated[
+    list[str] | None,
+    Option(metavar="CONSTRAINT", help='On any column, as in "days <= 30". May be repeated.'),
+]
+BreakdownOption = Annotated[
+    bool, Option("--breakdown", help="Add a column for each part of the step, and bottleneck.")
+]
+
 
 def search(
     model: options.ModelOption,
@@ -56,6 +65,8 @@ def search(
     top: Annotated[
         int, Option(min=0, metavar="N", help="Layouts to keep; 0 for all that fit.")
     ] = TOP,
+    where: WhereOption = None,
+    breakdown: BreakdownOption = False,
     save: Annotated[
         Path | None, Option(metavar="FILE", help="Write the winner as a task file.")
     ] = None,
@@ -74,14 +85,16 @@ def search(
         raise ConfigError(f"--save {save}: a task is written as JSON; end its name in .json")
     configs = options.load_configs(model, system, task, settings)
     engine: dict[str, Any] = {"cost_model": cost_model, "calibration": calibration}
-    table = searching.search(*configs, by=by, margin=margin, top=top or None, **engine)
+    table = searching.search(
+        *configs, by=by, margin=margin, top=top or None, where=where, breakdown=breakdown, **engine
+    )
     if out:
         write_table(table, out)
     if save and len(table):
         with writing(save), replacing(save) as draft:
             draft.write_text(json.dumps(table.attrs["task"], indent=2) + "\n", encoding="utf-8")
     elif save:
-        note(f"{save} was not written, since no layout fits")
+        note(f"{save} was not written, since no layout fits" + " and meets --where" * bool(where))
     if as_json:
         print_json({**table.attrs, "layouts": table.to_dict("records")})
     elif len(table):
@@ -91,7 +104,8 @@ def search(
         best = table.drop_duplicates(main).head(_SHOWN)
         layouts = best[[key for key in LAYOUT_KEYS if key in best]].to_dict("records")
         tasks = [configs[2].given() | layout for layout in layouts]
-        _show_best(best, [simulate(*configs[:2], each, **engine) for each in tasks], by)
+        asked = [*(limit.column for limit in parse_limits(where)), "bottleneck"]
+        _show_best(best, [simulate(*configs[:2], each, **engine) for each in tasks], by, asked)
     if not as_json and "nearest_miss" in table.attrs:
         if len(table):
             show("\nWithout offload:")
@@ -101,7 +115,7 @@ def search(
         warn(table.attrs["warnings"])
 
 
-def _show_best(best: "pd.DataFrame", results: list[Result], by: str) -> None:
+def _show_best(best: "pd.DataFrame", results: list[Result], by: str, asked: list[str]) -> None:
     first = results[0]
     layout = [key for key in LAYOUT_KEYS if key in best and not _is_unused(best[key], key)]
     shared = [key for key in layout if best[key].nunique(dropna=False) == 1]
@@ -119,6 +133,7 @@ def _show_best(best: "pd.DataFrame", results: list[Result], by: str) -> None:
         ]
         if by != "time" and not (by == "cost" and "dollars" in best):
             figures.append("dollars_per_step" if by == "cost" else "energy_per_step_j")
+    figures += [x for x in dict.fromkeys(asked) if x in best and x not in (*layout, *figures)]
     table = best[[*(key for key in layout if key not in shared), *figures]].assign(
         GiB=(best.peak_memory_bytes / GIB).round(1).map("{:.1f}".format)
     )

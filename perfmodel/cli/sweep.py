@@ -16,8 +16,11 @@ from typer import Argument, Exit, Option
 from perfmodel.arrays import GIB
 from perfmodel.cli import options
 from perfmodel.cli.output import note, print_frame, warn, writing
+from perfmodel.cli.search import BreakdownOption, WhereOption
 from perfmodel.errors import ConfigError
+from perfmodel.explore.limits import parse_limits
 from perfmodel.explore.search.training_candidates import LAYOUT_KEYS
+from perfmodel.explore.sweep.over import key_names
 from perfmodel.explore.sweep.parquet import stream, write_parquet
 from perfmodel.explore.sweep.run import Progress, SweepPlan, collect, plan_sweep
 from perfmodel.explore.sweep.spec import Spec, expanded, read_spec
@@ -31,7 +34,10 @@ if TYPE_CHECKING:
 _ROWS_SHOWN = 40
 _FIGURES_SHOWN = ("step_time_s", "samples_per_s", "mfu", "peak_gib", "fits", "reason")
 _SERVING_FIGURES_SHOWN = ("ttft_ms", "tpot_ms", "tokens_per_s_per_gpu", "fits", "reason")
-_OVER_HELP = 'Vary a key: task.tp=1,2,4, or a JSON list, or {"start":1,"stop":8,"factor":2}.'
+_OVER_HELP = (
+    'Vary a key: task.tp=1,2,4, or a JSON list, or {"start":1,"stop":8,"factor":2}. '
+    "Keys that move together: task.tp,task.pp=2:4,4:2."
+)
 
 
 def sweep(
@@ -47,6 +53,8 @@ def sweep(
         Literal["time", "cost", "energy"] | None,
         Option(case_sensitive=False, help="Search each point for its best layout."),
     ] = None,
+    where: WhereOption = None,
+    breakdown: BreakdownOption = False,
     out: options.OutOption = None,
     workers: Annotated[
         int | None, Option(min=1, max=1024, metavar="N", help="Processes. Default: one per core.")
@@ -65,14 +73,17 @@ def sweep(
         raise ConfigError("--workers and --scheduler each say where to run; give one")
     spec = read_spec(spec_file) if spec_file else Spec()
     varied = expanded(spec.over | _parse_overs(over or []))
+    keys = [name for key in varied for name in key_names(key)]
     plan = plan_sweep(
-        _configs(spec, (model, system, task), settings, varied),
+        _configs(spec, (model, system, task), settings, keys),
         varied,
         best=best or spec.best,
         margin=MARGIN if spec.margin is None else spec.margin,
         cost_model=cost_model,
         calibration=calibration,
         streamed=out is not None,
+        where=parse_limits(spec.where) + parse_limits(where),
+        breakdown=breakdown or spec.breakdown,
     )
     warn(plan.warnings)
     with _executor(plan, workers, scheduler) as (executor, count), _progress(plan) as progress:
@@ -80,7 +91,7 @@ def sweep(
             _write(plan, out, executor, progress, 2 * count)
             return
         table = collect(plan, executor, progress, 2 * count)
-    print_frame(table if as_json else _brief(table, varied), as_json=as_json, rows=_ROWS_SHOWN)
+    print_frame(table if as_json else _brief(table, plan), as_json=as_json, rows=_ROWS_SHOWN)
     note(_summary(_counts(table)) + "; --out writes every row and column")
 
 
@@ -99,11 +110,17 @@ def _parse_over(text: str) -> tuple[str, Any]:
         raise ConfigError(f"--over {text}: write KEY=VALUES, as in task.tp=1,2,4")
     if isinstance(parsed := options.parse_value(values), list | dict):
         return key.strip(), parsed
-    return key.strip(), [options.parse_value(each.strip()) for each in values.split(",")]
+    if "," in key:
+        return key.strip(), [_parse_values(each, ":") for each in values.split(",")]
+    return key.strip(), _parse_values(values, ",")
+
+
+def _parse_values(text: str, separator: str) -> list[Any]:
+    return [options.parse_value(each.strip()) for each in text.split(separator)]
 
 
 def _configs(
-    spec: Spec, flags: tuple[str, ...], settings: list[str] | None, varied: dict[str, Any]
+    spec: Spec, flags: tuple[str, ...], settings: list[str] | None, varied: list[str]
 ) -> list[Any]:
     """Each config from its flag or else the spec, with `--set` applied."""
     if not varied:
@@ -233,17 +250,22 @@ def _write_csv(frames: Iterator["pd.DataFrame"], path: Path) -> None:
 
 
 def _counts(table: "pd.DataFrame") -> Counter[str]:
-    return Counter(points=len(table), valid=int(table.valid.sum()), fit=int(table.fits.sum()))
+    fit = int((table.valid & table.fits).sum())
+    return Counter(points=len(table), valid=int(table.valid.sum()), fit=fit)
 
 
 def _summary(counts: Counter[str]) -> str:
     return f"{counts['points']:,} points: {counts['valid']:,} valid, of which {counts['fit']:,} fit"
 
 
-def _brief(table: "pd.DataFrame", varied: dict[str, Any]) -> "pd.DataFrame":
+def _brief(table: "pd.DataFrame", plan: SweepPlan) -> "pd.DataFrame":
     """The columns that fit a terminal."""
     switches = table.columns.intersection(["fits", "sequence_parallel"])
-    blanked = {name: table[name].astype(object).where(table.valid) for name in switches}
+    blanked = {
+        name: table[name].astype(object).where(table.step_time_s.notna()) for name in switches
+    }
     table = table.assign(peak_gib=table.peak_memory_bytes / GIB, **blanked)
     figures = _SERVING_FIGURES_SHOWN if "tpot_ms" in table else _FIGURES_SHOWN
-    return table[[name for name in (*varied, *LAYOUT_KEYS, *figures) if name in table]]
+    asked = (*(limit.column for limit in plan.limits), "bottleneck")
+    names = dict.fromkeys((*plan.labels, *LAYOUT_KEYS, *figures[:-1], *asked, "reason"))
+    return table[[name for name in names if name in table]]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from perfmodel.arrays import Num, integer, scalar, scale, total
+from perfmodel.arrays import Num, integer, maximum, minimum, scalar, scale, total, where
 from perfmodel.costs.base import CostModel
 from perfmodel.engine.estimate import LOCAL_WAITS, Estimate
 from perfmodel.operations import Collective, Host, Offload, Operation, category
@@ -90,14 +90,18 @@ def domains(steps: Sequence[WeightedStep], counted: Iterable[Entry]) -> dict[str
     return _share_waits(found)
 
 
-def idle_s(steps: Sequence[WeightedStep]) -> dict[str, float]:
+def waits_s(steps: Sequence[WeightedStep]) -> dict[str, Num]:
     """The waits that no overlap of operations removes."""
-    waits = {
+    return {
         **{name: mean(steps, partial(Estimate.exposed_s, domain=name)) for name in LOCAL_WAITS},
         "bubble": mean(steps, lambda step: step.bubble_s),
         "input": mean(steps, lambda step: step.step_time_s - step.device_s),
     }
-    return {name: scalar(time_s) for name, time_s in waits.items() if time_s > 0}
+
+
+def idle_s(steps: Sequence[WeightedStep]) -> dict[str, float]:
+    """Those of `waits_s` that this step has."""
+    return {name: scalar(time_s) for name, time_s in waits_s(steps).items() if time_s > 0}
 
 
 def modules_s(steps: Iterable[WeightedStep]) -> dict[str, float]:
@@ -137,17 +141,18 @@ def operation_row(entry: Entry, cost: CostModel) -> dict[str, Any]:
     return row | {"flops": scalar(op.flops), "bytes": scalar(op.moved_bytes)}
 
 
-def _share_waits(domains: dict[str, Domain]) -> dict[str, Domain]:
+def shared_waits_s(sent_s: Mapping[str, Num], waited_s: Mapping[str, Num]) -> dict[str, Num]:
     """On a shared stream a collective also waits for those ahead of it: charge that to them."""
-    excess = sum(max(each.exposed_s - each.time_s, 0) for each in domains.values())
-    hidden = sum(max(each.time_s - each.exposed_s, 0) for each in domains.values())
-    share = min(excess / hidden, 1) if hidden else 0.0
-    return {
-        name: replace(
-            each,
-            exposed_s=min(
-                each.exposed_s + share * max(each.time_s - each.exposed_s, 0), each.time_s
-            ),
-        )
-        for name, each in domains.items()
-    }
+    hidden_s = {name: maximum(sent_s[name] - waited_s[name], 0.0) for name in sent_s}
+    excess_s = total(maximum(waited_s[name] - sent_s[name], 0.0) for name in sent_s)
+    all_hidden_s = total(hidden_s.values())
+    share = minimum(excess_s / where(all_hidden_s > 0, all_hidden_s, 1.0), 1.0)
+    return {name: minimum(waited_s[name] + share * hidden_s[name], sent_s[name]) for name in sent_s}
+
+
+def _share_waits(domains: dict[str, Domain]) -> dict[str, Domain]:
+    exposed_s = shared_waits_s(
+        {name: each.time_s for name, each in domains.items()},
+        {name: each.exposed_s for name, each in domains.items()},
+    )
+    return {name: replace(x, exposed_s=scalar(exposed_s[name])) for name, x in domains.items()}

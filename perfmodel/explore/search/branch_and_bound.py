@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,6 +16,8 @@ from perfmodel.engine.lower_bound import bound_parts, lower_bound_s
 from perfmodel.engine.pipeline_schedules import SCHEDULES
 from perfmodel.errors import ConfigError, suggest
 from perfmodel.explore.batch import BATCH_ROWS, batch_rows, blocks, broken
+from perfmodel.explore.figures import bottleneck, figures
+from perfmodel.explore.limits import Limit, check_columns
 from perfmodel.explore.search import serving_candidates, training_candidates
 from perfmodel.explore.search.candidates import CandidateGroup, Keys, Table, length, taken
 from perfmodel.lowering.constraints import Rule
@@ -43,6 +46,8 @@ class Goal:
     by: str = "time"
     margin: float = MARGIN  # the share of memory to leave free
     top: int | None = None
+    limits: tuple[Limit, ...] = ()
+    breakdown: bool = False  # rows carry the parts of their step
 
     def __post_init__(self) -> None:
         if self.by not in CRITERIA:
@@ -64,6 +69,13 @@ class Priced:
     scores: Array
 
 
+def table_row(case: Case, keys: Keys, columns: Keys) -> dict[str, Any]:
+    """Some candidates, as a table shows them."""
+    shared = {"params": case.model.params, "cost_model": case.cost_model.name}
+    layout = SPACES[type(case.task)].layout(case.having(keys), keys)
+    return {**layout, "valid": True, **columns, **shared}
+
+
 @dataclass(eq=False)
 class Ranking:
     """One search's progress. Each candidate ends in `kept` or is counted in `rejected`."""
@@ -77,6 +89,21 @@ class Ranking:
     least_bytes: float = math.inf
     incumbent: float = math.inf  # the score that a candidate must reach to be among the best
     _best: Array = field(default_factory=lambda: np.empty(0))
+
+    @cached_property
+    def outside(self) -> "Ranking":
+        """The best that fit but break a limit, which a switch may yet bring within it."""
+        return Ranking(self.case, Goal(self.goal.by, self.goal.margin))
+
+    @property
+    def some_fit(self) -> bool:
+        return bool(self.kept or self.outside.kept)
+
+    def set_aside(self, variant: Keys, keys: Table, scores: Array) -> None:
+        outside = self.outside
+        outside.update_incumbent(scores)
+        if (near := scores <= outside._worst_seed).any():
+            outside.kept.append(Priced(variant, taken(keys, near), {}, scores[near]))
 
     def add(self, group: CandidateGroup) -> None:
         if group.least_bytes > max(self.least_bytes, self._capacity_bytes):
@@ -116,14 +143,21 @@ class Ranking:
 
     @property
     def _worst_seed(self) -> float:
+        if not len(self._best):
+            return math.inf
         last = self._best[_SEEDS - 1] if len(self._best) >= _SEEDS else math.inf
         return float(min(last, self._best[0] * _SEED_SLACK))
 
-    def seeds(self) -> list[tuple[Keys, Table]]:
+    def seed_sets(self) -> list[list[tuple[Keys, Table]]]:
+        """Those within the limits and those outside, apart: neither crowds the other out."""
+        worst, outside = self._worst_seed, self.outside
+        return [self._seeds(worst), outside._seeds(min(worst, outside._worst_seed))]
+
+    def _seeds(self, worst: float) -> list[tuple[Keys, Table]]:
         """The variants with their rows, both best first. They do not depend on the goal's `top`."""
         found: dict[tuple[Any, ...], list[Table]] = {}
         for each in self.kept:
-            rows = taken(each.keys | {"score": each.scores}, each.scores <= self._worst_seed)
+            rows = taken(each.keys | {"score": each.scores}, each.scores <= worst)
             if length(rows):
                 found.setdefault(tuple(each.variant.items()), []).append(rows)
         seeds = []
@@ -189,10 +223,11 @@ class _Trial:
             names = [name for name in rows if name not in candidates]
             rows = self.fitting(rows)
             rows["bound"] = score(rows, self.ranking.goal.by, full_power_w)  # now exact
+            rows = self._within_limits(rows, names)  # only these may set the incumbent
             self.ranking.update_incumbent(rows["bound"])
             if length(rows := self._not_pruned(rows)):
-                keys, figures = self.group.keys(rows), {name: rows[name] for name in names}
-                self.ranking.kept.append(Priced(self.variant, keys, figures, rows["bound"]))
+                keys, columns = self.group.keys(rows), {name: rows[name] for name in names}
+                self.ranking.kept.append(Priced(self.variant, keys, columns, rows["bound"]))
 
     # Ways to narrow a table. Each counts the candidates that it drops.
 
@@ -222,6 +257,22 @@ class _Trial:
         if "fits" in rows:
             rows = self._keep(rows, rows["fits"], HOST_TOO_SMALL)
         return self._keep(rows, rows["peak_memory_bytes"] <= ranking.room_bytes, TOO_CLOSE)
+
+    def _within_limits(self, rows: Table, names: Iterable[str]) -> Table:
+        ranking, count = self.ranking, length(rows)
+        if not (ranking.goal.limits and count):
+            return rows
+        keys, columns = self.group.keys(rows), {name: rows[name] for name in names}
+        shown = table_row(ranking.case, {**self.variant, **keys}, columns | bottleneck(columns))
+        check_columns(ranking.goal.limits, shown)
+        within = np.ones(count, bool)
+        for limit in ranking.goal.limits:
+            holds = limit.holds(shown)
+            self._reject(rows, within & ~holds, limit.reason)
+            within &= holds
+        if not within.all():
+            ranking.set_aside(self.variant, taken(keys, ~within), rows["bound"][~within])
+        return taken(rows, within)
 
     def _not_pruned(self, rows: Table) -> Table:
         return self._keep(rows, rows["bound"] <= self.ranking.incumbent, PRUNED)
@@ -255,7 +306,7 @@ class _Trial:
         return self.case.having({k: int(v[0]) if alone else v for k, v in keys.items()}).evaluation
 
     def _columns(self, rows: Table) -> dict[str, Num]:
-        return self._evaluation(rows).columns()
+        return figures(self._evaluation(rows), self.ranking.goal.breakdown)
 
     def memory(self, rows: Table) -> dict[str, Num]:
         evaluation = self._evaluation(rows)

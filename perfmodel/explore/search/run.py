@@ -11,8 +11,17 @@ from perfmodel.config import MAX_DEVICES
 from perfmodel.constants import Calibration
 from perfmodel.errors import ConfigError
 from perfmodel.explore.batch import Rows, batching
+from perfmodel.explore.figures import checked_switch, with_bottleneck
+from perfmodel.explore.limits import Where, parse_limits
 from perfmodel.explore.search import switches
-from perfmodel.explore.search.branch_and_bound import PRUNED, SPACES, Goal, Priced, Ranking
+from perfmodel.explore.search.branch_and_bound import (
+    PRUNED,
+    SPACES,
+    Goal,
+    Priced,
+    Ranking,
+    table_row,
+)
 from perfmodel.explore.search.candidates import CandidateGroup, Keys
 from perfmodel.explore.search.training_candidates import LAYOUT_KEYS, OFFLOAD_KEYS, WHOLE_KEYS
 from perfmodel.files import Source
@@ -38,6 +47,8 @@ def search(
     by: str = "time",
     margin: float = MARGIN,
     top: int | None = TOP,
+    where: Where = None,
+    breakdown: bool = False,
     cost_model: Costs = None,
     calibration: Calibration = None,
 ) -> "pd.DataFrame":
@@ -46,11 +57,14 @@ def search(
     `top=None` prices and returns all that fit. The table's `attrs` hold `candidates`, the count
     `rejected` for each reason, `warnings`, and the winner as a `task`. Where none fits without
     offload, they hold the `nearest_miss` and the `fewest_gpus` that would do.
+
+    Only layouts that meet `where`, such as ["tp <= 8", "days < 30"], are ranked. `breakdown` adds
+    a column for each part of the step, and `bottleneck`.
     """
-    goal = Goal(by, margin, top)
+    goal = Goal(by, margin, top, parse_limits(where), checked_switch(breakdown))
     case = load_case(model, system, task, cost_model, calibration)
     found = find(case, goal)
-    table = found.rows().frame({}).iloc[found.order].reset_index(drop=True)
+    table = with_bottleneck(found.rows().frame({}).iloc[found.order].reset_index(drop=True))
     layout = [key for key in LAYOUT_KEYS if key in table]
     table = table[[*layout, *table.columns.drop(layout)]]
     whole = [key for key in (*WHOLE_KEYS, "global_batch", "params") if key in table]
@@ -65,7 +79,9 @@ def search(
         best = replace(case, task=load_task(found.task()))
         chosen = found.task().keys() - case.task.given()
         table.attrs["warnings"] = [*offloads, *without_effect([best], {}, chosen)]
-    if offloads or table.empty:
+    if table.empty and found.ranking.some_fit:
+        table.attrs["warnings"] = [found.unmet()]
+    elif offloads or table.empty:
         table.attrs["nearest_miss"] = found.nearest_miss()
         table.attrs["fewest_gpus"] = fewest_gpus(case, goal)
     return table
@@ -94,7 +110,7 @@ class Found:
         table, start = Rows(sum(len(each.scores) for each in kept)), 0
         for each in kept:
             rows = np.arange(start, start := start + len(each.scores))
-            table.put(rows, _row(case, {**each.variant, **each.keys}, each.columns))
+            table.put(rows, table_row(case, {**each.variant, **each.keys}, each.columns))
         if not kept:
             blank = {"step_time_s": 0.0, "fits": False, "peak_memory_bytes": 0.0}
             table.put(np.arange(0), dict.fromkeys(("tp", "pp", "dp", "ep"), 1) | blank)
@@ -112,6 +128,11 @@ class Found:
 
     def task(self) -> dict[str, Any]:
         return _as_task(self.ranking.case, self.winner()[0])
+
+    def unmet(self) -> str:
+        """Why there is no winner, though some layouts fit."""
+        broken = (str(each) for each in self.ranking.goal.limits if each.reason in self.rejected)
+        return f"no layout that fits meets {' and '.join(broken)}"
 
     def nearest_miss(self) -> dict[str, Any] | None:
         """The legal layout that needs the least memory."""
@@ -134,15 +155,17 @@ def find(case: Case, goal: Goal) -> Found:
         groups = list(SPACES[type(case.task)].groups(case))
         for group in groups:
             ranking.add(group)
-        if not ranking.kept and np.isfinite(ranking.least_bytes):
+        if not ranking.some_fit and np.isfinite(ranking.least_bytes):
             ranking = _offloaded(ranking, groups)
         miss = ranking.least_memory
         for key in free:
-            for group in switches.switched(case, key, ranking.seeds(), ranking.room_bytes):
-                ranking.add(group)
+            for seeds in ranking.seed_sets():
+                for group in switches.switched(case, key, seeds, ranking.room_bytes):
+                    ranking.add(group)
     ranking.least_memory = miss
-    order = _best_first(ranking.kept)
-    ranking.rejected[PRUNED] += len(order) - len(order := order[: goal.top])
+    ranked = _best_first(ranking.kept)
+    order = (_distinct(ranking.kept, ranked) if ranking.outside.kept else ranked)[: goal.top]
+    ranking.rejected[PRUNED] += len(ranked) - len(order)
     return Found(ranking, order, dict((+ranking.rejected).most_common()))
 
 
@@ -157,8 +180,9 @@ def _offloaded(failed: Ranking, groups: list[CandidateGroup]) -> Ranking:
             able = [{**x, **keys} for x in group.variants if switches.can_offload(case, x, keys)]
             if able and ranking.fits_any(group := replace(group, variants=able)):
                 ranking.add(group)
-        if ranking.kept:
-            return replace(ranking, least_memory=failed.least_memory)
+        if ranking.some_fit:
+            ranking.least_memory = failed.least_memory
+            return ranking
     return failed
 
 
@@ -169,7 +193,9 @@ def best_row(case: Case, goal: Goal) -> dict[str, Any]:
     except ConfigError as error:
         return {"reason": str(error)}
     if len(found.order):
-        return _row(case, *found.winner())
+        return table_row(case, *found.winner())
+    if found.ranking.some_fit:
+        return {"reason": found.unmet()}
     return {"reason": "no layout fits" if found.nearest_miss() else "no layout is legal"}
 
 
@@ -191,14 +217,15 @@ def _best_first(kept: list[Priced]) -> Any:
     return np.lexsort((peaks, np.concatenate([each.scores for each in kept])))
 
 
-def _row(case: Case, keys: Keys, figures: Keys) -> dict[str, Any]:
-    shared = {"params": case.model.params, "cost_model": case.cost_model.name}
-    return {
-        **SPACES[type(case.task)].layout(case.having(keys), keys),
-        "valid": True,
-        **figures,
-        **shared,
-    }
+def _distinct(kept: list[Priced], order: Any) -> Any:
+    """A switch can reach one layout from a seed within the limits and from one outside them."""
+    layouts = [
+        frozenset({**{k: v[row] for k, v in each.keys.items()}, **each.variant}.items())
+        for each in kept
+        for row in range(len(each.scores))
+    ]
+    first = {layouts[index]: index for index in order[::-1]}
+    return order[np.isin(order, list(first.values()))]
 
 
 def _as_task(case: Case, keys: Keys) -> dict[str, Any]:

@@ -28,8 +28,16 @@ def fingerprint(plan: SweepPlan) -> str:
     from importlib.metadata import version
 
     code = [digest(path) for path in sorted(PACKAGE.rglob("*")) if path.suffix in _CODE]
-    axes = [(axis.key, axis.values) for axis in plan.space.axes]
-    sweep = plan.space.bases, axes, plan.labels, plan.chunks[0], plan.goal
+    axes = [(key.key, key.axis, key.values) for key in plan.space.keys]
+    sweep = (
+        plan.space.bases,
+        axes,
+        plan.labels,
+        plan.chunks[0],
+        plan.goal,
+        plan.limits,
+        plan.breakdown,
+    )
     engine = version("perfmodel"), code, plan.cost_model, plan.constants.values
     return hashlib.sha256(json.dumps(_plain([sweep, engine])).encode()).hexdigest()[:16]
 

@@ -12,7 +12,9 @@ import numpy as np
 from perfmodel.arrays import Array
 from perfmodel.constants import Calibration
 from perfmodel.errors import ConfigError
+from perfmodel.explore.limits import Where
 from perfmodel.explore.sweep.fingerprint import digest, fingerprint
+from perfmodel.explore.sweep.over import Over
 from perfmodel.explore.sweep.run import (
     IN_FLIGHT,
     Chunk,
@@ -22,7 +24,6 @@ from perfmodel.explore.sweep.run import (
     completed,
     plan_sweep,
 )
-from perfmodel.explore.sweep.space import Over
 from perfmodel.files import Source, replacing
 from perfmodel.models.structure import Model
 from perfmodel.results.diagnosis import MARGIN
@@ -44,6 +45,8 @@ def sweep_to_file(
     *,
     best: str | bool | None = None,
     margin: float = MARGIN,
+    where: Where = None,
+    breakdown: bool = False,
     cost_model: Costs = None,
     calibration: Calibration = None,
     executor: Executor | None = None,
@@ -57,7 +60,7 @@ def sweep_to_file(
     if Path(out).suffix.lower() != ".parquet":
         raise ConfigError(f"out = '{out}': must end in .parquet")
     configs = model, system, task
-    plan = plan_sweep(configs, over, best, margin, cost_model, calibration, streamed=True)
+    plan = plan_sweep(configs, over, best, margin, cost_model, calibration, True, where, breakdown)
     stream(plan, Path(out), write_parquet, executor, progress)
     return plan.warnings
 

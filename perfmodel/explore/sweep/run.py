@@ -7,8 +7,9 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -17,13 +18,23 @@ from perfmodel.arrays import Array
 from perfmodel.constants import Calibration, Constants, load_calibration
 from perfmodel.errors import ConfigError
 from perfmodel.explore.batch import Rows
+from perfmodel.explore.figures import (
+    bottleneck,
+    checked_switch,
+    figures,
+    with_bottleneck,
+    with_zeros,
+)
+from perfmodel.explore.limits import Limit, Where, check_columns, constrained, parse_limits, unknown
 from perfmodel.explore.search.branch_and_bound import Goal
 from perfmodel.explore.search.run import best_row
-from perfmodel.explore.sweep.space import Over, Space, SweptKey, make_space
+from perfmodel.explore.sweep.factors import FACTORS, constant_acts, faults
+from perfmodel.explore.sweep.over import Over, unzipped
+from perfmodel.explore.sweep.space import Space, SweptKey, make_space
 from perfmodel.explore.sweep.vectorize import grids, predict
 from perfmodel.files import Source
 from perfmodel.models.structure import Model
-from perfmodel.results.diagnosis import MARGIN
+from perfmodel.results.diagnosis import MARGIN, no_effect
 from perfmodel.systems.cluster import System
 from perfmodel.tasks.case import AnyTask, Case, Costs
 from perfmodel.tasks.effects import without_effect
@@ -41,6 +52,7 @@ MAX_SEARCHES = 10_000
 CHUNK_POINTS = 2**19
 _CHUNK_GROUPS = 256
 _SAMPLED = 30  # points among which some legal ones are looked for, to try keys for their effect
+_TRIED = 6  # of those, where each try is slow
 IN_FLIGHT = 2 * (os.cpu_count() or 1)  # chunks, where the caller does not say
 
 
@@ -54,6 +66,9 @@ class SweepPlan:
     constants: Constants
     goal: Goal | None  # of the search at each point, if there is one
     margin: float  # as it was given
+    limits: tuple[Limit, ...] = ()
+    breakdown: bool = False
+    limits_checked: bool = True  # else each chunk with a legal point checks their columns
 
     @cached_property
     def chunks(self) -> list[Chunk]:
@@ -67,13 +82,26 @@ class SweepPlan:
 
     @cached_property
     def warnings(self) -> list[str]:
-        axes = [axis for axis in self.space.axes if axis.path and len(axis) > 1]
-        ends = {f"{x.kind}.{x.path}": [x.values.item(0), x.values.item(-1)] for x in axes}
+        keys = [key for key in self.space.keys if key.path and len(key) > 1]
+        ends = {
+            f"{x.kind}.{x.path}": [x.values.item(0), x.values.item(-1)]
+            for x in keys
+            if x.kind not in FACTORS
+        }
         idle = ["margin has no effect without best"] * (not self.goal and self.margin != MARGIN)
+        idle += [no_effect(x.key) for x in keys if x.kind == "calibration" and self._is_idle(x)]
         return idle + without_effect(self._some_cases(), ends)
 
-    def _some_cases(self) -> Iterator[Case]:
-        """The legal ones of its last and first points, and of some between."""
+    def _is_idle(self, constant: SweptKey) -> bool:
+        """A search may choose a layout on which it acts, so only a plain sweep can tell."""
+        refused = faults(constant.kind, constant.path, constant.values)
+        values = np.delete(constant.values, list(refused))
+        cases = [] if self.goal or len(values) < 2 else list(islice(self._some_cases(), _TRIED))
+        ends = [float(end(values)) for end in (np.min, np.max) if cases]
+        return bool(cases) and not any(constant_acts(x, constant.path, ends) for x in cases)
+
+    def _loaded_cases(self) -> Iterator[Case]:
+        """Those that load of its last and first points, and of some between."""
         axes, draw = self.space.axes, np.random.default_rng(0)
         places = [np.ones(len(axes)), np.zeros(len(axes)), *draw.random((_SAMPLED, len(axes)))]
         sizes = np.array([len(axis) for axis in axes])
@@ -81,8 +109,38 @@ class SweepPlan:
             one = self.space.part([slice(index, index + 1) for index in point])
             with suppress(ConfigError):
                 for grid in grids(one, self.cost_model, self.constants, Rows(1), arrays=False):
-                    grid.case.checked()
-                    yield grid.case
+                    yield grid.spread()
+
+    def _some_cases(self) -> Iterator[Case]:
+        for case in self._loaded_cases():
+            with suppress(ConfigError):
+                case.checked()
+                yield case
+
+    def _some_rows(self) -> Iterator[dict[str, Any]]:
+        """The columns of a few legal points."""
+        if self.goal:
+            free = replace(self.goal, limits=())
+            rows = (best_row(case, free) for case in self._loaded_cases())
+            yield from islice((row for row in rows if "valid" in row), _TRIED)
+            return
+        for case in self._some_cases():
+            with suppress(ConfigError):
+                shared = {"params": case.model.params, "cost_model": case.cost_model.name}
+                yield figures(case.evaluation, self.breakdown) | shared
+
+    def check_limits(self) -> bool:
+        """Refuse a limit that suits no column of a few points. False if none of them is legal."""
+        columns, tried = dict(self.labels), False
+        rows = self._some_rows()
+        while unknown(self.limits, columns) and (row := next(rows, None)):
+            columns, tried = columns | row | bottleneck(row), True
+        if unknown(self.limits, columns) and not tried:
+            return False
+        check_columns(self.limits, columns)
+        for limit in self.limits:
+            limit.holds(columns)
+        return True
 
     def frames(
         self, chunks: Iterable[Chunk], executor: Executor | None, in_flight: int
@@ -91,7 +149,13 @@ class SweepPlan:
         pending: deque[tuple[Chunk, Future[Rows]]] = deque()
         try:
             for chunk in chunks:
-                work = self.space.part(chunk), self.cost_model, self.constants, self.goal
+                work = (
+                    self.space.part(chunk),
+                    self.cost_model,
+                    self.constants,
+                    self.goal,
+                    self.breakdown,
+                )
                 if executor is None:
                     yield self._frame(chunk, _rows(*work))
                     continue
@@ -106,22 +170,31 @@ class SweepPlan:
 
     def _frame(self, chunk: Chunk, rows: Rows) -> "pd.DataFrame":
         keys, inner = {}, rows.count
-        for (key, labels), cut in zip(self.labels.items(), chunk, strict=True):
-            count = len(labels[cut])
+        for axis, cut in zip(self.space.axes, chunk, strict=True):
+            count = len(range(len(axis))[cut])
             outer, inner = rows.count // inner, inner // count
-            if isinstance(labels, np.ndarray):
-                keys[key] = np.tile(np.repeat(labels[cut], inner), outer)
-            else:
-                keys[key] = labels[cut].take(np.tile(np.repeat(np.arange(count), inner), outer))
-        return rows.frame(keys)
+            for key in axis.keys:
+                keys[key.key] = _tiled(self.labels[key.key][cut], inner, outer)
+        frame = with_bottleneck(rows.frame(keys))
+        if not self.limits_checked and frame["valid"].any():
+            check_columns(self.limits, list(frame))
+        return constrained(frame, self.limits)
 
 
-def _rows(space: Space, cost_model: Costs, constants: Constants, goal: Goal | None) -> Rows:
+def _tiled(labels: Any, inner: int, outer: int) -> Any:
+    if isinstance(labels, np.ndarray):
+        return np.tile(np.repeat(labels, inner), outer)
+    return labels.take(np.tile(np.repeat(np.arange(len(labels)), inner), outer))
+
+
+def _rows(
+    space: Space, cost_model: Costs, constants: Constants, goal: Goal | None, breakdown: bool
+) -> Rows:
     if goal is None:
-        return predict(space, cost_model, constants)
+        return predict(space, cost_model, constants, breakdown)
     table = Rows(len(space))
     for grid in grids(space, cost_model, constants, table, arrays=False):
-        table.put(grid.offset, best_row(grid.case, goal))
+        table.put(grid.rows, best_row(grid.spread(), goal))
     return table
 
 
@@ -137,9 +210,12 @@ def plan_sweep(
     cost_model: Costs,
     calibration: Calibration,
     streamed: bool,
+    where: Where = None,
+    breakdown: bool = False,
 ) -> SweepPlan:
     """Check a sweep, and refuse one that is too large."""
-    goal = Goal("time" if best is True else best, margin, top=1) if best else None
+    limits, breakdown = parse_limits(where), checked_switch(breakdown)
+    goal = Goal("time" if best is True else best, margin, 1, (), breakdown) if best else None
     most, way_out = MAX_POINTS, "vary less, or stream it with sweep_to_file or --out"
     if goal:
         most, way_out = MAX_SEARCHES, "each is a search, so vary less"
@@ -148,13 +224,18 @@ def plan_sweep(
     model, system, task = configs
     space = make_space({"model": model, "system": system, "task": task}, over, most, way_out)
     if (groups := _groups(space)) > MAX_GROUPS:
-        looped = ", ".join(axis.key for axis in space.axes if not axis.may_be_array)
+        looped = ", ".join(key.key for key in space.keys if not key.may_be_array)
         raise ConfigError(
             f"the sweep has {groups:,} combinations of keys that cannot be batched, past "
             f"{MAX_GROUPS:,}; give fewer values of {looped}"
         )
-    labels = {axis.key: _labels(axis, over[axis.key]) for axis in space.axes}
-    return SweepPlan(space, labels, cost_model, load_calibration(calibration), goal, margin)
+    given = dict(pair for axis in over.items() for pair in unzipped(*axis))
+    labels = {key.key: _labels(key, given[key.key]) for key in space.keys}
+    if goal:  # a search knows nothing of the swept keys' columns
+        goal = replace(goal, limits=tuple(x for x in limits if x.column not in labels))
+    constants = load_calibration(calibration)
+    plan = SweepPlan(space, labels, cost_model, constants, goal, margin, limits, breakdown)
+    return replace(plan, limits_checked=plan.check_limits())
 
 
 def _labels(axis: SweptKey, given: Collection[Any]) -> Any:
@@ -193,6 +274,8 @@ def sweep(
     *,
     best: str | bool | None = None,
     margin: float = MARGIN,
+    where: Where = None,
+    breakdown: bool = False,
     cost_model: Costs = None,
     calibration: Calibration = None,
     executor: Executor | None = None,
@@ -203,9 +286,13 @@ def sweep(
     The table has a column for each key, `valid`, `reason` and the result's figures. With `best`
     (time, cost or energy), each row holds the layout that `search` finds for that point. Its
     `attrs` hold `warnings`, of keys that have no effect.
+
+    A tuple of keys, with tuples of values, moves them together. A row that breaks one of `where`,
+    such as ["days <= 30"], is not valid. `breakdown` adds a column for each part of the step, and
+    `bottleneck`.
     """
     configs = model, system, task
-    plan = plan_sweep(configs, over, best, margin, cost_model, calibration, streamed=False)
+    plan = plan_sweep(configs, over, best, margin, cost_model, calibration, False, where, breakdown)
     return collect(plan, executor, progress)
 
 
@@ -244,4 +331,4 @@ def completed(frame: "pd.DataFrame", blanks: dict[str, Any]) -> "pd.DataFrame":
     if list(frame.columns) == list(blanks):
         return frame
     absent = {name: blank for name, blank in blanks.items() if name not in frame}
-    return frame.assign(**absent)[list(blanks)]
+    return with_zeros(frame.assign(**absent)[list(blanks)])

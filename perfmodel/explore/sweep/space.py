@@ -6,21 +6,21 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
-from typing import Any, TypeAlias, get_args
+from typing import Any, get_args
 
 import numpy as np
 
 from perfmodel.arrays import Array
 from perfmodel.config import Config, with_key, within_limits
 from perfmodel.errors import ConfigError, UnknownKeyError
-from perfmodel.files import MAX_NESTING, MAX_VALUES, Kind, read_config
+from perfmodel.explore.sweep.factors import FACTORS, Factor, check_numbers, factor_named, faults
+from perfmodel.explore.sweep.over import Over, key_names, unzipped, value_count
+from perfmodel.files import MAX_NESTING, Kind, read_config
 from perfmodel.madmax import system as madmax
 from perfmodel.models.registry import check_read, load_model
 from perfmodel.models.structure import Model
 from perfmodel.systems.cluster import System, load_system
 from perfmodel.tasks.case import AnyTask, load_task, task_schema
-
-Over: TypeAlias = Mapping[str, Collection[Any]]
 
 LOADERS: dict[Kind, Callable[[Any], Any]] = {
     "model": load_model,
@@ -34,8 +34,9 @@ class SweptKey:
     """One varied key."""
 
     key: str  # as it was given
-    kind: Kind
+    kind: Kind | Factor
     path: str  # within the config; empty for the whole of it
+    axis: int  # keys that move together share one
     values: Array  # of objects, unless all are numbers
     offsets: Array  # what each value adds to the number of a row
 
@@ -52,6 +53,8 @@ class SweptKey:
 
     @cached_property
     def may_be_array(self) -> bool:
+        if self.kind in FACTORS:
+            return True
         schemas = [System] if self.kind == "system" else get_args(AnyTask) * (self.kind == "task")
         return self.path != "gpus_per_node" and any(
             self.within_limits(x) is not None for x in schemas
@@ -59,11 +62,28 @@ class SweptKey:
 
 
 @dataclass(frozen=True, eq=False)
+class Axis:
+    """One side of the product: a key, or several that move together."""
+
+    keys: tuple[SweptKey, ...]
+
+    def __len__(self) -> int:
+        return len(self.keys[0])
+
+    def only(self, chosen: Any) -> "Axis":
+        return Axis(tuple(key.only(chosen) for key in self.keys))
+
+    @property
+    def may_be_array(self) -> bool:
+        return all(key.may_be_array for key in self.keys)
+
+
+@dataclass(frozen=True, eq=False)
 class Variant:
     """A config with every key set, and the keys that go on to take arrays of legal values."""
 
     config: Any  # or None, if it breaks a rule
-    offset: int
+    held: tuple[SweptKey, ...]  # each at the one value that the config has
     axes: tuple[SweptKey, ...] = ()
     reason: str = ""
 
@@ -73,10 +93,14 @@ class Space:
     """The product of some keys' values, over three configs."""
 
     bases: Mapping[Kind, Any]  # the keys of each config
-    axes: tuple[SweptKey, ...]
+    axes: tuple[Axis, ...]
 
     def __len__(self) -> int:
         return math.prod(map(len, self.axes))
+
+    @property
+    def keys(self) -> list[SweptKey]:
+        return [key for axis in self.axes for key in axis.keys]
 
     def chunks(self, most: int) -> Iterator[tuple[slice, ...]]:
         """Runs of at most `most` consecutive points, each a product itself."""
@@ -92,32 +116,60 @@ class Space:
         axes = [axis.only(cut) for axis, cut in zip(self.axes, chunk, strict=True)]
         return Space(self.bases, _numbered(axes))
 
+    def untied(self, arrays: bool) -> Iterator["Space"]:
+        """Once for each value of the axes of several keys that cannot all be arrays."""
+        arrays = arrays and not any(key.path in madmax.KEYS for key in self.keys)
+        choices = [
+            [axis]
+            if len(axis.keys) == 1 or (arrays and axis.may_be_array)
+            else [axis.only([index]) for index in range(len(axis))]
+            for axis in self.axes
+        ]
+        return (Space(self.bases, axes) for axes in product(*choices))
+
     def variants(self, kind: Kind, arrays: bool = True) -> list[Variant]:
         """One config for each choice of its keys that cannot be arrays."""
         # A whole config is set before its keys, and a GPU before its rates.
-        axes = [axis for axis in self.axes if axis.kind == kind]
+        axes = [key for key in self.keys if key.kind == kind]
         axes.sort(key=lambda axis: len(axis.path))
         arrays = arrays and not any(axis.path in madmax.KEYS for axis in axes)
         spread = [axis for axis in axes if arrays and axis.may_be_array]
         looped = [axis for axis in axes if axis not in spread]
-        return list(_variants(kind, self.bases[kind], 0, looped, spread))
+        return list(_variants(kind, self.bases[kind], (), looped, spread))
+
+    def factor_variants(self) -> Iterator[Variant]:
+        """The legal values of the keys that no config holds, and a reason for each other value."""
+        left = [key for key in self.keys if key.kind in FACTORS]
+        for index, key in enumerate(left):
+            reasons = faults(key.kind, key.path, key.values)
+            for place, reason in reasons.items():
+                rows = (*left[:index], key.only([place]), *left[index + 1 :])
+                yield Variant(None, (), rows, reason)
+            left[index] = key.only(np.delete(np.arange(len(key)), list(reasons)))
+        yield Variant(None, (), tuple(left))
 
 
 def make_space(sources: Mapping[Kind, Any], over: Over, most_points: int, way_out: str) -> Space:
     """Check the keys of a sweep. A value that a loader refuses is left to become a row."""
     if not isinstance(over, Mapping):
         raise ConfigError("over: must map keys to lists of values, as in {'task.tp': [1, 2, 4]}")
-    count = math.prod(_count(key, values) for key, values in over.items())
+    count = math.prod(value_count(key, values) for key, values in over.items())
     if count > most_points:
         raise ConfigError(f"the sweep has {count:,} points, past {most_points:,}; {way_out}")
-    paths = dict(zip(over, map(_split, over), strict=True))
-    if len(set(paths.values())) < len(paths):
-        raise ConfigError("over: system.num_gpus and system.num_devices are one key; give one")
+    paths = _paths([name for key in over for name in key_names(key)])
     as_written = any(path in madmax.KEYS for _, path in paths.values())
-    axes = []
-    for key, (kind, path) in paths.items():
-        values = over[key] if path else [_keys(kind, each, as_written) for each in over[key]]
-        axes.append(SweptKey(key, kind, path, _as_array(values), np.arange(0)))
+
+    def swept(key: str, given: Collection[Any], axis: int) -> SweptKey:
+        kind, path = paths[key]
+        values = _as_array(given if path else [_keys(kind, each, as_written) for each in given])
+        if kind in FACTORS:
+            check_numbers(key, values)
+        return SweptKey(key, kind, path, axis, values, np.arange(0))
+
+    axes = [
+        Axis(tuple(swept(name, given, index) for name, given in unzipped(*pair)))
+        for index, pair in enumerate(over.items())
+    ]
     bases: dict[Kind, Any] = {
         kind: {} if (kind, "") in paths.values() else _keys(kind, source, as_written)
         for kind, source in sources.items()
@@ -128,25 +180,24 @@ def make_space(sources: Mapping[Kind, Any], over: Over, most_points: int, way_ou
     return space
 
 
-def _count(key: str, values: Any) -> int:
-    listed = isinstance(values, Collection) and not isinstance(values, str | bytes | Mapping)
-    if not listed or getattr(values, "ndim", 1) == 0:
-        raise ConfigError(f"over: {key} = {values!r}: must be a list of values")
-    if (isinstance(values, range) and values[MAX_VALUES:]) or len(values) > MAX_VALUES:
-        count = (values.stop - values.start) // values.step if isinstance(values, range) else None
-        raise ConfigError(
-            f"over: {key} has {count or len(values):,} values, past {MAX_VALUES:,}; give fewer"
-        )
-    if len(values) == 0:
-        raise ConfigError(f"over: {key} has no values; give at least one")
-    return len(values)
+def _paths(keys: Sequence[str]) -> dict[str, tuple[Any, str]]:
+    """The kind and the path of each key."""
+    first: dict[tuple[str, str], str] = {}
+    for key in keys:
+        if (path := factor_named(key) or _split(key)) in first:
+            if first[path] == key:
+                raise ConfigError(f"over: {key} is on two axes, or twice on one; give it once")
+            raise ConfigError(f"over: {key} and {first[path]} are one key; give one")
+        first[path] = key
+    return {key: path for path, key in first.items()}
 
 
 def _split(key: str) -> tuple[Kind, str]:
-    kind, *steps = str(key).split(".")
+    kind, *steps = key.split(".")
     if kind not in LOADERS or not all(steps) or len(steps) > MAX_NESTING:
         raise ConfigError(
-            f"over: unknown key '{key}'; write model.KEY, system.KEY or task.KEY, as in task.tp"
+            f"over: unknown key '{key}'; write model.KEY, system.KEY or task.KEY, as in task.tp, "
+            "or calibration.NAME"
         )
     path = ".".join(steps)
     return kind, "num_devices" if key == "system.num_gpus" else path
@@ -164,10 +215,10 @@ def _as_array(values: Collection[Any]) -> Array:
     return np.fromiter(plain, object, len(plain))
 
 
-def _numbered(axes: Sequence[SweptKey]) -> tuple[SweptKey, ...]:
+def _numbered(axes: Sequence[Axis]) -> tuple[Axis, ...]:
     strides = [math.prod(map(len, axes[index + 1 :])) for index in range(len(axes))]
     return tuple(
-        replace(axis, offsets=np.arange(len(axis)) * stride)
+        Axis(tuple(replace(key, offsets=np.arange(len(axis)) * stride) for key in axis.keys))
         for axis, stride in zip(axes, strides, strict=True)
     )
 
@@ -192,7 +243,7 @@ def _with(data: Any, axes: Sequence[SweptKey], values: Sequence[Any]) -> Any:
 
 def _check_keys(space: Space, kind: Kind) -> None:
     """Refuse what would be wrong at every point: a config that never loads, or an unknown key."""
-    axes = sorted((axis for axis in space.axes if axis.kind == kind), key=lambda a: len(a.path))
+    axes = sorted((axis for axis in space.keys if axis.kind == kind), key=lambda a: len(a.path))
     data = _with(space.bases[kind], axes, [axis.values.item(0) for axis in axes])
     try:
         LOADERS[kind](data)
@@ -206,16 +257,22 @@ def _check_keys(space: Space, kind: Kind) -> None:
 
 
 def _variants(
-    kind: Kind, data: Any, offset: int, looped: Sequence[SweptKey], spread: Sequence[SweptKey]
+    kind: Kind,
+    data: Any,
+    held: tuple[SweptKey, ...],
+    looped: Sequence[SweptKey],
+    spread: Sequence[SweptKey],
 ) -> Iterator[Variant]:
     for chosen in product(*(range(len(axis)) for axis in looped)):
         pairs = list(zip(looped, chosen, strict=True))
         keys = _with(data, looped, [axis.values.item(index) for axis, index in pairs])
-        start = offset + sum(int(axis.offsets[index]) for axis, index in pairs)
-        yield from _checked(kind, keys, start, spread)
+        more = (axis.only(slice(index, index + 1)) for axis, index in pairs)
+        yield from _checked(kind, keys, (*held, *more), spread)
 
 
-def _checked(kind: Kind, data: Any, offset: int, axes: Sequence[SweptKey]) -> Iterator[Variant]:
+def _checked(
+    kind: Kind, data: Any, held: tuple[SweptKey, ...], axes: Sequence[SweptKey]
+) -> Iterator[Variant]:
     """The variant with the legal values of `axes`, and one with a reason for each other value."""
     named = _with(data, axes, [1] * len(axes))
     schema = task_schema(named) if kind == "task" and axes else System
@@ -223,7 +280,7 @@ def _checked(kind: Kind, data: Any, offset: int, axes: Sequence[SweptKey]) -> It
     masks = [None if axis.path in fixed else axis.within_limits(schema) for axis in axes]
     allowed = {axis: mask for axis, mask in zip(axes, masks, strict=True) if mask is not None}
     if looped := [axis for axis in axes if axis not in allowed or not allowed[axis].any()]:
-        yield from _variants(kind, data, offset, looped, [a for a in axes if a not in looped])
+        yield from _variants(kind, data, held, looped, [a for a in axes if a not in looped])
         return
     # Rules between keys bar large values, so the least ones load if any do.
     keys = _with(data, axes, [axis.values[allowed[axis]].min().item() for axis in axes])
@@ -237,9 +294,9 @@ def _checked(kind: Kind, data: Any, offset: int, axes: Sequence[SweptKey]) -> It
         }
         for position in (refused := [i for i in doubtful if reasons[i]]):
             rows = (*left[:index], axis.only([position]), *left[index + 1 :])
-            yield Variant(None, offset, rows, reasons[position])
+            yield Variant(None, held, rows, reasons[position])
         left[index] = axis.only(np.delete(np.arange(len(axis)), refused)) if refused else axis
-    yield Variant(config, offset, tuple(left), reason)
+    yield Variant(config, held, tuple(left), reason)
 
 
 def _load(kind: Kind, keys: Any) -> tuple[Any, str]:

@@ -10,6 +10,7 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from perfmodel.config import Amount, Config, Number, Positive, Share, Word, parse
+from perfmodel.explore.sweep.over import key_names
 from perfmodel.files import MAX_VALUES, read_keys
 
 
@@ -60,7 +61,12 @@ class Spec(Config):
     system: Any = None
     task: Any = None
     over: dict[str, Any] = Field(default_factory=dict)
-    """For each key, such as task.tp: a list, or {start, stop} with a step, factor or count."""
+    """For each key, such as task.tp: a list, or {start, stop} with a step, factor or count.
+    Keys with commas between them move together, and each of their values is a list."""
+    where: Any = None
+    """Constraints: texts such as "days <= 30", or each column's most or [least, most]."""
+    breakdown: bool = False
+    """Add a column for each part of the step, and bottleneck."""
     best: Annotated[Literal["time", "cost", "energy"], Word] | None = None
     """Search each point for its best layout."""
     margin: Share | None = None
@@ -76,9 +82,17 @@ def read_spec(path: Path) -> Spec:
         return str(path.parent / source) if beside else source
 
     update = {kind: located(getattr(spec, kind)) for kind in ("model", "system", "task")}
+
+    def point(names: list[str], value: Any) -> Any:
+        if len(names) == 1:
+            return located(value) if names[0] in update else value
+        if type(value) is not list or len(value) != len(names):
+            return value  # the sweep will name the fault
+        return [point([name], each) for name, each in zip(names, value, strict=True)]
+
     over = {
-        key: [located(each) for each in values]
-        if key in update and type(values) is list
+        key: [point(key_names(key), each) for each in values]
+        if type(values) is list and update.keys() & key_names(key)
         else values
         for key, values in spec.over.items()
     }

@@ -10,7 +10,9 @@ from perfmodel.arrays import Array, Num
 from perfmodel.constants import Constants
 from perfmodel.errors import ConfigError
 from perfmodel.explore.batch import Rows, batch_rows, batching, blocks, broken
-from perfmodel.explore.sweep.space import LOADERS, Space, SweptKey
+from perfmodel.explore.figures import figures
+from perfmodel.explore.sweep.factors import with_factors
+from perfmodel.explore.sweep.space import LOADERS, Space, Variant
 from perfmodel.tasks.case import Case, Costs, load_case
 
 LONG_AXIS = 12  # values from which NumPy's broadcasting costs less than the work that it shares
@@ -44,38 +46,81 @@ class PointGrid(NamedTuple):
 
     def spread(self) -> Case:
         """The case with arrays at its keys. A single point has plain numbers."""
-        keys: dict[str, dict[str, Num]] = {"task": {}, "system": {}}
+        keys: dict[str, dict[str, Num]] = {"task": {}, "system": {}, "calibration": {}, "peaks": {}}
         for index, dimension in enumerate(self.dimensions):
             later = len(self.dimensions) - index - 1
             for (kind, path), values in dimension.values.items():
                 array = values.astype(float).reshape(-1, *[1] * later)
                 keys[kind][path] = array if len(values) > 1 else values.item()
-        return self.case.having(**keys)
+        case = self.case.having(keys["task"], keys["system"])
+        return with_factors(case, keys["calibration"], keys["peaks"].get("scale"))
 
 
 def _rows(offset: int, dimensions: Sequence[Dimension]) -> Array:
     return sum(np.ix_(*(each.offsets for each in dimensions)), np.array(offset))
 
 
-def _dimension(axis: SweptKey) -> Dimension:
-    return Dimension({(axis.kind, axis.path): axis.values}, axis.offsets)
+def _joined(variants: Sequence[Variant]) -> tuple[int, list[Dimension]] | None:
+    """The first row and the dimensions of the points that some variants share, if there are any.
+    Keys that move together share only the places on their axis that each of them kept."""
+    spread = [key for variant in variants for key in variant.axes]
+    places: dict[int, Array] = {}
+    for key in (*spread, *(key for variant in variants for key in variant.held)):
+        known = places.get(key.axis)
+        places[key.axis] = key.offsets if known is None else np.intersect1d(known, key.offsets)
+    if not all(map(len, places.values())):
+        return None
+    values: dict[int, dict[tuple[str, str], Array]] = {}
+    for key in spread:
+        kept = key.values[np.searchsorted(key.offsets, places[key.axis])]
+        values.setdefault(key.axis, {})[key.kind, key.path] = kept
+    offset = sum(int(offsets[0]) for axis, offsets in places.items() if axis not in values)
+    return offset, [Dimension(each, places[axis]) for axis, each in values.items()]
 
 
 def grids(
     space: Space, cost_model: Costs, constants: Constants, table: Rows, arrays: bool = True
 ) -> Iterator[PointGrid]:
     """The points whose configs load. The others get their reasons in `table`."""
-    for variants in product(*(space.variants(kind, arrays) for kind in LOADERS)):
-        offset = sum(variant.offset for variant in variants)
-        dimensions = [_dimension(axis) for variant in variants for axis in variant.axes]
-        if reason := next((variant.reason for variant in variants if variant.reason), ""):
-            table.put(_rows(offset, dimensions), {"reason": reason})
-            continue
-        model, system, task = (variant.config for variant in variants)
-        yield PointGrid(load_case(model, system, task, cost_model, constants), offset, dimensions)
+    for part in space.untied(arrays):
+        configs = [part.variants(kind, arrays) for kind in LOADERS]
+        for variants in product(*configs, part.factor_variants()):
+            if (joined := _joined(variants)) is None:
+                continue
+            if reason := next((variant.reason for variant in variants if variant.reason), ""):
+                table.put(_rows(*joined), {"reason": reason})
+                continue
+            model, system, task, _ = (variant.config for variant in variants)
+            grid = PointGrid(load_case(model, system, task, cost_model, constants), *joined)
+            yield from _by_constants(grid) if _needs_plain_constants(grid.case) else [grid]
 
 
-def predict(space: Space, cost_model: Costs, constants: Constants) -> Rows:
+def _needs_plain_constants(case: Case) -> bool:
+    """A batch of constants would share one plan of the embedding tables."""
+    return case.model.has_tables or not case.batchable
+
+
+def _by_constants(grid: PointGrid) -> Iterator[PointGrid]:
+    """The grid, once for each setting of its constants, which its case then holds."""
+    choices = [
+        [each.only(slice(index, index + 1)) for index in range(len(each.offsets))]
+        if any(kind == "calibration" for kind, _ in each.values)
+        else [each]
+        for each in grid.dimensions
+    ]
+    for dimensions in product(*choices):
+        pairs = (pair for each in dimensions for pair in each.values.items())
+        constants = {name: float(x[0]) for (kind, name), x in pairs if kind == "calibration"}
+        case = with_factors(grid.case, constants, None)
+        yield PointGrid(case, grid.offset, [_without_constants(each) for each in dimensions])
+
+
+def _without_constants(dimension: Dimension) -> Dimension:
+    values = {key: each for key, each in dimension.values.items() if key[0] != "calibration"}
+    return Dimension(values, dimension.offsets)
+
+
+def predict(space: Space, cost_model: Costs, constants: Constants, breakdown: bool) -> Rows:
     table = Rows(len(space))
     with batching():
         for grid in grids(space, cost_model, constants, table):
@@ -83,7 +128,7 @@ def predict(space: Space, cost_model: Costs, constants: Constants) -> Rows:
                 shape = [len(each.offsets) for each in legal.dimensions]
                 for block in blocks(shape, _cells(legal)):
                     dimensions = list(map(Dimension.only, legal.dimensions, block))
-                    _price(legal._replace(dimensions=dimensions), table)
+                    _price(legal._replace(dimensions=dimensions), table, breakdown)
     return table
 
 
@@ -123,17 +168,17 @@ def _legal_points(grid: PointGrid, table: Rows) -> PointGrid | None:
     return grid._replace(dimensions=sorted(dimensions, key=lambda each: len(each.offsets)))
 
 
-def _price(grid: PointGrid, table: Rows) -> None:
+def _price(grid: PointGrid, table: Rows, breakdown: bool) -> None:
     try:
-        columns = grid.spread().evaluation.columns()
+        columns = figures(grid.spread().evaluation, breakdown)
     except ConfigError as error:
-        _blame(grid, str(error), table)
+        _blame(grid, str(error), table, breakdown)
         return
     shared = {"params": grid.case.model.params, "cost_model": grid.case.cost_model.name}
     table.put(grid.rows, {"valid": True, **columns, **shared})
 
 
-def _blame(grid: PointGrid, reason: str, table: Rows) -> None:
+def _blame(grid: PointGrid, reason: str, table: Rows, breakdown: bool) -> None:
     """Find the layouts that an error belongs to, such as those that a failed link cuts in two."""
     for index, dimension in enumerate(grid.dimensions):
         count = len(dimension.offsets)
@@ -141,6 +186,6 @@ def _blame(grid: PointGrid, reason: str, table: Rows) -> None:
             for half in (slice(count // 2), slice(count // 2, None)):
                 dimensions = list(grid.dimensions)
                 dimensions[index] = dimension.only(half)
-                _price(grid._replace(dimensions=dimensions), table)
+                _price(grid._replace(dimensions=dimensions), table, breakdown)
             return
     table.put(grid.rows, {"reason": reason})

@@ -1,0 +1,46 @@
+"""What a sweep is asked to vary: single keys, and keys that move together."""
+
+from collections.abc import Collection, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from perfmodel.errors import ConfigError
+from perfmodel.files import MAX_VALUES
+
+# A key is a name, a tuple of names, or names with commas between them.
+Over: TypeAlias = Mapping[Any, Collection[Any]]
+
+
+def key_names(key: object) -> list[str]:
+    names = key if isinstance(key, tuple) else str(key).split(",")
+    return [str(name).strip() for name in names] or [""]
+
+
+def value_count(key: object, values: Any) -> int:
+    key = ",".join(key_names(key))
+    listed = isinstance(values, Collection) and not isinstance(values, str | bytes | Mapping)
+    if not listed or getattr(values, "ndim", 1) == 0:
+        raise ConfigError(f"over: {key} = {values!r}: must be a list of values")
+    if (isinstance(values, range) and values[MAX_VALUES:]) or len(values) > MAX_VALUES:
+        count = (values.stop - values.start) // values.step if isinstance(values, range) else None
+        raise ConfigError(
+            f"over: {key} has {count or len(values):,} values, past {MAX_VALUES:,}; give fewer"
+        )
+    if len(values) == 0:
+        raise ConfigError(f"over: {key} has no values; give at least one")
+    return len(values)
+
+
+def unzipped(key: object, values: Collection[Any]) -> list[tuple[str, Collection[Any]]]:
+    """Each key of one axis, with its own values."""
+    names = key_names(key)
+    if len(names) == 1 and not isinstance(key, tuple):
+        return [(names[0], values)]
+    for each in values:
+        listed = isinstance(each, list | tuple) or (isinstance(each, np.ndarray) and each.ndim)
+        if not listed or len(each) != len(names):
+            raise ConfigError(
+                f"over: {','.join(names)}: {each!r} must hold {len(names)} values, one for each key"
+            )
+    return list(zip(names, zip(*values, strict=True), strict=True))
