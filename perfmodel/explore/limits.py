@@ -30,6 +30,8 @@ _SIGNS: dict[str, Callable[[Any, Any], Any]] = {
 _TEXT = re.compile(rf"\s*([A-Za-z_][\w.-]*)\s*({'|'.join(_SIGNS)})\s*([^\s<>=!]+)\s*")
 _SWITCHES = {"true": 1.0, "false": 0.0}
 _EXAMPLE = "'step_time_s <= 2.5'"
+# The columns that no choice of layout moves.
+OF_MACHINE = ("capital_dollars", "power_w", "capacity_bytes", "params", "cost_model")
 _OF_SOME_ROWS = ("cache_hit_rate",)  # a batch has these columns only if one of its rows does
 
 

@@ -199,6 +199,18 @@ def test_no_layout_meets_the_limit():
     assert set(table.reason) == {"no layout that fits meets mfu > 1"}
 
 
+def test_a_limit_on_the_machine_ends_a_search_but_keeps_a_designs_figures():
+    where = {"capacity_bytes": 50 * 2**30}
+    found = pm.search(*SMALL, where=where)
+    assert found.attrs["warnings"] == ["no layout that fits meets capacity_bytes <= 53687091200"]
+    assert "cannot be among the best" not in found.attrs["rejected"]
+    over = {"system.gpu.hbm_gib": [40, 80]}
+    table = pm.sweep(*SMALL, over, best="time", where=where)
+    assert table.valid.tolist() == [True, False]
+    assert table.reason[1] == "does not meet capacity_bytes <= 53687091200"
+    assert table.step_time_s[1] == pytest.approx(pm.search(*SMALL, top=1).step_time_s[0])
+
+
 def test_a_search_for_serving_takes_limits_and_gives_parts():
     configs = "llama3-8b", H100, {"input_len": 512, "output_len": 64, "type": "inference"}
     found = pm.search(*configs, where="tp >= 4", breakdown=True)

@@ -17,7 +17,7 @@ from perfmodel.engine.pipeline_schedules import SCHEDULES
 from perfmodel.errors import ConfigError, suggest
 from perfmodel.explore.batch import BATCH_ROWS, batch_rows, blocks, broken
 from perfmodel.explore.figures import bottleneck, figures
-from perfmodel.explore.limits import Limit, check_columns
+from perfmodel.explore.limits import OF_MACHINE, Limit, check_columns
 from perfmodel.explore.search import serving_candidates, training_candidates
 from perfmodel.explore.search.candidates import CandidateGroup, Keys, Table, length, taken
 from perfmodel.lowering.constraints import Rule
@@ -88,6 +88,7 @@ class Ranking:
     least_memory: dict[str, Any] = field(default_factory=dict)  # the keys of the least memory seen
     least_bytes: float = math.inf
     incumbent: float = math.inf  # the score that a candidate must reach to be among the best
+    pruned: str = PRUNED  # why those that cannot reach it lose
     _best: Array = field(default_factory=lambda: np.empty(0))
 
     @cached_property
@@ -207,7 +208,7 @@ class _Trial:
         while len(order) and bases["bound"][order[0]] <= self.ranking.incumbent:
             yield self._not_pruned(taken(bases, order[:count]))
             order, count = order[count:], min(count * 8, most)
-        self._reject(bases, order, PRUNED)
+        self._reject(bases, order, self.ranking.pruned)
 
     def _completed(self, bases: Table) -> Table:
         rows = self.group.with_vpp(bases)
@@ -270,12 +271,14 @@ class _Trial:
             holds = limit.holds(shown)
             self._reject(rows, within & ~holds, limit.reason)
             within &= holds
+            if limit.column in OF_MACHINE and not holds.any():  # so no other layout meets it either
+                ranking.incumbent, ranking.pruned = -math.inf, limit.reason
         if not within.all():
             ranking.set_aside(self.variant, taken(keys, ~within), rows["bound"][~within])
         return taken(rows, within)
 
     def _not_pruned(self, rows: Table) -> Table:
-        return self._keep(rows, rows["bound"] <= self.ranking.incumbent, PRUNED)
+        return self._keep(rows, rows["bound"] <= self.ranking.incumbent, self.ranking.pruned)
 
     def _keep(self, rows: Table, chosen: Array, reason: str) -> Table:
         if chosen.all():

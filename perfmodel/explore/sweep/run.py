@@ -25,7 +25,15 @@ from perfmodel.explore.figures import (
     with_bottleneck,
     with_zeros,
 )
-from perfmodel.explore.limits import Limit, Where, check_columns, constrained, parse_limits, unknown
+from perfmodel.explore.limits import (
+    OF_MACHINE,
+    Limit,
+    Where,
+    check_columns,
+    constrained,
+    parse_limits,
+    unknown,
+)
 from perfmodel.explore.search.branch_and_bound import Goal
 from perfmodel.explore.search.run import best_row
 from perfmodel.explore.sweep.factors import FACTORS, constant_acts, faults
@@ -231,8 +239,9 @@ def plan_sweep(
         )
     given = dict(pair for axis in over.items() for pair in unzipped(*axis))
     labels = {key.key: _labels(key, given[key.key]) for key in space.keys}
-    if goal:  # a search knows nothing of the swept keys' columns
-        goal = replace(goal, limits=tuple(x for x in limits if x.column not in labels))
+    if goal:  # a design that breaks one of the others still shows its best layout
+        of_layout = (x for x in limits if x.column not in labels and x.column not in OF_MACHINE)
+        goal = replace(goal, limits=tuple(of_layout))
     constants = load_calibration(calibration)
     plan = SweepPlan(space, labels, cost_model, constants, goal, margin, limits, breakdown)
     return replace(plan, limits_checked=plan.check_limits())
