@@ -86,7 +86,7 @@ _PARTS = {
 _HIGHER = (
     "samples_per_s tokens_per_s output_tokens_per_s requests_per_s samples_per_s_per_gpu "
     "tokens_per_s_per_gpu tokens_per_s_per_user max_request_rate mfu goodput within_targets "
-    "max_batch kv_capacity_tokens"
+    "max_batch kv_capacity_tokens cache_hit_rate"
 )
 _LOWER = (
     "step_time_s exposed_comm_s bubble_s e2e_s ttft_ms tpot_ms latency_ms kv_transfer_ms "
@@ -95,6 +95,10 @@ _LOWER = (
     "dollars_per_hour dollars_per_million_tokens capital_dollars power_w energy_per_step_j "
     "energy_per_token_j energy_kwh slower_s faster_s"
 )
+_BETTER_UNITS: dict[tuple[str, ...], Better] = {
+    ("_per_s", "_per_dollar"): "higher",
+    ("_s", "_ms", "_bytes", "_j", "_kwh"): "lower",
+}
 _BETTER: dict[str, Better] = {
     **dict.fromkeys(_HIGHER.split(), "higher"),
     **dict.fromkeys([*_LOWER.split(), *_PERCENTILES], "lower"),
@@ -166,9 +170,11 @@ def setting(column: str, value: Any) -> str:
 
 
 def direction(column: str, better: Better | None = None) -> Better | None:
-    """`better` if it is given, else what is declared for a result's column, else None."""
+    """`better` if it is given, else what is declared for a result's column or its unit."""
     if better not in (None, "higher", "lower"):
         raise ConfigError(f"better = {better!r}: must be 'higher' or 'lower'")
     if better is None and str(column).startswith("breakdown."):
         return "lower"
-    return better or _BETTER.get(str(column).removesuffix("_low").removesuffix("_high"))
+    name = str(column).removesuffix("_low").removesuffix("_high")
+    by_unit = (way for units, way in _BETTER_UNITS.items() if name.endswith(units))
+    return better or _BETTER.get(name) or next(by_unit, None)

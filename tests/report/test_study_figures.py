@@ -70,7 +70,7 @@ def test_a_column_of_the_users_own_is_never_guessed_at(ax):
     table = TABLE.assign(speedup=8 / TABLE["step_time_s"])
     with pytest.raises(pm.ConfigError, match="pass better='higher'"):
         report.plot_scaling(table, y="speedup", ax=ax)
-    with pytest.raises(pm.ConfigError, match="'speedup' has no known direction"):
+    with pytest.warns(UserWarning, match="'speedup' has no known direction"):
         report.plot_pareto(table, "speedup", "dollars_per_step", ax, better="lower")
     with pytest.raises(pm.ConfigError, match="must be 'higher' or 'lower'"):
         report.plot_scaling(table, ax=ax, better="more")

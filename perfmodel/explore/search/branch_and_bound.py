@@ -21,6 +21,7 @@ from perfmodel.explore.limits import OF_MACHINE, Limit, check_columns
 from perfmodel.explore.search import serving_candidates, training_candidates
 from perfmodel.explore.search.candidates import CandidateGroup, Keys, Table, length, taken
 from perfmodel.lowering.constraints import Rule
+from perfmodel.results.bill import bill
 from perfmodel.results.diagnosis import MARGIN
 from perfmodel.results.evaluation import Evaluation
 from perfmodel.tasks.case import Case
@@ -219,7 +220,7 @@ class _Trial:
 
     def _price(self, candidates: Table) -> None:
         score, system = SPACES[type(self.case.task)].score, self.case.system
-        full_power_w = system.num_devices * (system.gpu.tdp_w or 1.0)
+        full_power_w = bill(system).chips_w or 1.0
         for rows in self.batches(candidates, self._columns, batch_rows(self.case)):
             names = [name for name in rows if name not in candidates]
             rows = self.fitting(rows)

@@ -26,6 +26,7 @@ from perfmodel.explore.search.candidates import CandidateGroup, Keys
 from perfmodel.explore.search.training_candidates import LAYOUT_KEYS, OFFLOAD_KEYS, WHOLE_KEYS
 from perfmodel.files import Source
 from perfmodel.models.structure import Model
+from perfmodel.results.bill import bill
 from perfmodel.results.diagnosis import MARGIN
 from perfmodel.systems.cluster import USUAL_HOST_GIB, System, load_system
 from perfmodel.tasks.case import AnyTask, Case, Costs, load_case, load_task
@@ -203,10 +204,10 @@ def _check_goal(case: Case, goal: Goal) -> None:
     by = goal.by
     if goal.margin not in (0, MARGIN) and case.evaluation.keeps_margin:
         raise ConfigError("a serving engine keeps its own margin; set the task's memory_fraction")
-    if by == "cost" and case.system.price_per_gpu_hour is None:
-        raise ConfigError("to rank by cost, give the system's price_per_gpu_hour")
-    if by == "energy" and case.system.gpu.tdp_w is None:
-        raise ConfigError("to rank by energy, give the system's gpu.tdp_w")
+    if by == "cost" and bill(case.system).dollars_per_hour is None:
+        raise ConfigError("to rank by cost, give the system's price_per_gpu_hour or prices")
+    if by == "energy" and bill(case.system).chips_w is None:
+        raise ConfigError("to rank by energy, give the system's gpu.tdp_w or prices")
 
 
 def _best_first(kept: list[Priced]) -> Any:

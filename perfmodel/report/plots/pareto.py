@@ -1,5 +1,6 @@
 """The rows that no other beats on two counts."""
 
+import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -94,11 +95,11 @@ def _directions(
     ways = {}
     for column, asked in zip((x, y), given, strict=True):
         if (way := direction(column, asked)) is None:
-            raise ConfigError(
-                f"'{column}' has no known direction; pass a pair for x and y, "
-                "such as better=('lower', 'higher')"
+            how = "pass a pair for x and y, such as better=('lower', 'higher')"
+            warnings.warn(
+                f"'{column}' has no known direction, so lower is taken; {how}", stacklevel=3
             )
-        ways[column] = way
+        ways[column] = way or "lower"
     return ways
 
 
