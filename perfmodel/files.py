@@ -31,7 +31,6 @@ DATA = PACKAGE / "data"
 PRESETS = PACKAGE / "presets" if (PACKAGE / "presets").is_dir() else PACKAGE.parent
 
 _MAKERS = ("nvidia", "geforce", "tesla", "amd", "instinct", "intel", "huawei", "aws", "google")
-_TPU = re.compile(r"(cloud-)?tpu(-?v?\d[a-z\d-]*)?|v\d[ep](-\d+)?|trillium|ironwood")
 
 _INPUTS: ContextVar[set[Path]] = ContextVar("inputs")
 
@@ -161,7 +160,7 @@ def read_config(kind: Kind, source: Source) -> tuple[dict[str, Any], str]:
         return data, kind
     path = as_path(source, f"a {kind} is a preset name, a path or a dict")
     name = os.fspath(source)
-    is_gpu = kind == "system" and (gpu_named(name) or _TPU.fullmatch(_bare(name)))
+    is_gpu = kind == "system" and gpu_named(name)
     if is_gpu and not os.path.exists(path) and _spelled(name) not in presets(kind):  # noqa: PTH110
         return {"gpu": name, "num_devices": 1}, name
     return read_keys(_locate(kind, path, name)), name
@@ -174,8 +173,6 @@ def gpu_named(name: str) -> str | None:
 
 def gpu_hint(name: str) -> str:
     """The way out for a name that is no GPU's."""
-    if _TPU.fullmatch(_bare(name)):
-        return "TPUs are not yet supported; `perfmodel list gpus` shows what is"
     known = read_data("gpus.toml")
     numbered = [each for each in known if _bare(name) in each.split("-")[1:]]  # such as 4090
     return suggest(numbered[0] if len(numbered) == 1 else _bare(name), known)

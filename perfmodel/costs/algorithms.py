@@ -5,6 +5,7 @@ from typing import NamedTuple
 from perfmodel.arrays import Mask, Num, clip, log2, maximum, minimum, some, where
 from perfmodel.constants import Constants
 from perfmodel.operations import Collective
+from perfmodel.systems import torus
 from perfmodel.systems.closed_form import ranks_within
 from perfmodel.systems.patterns import Pattern, pattern_of
 from perfmodel.systems.routing import Routes
@@ -40,6 +41,7 @@ class Algorithms:
         self.base_us = constants("collective_base_us", gpu.family)
         self.hop_us = constants("link_hop_us", self.link)
         self.efficiency = constants("link_efficiency", self.link)
+        self.link_us = route.system.network.link_latency_us
 
     def curves(self, op: Collective) -> list[Curve]:
         """What the library may choose from. It picks the quickest for each size."""
@@ -50,6 +52,8 @@ class Algorithms:
         if op.kind == "all_to_all":
             return [self._all_to_all()]
         passes = 2 if op.kind == "all_reduce" else 1
+        if self.route.torus:
+            return [self._along_axes(passes)]
         curves = [self._ring(passes, "ll")]
         if self.crosses:
             curves.append(self._ring(passes, "simple").only(self.route.crosses_nodes))
@@ -66,12 +70,37 @@ class Algorithms:
             curves.append(self._custom().only(inside))
         return curves
 
+    def _along_axes(self, passes: int) -> Curve:
+        """Rings along every axis of a torus at once. Between slices, each chip then swaps its
+        shard with its peers, by recursive halving and doubling."""
+        latency_us = self.base_us + passes * self._links_us(1, log2(self.nodes))
+        if self.crosses:
+            latency_us = latency_us + passes * self._climb_us("ring_simple") / 2
+        inside, between = passes - passes / self.local, passes - passes / self.nodes
+        return self._curve("ring", "ring", latency_us, inside, between, "ring_simple")
+
+    def _links_us(self, inside: Num, between: Num, send: bool = False) -> Num:
+        """What links add to so many steps in nodes and between them. A step on a torus crosses the
+        group, or for a `send` reaches the next rank."""
+        route, link_us = self.route, self.link_us
+        if route.torus:
+            hops = (torus.neighbour_hops if send else torus.diameter)(route.lines)
+            inside_us = inside * hops * (self.hop_us if link_us is None else link_us)
+        elif link_us is None:
+            return 0.0
+        else:
+            inside_us = inside * (self.local > 1) * where(route.on_mesh, 1, 2) * link_us
+        if link_us is None:
+            return inside_us
+        return inside_us + between * route.crosses_nodes * route.links_between_nodes * link_us
+
     def _ring(self, passes: int, protocol: str) -> Curve:
         latency_us = self.base_us + passes * (self.ranks - self.nodes) * self._hop_us(protocol)
         if self.crosses:
             latency_us = latency_us + (self.nodes - 1) * (
                 passes * self.constants("nic_hop_us", f"ring_{protocol}")
             )
+        latency_us = latency_us + passes * self._links_us(self.ranks - self.nodes, self.nodes - 1)
         sent, key = passes - passes / self.ranks, f"ring_{protocol}"
         return self._curve("ring", "ring", latency_us, sent, sent, key, own=1 / self.ranks)
 
@@ -80,12 +109,13 @@ class Algorithms:
         key = f"tree_{protocol}"
         latency_us = self.base_us + 2 * (self.local - 1) * self._hop_us(protocol)
         latency_us = latency_us + self._climb_us(key)
+        latency_us = latency_us + 2 * self._links_us(self.local - 1, log2(self.nodes))
         return self._curve("tree", "ring", latency_us, 2 - 2 / self.local, self._tree_bytes(), key)
 
     def _in_switch(self) -> Curve:
         """A rank sends its buffer to be summed, then its shard of the sum. Trees join nodes."""
         constant = self.constants
-        latency_us = constant("in_switch_us", self.link)
+        latency_us = constant("in_switch_us", self.link) + 2 * self._links_us(1, log2(self.nodes))
         if self.crosses:
             latency_us = latency_us + self._climb_us("hierarchical")
         return self._curve(
@@ -115,7 +145,7 @@ class Algorithms:
     def _custom(self) -> Curve:
         """Ranks read each other's memory directly: two steps, however many there are."""
         constant = self.constants
-        latency_us = constant("custom_base_us", self.link)
+        latency_us = constant("custom_base_us", self.link) + self._links_us(2, 0)
         latency_us = latency_us + constant("custom_peer_us", self.link) * (self.ranks - 1)
         sent, ramp = 2 - 2 / self.ranks, constant("link_ramp", "custom")
         return self._curve(
@@ -125,9 +155,11 @@ class Algorithms:
     def _all_to_all(self) -> Curve:
         """A send and a receive for each peer; those on other hosts cost the most."""
         near, host = self.local, self.route.system.gpu.gpus_per_host
-        if host is not None:
+        if self.route.torus:  # its chips forward for each other, and one exchange serves a slice
+            near = self.ranks - self.nodes + 1
+        elif host is not None:
             near = minimum(near, ranks_within(self.route.axes, host))
-        latency_us = self.base_us + self.constants("send_us")
+        latency_us = self.base_us + self.constants("send_us") + self._links_us(1, 1)
         latency_us = latency_us + (self.ranks - near) * self.constants("remote_peer_us")
         own = 1 / maximum(self.local - 1, 1)
         return self._curve("pairwise", "all_to_all", latency_us, 1.0, 1.0, "all_to_all", own=own)
@@ -135,12 +167,13 @@ class Algorithms:
     def _send(self, pattern: Pattern) -> Curve:
         network_us = self.route.crosses_nodes * self.constants("nic_hop_us", "tree_ll")
         latency_us = self.base_us + self.constants("send_us") + network_us
+        latency_us = latency_us + self._links_us(1, 1, send=True)
         return self._curve("direct", pattern, latency_us, 1.0, 1.0, "send_recv")
 
     def _dispatch(self, library: str, copies: int) -> Curve:
         """Expert dispatch or combine. The buffer holds `copies` of each token, routed evenly."""
         constant, keys = self.constants, (f"{library}_{self.link}", library)
-        latency_us = constant("dispatch_base_us", *keys)
+        latency_us = constant("dispatch_base_us", *keys) + self._links_us(1, 1)
         if library == "deepep":
             inside, between = reached(self.ranks, copies), reached(self.nodes, copies)
             stages = log2(self.nodes)

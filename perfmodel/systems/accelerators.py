@@ -2,16 +2,17 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from perfmodel.arrays import Num
-from perfmodel.config import Batched, Config, Count, Degree, Positive, Word, parse
+from perfmodel.config import Batched, Config, Count, Degree, Number, Positive, Word, parse
 from perfmodel.errors import ConfigError
 from perfmodel.files import gpu_hint, gpu_named, read_data
+from perfmodel.systems.network import MAX_AXES
 
 Architecture = Literal[
     "volta", "turing", "ampere", "ada", "hopper", "blackwell", "blackwell-rtx",
-    "cdna2", "cdna3", "cdna4", "ascend", "gaudi", "trainium", "other",
+    "cdna2", "cdna3", "cdna4", "ascend", "gaudi", "trainium", "tpu", "other",
 ]  # fmt: skip
 
 # The measured architecture whose kernels each unmeasured one runs. RTX Blackwell (sm120) lacks the
@@ -75,8 +76,9 @@ class Accelerator(Config):
     hbm_gbytes_per_s: Batched[Positive]
     scaleup_gbytes_per_s: Batched[Positive] | None = None
     """NVLink, xGMI or PCIe. Required once two GPUs share a node."""
-    scaleup_kind: Annotated[Literal["switch", "mesh", "pcie"], Word] = "switch"
-    """A mesh joins `scaleup_domain` GPUs pair by pair; a larger node of them is switched."""
+    scaleup_kind: Annotated[Literal["switch", "mesh", "pcie", "torus"], Word] = "switch"
+    """A mesh joins `scaleup_domain` GPUs pair by pair; a larger node of them is switched. Chips of
+    kind torus form one of up to `scaleup_domain`, unless the network names another topology."""
     scaleup_domain: Degree = 8
     """The default for the system's `gpus_per_node`."""
     gpus_per_host: Degree | None = None
@@ -93,6 +95,12 @@ class Accelerator(Config):
     """Its link to the host: the default for the system's key of this name."""
     device_name: str = ""
     """What the driver calls it, with a semicolon between variants."""
+    torus_dimensions: Annotated[int, Field(ge=1, le=MAX_AXES), Number] | None = None
+    """In a torus, it has two links for each. Default: those of `network.shape`, or else 3."""
+    torus_wrap_multiple: Degree = 1
+    """An axis of a torus wraps round if its length is a multiple of this."""
+    torus_wraps_together: bool = False
+    """No axis wraps unless all do, as where slices are built of whole cubes."""
 
     @model_validator(mode="before")
     @classmethod

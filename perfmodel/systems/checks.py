@@ -1,8 +1,9 @@
 """The rules that tie a network's keys to the size of its cluster."""
 
+import math
 from collections import Counter
 
-from perfmodel.arrays import divisors
+from perfmodel.arrays import Num, divisors
 from perfmodel.config import MAX_DEVICES
 from perfmodel.errors import ConfigError, either
 from perfmodel.systems.fabric import Fabric
@@ -19,6 +20,39 @@ _GENERATED_ONLY = (
     "scatter_seed",
     "cluster_nodes",
 )
+_TORUS_KEYS = ("shape", "wraparound")
+_DRAGONFLY_KEYS = ("groups", "switches_per_group", "endpoints_per_switch", "global_taper")
+_TREE_KEYS = ("tiers", "nodes_per_leaf", "nodes_per_pod", "oversubscription", "spine_oversubscription")
+
+
+def check_topology(
+    topology: str, network: Network, node_size: Num | None, node_ranks: int | None
+) -> None:
+    """Refuse the keys of another topology."""
+
+    def refuse(keys: tuple[str, ...], why: str) -> None:
+        for key in keys:
+            if (value := getattr(network, key)) != Network.model_fields[key].default:
+                raise ConfigError(f"network.{key} = {value}: {why}")
+
+    if network.graph is not None:
+        why = "has no effect on the fabric of network.graph; leave one of them out"
+        refuse(_TORUS_KEYS + _DRAGONFLY_KEYS + ("topology",) * (topology in ("torus", "dragonfly")), why)
+    for name, keys in (("torus", _TORUS_KEYS), ("dragonfly", _DRAGONFLY_KEYS)):
+        if topology != name:
+            refuse(keys, f"describes a {name}, not {topology}; set network.topology to {name}")
+    if topology == "dragonfly":
+        refuse(_TREE_KEYS, f"a dragonfly has no tiers; its keys are {', '.join(_DRAGONFLY_KEYS)}")
+    if topology != "torus":
+        return
+    refuse(("gpus_per_board",), "a torus has no switches; leave it out")
+    if node_ranks is not None:
+        raise ConfigError(f"ranks_per_node = {node_ranks}: ranks fill a torus; leave it out")
+    if network.shape and node_size not in (None, chips := math.prod(network.shape)):
+        raise ConfigError(
+            f"gpus_per_node = {node_size}: on a torus a node is the slice, and network.shape has "
+            f"{chips} chips; make them equal, or leave gpus_per_node out"
+        )
 
 
 def check_fabric(fabric: Fabric, network: Network) -> None:
@@ -97,6 +131,13 @@ def _check_switches(fabric: Fabric) -> None:
         raise ConfigError(
             f"network.gpus_per_board = {fabric.board_size}: must divide gpus_per_node ({size}); "
             f"use {either(divisors(size))}"
+        )
+    if fabric.topology == "dragonfly" and math.prod(fabric.dragonfly) < fabric.cluster_devices:
+        groups, switches, endpoints = fabric.dragonfly
+        raise ConfigError(
+            f"network.groups = {groups}: with {switches} switches_per_group and {endpoints} "
+            f"endpoints_per_switch they hold {groups * switches * endpoints:,} NICs, but the "
+            f"cluster has {fabric.cluster_devices:,.0f}; raise one of the three"
         )
     if fabric.pod_nodes % fabric.leaf_nodes:
         nearest = max(int(fabric.pod_nodes / fabric.leaf_nodes + 0.5), 1) * fabric.leaf_nodes

@@ -11,7 +11,8 @@ import numpy as np
 
 from perfmodel.arrays import Mask, Num, clip, divides, maximum, minimum, some, where
 from perfmodel.operations import Axis
-from perfmodel.systems.fabric import Fabric, Tier, devices_of_ranks, thin_levels
+from perfmodel.systems.dragonfly import detour, groups_spanned
+from perfmodel.systems.fabric import Fabric, Tier, devices_of_ranks, levels, thin_levels
 from perfmodel.systems.flows import Flows, crossing, relay, together, without_local
 from perfmodel.systems.patterns import Pattern, Shape, Spread, spread_of, traffic
 
@@ -58,6 +59,9 @@ def aligned_loads(
         direct = where(shares, fabric.mesh_peers / links.get(pattern, 1), 0.0)
         inside = where(fabric.mesh_peers > 0, direct, inside)
     uplinks = {level.link: _uplink(axes, spread, level, pattern) for level in thin_levels(fabric)}
+    if fabric.topology == "dragonfly":
+        spanned = spread.ranks / ranks_within(axes, levels(fabric)["spine"].devices)
+        uplinks["spine"] = uplinks["spine"] * detour(fabric.dragonfly.groups, spanned, pattern)
     return {"scale_up": inside, "nic": between, **uplinks}
 
 
@@ -103,6 +107,9 @@ def counted(shape: Shape, fabric: Fabric, pattern: Pattern) -> dict[str, float]:
         level.link: busiest(inside if level.link in ("scale_up", "board") else between, level)
         for level in own + thin
     }
+    if fabric.topology == "dragonfly":
+        spanned = groups_spanned(thin[-1].switch_of(members, size))
+        loads["spine"] *= float(detour(fabric.dragonfly.groups, spanned, pattern))
     if fabric.mesh_peers:
         loads["scale_up"] = float(_busiest_pair(inside, size) * fabric.mesh_peers)
     return loads

@@ -1,5 +1,6 @@
 """A cluster: its accelerator, how many there are, and what joins them."""
 
+import math
 import os
 from collections.abc import Callable, Collection, Mapping
 from functools import cache
@@ -14,8 +15,8 @@ from perfmodel.config import Amount, Batched, Config, Degree, Fraction, Positive
 from perfmodel.errors import ConfigError
 from perfmodel.files import Source, mark_input, read_config
 from perfmodel.systems.accelerators import Accelerator
-from perfmodel.systems.checks import check_fabric, check_ranks_per_node
-from perfmodel.systems.fabric import Fabric, devices_of_ranks
+from perfmodel.systems.checks import check_fabric, check_ranks_per_node, check_topology
+from perfmodel.systems.fabric import Fabric, TorusRule, devices_of_ranks
 from perfmodel.systems.network import Network
 from perfmodel.systems.prices import Prices
 
@@ -43,9 +44,10 @@ class System(Config):
     gpu: Accelerator
     """A catalogue name, or a datasheet."""
     num_devices: Batched[Degree]
-    """GPUs in the job; `num_gpus` means the same."""
+    """GPUs in the job, or TPU chips; `num_gpus` means the same."""
     gpus_per_node: Batched[Degree] | None = None
-    """GPUs that share one scale-up domain. Default: the GPU's `scaleup_domain`."""
+    """GPUs that share one scale-up domain. Default: the GPU's `scaleup_domain`; on a torus, the
+    slice: `network.shape`, or else as many of the job's chips as one torus holds."""
     nic_gbps_per_gpu: Batched[Positive] | None = None
     """Gbit/s, one way. Default: the GPU's `default_nic_gbps`."""
     network: Network = Field(default_factory=Network)
@@ -88,6 +90,7 @@ class System(Config):
             _ = self.scaleup_bytes_per_s
         if self.ranks_per_node is not None and self.packing == "dense":
             raise ValueError("ranks_per_node and packing = dense both fill the nodes; give one")
+        check_topology(self.topology, self.network, self.gpus_per_node, self.ranks_per_node)
         check_ranks_per_node(self.ranks_per_node, int(self.node_size), self.network)
         check_fabric(self.fabric, self.network)
         return self
@@ -98,6 +101,8 @@ class System(Config):
         network = data.get("network") if isinstance(data.get("network"), Mapping) else None
         uneven = ("graph", "degraded", "failed", "slow_gpus", "rank_to_device", "scatter_seed")
         regular = not network or all(network.get(key) in (None, [], {}) for key in uneven)
+        # So is a dragonfly of a stated size, which not every job fits.
+        regular = regular and not (network and network.get("groups"))
         return ("gpus_per_node",) if regular else ("gpus_per_node", "num_devices")
 
     @field_serializer("gpu")
@@ -110,8 +115,22 @@ class System(Config):
         return {"base": gpu.base, **changes} if changes else gpu.base
 
     @property
+    def topology(self) -> str:
+        network = self.network
+        direct = network.graph is None and (network.shape or self.gpu.scaleup_kind == "torus")
+        return network.topology or ("torus" if direct else "rail")
+
+    @property
     def node_size(self) -> Num:
-        return self.gpu.scaleup_domain if self.gpus_per_node is None else self.gpus_per_node
+        if self.gpus_per_node is not None:
+            return self.gpus_per_node
+        if self.topology != "torus":
+            return self.gpu.scaleup_domain
+        if self.network.shape:
+            return math.prod(self.network.shape)
+        # The domain of a chip that was built for switches says nothing of its largest torus.
+        limited = self.gpu.scaleup_kind == "torus" and "scaleup_domain" in self.gpu.model_fields_set
+        return minimum(self.num_devices, self.gpu.scaleup_domain) if limited else self.num_devices
 
     @property
     def node_ranks(self) -> Num:
@@ -159,13 +178,16 @@ class System(Config):
         """The interconnect's shape, with every default filled in."""
         net, gpu, size = self.network, self.gpu, self.node_size
         ports = net.radix / 2
-        filled = maximum(ports // size, 1) if net.topology == "fat_tree" else ports
+        on_torus = self.topology == "torus"
+        topology = "fat_tree" if on_torus else self.topology
+        filled = maximum(ports // size, 1) if topology == "fat_tree" else ports
         leaf_nodes = _or(net.nodes_per_leaf, filled)
-        rails = size if net.topology == "rail" else 1  # leaves that a node has in its pod
+        rails = size if topology == "rail" else 1  # leaves that a node has in its pod
         # A node larger than the GPU's mesh needs switches.
-        mesh = gpu.scaleup_kind == "mesh" and size <= gpu.scaleup_domain
+        mesh = gpu.scaleup_kind == "mesh" and not on_torus and size <= gpu.scaleup_domain
+        chip = gpu.torus_dimensions or 0, gpu.torus_wrap_multiple, gpu.torus_wraps_together
         return Fabric(
-            topology=net.topology,
+            topology=topology,
             num_devices=self.num_devices,
             node_size=size,
             mesh_peers=mesh * (gpu.scaleup_domain - 1),
@@ -184,6 +206,11 @@ class System(Config):
             degraded=tuple(net.degraded.items()),
             failed=net.failed,
             node_ranks=self.node_ranks,
+            torus=TorusRule(net.shape or (), net.wraparound, *chip) if on_torus else None,
+            switch_endpoints=_or(net.endpoints_per_switch, net.radix // 4),
+            group_switches=_or(net.switches_per_group, 0 if net.groups else net.radix // 2),
+            groups=_or(net.groups, 0),
+            global_taper=net.global_taper,
         )
 
     @property

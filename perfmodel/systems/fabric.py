@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from perfmodel.arrays import Array, Mask, Num, some
+from perfmodel.arrays import Array, Mask, Num, ceil, maximum, some, where
 
 # Classes of link, each named for what it leads up from.
 SCALE_UP_LINKS = ("scale_up", "board")
@@ -14,10 +14,20 @@ SCALE_OUT_LINKS = ("nic", "leaf", "spine")
 LINKS = SCALE_UP_LINKS + SCALE_OUT_LINKS
 
 
+class TorusRule(NamedTuple):
+    """What decides the axes of a slice of any size."""
+
+    shape: tuple[int, ...]  # empty for the squarest
+    wraparound: bool | tuple[bool, ...] | None  # None for the chip's rule
+    dimensions: int  # the chip's; 0 if it has none of its own
+    wrap_multiple: int
+    wraps_together: bool
+
+
 class Fabric(NamedTuple):
     """All that routing depends on. Numbers may be arrays; with none, it is a cache key."""
 
-    topology: str
+    topology: str  # between nodes
     num_devices: Num
     node_size: Num
     mesh_peers: Num  # direct links of a GPU; 0 behind a switch
@@ -36,6 +46,11 @@ class Fabric(NamedTuple):
     degraded: tuple[tuple[str, float], ...]
     failed: tuple[str, ...]
     node_ranks: Num  # the first GPUs of each node get a rank, and the rest stay idle
+    torus: TorusRule | None = None  # inside nodes
+    switch_endpoints: Num = 0  # these four describe a dragonfly
+    group_switches: Num = 0
+    groups: Num = 0  # 0 for those that the cluster fills
+    global_taper: Num = 1.0
 
     def __hash__(self) -> int:
         return hash(self[:])
@@ -47,8 +62,31 @@ class Fabric(NamedTuple):
 
     @property
     def mapped(self) -> Mask:
-        """Whether the ranks may take the nodes out of order."""
+        """Whether the ranks may take the nodes out of order, or pass over a switch's ports."""
+        if self.topology == "dragonfly" and some(self.node_ranks < self.node_size):
+            return True
         return bool(self.rank_to_device) or self.scatter_seed >= 0
+
+    @property
+    def cluster_devices(self) -> Num:
+        """Those of `nodes`, for a batch."""
+        reach = max(self.rank_to_device) + 1 if self.rank_to_device else self.num_devices
+        return maximum(self.cluster_nodes, ceil(reach / self.node_ranks)) * self.node_size
+
+    @property
+    def has_cores(self) -> Mask:
+        """Whether a tree has three tiers."""
+        rails = self.node_size if self.topology == "rail" else 1
+        leaves = ceil(self.cluster_devices / self.node_size / self.leaf_nodes) * rails
+        needed = (self.spine_oversubscription > 1) | (leaves > self.radix)
+        return (self.tiers == 3) | ((self.tiers == 0) & needed)
+
+    @property
+    def dragonfly(self) -> "Dragonfly":
+        switches = ceil(self.cluster_devices / self.switch_endpoints)
+        size = where(self.group_switches > 0, self.group_switches, ceil(switches / maximum(self.groups, 1)))
+        groups = where(self.groups > 0, self.groups, ceil(switches / size))
+        return Dragonfly(groups, size, self.switch_endpoints)
 
     @property
     def nodes(self) -> int:
@@ -80,11 +118,16 @@ class Fabric(NamedTuple):
     def pods(self) -> "Tier":
         """The sets of spines. In two tiers, one pod holds every leaf."""
         level = levels(self)["spine"]
-        fewest = 3 if self.spine_oversubscription > 1 or self.leaves_to_join > self.radix else 2
-        if (self.tiers or fewest) == 3:
+        if self.has_cores:
             return level
         nodes = math.ceil(self.nodes / self.leaf_nodes) * self.leaf_nodes
         return level._replace(devices=nodes * self.node_size)
+
+
+class Dragonfly(NamedTuple):
+    groups: Num
+    switches: Num  # of a group
+    endpoints: Num  # of a switch
 
 
 class Tier(NamedTuple):
@@ -113,6 +156,10 @@ def levels(fabric: Fabric) -> dict[str, Tier]:
         Tier("leaf", fabric.leaf_nodes * size, topology != "fat_tree", fabric.oversubscription),
         Tier("spine", fabric.pod_nodes * size, topology == "rail_only", thinning),
     )
+    if topology == "dragonfly":  # a group stands for a pod, and its global links for uplinks
+        _, switches, endpoints = fabric.dragonfly
+        group = Tier("spine", switches * endpoints, False, 1 / fabric.global_taper)
+        found = found[0], Tier("leaf", endpoints, False, 1), group
     return {level.link: level for level in found}
 
 
@@ -120,6 +167,7 @@ def thin_levels(fabric: Fabric) -> list[Tier]:
     """The oversubscribed tiers. No other is ever busier than the tier below it."""
     ratios = fabric.board_oversubscription, fabric.oversubscription, fabric.spine_oversubscription
     thin = [some(ratio > 1) for ratio in ratios]
+    thin[2] |= fabric.topology == "dragonfly"  # a detour takes two global links
     if not any(thin):
         return []
     return [level for level, keep in zip(levels(fabric).values(), thin, strict=True) if keep]

@@ -22,7 +22,10 @@ import numpy as np
 from perfmodel.config import Config, Fraction, Positive, Whole, parse
 from perfmodel.errors import ConfigError
 from perfmodel.files import read_keys, read_text, replacing
+from perfmodel.systems.dragonfly import LOCAL_HOPS
 from perfmodel.systems.fabric import Fabric, levels
+from perfmodel.systems.network import Network
+from perfmodel.systems.torus import Torus, torus_of
 
 Graph: TypeAlias = Any  # networkx has no types
 
@@ -124,10 +127,12 @@ def _generate(fabric: Fabric) -> Graph:
     _check_size(devices, devices * (size - 1) // 2 if fabric.mesh_peers else 0)
     graph = nx.Graph()
     graph.add_nodes_from((f"gpu{i}", {"kind": "gpu", "device": i}) for i in range(devices))
-    if size > 1:
+    if torus := torus_of(fabric):
+        _add_torus(graph, torus)
+    elif size > 1:
         _add_scale_up(graph, fabric)
     if fabric.nodes > 1:
-        _add_network(graph, fabric)
+        (_add_dragonfly if fabric.topology == "dragonfly" else _add_network)(graph, fabric)
     for name, data in graph.nodes(data=True):
         data["kind"] = name.rstrip("0123456789")
     return graph
@@ -146,6 +151,48 @@ def _add_scale_up(graph: Graph, fabric: Fabric) -> None:
             graph.add_edges_from(uplinks, share=board / fabric.board_oversubscription)
         else:
             graph.add_edges_from((f"gpu{i}", f"switch{node}") for i in devices)
+
+
+def _add_torus(graph: Graph, torus: Torus) -> None:
+    """A link from each chip to the next along each axis; so two, on a wrapped axis of two."""
+    wraps = ",".join(str(wrapped).lower() for wrapped in torus.wrapped)
+    graph.graph.update(torus_shape=torus.label, torus_wraparound=wraps)
+    device = np.arange(len(graph))
+    for length, wrapped, stride in zip(torus.lengths, torus.wrapped, torus.strides, strict=True):
+        last = device // stride % length == length - 1
+        ends = np.stack([device, device + stride * (1 - last * length)], axis=1)[wrapped | ~last]
+        share = (2 if wrapped and length == 2 else 1) / torus.ports
+        graph.add_edges_from(((f"gpu{a}", f"gpu{b}") for a, b in ends.tolist()), share=share)
+
+
+def _add_dragonfly(graph: Graph, fabric: Fabric) -> None:
+    """The cables between two groups are dealt out evenly: switch i of one joins switch i of the
+    other. Parallel cables are one link."""
+    groups, switches, endpoints = map(int, fabric.dragonfly)
+    devices = int(fabric.cluster_devices)
+    _check_size(devices, groups * switches * (groups + switches - 2) // 2)
+    names = [[f"leaf{g * switches + i}" for i in range(switches)] for g in range(groups)]
+    for i in range(devices):
+        graph.add_edges_from([(f"gpu{i}", f"nic{i}"), (f"nic{i}", f"leaf{i // endpoints}")])
+    for group, members in enumerate(names):
+        graph.add_nodes_from(members, dragonfly_group=group)
+        share = LOCAL_HOPS * endpoints / max(switches - 1, 1)
+        graph.add_edges_from(itertools.combinations(members, 2), share=share)
+    for peers in zip(*names, strict=True):
+        share = fabric.global_taper * endpoints / max(groups - 1, 1)
+        graph.add_edges_from(itertools.combinations(peers, 2), share=share)
+
+
+def torus_in(graph: Graph) -> Torus | None:
+    """The torus that a graph says it is. Its links have their own rates, so ports do not count."""
+    if "torus_shape" not in graph.graph:
+        return None
+    keys = {key: graph.graph.get(f"torus_{key}") for key in ("shape", "wraparound")}
+    network = parse(Network, keys, "network.graph: torus_shape and torus_wraparound")
+    shape, wraps = network.shape or (1,), network.wraparound
+    if len(devices_in(graph)) % math.prod(shape):
+        raise ConfigError(f"network.graph: its GPUs do not fill slices of {keys['shape']}")
+    return Torus(shape, wraps if isinstance(wraps, tuple) else (bool(wraps),) * len(shape), 1)
 
 
 def _add_network(graph: Graph, fabric: Fabric) -> None:
@@ -186,6 +233,7 @@ def _check_size(devices: int, links: int) -> None:
 class _VertexKeys(Config):
     kind: VertexKind
     device: Whole | None = None
+    dragonfly_group: Whole | None = None
 
 
 class _LinkKeys(Config):
@@ -196,6 +244,7 @@ class _LinkKeys(Config):
 
 _Keys = TypeVar("_Keys", bound=Config)
 _RATE = re.compile(r"bandwidth|capacity|throughput|bps|byte|gbit|(?<![a-z])(bw|gb|rate)(?![a-z])")
+_TORUS = ("torus_shape", "torus_wraparound")
 _DRAWN = ("shape", "shade")  # near in spelling to share
 
 
@@ -223,7 +272,8 @@ def _read(path: Path) -> tuple[Graph, set[str]]:
         raise ConfigError(f"{path}: the graph must be undirected; a link runs both ways")
     # GraphML's <default> values, which networkx does not apply.
     on_vertices, on_links = (given.graph.pop(f"{x}_default", {}) for x in ("node", "edge"))
-    graph, unread = nx.Graph(), set(given.graph) - {"name"}
+    graph, unread = nx.Graph(), set(given.graph) - {"name", *_TORUS}
+    graph.graph.update({key: given.graph[key] for key in _TORUS if key in given.graph})
     if slips := [name for name in unread if _is_slip(name, _LinkKeys)]:
         raise ConfigError(f"{path}: '{min(slips)}' is set on the graph; give each link its rate")
     gpus: list[int] = []
@@ -235,6 +285,8 @@ def _read(path: Path) -> tuple[Graph, set[str]]:
             graph.nodes[str(name)]["device"] = gpus[-1]
         elif "device" in data:
             unread.add("device (except on GPUs)")
+        if vertex.dragonfly_group is not None:
+            graph.nodes[str(name)]["dragonfly_group"] = vertex.dragonfly_group
     _check_size(len(gpus), given.number_of_edges())
     if set(gpus) != set(range(len(gpus))) or len(graph) < len(given):
         raise ConfigError(

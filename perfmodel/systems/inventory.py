@@ -8,6 +8,8 @@ import numpy as np
 from perfmodel.arrays import Num, ceil, maximum, some, where
 from perfmodel.systems.cluster import System
 from perfmodel.systems.fabric import Fabric
+from perfmodel.systems.dragonfly import LOCAL_HOPS
+from perfmodel.systems.torus import torus_of
 
 
 class Inventory(NamedTuple):
@@ -34,25 +36,28 @@ def inventory(system: System) -> Inventory:
     nodes = ceil(fabric.num_devices / fabric.node_ranks)
     devices = where(nodes > 1, nodes * fabric.node_size, fabric.num_devices)
     nics = devices * (nodes > 1)
-    injected, trunks = nics * nic_gbps, _trunks(fabric, maximum(nodes, fabric.cluster_nodes))
+    injected, trunks = nics * nic_gbps, _trunks(fabric)
     ports, links = _scale_up(fabric)
     inside = devices * scaleup_gbps * (fabric.node_size > 1)
     between = injected * (1 + 2 * trunks), injected * (1 + trunks)
     return Inventory(nics, injected, *between, inside * ports, inside * links)
 
 
-def _trunks(fabric: Fabric, nodes: Num) -> Num:
+def _trunks(fabric: Fabric) -> Num:
     """The rate of the cables between switches, over that of the NICs."""
-    leaves = ceil(nodes / fabric.leaf_nodes) * (
-        fabric.node_size if fabric.topology == "rail" else 1
-    )
-    deep = (fabric.spine_oversubscription > 1) | (leaves > fabric.radix)
-    cores = (where(fabric.tiers > 0, fabric.tiers, 2 + deep) == 3) & (nodes > fabric.pod_nodes)
-    return (leaves > 1) / fabric.oversubscription * (1 + cores / fabric.spine_oversubscription)
+    if fabric.topology == "dragonfly":  # each cable serves the switches at both of its ends
+        groups, switches, _ = fabric.dragonfly
+        return (LOCAL_HOPS * (switches > 1) + fabric.global_taper * (groups > 1)) / 2
+    nodes = fabric.cluster_devices / fabric.node_size
+    spines = (nodes > fabric.leaf_nodes) | ((fabric.topology == "rail") & (fabric.node_size > 1))
+    cores = fabric.has_cores & (nodes > fabric.pod_nodes)
+    return spines / fabric.oversubscription * (1 + cores / fabric.spine_oversubscription)
 
 
 def _scale_up(fabric: Fabric) -> tuple[Num, Num]:
     """Switch ports and links for each GPU, as multiples of its scale-up rate."""
+    if torus := torus_of(fabric):
+        return 0.0, torus.links_per_chip / torus.ports
     uplinks = 1 / fabric.board_oversubscription if some(fabric.board_size) else 0.0
     mesh, paired = fabric.mesh_peers > 0, (fabric.node_size - 1) / maximum(fabric.mesh_peers, 1) / 2
     return where(mesh, 0.0, 1 + 2 * uplinks), where(mesh, paired, 1 + uplinks)

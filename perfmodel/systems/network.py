@@ -1,8 +1,10 @@
 """The keys that describe the interconnect, and what is wrong with it."""
 
-from typing import Annotated, Literal, Self
+import math
+import re
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from perfmodel.config import (
     MAX_DEVICES,
@@ -18,14 +20,25 @@ from perfmodel.config import (
 
 Ratio = Annotated[float, Field(ge=1, le=1024), Number]
 Device = Annotated[int, Field(ge=0, lt=MAX_DEVICES), Number]
+Topology = Literal["rail", "rail_only", "fat_tree", "torus", "dragonfly"]
+
+MAX_AXES = 6
+
+
+def _lengths(value: Any) -> Any:
+    if isinstance(value, str):
+        return re.split(r"\s*[x\N{MULTIPLICATION SIGN},;]\s*", value.strip().lower())
+    return [value] if isinstance(value, int) else value
 
 
 class Network(Config):
     """The fabric in and between scale-up domains (nodes)."""
 
-    topology: Annotated[Literal["rail", "rail_only", "fat_tree"], Word] = "rail"
+    topology: Annotated[Topology, Word] | None = None
     """rail: NIC i of every node joins a leaf of rail i, and spines join the rails. rail_only:
-    nothing joins the rails. fat_tree: all NICs of a node join one leaf."""
+    nothing joins the rails. fat_tree: all NICs of a node join one leaf. torus: a node is a slice
+    of chips joined directly, and a fat tree joins the slices. dragonfly: groups of switches, with
+    every pair of groups linked. Default: torus for a chip of that kind or a `shape`, else rail."""
     radix: Annotated[int, Field(ge=4, le=4096, multiple_of=2), Number] = 64
     """Ports of a switch, at the NIC's rate. Half of a leaf's face the nodes."""
     tiers: Annotated[int, Field(ge=2, le=3), Number] | None = None
@@ -59,6 +72,38 @@ class Network(Config):
     """Give the job its nodes in a random order, drawn from this seed."""
     cluster_nodes: Degree | None = None
     """Nodes of the whole cluster, where the job holds only some."""
+
+    shape: Annotated[tuple[Degree, ...], BeforeValidator(_lengths)] | None = None
+    """Chips along each axis of a torus: [4, 4, 8] or "4x4x8". Ranks fill the first axis first.
+    Default: as near a cube as the slice allows."""
+    wraparound: bool | Annotated[tuple[bool, ...], Items] | None = None
+    """Whether a torus's axes close into rings: one answer, or one for each. Default: the chip's."""
+    groups: Degree | None = None
+    """Of a dragonfly. Default: as many as the cluster fills."""
+    switches_per_group: Degree | None = None
+    """Default: as few as hold the cluster in `groups`, or else half the radix."""
+    endpoints_per_switch: Degree | None = None
+    """NICs on a dragonfly's switch. Default: a quarter of the radix."""
+    global_taper: Batched[Annotated[float, Field(ge=1e-3, le=16), Number]] = 1.0
+    """The rate of a group's global links over that of its NICs: 0.57 on Frontier."""
+    link_latency_us: Batched[Annotated[float, Field(ge=0, le=1e6), Number]] | None = None
+    """Of each link that a message crosses. On a torus, the whole time of a hop, by default about
+    1; elsewhere it adds to the measured latencies."""
+
+    @model_validator(mode="after")
+    def _axes_agree(self) -> Self:
+        for key, axes in (("shape", self.shape), ("wraparound", self.wraparound)):
+            if isinstance(axes, tuple) and not 1 <= len(axes) <= MAX_AXES:
+                raise ValueError(f"{key} has {len(axes)} axes; give 1 to {MAX_AXES}")
+        if self.shape and math.prod(self.shape) > MAX_DEVICES:
+            raise ValueError(f"shape holds more than {MAX_DEVICES:,} chips")
+        by_axis = self.wraparound if isinstance(self.wraparound, tuple) else None
+        if self.shape and by_axis and len(by_axis) != len(self.shape):
+            raise ValueError(
+                f"wraparound has {len(by_axis)} axes and shape has {len(self.shape)}; give one "
+                "true or false, or one for each axis"
+            )
+        return self
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:

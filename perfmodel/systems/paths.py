@@ -8,14 +8,18 @@ from scipy.sparse import csr_array
 from scipy.sparse.csgraph import connected_components, dijkstra
 
 from perfmodel.arrays import Array, scalar
+from perfmodel.errors import ConfigError
 from perfmodel.systems.cluster import System
+from perfmodel.systems.dragonfly import LOCAL_HOPS, detour, groups_spanned, spread_over
+from perfmodel.systems.neighbours import along_axes, in_ring_order
 from perfmodel.systems.fabric import LINKS, SCALE_UP_LINKS, Fabric, devices_of_ranks
 from perfmodel.systems.flows import Flows, crossing, relay, together, without_local
-from perfmodel.systems.graphs import LINK_MARK, devices_in, link_class, working_graph
+from perfmodel.systems.graphs import LINK_MARK, devices_in, link_class, torus_in, working_graph
 from perfmodel.systems.patterns import Pattern, Shape, Spread, spread_of, traffic
 
 _TREE_DEPTH = 4  # GPU, NIC, leaf and one more: deeper trees are routed like any other part
 _DETOUR = 64  # hops that a network path would rather take than pass through a GPU
+_MESH = 0.75  # GPUs are a mesh, perhaps with faults, if more than this share of pairs are linked
 _BLOCK = 2**21  # destinations x links worked on at once
 
 
@@ -131,7 +135,7 @@ class Wiring:
 
         self.gpus = np.array([index[name] for name in devices_in(graph)])
         at_gpu = np.isin(self.ends, self.gpus)
-        self.mesh = bool(at_gpu.all(axis=1).any())
+        direct = at_gpu.all(axis=1)
         hops = np.where(at_gpu.any(axis=1) & ~self.scale_up, _DETOUR, 1)
         self.inside, self.between = (self._plane(m, hops) for m in (self.scale_up, ~self.scale_up))
         self.node_of = self.inside.part_of
@@ -139,6 +143,35 @@ class Wiring:
         island = self.between.part_of
         reached = np.bincount(np.unique([island, self.node_of], axis=1)[0])
         self.island_of = np.where(reached > 1, np.cumsum(reached > 1) - 1, -1)[island]
+
+        self.torus = torus_in(graph)
+        sizes = np.bincount(self.node_of)
+        dense = direct.sum() > _MESH * (sizes * (sizes - 1) / 2).sum()
+        self.mesh = bool(direct.any() and not self.torus and (dense or not fabric.graph_file))
+        self.group_of = np.array([group for _, group in graph.nodes("dragonfly_group", -1)])
+        groups = self.group_of[self.ends]
+        self.adaptive = (groups >= 0).all(axis=1)  # a dragonfly's links between switches
+        self.is_global = self.adaptive & (groups[:, 0] != groups[:, 1])
+        self.classes = np.where(self.is_global, "spine", self.classes)
+        # Where equals are linked to each other, some orders of a ring are better than others.
+        kinds = np.array(self.kinds)[self.ends]
+        peers = (kinds[:, 0] == kinds[:, 1]) & ~self.adaptive
+        self.seeks_ring = bool((peers & ~(self.scale_up & bool(self.mesh or self.torus))).any())
+
+    def tour_costs(self) -> Any:
+        """A ring visits all of a node before it leaves."""
+        a, b = self.ends.T
+        cost = np.tile(np.where(self.scale_up, 1.0, len(self.names)), 2)
+        return csr_array((cost, (np.r_[a, b], np.r_[b, a])), (len(self.names),) * 2)
+
+    def switch_of_devices(self) -> Array:
+        """The vertex of each device's switch in a dragonfly; its own if it has lost its way there."""
+        switch = np.where(self.group_of >= 0, np.arange(len(self.names)), -1)
+        tail, head = self.between.tail, self.between.head
+        for _ in ("nic", "gpu"):
+            reached = (switch[tail] >= 0) & (switch[head] < 0)
+            switch[head[reached]] = switch[tail[reached]]
+        return np.where(switch[self.gpus] >= 0, switch[self.gpus], self.gpus)
 
     def _plane(self, chosen: Array, hops: Array) -> Plane:
         a, b = self.ends[chosen].T
@@ -166,7 +199,12 @@ def link_loads(shape: Shape, fabric: Fabric, pattern: Pattern) -> Array:
     """Bytes on each link, per byte of the pattern: a row for each direction."""
     wires = wiring(fabric)
     members = devices_of_ranks(fabric)[shape.members()]
+    if pattern == "ring" and wires.seeks_ring:
+        members = in_ring_order(members, wires.gpus, wires.tour_costs())
     inside, between = traffic(members, pattern, wires.node_of, wires.rail_of, wires.mesh)
+    if wires.torus:
+        _check_whole(wires, members, int(np.prod(wires.torus.lengths)))
+        inside = along_axes(members, inside, pattern, wires.torus)
     if between.bundles:
         if wires.island_of.any():
             relayed, between = relay(between, wires.node_of, wires.island_of)
@@ -175,8 +213,38 @@ def link_loads(shape: Shape, fabric: Fabric, pattern: Pattern) -> Array:
     loads = np.zeros((2, len(wires.ends)))
     loads[:, wires.scale_up] = wires.inside.loads(inside).reshape(2, -1)
     loads[:, ~wires.scale_up] = wires.between.loads(between).reshape(2, -1)
+    if wires.adaptive.any():
+        _route_adaptively(loads, wires, between, members, pattern)
     loads[loads < 1e-12] = 0  # what is left where bundles cancel
     return loads
+
+
+def _check_whole(wires: Wiring, members: Array, chips: int) -> None:
+    cut = wires.node_of[members] != wires.node_of[members // chips * chips]
+    if cut.any():
+        device = members[cut][0]
+        raise ConfigError(
+            f"network: the torus is disconnected: no path joins device {device} to device "
+            f"{device // chips * chips}; restore a link (network.failed, network.graph)"
+        )
+
+
+def _route_adaptively(
+    loads: Array, wires: Wiring, flows: Flows, members: Array, pattern: Pattern
+) -> None:
+    """Replace the loads between a dragonfly's switches, which shortest paths would crowd."""
+    switch, local = wires.switch_of_devices(), wires.adaptive & ~wires.is_global
+    group_of = wires.group_of + 1  # 0 for a device with no way out
+    groups = len(np.unique(wires.group_of[wires.group_of >= 0]))
+    attached = np.where(group_of[switch] > 0, np.arange(len(switch)), 0)
+    nearest = np.maximum.accumulate(attached)  # such a device counts with its neighbour
+    hops = detour(groups, groups_spanned(group_of[switch[nearest]][members]), pattern)
+    for links, part_of, times in (
+        (local, np.arange(len(group_of)), LOCAL_HOPS),
+        (wires.is_global, group_of, hops),
+    ):
+        ends, capacity = part_of[wires.ends[links]], wires.capacity[links]
+        loads[:, links] = times * spread_over(flows, part_of[switch], ends, capacity)
 
 
 def routed_spread(shape: Shape, fabric: Fabric) -> Spread:

@@ -18,7 +18,7 @@ def placed(system: System, spans: Iterable[Num]) -> System:
     size, network = system.node_size, system.network
     racks = (size > _SERVER_GPUS) & (system.num_devices > size)
     by_hand = system.ranks_per_node or network.graph or network.rank_to_device
-    if system.packing == "dense" or by_hand or not some(racks):
+    if system.packing == "dense" or by_hand or system.topology == "torus" or not some(racks):
         return system
     room = _whole(size)
     inside, across = np.array(1), np.array(0)

@@ -10,13 +10,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from perfmodel.arrays import Mask, Num, maximum, scalar, some
+from perfmodel.arrays import Mask, Num, largest, maximum, scalar, some
 from perfmodel.config import MAX_DEVICES
 from perfmodel.operations import Axis, Group
-from perfmodel.systems import closed_form
+from perfmodel.systems import closed_form, torus
 from perfmodel.systems.cluster import System
-from perfmodel.systems.fabric import LINKS, SCALE_OUT_LINKS, SCALE_UP_LINKS, Fabric, thin_levels
+from perfmodel.systems.fabric import LINKS, SCALE_OUT_LINKS, SCALE_UP_LINKS, Fabric, levels, thin_levels
 from perfmodel.systems.patterns import Pattern, Shape, Spread
+
+
+_LARGEST_ROUTED = 2**10  # chips; past it, ragged groups on a torus take the closed form too
 
 
 class Busy(NamedTuple):
@@ -41,6 +44,22 @@ class Routes:
         aligned = closed_form.aligned_spread(self.axes, self.fabric.node_size)
         self.spread = Spread(*self._amended(aligned, self._uneven, _spread))
         self.crosses_nodes: Mask = self.spread.nodes > 1
+        self.torus = torus.torus_of(self.fabric)
+        if self.fabric.graph_file:
+            from perfmodel.systems.paths import wiring
+
+            self.torus = wiring(system.plain_fabric).torus
+        self.lines = torus.lines(self.axes, self.torus) if self.torus else []
+
+    @property
+    def links_between_nodes(self) -> Num:
+        """On the longest path: up a tree and down, or a dragonfly's local, global and local hops."""
+        fabric = self.fabric
+        if fabric.topology == "dragonfly":
+            return 5
+        span = largest(axis.size * axis.stride for axis in (Axis(1, 1), *self.axes))
+        _, leaf, pod = levels(fabric).values()
+        return 2 + 2 * (span > leaf.devices) + 2 * ((span > pod.devices) & fabric.has_cores)
 
     @property
     def on_mesh(self) -> Mask:
@@ -75,8 +94,22 @@ class Routes:
         rows = self._uneven if thin or fabric.topology == "rail_only" else fabric.mapped
         for level in thin:
             rows = rows | closed_form.misaligned(self.axes, self.world, level.devices)
+        if fabric.topology == "dragonfly":  # whose groups need not hold whole nodes
+            rows = rows | (thin[-1].devices % fabric.node_size > 0)
         loads = self._amended(list(exact.values()), rows, _counted, pattern, tuple(exact))
-        return {link: self._seconds(link, load) for link, load in zip(exact, loads, strict=True)}
+        by_link = dict(zip(exact, loads, strict=True))
+        if self.torus:
+            by_link["scale_up"] = self._torus_load(self.torus, pattern)
+        return {link: self._seconds(link, load) for link, load in by_link.items()}
+
+    def _torus_load(self, shape: torus.Torus, pattern: Pattern) -> Num:
+        ragged = self._uneven
+        for line in self.lines:
+            ragged = ragged | (line.even ^ True)
+        routed = ragged & (self.fabric.cluster_devices <= _LARGEST_ROUTED)
+        rows = bool(self.fabric.rank_to_device) or routed & (self.world <= self.fabric.num_devices)
+        even = torus.load(self.lines, shape, pattern)
+        return self._amended([even], rows, _routed_inside, pattern)[0]
 
     def shape(self) -> Shape | None:
         """The groups of a batch of one; None if they do not tile the ranks."""
@@ -126,6 +159,9 @@ def busiest_link(route: Routes, pattern: Pattern, scale_out: bool) -> str:
     link = next(k for k in links if times[k] >= 0.999 * max(times[k] for k in links))
     inside = "pcie" if system.gpu.scaleup_kind == "pcie" else "scale-up"
     label = {"scale_up": "mesh" if some(route.on_mesh) else inside, "nic": "nic"}
+    label |= {"scale_up": "torus"} if route.torus else {}
+    if fabric.topology == "dragonfly":
+        label |= {"leaf": "local link", "spine": "global link"}
     name = label.get(link, f"{link} uplink")
     if fabric.edited and (shape := route.shape()):
         from perfmodel.systems.paths import busiest_of_class
@@ -183,3 +219,7 @@ def _routed(shape: Shape, fabric: Fabric, pattern: Pattern) -> list[float]:
     from perfmodel.systems.paths import class_loads
 
     return class_loads(shape, fabric, pattern)
+
+
+def _routed_inside(shape: Shape, fabric: Fabric, pattern: Pattern) -> list[float]:
+    return _routed(shape, fabric, pattern)[:1]
