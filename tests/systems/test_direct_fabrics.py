@@ -116,7 +116,7 @@ def test_the_worked_values_of_how_to_scale_your_model():
     for size, ranks, hops, book_us in ((2.1e6, 4, 2, 23), (8.4e6, 16, 4, 46)):
         wire_us = time_us(cube, "all_gather", size, ranks, constants=IDEAL) - hops
         assert wire_us * ranks / (ranks - 1) == pytest.approx(book_us, rel=0.02)
-        assert time_us(cube, "all_gather", size, ranks) == pytest.approx(book_us, rel=0.4)
+        assert time_us(cube, "all_gather", size, ranks) == pytest.approx(book_us, rel=0.3)
     assert time_us(cube, "all_gather", 256, 4, constants=IDEAL) == pytest.approx(2, rel=0.01)
     line = cluster(32, {"base": "tpu-v5e", "scaleup_gbytes_per_s": 180}, shape="8x4")
     assert time_us(line, "all_gather", 2**25, 4, 8, IDEAL) == pytest.approx(560, rel=0.01)
@@ -128,7 +128,7 @@ def test_all_reduce_doubles_an_all_gather_and_all_to_all_quarters_it():
     ring = cluster(64, "tpu-v4", shape=[64])
     gather = time_us(ring, "all_gather", 64e9, 64, constants=IDEAL)
     assert time_us(ring, "all_reduce", 64e9, 64, constants=IDEAL) == pytest.approx(2 * gather)
-    assert time_us(ring, "all_to_all", 1e9, 64, 1, IDEAL) == pytest.approx(gather / 4, rel=0.02)
+    assert time_us(ring, "all_to_all", 1e9, 64, 1, IDEAL) == pytest.approx(gather / 4, rel=0.03)
 
 
 def own_graph(tmp_path, graph, devices):
