@@ -55,9 +55,10 @@ def plot_fabric(
         group = _group(result, name, longest["ranks"])
         op = Collective(longest["name"], longest["category"], name, group, 0, ring=name == "cp")
         domains[name] = group, pattern_of(op), result.domains[name].bytes
-    ax = style.axes(ax, 11, 5.5)
+    system = result.details.placed_system
+    ax = style.axes(ax, *fabric.size_in(system))
     ax.tick_params(labelsize=9)
-    return fabric.plot_fabric(result.details.placed_system, domains, highlight, ax)
+    return fabric.plot_fabric(system, domains, highlight, ax)
 
 
 def _group(result: Result, domain: str, ranks: int) -> Group:

@@ -22,7 +22,13 @@ _GENERATED_ONLY = (
 )
 _TORUS_KEYS = ("shape", "wraparound")
 _DRAGONFLY_KEYS = ("groups", "switches_per_group", "endpoints_per_switch", "global_taper")
-_TREE_KEYS = ("tiers", "nodes_per_leaf", "nodes_per_pod", "oversubscription", "spine_oversubscription")
+_TREE_KEYS = (
+    "tiers",
+    "nodes_per_leaf",
+    "nodes_per_pod",
+    "oversubscription",
+    "spine_oversubscription",
+)
 
 
 def check_topology(
@@ -37,7 +43,10 @@ def check_topology(
 
     if network.graph is not None:
         why = "has no effect on the fabric of network.graph; leave one of them out"
-        refuse(_TORUS_KEYS + _DRAGONFLY_KEYS + ("topology",) * (topology in ("torus", "dragonfly")), why)
+        refuse(
+            _TORUS_KEYS + _DRAGONFLY_KEYS + ("topology",) * (topology in ("torus", "dragonfly")),
+            why,
+        )
     for name, keys in (("torus", _TORUS_KEYS), ("dragonfly", _DRAGONFLY_KEYS)):
         if topology != name:
             refuse(keys, f"describes a {name}, not {topology}; set network.topology to {name}")

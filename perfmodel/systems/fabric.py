@@ -84,7 +84,9 @@ class Fabric(NamedTuple):
     @property
     def dragonfly(self) -> "Dragonfly":
         switches = ceil(self.cluster_devices / self.switch_endpoints)
-        size = where(self.group_switches > 0, self.group_switches, ceil(switches / maximum(self.groups, 1)))
+        size = where(
+            self.group_switches > 0, self.group_switches, ceil(switches / maximum(self.groups, 1))
+        )
         groups = where(self.groups > 0, self.groups, ceil(switches / size))
         return Dragonfly(groups, size, self.switch_endpoints)
 

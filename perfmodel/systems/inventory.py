@@ -7,8 +7,8 @@ import numpy as np
 
 from perfmodel.arrays import Num, ceil, maximum, some, where
 from perfmodel.systems.cluster import System
-from perfmodel.systems.fabric import Fabric
 from perfmodel.systems.dragonfly import LOCAL_HOPS
+from perfmodel.systems.fabric import Fabric
 from perfmodel.systems.torus import torus_of
 
 

@@ -22,7 +22,7 @@ def along_axes(members: Array, sends: Flows, pattern: Pattern, torus: Torus) -> 
     if pattern in ("chain", "cycle"):
         senders, receivers = sends
         return _axis_by_axis(senders.device, receivers.device, senders.weight, torus)
-    chips = int(math.prod(torus.lengths))
+    chips = torus.chips
     teams = (row[row // chips == node] for row in members for node in np.unique(row // chips))
     parts = [part for team in teams for part in _team(np.sort(team), pattern, torus)]
     while len(parts) > 1:  # in pairs, so that each is copied a few times only
@@ -95,7 +95,7 @@ def in_ring_order(members: Array, gpus: Array, costs: Any) -> Array:
 def _distances(vertices: Array, costs: Any) -> Array:
     blocks = np.array_split(vertices, 1 + len(vertices) // 256)
     found = np.vstack([dijkstra(costs, indices=block)[:, vertices] for block in blocks])
-    return np.minimum(found, 1e9)  # a group that is cut in two is reported when it is routed
+    return np.asarray(np.minimum(found, 1e9))  # a group cut in two is reported when it is routed
 
 
 def _tour(distance: Array) -> Array:

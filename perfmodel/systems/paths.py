@@ -11,10 +11,10 @@ from perfmodel.arrays import Array, scalar
 from perfmodel.errors import ConfigError
 from perfmodel.systems.cluster import System
 from perfmodel.systems.dragonfly import LOCAL_HOPS, detour, groups_spanned, spread_over
-from perfmodel.systems.neighbours import along_axes, in_ring_order
 from perfmodel.systems.fabric import LINKS, SCALE_UP_LINKS, Fabric, devices_of_ranks
 from perfmodel.systems.flows import Flows, crossing, relay, together, without_local
 from perfmodel.systems.graphs import LINK_MARK, devices_in, link_class, torus_in, working_graph
+from perfmodel.systems.neighbours import along_axes, in_ring_order
 from perfmodel.systems.patterns import Pattern, Shape, Spread, spread_of, traffic
 
 _TREE_DEPTH = 4  # GPU, NIC, leaf and one more: deeper trees are routed like any other part
@@ -165,7 +165,7 @@ class Wiring:
         return csr_array((cost, (np.r_[a, b], np.r_[b, a])), (len(self.names),) * 2)
 
     def switch_of_devices(self) -> Array:
-        """The vertex of each device's switch in a dragonfly; its own if it has lost its way there."""
+        """The vertex of each device's switch in a dragonfly; its own, if it has none."""
         switch = np.where(self.group_of >= 0, np.arange(len(self.names)), -1)
         tail, head = self.between.tail, self.between.head
         for _ in ("nic", "gpu"):
@@ -203,7 +203,7 @@ def link_loads(shape: Shape, fabric: Fabric, pattern: Pattern) -> Array:
         members = in_ring_order(members, wires.gpus, wires.tour_costs())
     inside, between = traffic(members, pattern, wires.node_of, wires.rail_of, wires.mesh)
     if wires.torus:
-        _check_whole(wires, members, int(np.prod(wires.torus.lengths)))
+        _check_whole(wires, members, wires.torus.chips)
         inside = along_axes(members, inside, pattern, wires.torus)
     if between.bundles:
         if wires.island_of.any():

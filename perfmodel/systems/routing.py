@@ -15,9 +15,15 @@ from perfmodel.config import MAX_DEVICES
 from perfmodel.operations import Axis, Group
 from perfmodel.systems import closed_form, torus
 from perfmodel.systems.cluster import System
-from perfmodel.systems.fabric import LINKS, SCALE_OUT_LINKS, SCALE_UP_LINKS, Fabric, levels, thin_levels
+from perfmodel.systems.fabric import (
+    LINKS,
+    SCALE_OUT_LINKS,
+    SCALE_UP_LINKS,
+    Fabric,
+    levels,
+    thin_levels,
+)
 from perfmodel.systems.patterns import Pattern, Shape, Spread
-
 
 _LARGEST_ROUTED = 2**10  # chips; past it, ragged groups on a torus take the closed form too
 
@@ -53,7 +59,7 @@ class Routes:
 
     @property
     def links_between_nodes(self) -> Num:
-        """On the longest path: up a tree and down, or a dragonfly's local, global and local hops."""
+        """On the longest path: up a tree and down, or NIC, local, global, local and NIC."""
         fabric = self.fabric
         if fabric.topology == "dragonfly":
             return 5

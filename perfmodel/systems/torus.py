@@ -26,6 +26,10 @@ class Torus(NamedTuple):
     ports: Num  # of a chip, which share its scale-up rate
 
     @property
+    def chips(self) -> int:
+        return int(math.prod(self.lengths))
+
+    @property
     def strides(self) -> list[Num]:
         return [math.prod(self.lengths[:axis]) for axis in range(len(self.lengths))]
 
@@ -107,10 +111,11 @@ def load(found: Sequence[Line], torus: Torus, pattern: Pattern) -> Num:
     if pattern == "ring":  # the buffer is shared among the axes, so that all finish together
         rate = sum((line.ranks > 1) / crowd for line, crowd in pairs)
         return torus.ports * (rate > 0) / maximum(rate, 1 / MAX_DEVICES)
+    each: list[Num]
     if pattern == "all_to_all":  # an axis at a time; the middle link is the busiest
-        each = (crowd * floor(line.ranks**2 / 4) / line.ranks for line, crowd in pairs)
+        each = [crowd * floor(line.ranks**2 / 4) / line.ranks for line, crowd in pairs]
     else:  # a send takes the shorter way, so only two opposite ranks have a choice
-        each = (where(x.ranks == 2, crowd, x.step) * (x.ranks > 1) for x, crowd in pairs)
+        each = [where(x.ranks == 2, crowd, x.step) * (x.ranks > 1) for x, crowd in pairs]
     return torus.ports * largest(each)
 
 

@@ -14,12 +14,14 @@ SPELLINGS = {
     "Tesla V100-SXM3-32GB": "v100-sxm-32gb",
     "NVIDIA A10G": "a10g",
     "Gaudi 3": "gaudi3",
+    "TPU v6 lite": "tpu-v6e",
+    "TPU7x": "tpu-v7",
 }
 
 
 def rows(shared, name):
     with (shared / "field/kernels" / name).open() as file:
-        return [row for row in csv.DictReader(file) if not row["gpu"].startswith("tpu")]
+        return list(csv.DictReader(file))
 
 
 @pytest.mark.parametrize(("spelling", "name"), SPELLINGS.items())
@@ -46,7 +48,7 @@ def test_a_sweep_takes_drivers_names():
 @pytest.mark.parametrize(
     ("name", "hint"),
     [
-        *((name, "TPUs are not yet supported") for name in ("tpu-v5e", "TPU v6 lite", "TPU7x")),
+        ("tpu-v6", "tpu-v6e"),
         ("NVIDIA GeForce RTX 4080", "rtx-4090"),
         ("4090", "rtx-4090"),
         ("NVIDIA A100", "a100-"),
