@@ -24,7 +24,7 @@ def test_a_flat_torus_shows_every_chip_and_link(wraps, links):
     [
         ({"shape": [64], "failed": ["gpu0--gpu1"]}, "torus"),
         ({"shape": [4, 4, 4], "failed": ["gpu21--gpu22"]}, "torus"),
-        ({"shape": [2, 2, 2, 4], "degraded": {"gpu0--gpu1": 0.5}}, "torus"),
+        ({"shape": [4, 2, 2, 4], "degraded": {"gpu0--gpu1": 0.5}}, "torus"),
         ({"topology": "dragonfly", "groups": 4, "failed": ["leaf0--leaf1"]}, "dragonfly"),
     ],
 )

@@ -7,7 +7,6 @@ import perfmodel as pm
 from perfmodel.constants import shipped
 from perfmodel.costs.collectives import Collectives
 from perfmodel.operations import Axis, Collective, Group
-from perfmodel.validation.runs import read_runs
 
 
 @pytest.mark.parametrize(
@@ -16,8 +15,8 @@ from perfmodel.validation.runs import read_runs
 def test_every_published_tpu_run_is_predicted(shared, name, metric, rows):
     table = pd.read_csv(shared / f"field/{name}.csv")
     table = table[table["gpu"].str.startswith("tpu")].reset_index(drop=True)
-    predicted = read_runs(table, shared / "field/models").predict(shipped())[metric]
-    error = abs(predicted / table[metric].to_numpy() - 1)
+    scored = pm.validate(table, models=shared / "field/models").rows
+    error = abs(scored["predicted"].to_numpy() / table[metric].to_numpy() - 1)
     assert len(error) >= rows
     assert error.mean() < 0.15
     assert error.max() < 0.35
