@@ -62,7 +62,8 @@ def _stated(case: Case) -> Iterator[str]:
         yield from _idle_model_keys(json.dumps(case.model.config, default=str))
     # A MAD-Max file must bring its utilisations, and a fabric has its shape whatever the job uses.
     facts = ("utilisation.",) * case.system.madmax_format
-    facts += ("network.topology", "network.gpus_per_board") * (case.cost_model.name == "calibrated")
+    shape = "topology", "gpus_per_board", "groups", "switches_per_group", "endpoints_per_switch"
+    facts += tuple(f"network.{key}" for key in shape if case.cost_model.name == "calibrated")
     yield from (f"system.{key}" for key in changed_keys(case.system) if not key.startswith(facts))
     yield from (f"task.{key}" for key in changed_keys(case.task))
 
@@ -152,7 +153,8 @@ def _variants(
     config = reduce(lambda inner, key: getattr(inner, key, None), outer, config)
     if isinstance(config, Config) and last in type(config).model_fields:
         marks = list(declared(type(config).model_fields[last]))
-        values = [*values, *_others(getattr(config, last), marks)]
+        # A torus would change the nodes too, and so make any topology seem to act.
+        values = [*values, *(x for x in _others(getattr(config, last), marks) if x != "torus")]
     yield from (with_key(keys, path, value) for value in values)
 
 

@@ -45,7 +45,8 @@ def plot_scaling(
     if x.endswith("num_devices") and y.endswith("_per_s"):
         ax.plot(ticks, max(slopes) * ticks, ":", color=style.INK, lw=0.8, label="linear", zorder=1)
     marks.scale(ax, ticks, extent(rows, y))
-    if len(ticks) <= 16:
+    places = ax.xaxis.get_transform().transform(ticks)
+    if len(ticks) <= 16 and (np.diff(places) > np.ptp(places) / 20).all():  # else labels collide
         shown = ticks[style.some_of(len(ticks), 7)]
         ax.set_xticks(shown, [value_text("", v) if v < 1e5 else style.tick(v) for v in shown])
         ax.set_xticks([], minor=True)

@@ -96,7 +96,8 @@ class KVCache:
         else:
             unused = (1 - task.memory_fraction) * capacity
         if not engine.counts_context:  # it comes out of what the fraction leaves
-            unused = maximum(unused - self.constants("context_gib") * GIB, 0)
+            context_gib = self.constants("context_gib", self.deployment.system.gpu.family)
+            unused = maximum(unused - context_gib * GIB, 0)
         share = engine.kv_fraction if task.kv_fraction is None else task.kv_fraction
         room = maximum(free - unused, 0) * share
         return room, maximum(free - room, unused)
