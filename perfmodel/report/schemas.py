@@ -88,6 +88,7 @@ def _system(definitions: Schema) -> Schema:
     sheet["properties"]["base"] = _one_of(catalogue(), sheet["properties"]["base"])
     sheet["properties"]["hbm_gb"] = sheet["properties"]["hbm_gib"] | {"description": "Decimal GB."}
     keys["gpu"] = {"anyOf": [names, {"$ref": keys["gpu"].pop("$ref")}], **keys["gpu"]}
+    keys["prices"]["anyOf"].append({"enum": ["illustrative"]})
     keys |= {"type": {"enum": ["GPU", "gpu"]}, "num_gpus": keys["num_devices"]}
     keys |= _keys(madmax.MadMaxSystem, definitions)["properties"] | keys
     own = sheet.pop("required")
