@@ -108,7 +108,11 @@ def read_text(path: Path, most_bytes: int = MAX_FILE_BYTES) -> str:
 
 def read_keys(path: Path) -> dict[str, Any]:
     """The keys in a file: YAML or TOML by its ending, and else JSON."""
-    text, (name, load, advice) = read_text(path), _FORMATS.get(path.suffix.lower(), _JSON)
+    return parse_keys(read_text(path), path)
+
+
+def parse_keys(text: str, path: Path) -> dict[str, Any]:
+    name, load, advice = _FORMATS.get(path.suffix.lower(), _JSON)
     try:
         data = load(text)
     except RecursionError:

@@ -18,11 +18,11 @@ def refusals(
         if not all(key in given for key in conditions):
             found: Mask = True
             for key, wanted in conditions.items():
-                found = found & _matches(settings.get(key), wanted)
+                found = found & matches(settings.get(key), wanted)
             yield what, found
 
 
-def _matches(value: Any, wanted: Any) -> Mask:
+def matches(value: Any, wanted: Any) -> Mask:
     """`wanted` is a value, a list of them, or a floor such as ">1"."""
     if isinstance(wanted, str) and wanted.startswith(">"):
         return value is not None and value > float(wanted[1:])

@@ -12,6 +12,7 @@ class LaunchFlags:
     notes: list[str] = field(default_factory=list)  # what the flags leave to the user
     refusals: list[str] = field(default_factory=list, repr=False)
     document: str = ""  # for a framework that takes a file in place of flags
+    env: dict[str, str] = field(default_factory=dict)  # that the prediction assumes
 
     def add(self, flag: str, *values: object, when: object = True) -> None:
         if when:
