@@ -20,6 +20,8 @@ from perfmodel.tasks.case import load_task
 from perfmodel.tasks.simulate import simulate
 
 if TYPE_CHECKING:
+    from perfmodel.advice.changes import advise
+    from perfmodel.launch.importing import import_job
     from perfmodel.validation.accuracy import validate
     from perfmodel.validation.calibration import calibrate
 
@@ -27,8 +29,10 @@ __all__ = [
     "ConfigError",
     "Result",
     "ServingResult",
+    "advise",
     "calibrate",
     "extend",
+    "import_job",
     "inspect_model",
     "load_calibration",
     "load_model",
@@ -46,10 +50,15 @@ __all__ = [
     "validate",
 ]
 
-_ON_FIRST_USE = {"validate": "accuracy", "calibrate": "calibration"}  # they load pandas and scipy
+_ON_FIRST_USE = {
+    "validate": "validation.accuracy",
+    "calibrate": "validation.calibration",
+    "advise": "advice.changes",
+    "import_job": "launch.importing",
+}
 
 
 def __getattr__(name: str) -> Any:
     if name not in _ON_FIRST_USE:
         raise AttributeError(f"module 'perfmodel' has no attribute '{name}'")
-    return getattr(import_module(f"perfmodel.validation.{_ON_FIRST_USE[name]}"), name)
+    return getattr(import_module(f"perfmodel.{_ON_FIRST_USE[name]}"), name)

@@ -7,8 +7,10 @@ from typing import Annotated
 
 import typer
 
+from perfmodel.cli.advise import advise
 from perfmodel.cli.calibrate import calibrate
 from perfmodel.cli.compare import compare
+from perfmodel.cli.importing import import_files
 from perfmodel.cli.inspect import inspect
 from perfmodel.cli.listing import list_names
 from perfmodel.cli.run import run
@@ -31,6 +33,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 app.command()(run)
+app.command("import")(import_files)
+app.command()(advise)
 app.command()(search)
 app.command()(sweep)
 app.command()(serve)

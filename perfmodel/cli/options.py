@@ -52,6 +52,10 @@ SystemsOption = Annotated[
 TaskOption = Annotated[
     str, _config_option("task", "A preset or a file; or give its keys by --set.")
 ]
+FromOption = Annotated[
+    list[Path] | None,
+    Option("--from", metavar="FILE", help="A job's own command, config or log. May be repeated."),
+]
 SetOption = Annotated[
     list[str] | None,
     Option("--set", metavar="KEY=VALUE", help="Change one key, as in task.tp=8. May be repeated."),
@@ -169,6 +173,27 @@ def load_configs(
         load_changed(load_system, "system", system, changes["system"]),
         load_changed(load_task, "task", task, changes["task"]),
     )
+
+
+def load_job(
+    model: str, system: str, task: str, files: list[Path] | None, settings: list[str] | None
+) -> tuple[tuple[Model, System, AnyTask], dict[str, float]]:
+    """The three configs, from a job's own files if there are any; and what those measured."""
+    if not files:
+        return load_configs(model, system, task, settings), {}
+    from perfmodel.launch.importing import import_job
+
+    if task != DEFAULT_TASK:
+        raise ConfigError("--from and -t both give the task; keep one, and change keys by --set")
+    job, changes = import_job(*files), parse_settings(settings)
+    own = None
+    if model != DEFAULT_MODEL:
+        own = load_changed(load_model, "model", model, changes.pop("model"))
+    elif changes["model"] and "type" not in job.model and "name" in job.model:
+        own = load_changed(load_model, "model", job.model["name"], changes.pop("model"))
+    keys = {f"{kind}.{key}": value for kind, each in changes.items() for key, value in each.items()}
+    warn(f"the prediction leaves out {each}" for each in job.ignored)
+    return job.configs(own, None if system == DEFAULT_SYSTEM else system, keys), job.measured
 
 
 def _without_file(kind: Kind, data: dict[str, Any], file: Path) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from perfmodel.cli.output import note, print_json, show, write_figure, writing
 from perfmodel.launch import TARGETS, launch_flags
 from perfmodel.launch.flags import LaunchFlags
 from perfmodel.report import plot_breakdown, plot_memory, plot_tables, write_trace
+from perfmodel.report.formatting import number
 from perfmodel.report.latency import has_rate, plot_latency
 from perfmodel.report.text import text_report
 from perfmodel.report.timeline import plot_step
@@ -29,6 +30,7 @@ def run(
     model: options.ModelOption = options.DEFAULT_MODEL,
     system: options.SystemOption = options.DEFAULT_SYSTEM,
     task: options.TaskOption = options.DEFAULT_TASK,
+    files: options.FromOption = None,
     settings: options.SetOption = None,
     cost_model: options.CostModelOption = None,
     calibration: options.CalibrationOption = None,
@@ -44,19 +46,23 @@ def run(
 ) -> None:
     """Predict one job: its time, memory and cost."""
     options.check_figures(no_figures, figures_dir, figure_format)
-    configs = options.load_configs(model, system, task, settings)
+    configs, measured = options.load_job(model, system, task, files, settings)
     result = simulate(*configs, cost_model=cost_model, calibration=calibration)
     launch = None if emit is None else launch_flags(result, emit)
     if trace is not None:
         with writing(trace):
             write_trace(result, trace)
     if as_json:
-        more = {"explanation": result.explain()} if explain else {}
+        more: dict[str, object] = {"explanation": result.explain()} if explain else {}
+        more |= {"measured": measured} if measured else {}
         print_json(result.to_dict() | more | (_emitted(launch) if launch else {}))
     elif launch:
         print(launch)
     else:
         show(text_report(result))
+        for name, value in measured.items():
+            if predicted := getattr(result, name, None):
+                show(f"{name}: {number(value)} measured, predicted {predicted / value - 1:+.0%}")
     if explain and not as_json:
         print(f"\n{result.explain()}", file=sys.stderr if launch else sys.stdout)
     for line in (*launch.notes, *result.warnings) if launch else ():
@@ -72,6 +78,6 @@ def run(
 
 
 def _emitted(launch: LaunchFlags) -> dict[str, object]:
-    return {"launch_flags": launch.args} | (
+    return {"launch_flags": launch.args, "launch_env": launch.env} | (
         {"launch_file": launch.document} if launch.document else {}
     )

@@ -50,8 +50,13 @@ class Calibrated:
     @cached_property
     def _slowest_rank(self) -> Num:
         """All wait for the slowest GPU, and the more there are the slower that one is."""
-        doublings = log2(maximum(self.system.num_devices / 8, 1))
-        return (1 + self._factor("jitter") * doublings) / self.system.slowest_gpu_speed
+        doublings = log2(maximum(self._gpus_in_step / 8, 1))
+        slowness = self.constants("site.compute") / self.system.slowest_gpu_speed
+        return (1 + self._factor("jitter") * doublings) * slowness
+
+    @property
+    def _gpus_in_step(self) -> Num:
+        return self.system.num_devices
 
     @cached_property
     def _sustained(self) -> Num:
@@ -115,7 +120,8 @@ class Calibrated:
             self._factor("expert_s"),
         ]
         share = self._factor("compiled_launch", *runtime) if self.software.compiled else 1.0
-        return [*(time_s * share for time_s in each), self.constants("module_hook_s")]
+        each = [*(time_s * share for time_s in each), self.constants("module_hook_s")]
+        return [scale(time_s, self.constants("site.host")) for time_s in each]
 
     def offload_s(self, op: Offload) -> Num:
         system, constants = self.system, self.constants
@@ -131,7 +137,8 @@ class Calibrated:
     def transfer(self, op: Collective) -> Transfer:
         alone = self.collectives.transfer(op)
         factor = self._factor("collective", *self.software.runtime, op.kind)
-        factor = where(alone.crosses_nodes, factor * self._factor("network"), factor)
+        network = self._factor("network") * self.constants("site.network")
+        factor = where(alone.crosses_nodes, factor * network, factor)
         if op.domain == "ep":
             factor = factor * self._busiest_expert_rank
         time_s = alone.time_s * factor

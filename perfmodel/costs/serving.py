@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from perfmodel.arrays import Num, log2, maximum, minimum, scale
 from perfmodel.constants import Constants
@@ -34,11 +33,10 @@ class ServingCosts(Calibrated):
         """A ratio that only training runs call for is 1 here."""
         return super()._factor(name, *keys) if f"serving.{name}" in self.constants.values else 1.0
 
-    @cached_property
-    def _slowest_rank(self) -> Num:
+    @property
+    def _gpus_in_step(self) -> Num:
         """Replicas do not wait for each other, so only one's GPUs count."""
-        doublings = log2(maximum(self.stage_gpus / 8, 1))
-        return (1 + self._factor("jitter") * doublings) / self.system.slowest_gpu_speed
+        return self.stage_gpus
 
     def kernel_s(self, op: Kernel) -> Num:
         if isinstance(op, Gemm):
@@ -62,6 +60,9 @@ class ServingCosts(Calibrated):
         return super().kernel_s(op) * (reading + (computing - reading) * compute_share(op, gpu))
 
     def host_s(self, op: Host) -> Num:
+        return scale(self._usual_host_s(op), self.constants("site.host"))
+
+    def _usual_host_s(self, op: Host) -> Num:
         runtime = self.software.runtime
         if op.sequences is not None:
             each_s = self._factor("sequence_s", *runtime)

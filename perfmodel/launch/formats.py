@@ -8,3 +8,8 @@ from perfmodel.launch.reading import Reading
 Reader = Callable[[JobFile], Reading | None]
 
 READERS: list[Reader] = []
+KNOWN = (
+    "Megatron's command or log, torchtitan's TOML or log, DeepSpeed's JSON, the YAML of "
+    "accelerate, Axolotl and LLaMA-Factory, the commands of vLLM, SGLang and LMDeploy, and the "
+    "output of vllm bench"
+)

@@ -86,7 +86,7 @@ def take(options: Options, *names: str) -> list[Any] | None:
 
 
 def command_options(words: Iterable[str]) -> Options:
-    """Words before the first flag are under "". As in argparse, the last of a repeated flag counts."""
+    """Words before the first flag are under "". The last of a repeated flag counts."""
     options: Options = {"": (values := [])}
     for word in words:
         if re.match(r"--?[A-Za-z]", word):

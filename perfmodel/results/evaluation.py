@@ -99,6 +99,10 @@ class Evaluation(ABC, Generic[TaskT]):
         """The task's keys, as its framework sees them."""
         return dict(self.task)
 
+    def changes(self) -> Iterator[tuple[str, Any]]:
+        """Each task key and value that is worth trying by itself."""
+        return iter(())
+
     def launch_rules(self, given: Collection[str] = ()) -> Iterator[Rule]:
         """What its framework asks besides. A job that breaks these can still be predicted."""
         conventions = self.conventions

@@ -21,6 +21,7 @@ from perfmodel.errors import ConfigError
 from perfmodel.files import Source
 from perfmodel.systems.cluster import System, load_system
 from perfmodel.validation.accuracy import Folder, predict
+from perfmodel.validation.causes import confusions
 from perfmodel.validation.fitting import fit, fittable
 from perfmodel.validation.inputs import Benchmark, read_inputs
 from perfmodel.validation.objective import Objective
@@ -84,6 +85,8 @@ def calibrate(
     for name, table in runs:
         _check_run_units(name, table, before)
 
+    if runs and not from_priors:
+        warnings += confusions([table for _, table in runs], before)
     fitted = _fit_all(benchmarks, [table for _, table in runs], before, from_priors)
     after = base.updated(fitted)
     errors = [(b.name, len(b.weights), b.error(before), b.error(after)) for b in benchmarks]

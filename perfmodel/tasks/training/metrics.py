@@ -20,12 +20,14 @@ from perfmodel.lowering.constraints import Rule
 from perfmodel.models.counts import block_flops
 from perfmodel.parallel.stages import Stage
 from perfmodel.results.breakdown import WeightedStep
+from perfmodel.results.changes import ways_to_fit
 from perfmodel.results.evaluation import Evaluation
 from perfmodel.results.result import Result
 from perfmodel.results.table_plan import Shard, shards
 from perfmodel.systems.cluster import System
 from perfmodel.systems.racks import placed
 from perfmodel.tasks.training import jagged, tables
+from perfmodel.tasks.training.changes import changes
 from perfmodel.tasks.training.config import LAYER_GROUPS, Task
 from perfmodel.tasks.training.constraints import rules
 from perfmodel.tasks.training.job import Job, make_job
@@ -159,7 +161,17 @@ class Training(Evaluation[Task]):
         return columns | self.ranged(job_kind(job), columns)
 
     def warnings(self, figures: Mapping[str, Any]) -> Iterable[str]:
-        return warnings(self.job, self.cost_model, figures, self.workload)
+        found = list(warnings(self.job, self.cost_model, figures, self.workload))
+        if (
+            not figures["fits"]
+            and self.cost_model.framework is None
+            and (ways := ways_to_fit(self))
+        ):
+            found[0] += f"; the cheapest change that fits is {ways[0]}"
+        return found
+
+    def changes(self) -> Iterator[tuple[str, Any]]:
+        return changes(self.job)
 
     def finish(self, shared: dict[str, Any]) -> Result:
         return Result(

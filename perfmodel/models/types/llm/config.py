@@ -1,8 +1,8 @@
 """The keys of a decoder-only language model."""
 
-from typing import Annotated, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from perfmodel.config import MAX_LAYERS, Config, Count, Depth, Fraction, Items, Number, Share, Word
 from perfmodel.errors import ConfigError
@@ -55,6 +55,13 @@ class LayerSizes(Config):
     num_experts_per_tok: Width | None = None
 
 
+SHORT_KEYS = {
+    "layers": "num_hidden_layers",
+    "hidden": "hidden_size",
+    "heads": "num_attention_heads",
+}
+
+
 class LLMConfig(Config):
     """A decoder-only transformer. The defaults are Llama's."""
 
@@ -63,6 +70,18 @@ class LLMConfig(Config):
         "num_attention_heads",
         "intermediate_size",
     )  # files always have them
+
+    @model_validator(mode="before")
+    @classmethod
+    def _short_keys(cls, data: Any) -> Any:
+        """As the other types call them."""
+        own = dict(data) if isinstance(data, dict) else {}
+        for short in own.keys() & SHORT_KEYS.keys():
+            if own.setdefault(SHORT_KEYS[short], own[short]) != own.pop(short):
+                raise ValueError(
+                    f"{short} and {SHORT_KEYS[short]} are one key, and differ; keep one"
+                )
+        return own or data
 
     hidden_size: Width
     num_hidden_layers: Depth

@@ -1,0 +1,1 @@
+"""What to change in a job, and why it may have run slower than predicted."""

@@ -1,0 +1,74 @@
+"""`perfmodel advise`: what to change, and why a run was slow."""
+
+from typing import Annotated, Any
+
+from typer import Option
+
+from perfmodel.advice import changes
+from perfmodel.arrays import GIB
+from perfmodel.cli import options
+from perfmodel.cli.output import print_frame, print_json, show
+from perfmodel.report.formatting import duration, gib, number
+
+
+def advise(
+    model: options.ModelOption = options.DEFAULT_MODEL,
+    system: options.SystemOption = options.DEFAULT_SYSTEM,
+    task: options.TaskOption = options.DEFAULT_TASK,
+    files: options.FromOption = None,
+    settings: options.SetOption = None,
+    measured: Annotated[
+        float | None,
+        Option(metavar="X", help="The real step in seconds, or TPOT in ms. Default: the log's."),
+    ] = None,
+    experiment: Annotated[
+        float | None, Option(metavar="X", help="The same, from the experiment that this proposed.")
+    ] = None,
+    top: Annotated[int, Option(metavar="N", help="How many changes to give.")] = 10,
+    cost_model: options.CostModelOption = None,
+    calibration: options.CalibrationOption = None,
+    as_json: options.JsonOption = False,
+) -> None:
+    """Rank the changes that help a job most, and the explanations of a slow run."""
+    configs, logged = options.load_job(model, system, task, files, settings)
+    asked: dict[str, Any] = {"experiment": experiment, "top": top, "calibration": calibration}
+    real = measured if measured is not None else logged or None
+    table = changes.advise(*configs, measured=real, cost_model=cost_model, **asked)
+    found = table.attrs
+    if as_json:
+        print_json({**found, "changes": table.to_dict("records")})
+        return
+    verdict = "fits" if found["fits"] else "does not fit"
+    sizes = f"{duration(found['step_time_s'])} a step, {gib(found['peak_memory_bytes'])}"
+    show(f"As it is: {sizes}; it {verdict}.")
+    if table.empty:
+        what = "single change helps" if found["fits"] else "few changes make it fit"
+        show(f"No {what}; try `perfmodel search`.")
+    else:
+        short = table[["change"]].assign(
+            time=(-table["time_gain"]).map("{:+.1%}".format),
+            GiB=(-table["memory_gain_bytes"] / GIB).map("{:+.1f}".format),
+            numerics=table["changes_numerics"].map({True: "differ", False: ""}),
+            flag=table["flag"],
+        )
+        print_frame(short)
+    if "explanations" in found:
+        _show_explanations(found)
+
+
+def _show_explanations(found: dict[str, Any]) -> None:
+    import pandas as pd
+
+    figure, rows = found["figure"], found["explanations"]
+    real, predicted = number(found["measured"]), number(found["predicted"])
+    show(f"\n{figure} is {real} measured, and {predicted} predicted.")
+    if not rows:
+        show("The run is no slower than predicted, so there is nothing to explain.")
+        return
+    table = pd.DataFrame(rows).assign(chance=lambda each: each["chance"].map("{:.0%}".format))
+    names = {figure: "gives", "experiment": "to check it"}
+    print_frame(table[["explanation", "chance", figure, "experiment"]].rename(columns=names))
+    if found["experiment"]:
+        keys = " ".join(f"{key}={value}" for key, value in found["experiment"].items())
+        outcomes = ", ".join(f"{number(x['then'])} for {x['cause']}" for x in rows if x["then"])
+        show(f"To tell them apart, run with {keys}: expect {outcomes}. Pass it as --experiment.")

@@ -1,0 +1,43 @@
+"""Whether some runs can tell why they differ from the prediction."""
+
+from collections.abc import Iterator, Sequence
+from itertools import combinations
+
+import numpy as np
+
+from perfmodel.constants import Constants
+from perfmodel.validation import scoring
+from perfmodel.validation.runs import Runs
+
+SITE = {"site.compute": "the kernels", "site.network": "the network", "site.host": "the host"}
+_WAYS_OUT = {"site.network": "a run on one node", "site.host": "a run with larger micro-batches"}
+_FACTOR = 2.0  # large, so that traffic and launches that are now hidden show
+_LEAST_GAP = _LEAST_RESPONSE = 0.03  # logarithms of a time
+_ALIKE = 0.97  # the cosine between two causes' effects on the runs
+
+
+def confusions(tables: Sequence[Runs], constants: Constants) -> Iterator[str]:
+    """A warning for each pair of causes that move all the runs alike."""
+    factors = 1 + (_FACTOR - 1) * np.eye(len(SITE) + 1)[:, 1:]
+    batch = constants.updated({x: constants(x) * factors[:, [at]] for at, x in enumerate(SITE)})
+    gaps = np.hstack([_log_gaps(runs, batch) for runs in tables])
+    if not gaps.size or np.abs(gaps[0]).mean() < _LEAST_GAP:
+        return
+    effects = dict(zip(SITE, np.abs(gaps[1:] - gaps[0]), strict=True))
+    units = {
+        x: each / np.linalg.norm(each)
+        for x, each in effects.items()
+        if each.max() > _LEAST_RESPONSE
+    }
+    for one, other in combinations(units, 2):
+        if units[one] @ units[other] > _ALIKE:
+            yield (
+                f"these runs cannot separate {SITE[one]} from {SITE[other]}, so the fit blames "
+                f"both, and jobs unlike them may move wrongly; add {_WAYS_OUT[other]}"
+            )
+
+
+def _log_gaps(runs: Runs, constants: Constants) -> np.ndarray:
+    measured = scoring.metric(runs, scoring.measurements(runs))
+    gaps = np.log(scoring.metric(runs, runs.predict(constants, scoring.scored(runs))) / measured)
+    return np.asarray(gaps[:, np.isfinite(gaps[0]) & scoring.scored(runs)])
