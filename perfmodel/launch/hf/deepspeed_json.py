@@ -11,6 +11,9 @@ from perfmodel.launch.table import Options, flag_table, spelled
 
 _OWN = {"zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu"}
 _SHARDING = ("task.zero", "task.offload_optimizer", "task.offload_params", "task.dp_overlap")
+# DeepSpeed's default sizes, which the `hf` framework assumes.
+_ASSUMED = dict.fromkeys(("allgather_bucket_size", "reduce_bucket_size"), 5e8)
+_ASSUMED |= dict.fromkeys(("sub_group_size", "stage3_max_live_parameters"), 1e9)
 
 
 def read_deepspeed(file: JobFile) -> Reading | None:
@@ -66,7 +69,7 @@ def _read(data: Mapping[str, Any], linked: bool) -> Reading:
         del reading.defaults["task.precision"]
     for flag in table.flags:
         # The global batch follows from the others, and a file that links here is the trainer's.
-        trainers = linked and flag.key not in _SHARDING or flag.key == "task.global_batch"
+        trainers = (linked and flag.key not in _SHARDING) or flag.key == "task.global_batch"
         if spelled(flag.name) in auto and not trainers and flag.key not in reading.stated:
             reading.missing[flag.key] = f'{flag.name} is "auto", which the trainer fills in'
     if not linked and "task.global_batch" not in reading.stated:
@@ -79,4 +82,7 @@ def _read(data: Mapping[str, Any], linked: bool) -> Reading:
     if reading.get("task.cp", 1) != 1:
         reading.set("task.cp_kind", "all_to_all")
     default_overlap(reading)
+    for name, size in _ASSUMED.items():
+        if options.get(key := spelled(f"zero_optimization.{name}")) == [size]:
+            del options[key]
     return finish(reading, options, "deepspeed")

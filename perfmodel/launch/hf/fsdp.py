@@ -51,6 +51,8 @@ def read_fsdp(options: Options, reading: Reading) -> None:
 
 def read_mesh(reading: Reading) -> None:
     """The sizes multiply to the GPUs, and weights are sharded over cp as well."""
+    if reading.stated.get("mesh.shard", 1) < 1:  # whatever GPUs are left
+        del reading.stated["mesh.shard"]
     sizes = ("mesh.shard", "mesh.replicate", "task.tp", "task.cp")
     if not any(key in reading.stated or key in reading.missing for key in sizes[:2]):
         return
