@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 from perfmodel.arrays import Mask, divides, divisors, integer
 from perfmodel.errors import ConfigError, either, suggest
@@ -43,6 +44,22 @@ def rules(job: Job) -> Iterator[Rule]:
     if not job.task.has_strategies:
         yield from _expert_rules(job)
         yield from pipeline_rules(job)
+
+
+def launch_settings(job: Job) -> dict[str, Any]:
+    """What a framework's `refuses` may name: the task's keys, and what follows from several."""
+    task, model = job.task, job.model
+    latent = any(layer.scores and layer.scores.latent_dim for layer in model.layers)
+    split, length = task.tp * task.pp > 1, job.sample.seq_len if model.is_llm else 0
+    return {
+        **dict(task),
+        **job.degrees._asdict(),
+        "vpp": job.layout.vpp,
+        "latent_attention": latent,
+        "deepseek_or_llama4": latent or "llama4" in model.name.lower().replace("-", ""),
+        "ragged_sequence": (task.tp * task.cp > 1) & (length % (2 * task.tp * task.cp) > 0),
+        "unsharded_split": split & (job.degrees.shard == 1),
+    }
 
 
 def _check_keys(job: Job) -> None:

@@ -28,6 +28,7 @@ from perfmodel.systems.racks import placed
 from perfmodel.tasks.training import jagged, tables
 from perfmodel.tasks.training.config import LAYER_GROUPS, Task
 from perfmodel.tasks.training.constraints import rules
+from perfmodel.tasks.training.constraints import launch_settings
 from perfmodel.tasks.training.job import Job, make_job
 from perfmodel.tasks.training.memory import Memory
 from perfmodel.tasks.training.step import workload
@@ -60,7 +61,7 @@ class Training(Evaluation[Task]):
         return self.job.conventions
 
     def settings(self) -> Mapping[str, Any]:
-        return {**dict(self.task), **self.job.degrees._asdict(), "vpp": self.job.layout.vpp}
+        return launch_settings(self.job)
 
     @cached_property
     def placed_system(self) -> System:

@@ -1,0 +1,138 @@
+import json
+import random
+from pathlib import Path
+
+import pytest
+
+import perfmodel as pm
+from perfmodel.launch import launch_flags, training
+from perfmodel.launch.job_file import JobFile
+
+DENSE = {"seq_len": 4096, "global_batch": 64, "micro_batch": 1}
+READERS = (training.read_megatron, training.read_torchtitan_log, training.read_torchtitan)
+MODEL_KEYS = {
+    "model.layers": "model.num_hidden_layers",
+    "model.hidden": "model.hidden_size",
+    "model.heads": "model.num_attention_heads",
+}
+
+
+def read(text, name="job.sh"):
+    file = JobFile(Path(name), text)
+    return next(found for reader in READERS if (found := reader(file)))
+
+
+def emit(framework, task, model="llama3-8b", system="h200-64"):
+    return launch_flags(pm.simulate(model, system, DENSE | task), framework)
+
+
+def test_the_reference_files_are_read_as_their_key_says(shared):
+    folder, wrong = shared / "reference/jobs", []
+    for row in map(json.loads, (folder / "key.jsonl").read_text().splitlines()):
+        if row["format"].startswith(("megatron", "torchtitan")):
+            reading = read((folder / row["file"]).read_text(), row["file"])
+            for key, value in row["expect"].items():
+                if (found := reading.get(MODEL_KEYS.get(key, key))) != pytest.approx(value, abs=1e-3):
+                    wrong.append((row["file"], key, found))
+    assert not wrong
+
+
+@pytest.mark.parametrize("framework", ["megatron", "torchtitan"])
+def test_emitted_flags_read_back_as_the_same_prediction(framework):
+    pick, tried = random.Random(0).choice, 0
+    while tried < 25:
+        model, layers = pick([("llama3-8b", 32), ("mixtral-8x7b", 32), ("llama3-70b", 80)])
+        task = DENSE | {key: pick([1, 2, 4]) for key in ("tp", "pp", "vpp")}
+        task |= {"framework": framework, "cp": pick([1, 2]), "sequence_parallel": True}
+        task |= {"zero": pick([0, 1, 2, 3]), "shard_degree": pick([None, None, 4])}
+        task |= {"ep": pick([1, 4]) if "x" in model else 1, "precision": pick(["bf16", "fp8"])}
+        task |= {key: pick([False, True]) for key in ("compiled", "tp_overlap")}
+        recomputes = [{"recompute": each} for each in ("none", "full", "modules", "per_op")]
+        task |= pick([*recomputes, {"recompute_layers": 1}])
+        task |= pick([{}, {"pp_schedule": pick(["gpipe", "zb1p", "zbv", "dualpipev"])}])
+        task |= pick([{}, {"fp8_recipe": "tensorwise"}, {"offload_optimizer": True}])
+        task |= pick([{}, {}, {"optimizer": pick(["muon", "adam8bit", "sgd"])}])
+        try:
+            result = pm.simulate(model, "h200-64", task)
+            flags = str(launch_flags(result, framework))
+        except pm.ConfigError:
+            continue
+        tried += 1
+        reading = read(flags)
+        training.settle(reading, layers, 64)
+        assert not reading.missing, flags
+        keys = (reading.defaults | reading.stated).items()
+        again = pm.simulate(model, "h200-64", {k[5:]: x for k, x in keys if k.startswith("task.")})
+        assert again.step_time_s == pytest.approx(result.step_time_s), flags
+        assert again.peak_memory_bytes == pytest.approx(result.peak_memory_bytes), flags
+
+
+MOE = "mixtral-8x7b"
+REFUSED = {
+    "delayed scaling": ("megatron", {"precision": "fp8", "recompute": "modules"}),
+    "compiled with whole layers": ("megatron", {"framework": "nemo", "recompute": "full"}),
+    "recomputed experts": ("megatron", {"ep": 8, "ep_overlap": True, "recompute": "moe"}, MOE),
+    "tp x 2 cp": ("torchtitan", {"zero": 3, "tp": 2, "cp": 2, "seq_len": 4100}),
+    "cp with latent": ("torchtitan", {"zero": 3, "cp": 2}, "deepseek-v3"),
+    "runs in fp32": ("torchtitan", {"zero": 3, "tp": 8}, "llama3-8b", "h100-8"),
+    "deepep": ("torchtitan", {"zero": 3, "ep": 8, "dispatcher": "deepep"}, "qwen3-235b-a22b"),
+    "attention unfused": ("torchtitan", {"zero": 3, "attention": "unfused"}),
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_what_would_not_launch_as_predicted_is_refused(message):
+    with pytest.raises(pm.ConfigError, match=message):
+        emit(*REFUSED[message])
+
+
+def test_megatrons_connections_are_set_for_tp_and_for_fsdp():
+    assert emit("megatron", {"tp": 2}).env == {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
+    assert emit("megatron", {"zero": 3}).env["CUDA_DEVICE_MAX_CONNECTIONS"] != "1"
+
+
+def test_megatrons_fusions_are_written_and_priced_only_if_given():
+    fusions = {"--moe-permute-fusion", "--cross-entropy-loss-fusion"}
+    tuned, old = (emit("megatron", {"ep": 8} | year, MOE) for year in ({}, {"year": 2024}))
+    assert fusions <= set(tuned.args)
+    assert read(str(tuned)).get("task.framework") == "megatron"
+    framework = read(str(old)).get("task.framework")
+    assert (framework["loss"], framework["fused_permute"]) == ("fp32", False)
+
+
+def test_torchtitan_converts_the_experts_to_fp8_too():
+    task = {"zero": 3, "ep": 8, "precision": "fp8"}
+    assert "quantize.grouped_mm.float8 " in str(emit("torchtitan", task, MOE))
+
+
+def test_the_deepseek_preset_can_be_launched():
+    result = pm.simulate("deepseek-v3", "h800-2048", "deepseek-v3-pretrain")
+    assert "--fp8-recipe blockwise" in str(launch_flags(result, "megatron"))
+
+
+def test_a_script_gives_its_gpus_and_names_what_it_computes():
+    reading = read(
+        "torchrun --nnodes 2 --nproc_per_node 8 pretrain_gpt.py --num-layers 30 --bf16 "
+        "--pipeline-model-parallel-size 4 --account-for-embedding-in-pipeline-split "
+        "--account-for-loss-in-pipeline-split --num-layers-per-virtual-pipeline-stage 4 "
+        "--micro-batch-size $(cat size)"
+    )
+    assert (reading.get("system.num_devices"), reading.get("task.vpp")) == (16, 2)
+    assert reading.get("task.pp_layers") == [3, 4, 4, 4, 4, 4, 4, 3]
+    assert "task.micro_batch" in reading.missing
+
+
+def test_a_logs_first_step_is_left_out():
+    line = " iteration {}/ 9 | elapsed time per iteration (ms): {} | global batch size: 8 |\n"
+    reading = read(line.format(1, 900.0) + line.format(2, 250.0))
+    assert reading.get("measured.step_time_s") == 0.25
+    assert reading.get("task.precision") is None
+
+
+def test_torchtitans_file_takes_its_real_defaults():
+    reading = read("[training]\nseq_len = 4096\n", "job.toml")
+    assert [reading.get(f"task.{x}") for x in ("micro_batch", "zero", "recompute")] == [
+        8,
+        3,
+        "half",
+    ]
