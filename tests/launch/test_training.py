@@ -1,5 +1,6 @@
 import json
 import random
+import shlex
 from pathlib import Path
 
 import pytest
@@ -32,7 +33,9 @@ def test_the_reference_files_are_read_as_their_key_says(shared):
         if row["format"].startswith(("megatron", "torchtitan")):
             reading = read((folder / row["file"]).read_text(), row["file"])
             for key, value in row["expect"].items():
-                if (found := reading.get(MODEL_KEYS.get(key, key))) != pytest.approx(value, abs=1e-3):
+                if (found := reading.get(MODEL_KEYS.get(key, key))) != pytest.approx(
+                    value, abs=1e-3
+                ):
                     wrong.append((row["file"], key, found))
     assert not wrong
 
@@ -136,3 +139,94 @@ def test_torchtitans_file_takes_its_real_defaults():
         3,
         "half",
     ]
+
+
+def flags(framework, task, model="llama3-8b"):
+    """Each flag's values, as a shell would pass them."""
+    found = {}
+    for word in shlex.split(str(launch_flags(pm.simulate(model, "h200-64", task), framework))):
+        if word.startswith("--"):
+            found[flag := word[2:]] = ""
+        else:
+            found[flag] = f"{found[flag]} {word}".strip()
+    return found
+
+
+@pytest.mark.parametrize(
+    ("framework", "task", "wanted"),
+    [
+        (
+            "megatron",
+            {**DENSE, "tp": 2, "pp": 2, "vpp": 4, "cp": 2, "zero": 1, "shard_degree": 8},
+            {
+                "tensor-model-parallel-size": "2",
+                "num-virtual-stages-per-pipeline-rank": "4",
+                "cp-comm-type": "p2p",
+                "num-distributed-optimizer-instances": "2",
+                "global-batch-size": "64",
+            },
+        ),
+        (
+            "megatron",
+            {**DENSE, "pp": 2, "pp_layers": [17, 15], "order": "pp-dp", "recompute": "full"},
+            {
+                "pipeline-model-parallel-layout": "Et*17|t*15,L",
+                "use-tp-pp-dp-mapping": "",
+                "recompute-granularity": "full",
+            },
+        ),
+        (
+            "torchtitan",
+            {**DENSE, "zero": 3, "cp": 2, "shard_degree": 16, "recompute": "per_op"},
+            {
+                "parallelism.data_parallel_replicate_degree": "4",
+                "parallelism.data_parallel_shard_degree": "8",
+                "training.local_batch_size": "1",
+                "activation_checkpoint.selective_ac_option": "op",
+            },
+        ),
+        (
+            "torchtitan",
+            {**DENSE, "zero": 2, "pp": 4, "pp_layers": [8, 9, 9, 6]},
+            {
+                "parallelism.pipeline_parallel_layers_per_stage": "9",
+                "parallelism.pipeline_parallel_first_stage_less_layers": "1",
+                "parallelism.pipeline_parallel_last_stage_less_layers": "3",
+                "parallelism.fsdp_reshard_after_forward": "never",
+                "training.local_batch_size": "4",
+            },
+        ),
+    ],
+)
+def test_a_layout_becomes_flags(framework, task, wanted):
+    found = flags(framework, task)
+    assert {flag: found.get(flag) for flag in wanted} == wanted
+
+
+def test_megatrons_layout_places_the_prediction_module():
+    task = {**DENSE, "pp": 2, "ep": 8, "pp_layers": [32, 30]}
+    found = flags("megatron", task, "deepseek-v3")
+    assert found["pipeline-model-parallel-layout"] == "Et*32|t*29,m*1,L"
+
+
+@pytest.mark.parametrize(
+    ("framework", "task", "message"),
+    [
+        ("megatron", {**DENSE, "tp": 2, "order": "dp-tp"}, "order dp-tp"),
+        ("megatron", {**DENSE, "type": "finetune", "lora_rank": 8}, "lora_rank"),
+        ("torchtitan", {**DENSE, "zero": 1}, "zero 1"),
+        ("torchtitan", {**DENSE, "zero": 3, "pp": 4, "pp_layers": [9, 7, 8, 8]}, "uneven"),
+    ],
+)
+def test_what_a_framework_cannot_express_is_named(framework, task, message):
+    with pytest.raises(pm.ConfigError, match=message):
+        flags(framework, task)
+
+
+@pytest.mark.parametrize(("framework", "system"), [("nemo", "h100-8"), ("torchtitan", "h100-8")])
+def test_a_searchs_best_layouts_can_be_launched(framework, system):
+    task = {"seq_len": 8192, "global_batch": 16, "precision": "fp8", "framework": framework}
+    found = pm.search("llama3-8b", system, task)
+    for row in list(found)[:10]:
+        result = pm.simulate("llama3-8b", system, found.task(row))
+        launch_flags(result, framework.replace("nemo", "megatron"))

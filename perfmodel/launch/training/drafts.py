@@ -31,7 +31,10 @@ def draft(framework: str, options: Options, form: str) -> Reading:
         if type(value) is int and value < least:
             del reading.stated[key]
             reading.missing[key] = f"it is {value}, which is no size"
-    if strays:
+    # An unset variable is a place for extra flags, and empty unless the user fills it.
+    unset = [word for word in strays if re.fullmatch(r"\$\{?[\w@*]+(\[[@*]\])?\}?", word)]
+    reading.ignored += [f"{word}, which is taken as empty" for word in unset]
+    if strays := [word for word in strays if word not in unset]:
         for key in reading.defaults.keys() - reading.stated.keys():
             reading.missing[key] = f"{strays[0]} may set it, and the file does not settle that"
     reading.defaults["task.type"] = "pretrain"

@@ -65,13 +65,14 @@ def _pipeline(job: Job) -> Settings:
 
 def _kernels(job: Job) -> Settings:
     task, rules = job.task, job.conventions
+    spread = task.ep * job.degrees.etp > 1
     fusions = ("fused_permute", "loss", "fused_accumulation", "overlaps_gather")
     dropouts = () if rules.dropout else ("model.attention_dropout", "model.hidden_dropout")
     return {
         **{f"conventions.{key}": getattr(rules, key) for key in fusions},
         **dict.fromkeys(dropouts, 0.0),
         "own.experts": bool(job.model.experts),
-        "own.dispatcher": "flex" if task.dispatcher == "deepep" and task.ep > 1 else "alltoall",
+        "own.dispatcher": "flex" if task.dispatcher == "deepep" and spread else "alltoall",
         "own.flex_backend": "deepep",
         "own.attention": BACKENDS[task.attention],
         "own.graphs": "transformer_engine" if task.compiled else None,

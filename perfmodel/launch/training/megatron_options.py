@@ -123,6 +123,8 @@ def _read_kernels(reading: Reading) -> None:
         "deepep" if get("own.dispatcher") == "flex" else "nccl",
         "own.dispatcher",
     )
+    if get("task.ep") == get("task.etp", get("task.tp")) == 1:  # no tokens travel
+        drop(reading, "task.dispatcher")
     if get("own.graphs") != "none":
         derive(reading, "task.compiled", True, "own.graphs")
     if get("experts.n_routed_experts", 1) != 1:

@@ -27,8 +27,7 @@ from perfmodel.systems.cluster import System
 from perfmodel.systems.racks import placed
 from perfmodel.tasks.training import jagged, tables
 from perfmodel.tasks.training.config import LAYER_GROUPS, Task
-from perfmodel.tasks.training.constraints import rules
-from perfmodel.tasks.training.constraints import launch_settings
+from perfmodel.tasks.training.constraints import launch_settings, rules
 from perfmodel.tasks.training.job import Job, make_job
 from perfmodel.tasks.training.memory import Memory
 from perfmodel.tasks.training.step import workload
