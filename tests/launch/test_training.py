@@ -8,6 +8,7 @@ import pytest
 import perfmodel as pm
 from perfmodel.launch import launch_flags, training
 from perfmodel.launch.job_file import JobFile
+from perfmodel.tasks.training.config import Task
 
 DENSE = {"seq_len": 4096, "global_batch": 64, "micro_batch": 1}
 READERS = (training.read_megatron, training.read_torchtitan_log, training.read_torchtitan)
@@ -227,6 +228,7 @@ def test_what_a_framework_cannot_express_is_named(framework, task, message):
 def test_a_searchs_best_layouts_can_be_launched(framework, system):
     task = {"seq_len": 8192, "global_batch": 16, "precision": "fp8", "framework": framework}
     found = pm.search("llama3-8b", system, task)
-    for row in list(found)[:10]:
-        result = pm.simulate("llama3-8b", system, found.task(row))
+    for row in json.loads(found.head(10).to_json(orient="records")):
+        keys = {k: x for k, x in row.items() if k in Task.model_fields and x is not None}
+        result = pm.simulate("llama3-8b", system, task | keys)
         launch_flags(result, framework.replace("nemo", "megatron"))
