@@ -1,6 +1,6 @@
 """Deployments in closed form: pools of like replicas, alone or paired for prefill and decode."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import product
 from typing import TYPE_CHECKING, Any
@@ -13,7 +13,7 @@ from perfmodel.constants import Constants
 from perfmodel.costs.base import CostModel
 from perfmodel.explore.pareto import pareto
 from perfmodel.explore.search.targets import Targets
-from perfmodel.lowering.constraints import enforce
+from perfmodel.lowering.constraints import broken, enforce
 from perfmodel.tasks.serving.constraints import rules
 from perfmodel.tasks.serving.deployment import Deployment
 from perfmodel.tasks.serving.disaggregated import (
@@ -44,6 +44,7 @@ class Pools:
     base: Deployment
     constants: Constants
     targets: Targets
+    refused: set[str] = field(default_factory=set)  # why layouts that fit were left out
 
     @cached_property
     def _degrees(self) -> dict[str, Array]:
@@ -100,6 +101,9 @@ class Pools:
         needed = batch + swings * np.sqrt(batch - 1)
         held = pool.state.cache.max_requests * keys["dp"] >= needed
         held = held & np.logical_and(found["fits"], pool.state.admitted >= pool.state.offered)
+        launchable, faults = broken(pool.launch_rules(base.task.model_fields_set))
+        self.refused.update(reason for reason, where in faults if np.any(where & held))
+        held = held & launchable
         usable, *cells = np.broadcast_arrays(held, *table.values())
         return {key: each[usable] for key, each in zip(table, cells, strict=True)}
 

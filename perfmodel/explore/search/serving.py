@@ -307,6 +307,8 @@ def _limit(plan: ServingPlan, pools: Mapping[str, Pools]) -> str:
     """Each target that the nearest miss fails, and what the step that decides it waits for."""
     first = pools[next(iter([*plan.nearest_miss["system"], *pools]))]
     base, constants = first.base, first.constants
+    if plan.nearest_miss.empty and first.refused:
+        return f"no layout that fits can be launched: {'; '.join(sorted(first.refused))}"
     if plan.nearest_miss.empty:
         gpus = integer(base.system.num_devices)
         return (

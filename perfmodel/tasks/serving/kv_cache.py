@@ -85,16 +85,29 @@ class KVCache:
         deployment = self.deployment
         return self._held(deployment.state_bytes(length, deployment.degrees.attn_tp), stage)
 
+    def _free_bytes(self, stage: Stage) -> Num:
+        used = self.weights(stage).stored_bytes + self.activation_bytes + self.context_bytes
+        return maximum(self.deployment.system.gpu.memory_bytes - used, 0)
+
+    def _withheld_bytes(self, stage: Stage) -> Num:
+        """What the memory fraction keeps from the engine."""
+        task, engine = self.deployment.task, self.deployment.engine
+        capacity = self.deployment.system.gpu.memory_bytes
+        if task.memory_fraction is not None:
+            return (1 - task.memory_fraction) * capacity
+        usual = (1 - engine.memory_fraction) * capacity
+        return minimum(usual, _MOST_UNUSED * self._free_bytes(stage))
+
+    @property
+    def memory_fraction(self) -> Num:
+        """The one to launch with: the task's, or the engine's as the fullest stage raises it."""
+        withheld = map(self._withheld_bytes, self.deployment.partition.representatives)
+        return 1 - reduce(minimum, withheld) / self.deployment.system.gpu.memory_bytes
+
     def cache_bytes(self, stage: Stage) -> tuple[Num, Num]:
         """The room for the cache, and what the engine leaves unused."""
         task, engine = self.deployment.task, self.deployment.engine
-        capacity = self.deployment.system.gpu.memory_bytes
-        used = self.weights(stage).stored_bytes + self.activation_bytes + self.context_bytes
-        free = maximum(capacity - used, 0)
-        if task.memory_fraction is None:
-            unused = minimum((1 - engine.memory_fraction) * capacity, _MOST_UNUSED * free)
-        else:
-            unused = (1 - task.memory_fraction) * capacity
+        free, unused = self._free_bytes(stage), self._withheld_bytes(stage)
         if not engine.counts_context:  # it comes out of what the fraction leaves
             context_gib = self.constants("context_gib", self.deployment.system.gpu.family)
             unused = maximum(unused - context_gib * GIB, 0)

@@ -28,6 +28,7 @@ from perfmodel.systems.cluster import System
 from perfmodel.tasks.serving.config import ServingTask
 from perfmodel.tasks.serving.constraints import rules
 from perfmodel.tasks.serving.deployment import Deployment
+from perfmodel.tasks.serving.launch_settings import launch_settings
 from perfmodel.tasks.serving.steady_state import SteadyState
 from perfmodel.tasks.serving.step import Load
 from perfmodel.tasks.serving.warnings import warnings
@@ -86,7 +87,7 @@ class Serving(Evaluation[ServingTask]):
         return self.deployment.engine
 
     def settings(self) -> Mapping[str, Any]:
-        return {**dict(self.task), **self.deployment.degrees._asdict()}
+        return launch_settings(self.deployment) | {"kv_cache": self.deployment.kv_dtype}
 
     def estimate(self, name: str, load: Load, microbatches: Num = 1) -> Estimate:
         return Estimate(Programs(load.workload(name, microbatches)), self.op_times)

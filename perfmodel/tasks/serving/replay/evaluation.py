@@ -1,7 +1,7 @@
 """A serving task, evaluated by replay. Its steps are the mean ones of those that ran."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -73,6 +73,11 @@ class ReplayedServing(Serving):
         )
         yield from rules(self.deployment)
         for rule in rules(self.prefill.deployment) if self.prefill else ():
+            yield rule._replace(reason=f"in the prefill pool, {rule.reason}")
+
+    def launch_rules(self, given: Collection[str] = ()) -> Iterator[Rule]:
+        yield from super().launch_rules(given)
+        for rule in self.prefill.launch_rules(given) if self.prefill else ():
             yield rule._replace(reason=f"in the prefill pool, {rule.reason}")
 
     @property

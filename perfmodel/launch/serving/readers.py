@@ -1,0 +1,200 @@
+"""An engine's command line, in our keys."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from perfmodel.launch.job_file import JobFile
+from perfmodel.launch.reading import CHECKPOINT, Reading, Unknown, agreed
+from perfmodel.launch.serving.servers import Server, servers
+from perfmodel.launch.table import Options, flag_table
+
+_Own = Callable[[Reading, Options], None]  # what follows from several of an engine's flags
+
+_GPUS, _DRAFTED = "system.num_devices", "task.speculative_tokens"
+_QUANTIZED = re.compile(r"fp[48]|int[48]|awq|gptq|w[48]a\d+|[48]bit", re.IGNORECASE)
+_MAY_BE_ZERO = ("task.redundant_experts", _DRAFTED, "engine.chunk")
+_WITHOUT_EXTENSIBLE_CACHE = 0.92  # vLLM's memory fraction
+
+
+def read_vllm(file: JobFile) -> Reading | None:
+    return _read(file, "vllm", _vllm)
+
+
+def read_sglang(file: JobFile) -> Reading | None:
+    return _read(file, "sglang", _sglang)
+
+
+def read_lmdeploy(file: JobFile) -> Reading | None:
+    return _read(file, "lmdeploy", _lmdeploy)
+
+
+def _read(file: JobFile, engine: str, own: _Own) -> Reading | None:
+    readings = [_reading(server, engine, own) for server in servers(file, engine)]
+    return agreed(readings) if readings else None
+
+
+def _reading(server: Server, engine: str, own: _Own) -> Reading:
+    options, table = dict(server.options), flag_table(engine)
+    reading = Reading(f"{engine}_cmd", {"task.type": "inference", "task.engine": engine})
+    reading.set(CHECKPOINT, next(iter(options.pop("", [])), None))
+    if options.get("enable-chunked-prefill") == []:  # older releases took a value
+        options["enable-chunked-prefill"] = [True]
+    quantizes = not {"quantization", "model-format"}.isdisjoint(options)
+    table.read(options, reading)
+    _check_counts(reading)
+    if server.unseen:
+        for key in reading.defaults.keys() - reading.stated.keys():
+            reading.missing.setdefault(key, f"{', '.join(server.unseen)} may set it")
+        reading.ignored += [f"whatever {each} holds" for each in server.unseen]
+    own(reading, options)
+    _formats(reading, quantizes)
+    if reading.get(_DRAFTED) or _DRAFTED in reading.missing:
+        reading.missing["task.acceptance_rate"] = "no command gives it; the server's log does"
+    reading.ignored += table.unread(options)
+    return _in_our_keys(reading)
+
+
+def _check_counts(reading: Reading) -> None:
+    for key, value in reading.stated.items():
+        if type(value) in (int, float) and value <= 0 and key not in _MAY_BE_ZERO:
+            reading.missing[key] = f"it is {value}, and must be above 0"
+
+
+def _in_our_keys(reading: Reading) -> Reading:
+    def ours(keys: dict[str, Any]) -> dict[str, Any]:
+        return {key: x for key, x in keys.items() if not key.startswith("engine.")}
+
+    stated, defaults = (
+        {key: x for key, x in ours(each).items() if key not in reading.missing}
+        for each in (reading.stated, reading.defaults)
+    )
+    return Reading(reading.format, stated, defaults, ours(reading.missing), reading.ignored)
+
+
+def _derive(reading: Reading, key: str, formula: Callable[..., Any], *sources: str) -> None:
+    """It is missing if a source is, and a default if they all are. A formula may give None."""
+    if unknown := [each for each in sources if each in reading.missing]:
+        why = reading.missing[unknown[0]]
+        reading.missing[key] = why if key == unknown[0] else f"{unknown[0].partition('.')[2]}: {why}"
+    elif (value := formula(*map(reading.get, sources))) is not None:
+        stated = any(each in reading.stated for each in sources)
+        (reading.stated if stated else reading.defaults)[key] = value
+
+
+def _formats(reading: Reading, quantizes: bool) -> None:
+    """`--dtype` is that of the activations where the checkpoint is quantized."""
+    if not quantizes and (mark := _QUANTIZED.search(reading.get(CHECKPOINT) or "")):
+        reading.stated.pop("task.weights", None)
+        reading.ignored.append(f"{mark[0]} in the model's name: give its config, or task.weights")
+    if reading.get("task.weights") == "fp8":  # ours would follow the weights
+        reading.defaults["task.kv_cache"] = "bf16"
+
+
+def _no_copies_unless_asked(reading: Reading) -> None:
+    if reading.get("task.enable_eplb"):
+        reading.defaults["task.redundant_experts"] = 0
+
+
+def _vllm(reading: Reading, options: Options) -> None:
+    tp, dp, spreads = "task.tp", "task.dp", "engine.expert_parallel"
+    _derive(reading, _GPUS, lambda a, b, c, d: a * b * c * d, tp, dp, "task.pp", "engine.pcp")
+    if reading.get(spreads) is False:
+        reading.defaults["task.ep"] = 1
+    else:
+        _derive(reading, "task.ep", lambda _, a, b: a * b, spreads, tp, dp)
+    if reading.get(spreads) is False and reading.get(dp) != 1:  # experts are cut over all ranks
+        _derive(reading, "task.moe_tp", lambda a, b: a * b, tp, dp)
+    _no_copies_unless_asked(reading)
+    if any(name.startswith("speculative-") for name in options) and not reading.get(_DRAFTED):
+        reading.missing.setdefault(_DRAFTED, "the draft model's config gives it")
+    packed = {"engine.eplb_config": "task.redundant_experts", "engine.speculative_config": _DRAFTED}
+    for flag, key in packed.items():
+        if flag in reading.stated or flag in reading.missing:
+            reading.set(key, Unknown(reading.get(flag) or "in a variable"))
+    for name in [name for name in options if "extensible" in name]:
+        off = [str(x).lower() for x in options.pop(name)] == ["false"]
+        if off != name.startswith(("no-", "disable-")):
+            reading.defaults["task.memory_fraction"] = _WITHOUT_EXTENSIBLE_CACHE
+    if reading.get("engine.pcp") not in (None, 1):
+        reading.ignored.append(f"prefill-context-parallel-size {reading.get('engine.pcp')}")
+    _other_than_deepep(reading)
+
+
+def _other_than_deepep(reading: Reading) -> None:
+    if not (backend := reading.get("engine.all2all") or "none").startswith(("deepep", "none")):
+        reading.ignored.append(f"all-to-all backend {backend}")
+
+
+def _sglang(reading: Reading, options: Options) -> None:
+    """`--dp` is replicas, unless attention's ranks divide `--tp` by it."""
+    tp, ep, dp = "task.tp", "task.ep", ("engine.dp_attention", "engine.dp")
+    _derive(reading, "engine.replicas", lambda inside, n: 1 if inside else n, *dp)
+    _derive(reading, _GPUS, lambda a, b, c: a * b * c, tp, "task.pp", "engine.replicas")
+    if reading.get(dp[0]) is False:
+        _derive(reading, "task.dp", int, "engine.attn_dp")
+    else:
+        _derive(reading, "task.dp", lambda _, a, b: max(a, b), *dp, "engine.attn_dp")
+    if reading.get("engine.expert_parallel") or reading.get("engine.all2all") not in (None, "none"):
+        reading.missing.pop(ep, None)
+        _derive(reading, ep, int, tp)
+    if reading.get(tp) and reading.get(ep) not in (None, 1, reading.get(tp)):
+        reading.missing[ep] = f"it is {reading.get(ep)}, and we model only 1 or all of --tp"
+    _sglang_dense_layers(reading)
+    _sglang_limits(reading)
+    _sglang_drafts(reading)
+    _no_copies_unless_asked(reading)
+    _other_than_deepep(reading)
+    if "task.memory_fraction" not in reading.stated | reading.missing:
+        reading.ignored.append("the mem-fraction-static that it computes: set task.memory_fraction")
+
+
+def _sglang_dense_layers(reading: Reading) -> None:
+    dense = "engine.dense_tp"
+    if dense not in reading.stated | reading.missing:
+        return
+    if reading.get("task.dp") != 1:
+        _derive(reading, "task.mlp_tp", int, dense)
+        _derive(reading, "task.moe_tp", lambda a, b: a if b == 1 else None, "task.tp", "task.ep")
+    elif reading.get("task.ep") not in (None, 1):  # ep then gives the stage's size
+        _derive(reading, "task.tp", int, dense)
+    else:
+        reading.ignored.append(f"moe-dense-tp-size {reading.get(dense)}")
+
+
+def _sglang_limits(reading: Reading) -> None:
+    given, cap = reading.stated | reading.missing, "engine.prefill_tokens"
+    whole = reading.stated.get("engine.chunk", 1) <= 0
+    shared = {"task.max_num_seqs": "engine.requests", "task.max_num_tokens": "engine.chunk"}
+    for key, total in shared.items():
+        if total in given:
+            _derive(reading, key, lambda n, ranks: max(n // ranks, 1), total, "task.dp")
+    if whole:
+        reading.stated["task.chunked_prefill"] = False
+        reading.missing.pop("task.max_num_tokens", None)
+        reading.stated.pop("task.max_num_tokens", None)
+        _derive(reading, "task.max_num_tokens", int, cap)
+    elif cap in reading.stated and reading.get(cap) != reading.get("task.max_num_tokens"):
+        reading.ignored.append(f"max-prefill-tokens {reading.get(cap)}")
+
+
+def _sglang_drafts(reading: Reading) -> None:
+    if "engine.speculation" not in reading.stated | reading.missing:
+        reading.stated.pop(_DRAFTED, None)
+    elif _DRAFTED not in reading.stated:
+        reading.missing.setdefault(_DRAFTED, "SGLang chooses it by the model; its log gives it")
+    if (branches := reading.get("engine.draft_branches")) not in (None, 1):
+        reading.ignored.append(f"speculative-eagle-topk {branches}")
+
+
+def _lmdeploy(reading: Reading, options: Options) -> None:
+    reading.defaults["task.pp"] = 1
+    _derive(reading, _GPUS, lambda ep: ep if ep > 1 else None, "task.ep")
+    if reading.get("task.ep") == 1:
+        _derive(reading, _GPUS, int, "task.tp")
+    if reading.get("engine.speculation"):
+        reading.defaults[_DRAFTED] = 1
+    if (reading.get("task.kv_fraction") or 0) > 1:
+        reading.missing["task.kv_fraction"] = "--cache-max-entry-count counts blocks here"
+    if reading.get("engine.prefix_caching"):
+        reading.ignored.append("enable-prefix-caching: set task.prefix_hit_rate")

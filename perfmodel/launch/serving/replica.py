@@ -1,0 +1,81 @@
+"""What a prediction assumed of one replica, where its task left that to the engine."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from perfmodel.arrays import ceil, integer, scalar
+from perfmodel.tasks.serving.deployment import Deployment
+from perfmodel.tasks.serving.kv_cache import KVCache
+from perfmodel.tasks.serving.metrics import Serving
+
+_PLAIN = ("bf16", "fp16")
+
+
+@dataclass(eq=False)
+class Replica:
+    pool: Serving
+    engine: str  # that is to run it, which the prediction need not be for
+
+    @property
+    def deployment(self) -> Deployment:
+        return self.pool.deployment
+
+    @cached_property
+    def on_engine(self) -> Serving:
+        pool, task = self.pool, self.deployment.task.model_copy(update={"engine": self.engine})
+        return Serving(pool.model, pool.system, task, pool.cost_model, pool.constants)
+
+    @property
+    def _cache(self) -> KVCache:
+        """The prediction's, unless its engine sizes the cache by the other kind of fraction."""
+        own, target = self.pool.state.cache, self.on_engine.deployment
+        alike = (self.deployment.engine.kv_fraction < 1) == (target.engine.kv_fraction < 1)
+        return own if alike else replace(own, deployment=target)
+
+    @property
+    def memory_fraction(self) -> float:
+        return self.deployment.task.memory_fraction or round(scalar(self._cache.memory_fraction), 6)
+
+    @property
+    def kv_fraction(self) -> float:
+        return self.deployment.task.kv_fraction or self._cache.deployment.engine.kv_fraction
+
+    @property
+    def requests(self) -> int:
+        """Those that may run at once on an attention rank."""
+        task, state = self.deployment.task, self.pool.state
+        if (most := self.deployment.max_seqs) is not None:
+            return integer(most)
+        offered = integer(ceil(state.offered / task.dp))
+        queues = task.mode == "concurrency" and not task.replayed
+        return min(offered, integer(state.cache.max_requests) or offered) if queues else offered
+
+    @property
+    def max_model_len(self) -> int | None:
+        """None where the task has only a mean length: that limit would turn longer requests away."""
+        task = self.deployment.task
+        return integer(self.deployment.longest) if task.max_model_len or task.length_spread else None
+
+    @property
+    def holds_whole_context(self) -> bool:
+        """Whether the cache has room for the longest request that the model takes."""
+        positions = self.deployment.model.max_positions
+        return bool(positions and self.pool.state.cache.requests(positions) >= 1)
+
+    def settings(self) -> dict[str, Any]:
+        """By the dotted keys of the flag tables."""
+        deployment, task = self.deployment, self.deployment.task
+        quantized = deployment.checkpoint and deployment.headline.stored not in _PLAIN
+        keys = dict(task) | {
+            "weights": None if quantized else task.weights,
+            "kv_cache": None if deployment.kv_dtype in _PLAIN else deployment.kv_dtype,
+            "speculative_tokens": task.speculative_tokens or None,
+            "chunked_prefill": deployment.chunked,
+            "max_model_len": self.max_model_len,
+            "max_num_seqs": self.requests,
+            "max_num_tokens": integer(deployment.token_budget),
+            "memory_fraction": self.memory_fraction,
+            "kv_fraction": self.kv_fraction,
+        }
+        return {f"task.{key}": value for key, value in keys.items()}
