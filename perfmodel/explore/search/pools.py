@@ -11,9 +11,10 @@ from perfmodel.arrays import Array, integer
 from perfmodel.config import with_arrays
 from perfmodel.constants import Constants
 from perfmodel.costs.base import CostModel
+from perfmodel.explore.batch import broken
 from perfmodel.explore.pareto import pareto
 from perfmodel.explore.search.targets import Targets
-from perfmodel.lowering.constraints import broken, enforce
+from perfmodel.lowering.constraints import enforce
 from perfmodel.tasks.serving.constraints import rules
 from perfmodel.tasks.serving.deployment import Deployment
 from perfmodel.tasks.serving.disaggregated import (

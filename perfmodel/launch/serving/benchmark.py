@@ -23,7 +23,9 @@ _LABELS = {
     "mean ttft (ms)": "mean_ttft_ms",
     "mean tpot (ms)": "mean_tpot_ms",
 }
-_LINE = re.compile(rf"({'|'.join(map(re.escape, _LABELS))}):[ \t]+(not set|[\w.,+-]+)", re.IGNORECASE)
+_LINE = re.compile(
+    rf"({'|'.join(map(re.escape, _LABELS))}):[ \t]+(not set|[\w.,+-]+)", re.IGNORECASE
+)
 _MEASURED = {
     "ttft_ms": "mean_ttft_ms",
     "tpot_ms": "mean_tpot_ms",

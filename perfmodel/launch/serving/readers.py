@@ -76,7 +76,9 @@ def _derive(reading: Reading, key: str, formula: Callable[..., Any], *sources: s
     """It is missing if a source is, and a default if they all are. A formula may give None."""
     if unknown := [each for each in sources if each in reading.missing]:
         why = reading.missing[unknown[0]]
-        reading.missing[key] = why if key == unknown[0] else f"{unknown[0].partition('.')[2]}: {why}"
+        reading.missing[key] = (
+            why if key == unknown[0] else f"{unknown[0].partition('.')[2]}: {why}"
+        )
     elif (value := formula(*map(reading.get, sources))) is not None:
         stated = any(each in reading.stated for each in sources)
         (reading.stated if stated else reading.defaults)[key] = value

@@ -35,11 +35,11 @@ class Replica:
 
     @property
     def memory_fraction(self) -> float:
-        return self.deployment.task.memory_fraction or round(scalar(self._cache.memory_fraction), 6)
+        return round(scalar(self._cache.memory_fraction), 6)
 
     @property
     def kv_fraction(self) -> float:
-        return self.deployment.task.kv_fraction or self._cache.deployment.engine.kv_fraction
+        return scalar(self.deployment.task.kv_fraction or self._cache.deployment.engine.kv_fraction)
 
     @property
     def requests(self) -> int:
@@ -53,9 +53,11 @@ class Replica:
 
     @property
     def max_model_len(self) -> int | None:
-        """None where the task has only a mean length: that limit would turn longer requests away."""
+        """None where the task has only a mean length: that limit would refuse longer requests."""
         task = self.deployment.task
-        return integer(self.deployment.longest) if task.max_model_len or task.length_spread else None
+        return (
+            integer(self.deployment.longest) if task.max_model_len or task.length_spread else None
+        )
 
     @property
     def holds_whole_context(self) -> bool:

@@ -46,7 +46,9 @@ def _arguments(words: list[str], engine: str) -> list[str] | None:
         owner = next((name for name, marks in _MARKS.items() if marks & names), None)
         return words if owner == engine else None
     program = re.compile(rf"(^|[ /])({_PROGRAMS[engine]})$")
-    ends = [n + 1 for n in range(len(words)) if program.search(" ".join(words[max(n - 2, 0) : n + 1]))]
+    ends = [
+        n + 1 for n in range(len(words)) if program.search(" ".join(words[max(n - 2, 0) : n + 1]))
+    ]
     if not ends or ("vllm-openai" in words[ends[-1] - 1] and "run" not in words):
         return None
     return words[ends[-1] :]
@@ -70,7 +72,7 @@ def _server(words: list[str], engine: str, file: JobFile, command: Command) -> S
 
 def _strays(options: Options) -> list[str]:
     """Take out the variables that stand where a flag may."""
-    found = []
+    found: list[str] = []
     named = not {"model", "model-path"}.isdisjoint(options)
     for name, values in options.items():
         own = 0 if _SWITCH.match(name) or (named and not name) else 1
@@ -106,7 +108,8 @@ def _unpacked(options: Options, name: str) -> Options:
 
 
 def _in_usual_words(options: Options, engine: str) -> Options:
-    synonyms, found = read_data(f"flags/{engine}.toml")["synonyms"], {}
+    synonyms = read_data(f"flags/{engine}.toml")["synonyms"]
+    found: Options = {}
     for name, values in options.items():
         word = str(values[0]) if values else ""
         if (usual := synonyms.get(name, {}).get(word.lower())) is not None:
