@@ -47,6 +47,9 @@ class Replica:
         task, state = self.deployment.task, self.pool.state
         if (most := self.deployment.max_seqs) is not None:
             return integer(most)
+        if task.mode == "prefill" and task.prefill_gpus:  # a pool that only its budget limits
+            queued = replace(self.deployment, task=task.model_copy(update={"mode": "offline"}))
+            return integer(queued.max_seqs or 1)
         offered = integer(ceil(state.offered / task.dp))
         queues = task.mode == "concurrency" and not task.replayed
         return min(offered, integer(state.cache.max_requests) or offered) if queues else offered

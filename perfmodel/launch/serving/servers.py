@@ -90,8 +90,17 @@ def _from_config(keys: dict[str, Any]) -> Options:
 
 def _renamed(options: Options, engine: str) -> Options:
     """Each flag under one name, so that the last mention counts whichever name it has."""
-    names = {spelled(x): spelled(f.name) for f in flag_table(engine).flags for x in f.aliases}
-    return {names.get(name, name): values for name, values in options.items()}
+    flags = flag_table(engine).flags
+    names = {spelled(x): spelled(each.name) for each in flags for x in (each.name, *each.aliases)}
+    found: Options = {}
+    for name, values in options.items():
+        if name not in names and name.startswith("no-") and name[3:] in names and not values:
+            found[names[name[3:]]] = [False]
+            continue
+        # As in argparse, the start of one flag's name stands for it.
+        begun = {full for x, full in names.items() if "-" in name and x.startswith(name)}
+        found[names.get(name) or (begun.pop() if len(begun) == 1 else name)] = values
+    return found
 
 
 def _unpacked(options: Options, name: str) -> Options:

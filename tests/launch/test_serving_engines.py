@@ -1,0 +1,173 @@
+import json
+import random
+from pathlib import Path
+
+import pytest
+
+import perfmodel as pm
+from perfmodel.launch import launch_flags, serving
+from perfmodel.launch.job_file import JobFile
+from perfmodel.launch.table import command_options
+
+ENGINES = ("vllm", "sglang", "lmdeploy")
+READERS = serving.read_vllm, serving.read_sglang, serving.read_lmdeploy, serving.read_benchmark
+LOAD = {"input_len": 1024, "output_len": 256, "batch": 64}
+
+
+def read(file):
+    file = JobFile(Path("job.sh"), file) if isinstance(file, str) else file
+    (reading,) = filter(None, (reader(file) for reader in READERS))
+    return reading
+
+
+def emit(engine, model="llama3-8b", system="h100-8", **keys):
+    return launch_flags(pm.simulate(model, system, {**LOAD, "engine": engine, **keys}), engine)
+
+
+def flags(launch):
+    return {name: " ".join(values) for name, values in command_options(launch.args).items()}
+
+
+def test_reference_files_are_read_right(shared):
+    folder = shared / "reference/jobs"
+    for row in map(json.loads, (folder / "key.jsonl").read_text().splitlines()):
+        if row["format"].startswith(ENGINES):
+            reading = read(JobFile.read(folder / row["file"]))
+            found = {key: reading.get(key) for key in row["expect"]}
+            assert found == pytest.approx(row["expect"]), row["file"]
+
+
+@pytest.mark.parametrize(
+    ("text", "wanted"),
+    [
+        ("vllm serve m -tp 2 -dp 4", {"tp": 2, "dp": 4, "moe_tp": 8, "memory_fraction": 1.0}),
+        ("vllm serve m -q fp8 --max-model-len 32K", {"kv_cache": "bf16", "max_model_len": 32768}),
+        ("vllm serve m --tensor-parallel 4 -ep --no-enable-expert-parallel", {"tp": 4, "ep": 1}),
+        ("docker run --gpus all vllm/vllm-openai:latest --model m -pp 2", {"pp": 2}),
+        ("vllm serve m-AWQ --dtype half --enable-eplb", {"weights": None, "redundant_experts": 0}),
+        ("""vllm serve m -sc '{"num_speculative_tokens": 2}'""", {"speculative_tokens": 2}),
+        ("sglang serve --tp 2 --dp 4 --max-running-requests 64", {"dp": 1, "max_num_seqs": 64}),
+        (
+            "sglang serve --tp 8 --attn-dp-size 4 --chunked-prefill-size 8192",
+            {"max_num_tokens": 2048},
+        ),
+        ("lmdeploy serve api_server m --quant-policy 0", {"kv_cache": None, "kv_fraction": 0.8}),
+        (
+            "Max request concurrency: not set\nTraffic request rate: 4.0\nSuccessful requests: 10\n"
+            "Total input tokens: 1000\nTotal generated tokens: 500",
+            {"request_rate": 4.0, "input_len": 100, "output_len": 50, "batch": None},
+        ),
+    ],
+)
+def test_a_file_becomes_task_keys(text, wanted):
+    reading = read(text)
+    assert {key: reading.get(f"task.{key}") for key in wanted} == wanted
+
+
+@pytest.mark.parametrize(
+    ("text", "key"),
+    [
+        ("vllm serve m -tp $N", "system.num_devices"),
+        ("vllm serve m --trust-remote-code $MORE", "task.tp"),
+        ("vllm serve m --config absent.yaml", "task.tp"),
+        ("vllm serve m --speculative-config {", "task.speculative_tokens"),
+        ("sglang serve --tp 8 --ep 4", "task.ep"),
+        ("sglang serve --attn-dp-size 0 --max-running-requests 8", "task.max_num_seqs"),
+        ('{"completed": 0, "total_input_tokens": 0}', "task.input_len"),
+    ],
+)
+def test_what_a_file_does_not_settle_is_missing(text, key):
+    assert key in read(text).missing
+
+
+def test_lmdeploy_takes_an_fp8_cache_only_on_pytorch():
+    assert flags(emit("lmdeploy", weights="fp8"))["backend"] == "pytorch"
+
+
+def test_deepep_buffer_holds_every_decode():
+    launch = emit("sglang", "deepseek-v3", "h200-64", dp=32, ep=32, batch=64 * 279, mode="decode")
+    assert int(launch.env["SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK"]) >= 279
+
+
+@pytest.mark.parametrize(
+    ("engine", "ep", "eplb"), [("vllm", 64, True), ("sglang", 64, True), ("sglang", 24, False)]
+)
+def test_experts_must_divide_by_ep(engine, ep, eplb):
+    with pytest.raises(pm.ConfigError, match="does not divide the experts"):
+        emit(engine, "deepseek-v3", "h200-64", dp=ep, ep=ep, enable_eplb=eplb)
+
+
+def test_vllm_budget_holds_the_longest_request_and_all_sequences():
+    whole = flags(emit("vllm", input_len=16000, chunked_prefill=False))
+    assert int(whole["max-num-batched-tokens"]) >= int(whole["max-model-len"]) > 16000
+    many = flags(emit("vllm", system={"gpu": "a100-sxm-80gb", "num_devices": 1}, max_num_seqs=4000))
+    assert many["max-num-batched-tokens"] == "4000"
+
+
+def test_two_batch_overlap_is_refused_on_a_dense_model():
+    with pytest.raises(pm.ConfigError, match="enable_microbatch"):
+        emit("sglang", tp=2, enable_microbatch=True)
+
+
+def test_assumed_budget_and_fraction_are_written_out():
+    vllm, sglang = flags(emit("vllm")), flags(emit("sglang"))
+    assert (vllm["gpu-memory-utilization"], vllm["max-num-batched-tokens"]) == ("0.9", "8192")
+    assert (sglang["mem-fraction-static"], sglang["chunked-prefill-size"]) == ("0.9", "8192")
+
+
+def test_a_prefill_pool_has_its_raised_fraction_and_takes_longer_requests():
+    launch = emit("vllm", "llama3-70b", tp=2, mode="prefill")
+    assert float(flags(launch)["gpu-memory-utilization"]) > 0.9
+    assert flags(launch).get("max-model-len", "auto") == "auto"
+    assert not any("4 replicas" in note for note in launch.notes)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_serve_proposes_only_what_the_engine_launches(engine):
+    keys = {"input_len": 1024, "output_len": 1024, "tpot_ms": 100, "engine": engine}
+    plan = pm.serve("deepseek-v3", "h200-64", **keys)
+    assert len(plan.best)
+    for _, row in plan.best.iterrows():
+        for pool in ("prefill", "decode") if row["pools"] == "separate" else (None,):
+            launch_flags(pm.simulate("deepseek-v3", "h200-64", plan.task(row, pool)), engine)
+
+
+def test_a_separate_prefill_pool_has_flags_that_batch_prompts():
+    (note,) = (x for x in emit("vllm", prefill_gpus=2).notes if "prefill pool" in x)
+    assert "start 2 replicas" in note
+    assert "--max-num-seqs 1024" in note
+
+
+def random_job(rng):
+    model = rng.choice(["llama3-8b", "llama3-70b", "mixtral-8x7b", "deepseek-v3"])
+    stage = rng.choice([8, 16] if model == "deepseek-v3" else [2, 4, 8])
+    keys = {"tp": stage, "pp": rng.choice([1, 1, 2]), "weights": rng.choice(["bf16", "fp8"])}
+    if "llama" not in model:
+        dp, ep = rng.choice([1, 2, stage]), rng.choice([1, stage])
+        keys |= {"dp": dp, "ep": ep, "tp": rng.choice([stage, stage // dp]) if ep > 1 else stage}
+        keys |= {key: ep > 1 and rng.random() < 0.3 for key in ("enable_eplb", "enable_microbatch")}
+    extras = {"kv_cache": "bf16", "max_num_tokens": 4096, "max_num_seqs": 8, "max_model_len": 9000}
+    extras |= {"speculative_tokens": 2}
+    return model, keys | {key: x for key, x in extras.items() if rng.random() < 0.25}
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_emitted_flags_read_back_as_the_same_prediction(engine):
+    rng, tried = random.Random(0), 0
+    for _ in range(40):
+        model, keys = random_job(rng)
+        mode = rng.choice(["concurrency", "offline", "static", "prefill", "decode"])
+        load = {**LOAD, "mode": mode, "batch": rng.choice([8, 500]), "acceptance_rate": 0.7}
+        try:
+            result = pm.simulate(model, "h200-64", {**load, **keys, "engine": engine})
+            line = str(launch_flags(result, engine))
+        except pm.ConfigError:
+            continue
+        reading, tried = read(line), tried + 1
+        found = reading.defaults | reading.stated
+        task = {key[5:]: x for key, x in found.items() if key.startswith("task.")}
+        again = pm.simulate(model, "h200-64", load | task)
+        for name in ("step_time_s", "peak_memory_bytes"):
+            wanted = pytest.approx(getattr(result, name), rel=1e-5)
+            assert getattr(again, name) == wanted, (model, keys, load, line)
+    assert tried >= 15
