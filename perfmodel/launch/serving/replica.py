@@ -51,8 +51,9 @@ class Replica:
             queued = replace(self.deployment, task=task.model_copy(update={"mode": "offline"}))
             return integer(queued.max_seqs or 1)
         offered = integer(ceil(state.offered / task.dp))
-        queues = task.mode == "concurrency" and not task.replayed
-        return min(offered, integer(state.cache.max_requests) or offered) if queues else offered
+        if task.mode == "concurrency" and offered > self.deployment.token_budget:
+            return min(offered, integer(state.cache.max_requests) or offered)  # the rest queue
+        return offered
 
     @property
     def max_model_len(self) -> int | None:

@@ -121,12 +121,11 @@ def _vllm_limits(replica: Replica, launch: LaunchFlags) -> Settings:
             f"vLLM needs a budget of {budget} tokens, and {predicted} were predicted; "
             f"set task.max_num_tokens to {budget}"
         )
-    limits: Settings = {
-        "max_num_tokens": budget,
-        "max_num_seqs": requests,
-        "max_model_len": longest,
+    return {
+        "task.max_num_tokens": budget,
+        "task.max_num_seqs": requests,
+        "task.max_model_len": longest,
     }
-    return {f"task.{key}": value for key, value in limits.items()}
 
 
 def _sglang(replica: Replica, launch: LaunchFlags) -> Settings:
