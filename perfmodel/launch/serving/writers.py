@@ -135,7 +135,7 @@ def _sglang(replica: Replica, launch: LaunchFlags) -> Settings:
     budget, deepep = integer(deployment.token_budget), dispatches(deployment)
     requests = _within_deepep(replica, launch) if deepep else replica.requests
     second_cap = not deployment.chunked or budget > _USUAL_PREFILL_TOKENS
-    settings = {
+    settings: Settings = {
         "task.tp": stage,
         "engine.attn_dp": task.dp,
         "engine.dense_tp": mlp if mlp != stage and has_dense_mlp(deployment) else None,
@@ -145,7 +145,11 @@ def _sglang(replica: Replica, launch: LaunchFlags) -> Settings:
         "engine.prefill_tokens": budget if second_cap else None,
     }
     if drafted := task.speculative_tokens:
-        draft = {"speculation": "EAGLE", "draft_branches": 1, "verified_tokens": drafted + 1}
+        draft: Settings = {
+            "speculation": "EAGLE",
+            "draft_branches": 1,
+            "verified_tokens": drafted + 1,
+        }
         settings |= {f"engine.{key}": value for key, value in draft.items()}
     return settings
 
