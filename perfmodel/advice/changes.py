@@ -107,7 +107,8 @@ def _row(changed: Variant, start: Variant) -> tuple[Any, ...]:
 
 def _flag(changed: Variant, start: Variant) -> str:
     """In the job's framework if it has flags for both, and else as perfmodel's own."""
-    if (name := changed.evaluation.conventions.name) in TARGETS:
+    name = changed.evaluation.conventions.name
+    if (name := {"hf": "deepspeed", "deepspeed": ""}.get(name, name)) in TARGETS:
         with suppress(ConfigError):
             old, new = (
                 _spelled(TARGETS[name].write(x.evaluation.result()).args) for x in (start, changed)

@@ -1,12 +1,13 @@
 """The flags that start a predicted layout in a real framework."""
 
+import shlex
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
 from perfmodel.config import without_key
 from perfmodel.errors import ConfigError, either, suggest
-from perfmodel.launch import serving, torchrec, training
+from perfmodel.launch import hf, serving, torchrec, training
 from perfmodel.launch.flags import LaunchFlags
 from perfmodel.results.result import Result, ServingResult
 from perfmodel.tasks.case import Case, load_task
@@ -23,6 +24,7 @@ class _Target(NamedTuple):
 TARGETS = {
     "megatron": _Target("Megatron-LM (megatron-core 0.21.0)", False, training.megatron),
     "torchtitan": _Target("torchtitan 0.2.2", False, training.torchtitan),
+    "deepspeed": _Target("DeepSpeed under Hugging Face's Trainer", False, hf.deepspeed),
     "torchrec": _Target("TorchRec 1.8.0", False, torchrec.torchrec),
     "vllm": _Target("vLLM 0.35.0", True, serving.vllm),
     "sglang": _Target("SGLang 1.0.1", True, serving.sglang),
@@ -34,6 +36,7 @@ def launch_flags(result: Result, framework: str) -> LaunchFlags:
     """A result's layout, batch and precision as one framework's flags. The model, the data and
     the launcher are the user's to add. What the framework cannot express is a ConfigError."""
     name = framework.strip().lower().removesuffix("-lm")
+    name = "deepspeed" if name == "hf" else name
     if name not in TARGETS:
         raise ConfigError(f"no flags are known for '{framework}'; {suggest(name, TARGETS)}")
     target, serves = TARGETS[name], isinstance(result, ServingResult)
@@ -51,7 +54,10 @@ def launch_flags(result: Result, framework: str) -> LaunchFlags:
     launch.notes.insert(0, f"flags for {target.release}")
     if lost := [key for key in changed_keys(result.details.given) if _is_lost(result, key, target)]:
         launch.notes.append(f"the prediction rests on {', '.join(lost)}, which no flag carries")
-    if result.framework != name:
+    if launch.env:
+        settings = (f"{key}={shlex.quote(value)}" for key, value in launch.env.items())
+        launch.notes.append(f"in its environment, set {' '.join(settings)}")
+    if result.framework != (name := "hf" if name == "deepspeed" else name):
         key = "engine" if serves else "framework"
         launch.notes.append(f"the prediction is for {result.framework}; set task.{key} to {name}")
     return launch
@@ -59,7 +65,15 @@ def launch_flags(result: Result, framework: str) -> LaunchFlags:
 
 def _is_lost(result: Result, key: str, target: _Target) -> bool:
     """Whether a task key moves the prediction, and yet leaves the flags as they are."""
-    if key in ("framework", "engine", "length_spread", *TRAFFIC_KEYS, *PREFILL_KEYS):
+    if key in (
+        "framework",
+        "engine",
+        "input_len",
+        "output_len",
+        "length_spread",
+        *TRAFFIC_KEYS,
+        *PREFILL_KEYS,
+    ):
         return False
     own = result.details
     case = Case(own.model, own.system, own.given, own.cost_model, own.constants)
@@ -70,4 +84,5 @@ def _is_lost(result: Result, key: str, target: _Target) -> bool:
         return False
     sizes = [(x.step_time_s, x.peak_memory_bytes) for x in (result, plain)]
     moves = type(plain) is type(result) and sizes[0] != sizes[1]
-    return moves and str(target.write(plain)) == str(target.write(result))
+    with_it, without = ((x.args, x.document, x.env) for x in map(target.write, (result, plain)))
+    return moves and with_it == without

@@ -11,9 +11,11 @@ from perfmodel.files import Source, as_path
 from perfmodel.launch.formats import KNOWN, READERS
 from perfmodel.launch.job_file import JobFile
 from perfmodel.launch.reading import ACCUMULATION, PER_REPLICA, Reading
+from perfmodel.launch.training import PENDING, settle
 from perfmodel.models.registry import load_model
 from perfmodel.models.structure import Model
 from perfmodel.models.types.llm.config import SHORT_KEYS
+from perfmodel.parallel.stages import total_layers
 from perfmodel.systems.cluster import System, load_system
 from perfmodel.tasks.case import AnyTask, load_task
 
@@ -46,7 +48,11 @@ class ImportedJob:
     ) -> tuple[Model, System, AnyTask]:
         """For `simulate` and the like. `model` replaces the files'; `system` gives the GPU and
         whatever else they leave out; `settings` are dotted keys, and win over both."""
-        reading = _completed(self._reading, system, settings or {})
+        loaded = None if model is None else load_model(model)
+        layers = total_layers(loaded.blocks) if loaded else None
+        reading = _completed(self._reading, system, settings or {}, layers)
+        if loaded is None and not reading.get("model.type") and reading.get("model.name"):
+            return self.configs(reading.get("model.name"), system, settings)
         unknown = [x for x in _missing(reading) if model is None or not x.startswith("model")]
         if unknown:
             lines = (
@@ -57,9 +63,11 @@ class ImportedJob:
                 f"the job still needs {', '.join(lines)}; the job's log may have them"
             )
         keys = _nested(reading)
-        if model is None:
-            model = keys["model"] if "type" in keys["model"] else keys["model"]["name"]
-        return load_model(model), load_system(keys["system"]), load_task(keys["task"])
+        return (
+            loaded or load_model(keys["model"]),
+            load_system(keys["system"]),
+            load_task(keys["task"]),
+        )
 
 
 def import_job(*files: "str | os.PathLike[str] | Iterable[str | os.PathLike[str]]") -> ImportedJob:
@@ -99,7 +107,9 @@ def _joined(earlier: Reading, later: Reading) -> Reading:
     )
 
 
-def _completed(reading: Reading, system: Source | None, settings: Mapping[str, Any]) -> Reading:
+def _completed(
+    reading: Reading, system: Source | None, settings: Mapping[str, Any], layers: int | None = None
+) -> Reading:
     given = (
         {} if system is None else {f"system.{k}": x for k, x in load_system(system).given().items()}
     )
@@ -112,6 +122,7 @@ def _completed(reading: Reading, system: Source | None, settings: Mapping[str, A
             "system.num_devices"
         ]  # a GPU's name tells no count
         found.missing = {k: why for k, why in found.missing.items() if k not in settings}
+    settle(found, layers, None)
     sizes = [found.get(key, 1) for key in (ACCUMULATION, "task.tp", "task.pp", "task.cp")]
     local, gpus = found.get(PER_REPLICA), found.get("system.num_devices")
     if "task.global_batch" not in found.stated and all(
@@ -149,6 +160,11 @@ def _missing(reading: Reading) -> dict[str, str]:
 def _nested(reading: Reading) -> dict[str, dict[str, Any]]:
     keys: dict[str, Any] = {kind: {} for kind in _KINDS}
     for key, value in (reading.defaults | reading.stated).items():
-        if key.startswith(_KINDS) and key not in reading.missing and value is not None:
+        if (
+            key.startswith(_KINDS)
+            and not key.startswith(PENDING)
+            and key not in reading.missing
+            and value is not None
+        ):
             keys = with_key(keys, key, value)
     return keys

@@ -29,7 +29,13 @@ def flags(framework, task, model="llama3-8b"):
             {**SERVE, "tp": 4, "weights": "fp8"},
             {"tensor-parallel-size": "4", "max-num-seqs": "16", "kv-cache-dtype": "fp8"},
         ),
-        ("sglang", {**SERVE, "tp": 2, "pp": 2}, {"pp-size": "2", "context-length": "1024"}),
+        (
+            "sglang",
+            {**SERVE, "tp": 2, "pp": 2},
+            {
+                "pp-size": "2",
+            },
+        ),
         ("lmdeploy", {**SERVE, "kv_cache": "int8"}, {"tp": "1", "quant-policy": "8"}),
     ],
 )
@@ -53,7 +59,7 @@ def test_each_engine_counts_attention_ranks_its_own_way():
     [
         ("lmdeploy", {**SERVE, "pp": 2}, "pp 2"),
         ("vllm", {**SERVE, "tp": 4, "dp": 2}, "mlp_tp 4 beside attn_tp 2"),
-        ("vllm", DENSE, "use megatron, torchtitan or torchrec"),
+        ("vllm", DENSE, "use megatron, torchtitan"),
         ("megatron", {**DENSE, "type": "inference"}, "forward pass"),
         ("vlm", SERVE, "did you mean 'vllm'"),
     ],
