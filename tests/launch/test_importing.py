@@ -10,8 +10,15 @@ COMMAND = """torchrun --nnodes 2 --nproc_per_node 8 pretrain_gpt.py --bf16 --seq
  --tensor-model-parallel-size {tp} --micro-batch-size 1 --global-batch-size 64 --num-layers 12 \\
  --hidden-size 2048 --num-attention-heads 16 --vocab-size 32000 --max-position-embeddings 4096
 """
-TRAINER = "model_name_or_path: llama3-8b\nstage: sft\nfinetuning_type: lora\ncutoff_len: 1024\nbf16: true\n"
-TRAINER += "do_train: true\nper_device_train_batch_size: 2\ngradient_accumulation_steps: 4\n"
+TRAINER = """model_name_or_path: llama3-8b
+stage: sft
+do_train: true
+finetuning_type: lora
+cutoff_len: 1024
+bf16: true
+per_device_train_batch_size: 2
+gradient_accumulation_steps: 4
+"""
 
 
 def test_the_reference_files_are_read_right_or_named_as_missing(shared):
@@ -21,7 +28,8 @@ def test_the_reference_files_are_read_right_or_named_as_missing(shared):
         for key, wanted in line["expect"].items():
             kind, name = key.split(".")
             found, count = job[kind].get(name), count + 1
-            if found != pytest.approx(wanted, rel=1e-3) and key not in job["missing"]:
+            near = pytest.approx(wanted, rel=1e-3) if isinstance(wanted, float) else wanted
+            if found != near and key not in job["missing"]:
                 wrong.append((line["file"], key, found))
     assert count > 300
     assert wrong == []
