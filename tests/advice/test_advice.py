@@ -94,8 +94,8 @@ def ranks(seed, jobs):
 
 
 def test_a_planted_fault_is_among_the_first_two_explanations():
-    places = np.array(list(ranks(0, JOBS[2:])))
-    assert len(places) > 7
+    places = np.array(list(ranks(0, JOBS)))
+    assert len(places) > 12
     assert ((places < 2).mean(axis=0) >= 0.9).all()
 
 
