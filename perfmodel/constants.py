@@ -91,8 +91,8 @@ _FORMS = "a calibration is a path, a dict of constants' values, or what calibrat
 
 
 def load_calibration(source: Calibration = None) -> Constants:
-    """The shipped constants, overlaid with those of a calibration file, or of a dict: either
-    {name: value}, or what such a file holds."""
+    """The shipped constants, overlaid with those of a calibration file, of a shipped one by name,
+    or of a dict: either {name: value}, or what such a file holds."""
     if source is None:
         return shipped()
     if isinstance(source, Constants):
@@ -100,7 +100,9 @@ def load_calibration(source: Calibration = None) -> Constants:
     if isinstance(source, Mapping):
         origin, data = "calibration", _as_file(source)
     else:
-        data, origin = read_keys(as_path(source, _FORMS)), os.fspath(source)
+        path, origin = as_path(source, _FORMS), os.fspath(source)
+        named = {each.stem: each for each in (DATA / "calibrations").iterdir()}
+        data = read_keys(path if origin not in named or path.is_file() else named[origin])
     values = parse(CalibrationFile, data, origin).constants
     for name, value in values.items():
         if name not in read_data("retired.toml") and (fault := out_of_bounds(name, value, origin)):

@@ -36,7 +36,9 @@ def _task(case: Case, **keys: Any) -> Case:
 
 
 def _scaled(case: Case, name: str, factor: float) -> Case:
-    return replace(case, constants=case.constants.updated({name: case.constants(name) * factor}))
+    """A constant, for whichever kind of job this is."""
+    own = {key: x * factor for key, x in case.constants.values.items() if key.endswith(f".{name}")}
+    return replace(case, constants=case.constants.updated(own))
 
 
 def _slow_nics(case: Case, job: Case, size: float) -> Case:
@@ -59,13 +61,13 @@ def _slow_input(case: Case, job: Case, size: float) -> Case:
 
 
 def _slow_gpu(case: Case, job: Case, size: float) -> Case:
-    return _scaled(case, "site.compute", size)  # every step waits for the slowest
+    return _scaled(case, "site_compute", size)  # every step waits for the slowest
 
 
 def _uneven_routing(case: Case, job: Case, size: float) -> Case:
     if isinstance(case.task, ServingTask):
         return _task(case, expert_load=1 + size / 4)
-    return _scaled(_task(case, routing="real"), "training.imbalance", size)
+    return _scaled(_task(case, routing="real"), "imbalance", size)
 
 
 class Cause(NamedTuple):
@@ -96,7 +98,7 @@ CAUSES = (
     ),
     Cause(
         "host",
-        lambda case, _, x: _scaled(case, "site.host", x),
+        lambda case, _, x: _scaled(case, "site_host", x),
         (2, 6),
         (1, 30),
         lambda x: f"launches take {x:.1f} times as long",

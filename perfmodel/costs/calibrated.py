@@ -51,7 +51,7 @@ class Calibrated:
     def _slowest_rank(self) -> Num:
         """All wait for the slowest GPU, and the more there are the slower that one is."""
         doublings = log2(maximum(self._gpus_in_step / 8, 1))
-        slowness = self.constants("site.compute") / self.system.slowest_gpu_speed
+        slowness = self._factor("site_compute") / self.system.slowest_gpu_speed
         return (1 + self._factor("jitter") * doublings) * slowness
 
     @property
@@ -60,7 +60,14 @@ class Calibrated:
 
     @cached_property
     def _sustained(self) -> Num:
-        return self._slowest_rank * self._factor("matmul", *self.system.gpu.curve_keys)
+        return self._slowest_rank * self._long_run
+
+    @cached_property
+    def _long_run(self) -> Num:
+        """A matmul's time in a run over that in a burst."""
+        gpu, constants = self.system.gpu, self.constants
+        usual = self._factor("matmul", *gpu.curve_keys)
+        return kernels.throttling(gpu, constants, usual) / kernels.throttling(gpu, constants)
 
     @cached_property
     def _busiest_expert_rank(self) -> Num:
@@ -121,7 +128,7 @@ class Calibrated:
         ]
         share = self._factor("compiled_launch", *runtime) if self.software.compiled else 1.0
         each = [*(time_s * share for time_s in each), self.constants("module_hook_s")]
-        return [scale(time_s, self.constants("site.host")) for time_s in each]
+        return [scale(time_s, self._factor("site_host")) for time_s in each]
 
     def offload_s(self, op: Offload) -> Num:
         system, constants = self.system, self.constants
@@ -137,7 +144,7 @@ class Calibrated:
     def transfer(self, op: Collective) -> Transfer:
         alone = self.collectives.transfer(op)
         factor = self._factor("collective", *self.software.runtime, op.kind)
-        network = self._factor("network") * self.constants("site.network")
+        network = self._factor("network") * self._factor("site_network")
         factor = where(alone.crosses_nodes, factor * network, factor)
         if op.domain == "ep":
             factor = factor * self._busiest_expert_rank

@@ -13,6 +13,7 @@ _GEMM_TILE = 128 * 256  # outputs that one multiprocessor computes at a time
 _QUERY_TILE = 128  # the same in attention, in queries
 _STEP = 64  # attention pads queries and keys to a multiple of this
 _WIDEST_HEAD = 128  # whose gradients fit in registers beside tiles of full size
+_BEST_SHARE = 0.95  # of the peak, for a GEMM that power does not limit
 _ALIGNMENT = 8  # 16-bit elements in the 16-byte loads that the fast tensor-core kernels need
 _FLASH2_IS_BEST = ("volta", "ampere", "ada")
 
@@ -20,6 +21,24 @@ _GEMM_EFFICIENCY = {dtype: f"gemm_{dtype}_efficiency" for dtype in DTYPE_BYTES} 
     "bf16": "gemm_efficiency",
     "fp16": "gemm_efficiency",
 }
+
+
+def throttling(gpu: Accelerator, constants: Constants, sustained: Num = 1.0) -> Num:
+    """A matmul's time over that on its architecture's usual card, by the power behind its peak.
+    `sustained` is what a long run adds there; a card with power to spare loses neither."""
+    keys, slowness = gpu.curve_keys, sustained
+    if (own := gpu.tflops_per_w) is not None:
+        slowness = sustained * (own / constants("usual_tflops_per_w", *keys)) ** constants(
+            "power_exponent"
+        )
+    return maximum(slowness, minimum(constants("gemm_efficiency", *keys) / _BEST_SHARE, 1))
+
+
+def _gemm_flops(dtype: str, gpu: Accelerator, constants: Constants) -> Num:
+    share, peak = constants(_GEMM_EFFICIENCY[dtype], *gpu.curve_keys), gpu.peak_flops(dtype)
+    if dtype == "fp4" and gpu.supports("fp8"):  # past twice fp8's, the operands cannot keep up
+        share = share * minimum(2 * gpu.peak_flops("fp8") / peak, 1) ** 0.8
+    return peak * minimum(share / throttling(gpu, constants), maximum(share, _BEST_SHARE))
 
 
 def gemm_s(op: Gemm, gpu: Accelerator, constants: Constants) -> Num:
@@ -39,7 +58,7 @@ def matmul_s(op: Gemm, gpu: Accelerator, constants: Constants) -> Num:
     keys, bandwidth = gpu.curve_keys, gpu.memory_bytes_per_s
     width, stored = DTYPE_BYTES[op.dtype], DTYPE_BYTES[op.weight_dtype or op.dtype]
     precision = "narrow" if width < 2 else "wide"
-    flop_rate = gpu.peak_flops(op.dtype) * constants(_GEMM_EFFICIENCY[op.dtype], *keys)
+    flop_rate = _gemm_flops(op.dtype, gpu, constants)
     weight_bytes: Num = stored
     floor_s = constants("kernel_floor_s", *keys)
     if op.weight_dtype == "nf4":  # a kernel of its own writes the weights out, to be read back
@@ -91,13 +110,14 @@ def _tiled_s(op: Attention, gpu: Accelerator, constants: Constants) -> Num:
     # Backward recomputes the scores: five matmuls against two.
     flops = 2 * (3 * op.qk_dim + 2 * op.v_dim if backward else op.qk_dim + op.v_dim)
     efficiency = constants(f"{kernel}{'_backward' if backward else ''}_efficiency", *keys)
+    efficiency = minimum(efficiency / throttling(gpu, constants), 1)
     if backward and op.dtype == "fp8":
         efficiency = efficiency * constants("attention_backward_fp8_factor")
     if backward and some(wide := op.v_dim > _WIDEST_HEAD):
         efficiency = efficiency * where(wide, constants("attention_backward_wide_factor"), 1.0)
     score_s = overlapped(
         flops / (gpu.peak_flops(op.dtype) * efficiency),
-        constants(f"{stem}_softmax_flops", *keys) / gpu.peak_flops("bf16"),
+        constants(f"{stem}_softmax_flops", *keys) / (gpu.peak_flops("bf16") * gpu.exp_rate),
     )
     overhead = constants(f"{stem}_overhead_keys", kernel, *keys)
     if op.causal:

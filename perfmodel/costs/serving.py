@@ -54,13 +54,13 @@ class ServingCosts(Calibrated):
         if op.role == "expert":  # more rows to compute, but the same weights to read
             op = replace(op, m=op.m * self.expert_load)
         # Power limits slow the arithmetic, not the reading of weights.
-        reading = self._factor("read", *gpu.curve_keys) / self._factor("matmul", *gpu.curve_keys)
+        reading = self._factor("read", *gpu.curve_keys) / self._long_run
         kind = f"{op.weight_dtype}-{gpu.architecture}"
         computing = self._factor("weight_only", kind, *gpu.curve_keys) if op.weight_dtype else 1.0
         return super().kernel_s(op) * (reading + (computing - reading) * compute_share(op, gpu))
 
     def host_s(self, op: Host) -> Num:
-        return scale(self._usual_host_s(op), self.constants("site.host"))
+        return scale(self._usual_host_s(op), self._factor("site_host"))
 
     def _usual_host_s(self, op: Host) -> Num:
         runtime = self.software.runtime

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
-from perfmodel.arrays import Num
+from perfmodel.arrays import Num, some, where
 from perfmodel.config import Batched, Config, Count, Degree, Number, Positive, Word, parse
 from perfmodel.errors import ConfigError
 from perfmodel.files import gpu_hint, gpu_named, read_data
@@ -95,6 +95,8 @@ class Accelerator(Config):
     """Its link to the host: the default for the system's key of this name."""
     device_name: str = ""
     """What the driver calls it, with a semicolon between variants."""
+    exp_rate: Batched[Positive] = 1.0
+    """Its rate of exponentials for each FLOP/s, over its architecture's: softmax follows it."""
     torus_dimensions: Annotated[int, Field(ge=1, le=MAX_AXES), Number] | None = None
     """In a torus, it has two links for each. Default: those of `network.shape`, or else 3."""
     torus_wrap_multiple: Degree = 1
@@ -128,6 +130,16 @@ class Accelerator(Config):
         """What fitted constants are keyed by, the most specific first."""
         shared = self.architecture, self.family
         return (self.base, *shared) if self.base else shared
+
+    @property
+    def tflops_per_w(self) -> Num | None:
+        """A chip that keeps its base's TDP keeps its base's ratio: its power grows with its peak."""
+        stock = catalogue().get(self.base or "", {})
+        if self.tdp_w is None or "tdp_w" not in stock:
+            return None if self.tdp_w is None else self.bf16_tflops / self.tdp_w
+        if not some(changed := self.tdp_w != stock["tdp_w"]):
+            return float(stock["bf16_tflops"] / stock["tdp_w"])
+        return where(changed, self.bf16_tflops, stock["bf16_tflops"]) / self.tdp_w
 
     @property
     def memory_bytes(self) -> Num:

@@ -14,7 +14,8 @@ from perfmodel.files import DATA, as_path
 from perfmodel.validation import lines
 from perfmodel.validation.objective import Objective
 from perfmodel.validation.runs import Runs, read_runs
-from perfmodel.validation.scoring import Validation, joined, score
+from perfmodel.validation.scoring import Validation, families, joined, score
+from perfmodel.validation.sources import SourceFit
 from perfmodel.validation.tables import Table, name_of, naming, read_table
 
 REFERENCE = DATA / "reference" / "training.csv"
@@ -66,7 +67,7 @@ def validate(
     tables = load_runs(REFERENCE if table is None else table, models)
     constants = load_calibration(calibration)
     if leave_one_family_out:
-        predicted = Objective(tables).left_out(constants)
+        predicted = SourceFit(Objective(tables), constants).run().left_out(families)
     else:
         predicted = [predict(runs, constants) for runs in tables]
     found = joined(

@@ -22,11 +22,12 @@ from perfmodel.files import Source
 from perfmodel.systems.cluster import System, load_system
 from perfmodel.validation.accuracy import Folder, predict
 from perfmodel.validation.causes import confusions
-from perfmodel.validation.fitting import fit, fittable
+from perfmodel.validation.fitting import Unknowns, fit, fittable
 from perfmodel.validation.inputs import Benchmark, read_inputs
 from perfmodel.validation.objective import Objective
 from perfmodel.validation.runs import KINDS, Runs
 from perfmodel.validation.scoring import ranges, score, scored
+from perfmodel.validation.sources import SourceFit
 from perfmodel.validation.tables import Table, places
 
 # A user's benchmark is of the very cluster to be predicted, not one sample of many clusters.
@@ -106,9 +107,8 @@ def _fit_all(
             fitted |= _fit_benchmarks(alike, start.updated(fitted), trust)
     for sets in dict.fromkeys(kind.constants for kind in KINDS):
         if tables := [table for table in runs if table.kind.constants == sets]:
-            objective = Objective(tables)
-            fitted |= objective.fit(start.updated(fitted))
-            fitted |= _ranges(objective, start.updated(fitted)) if from_priors else {}
+            fit_runs = _fit_sources if from_priors else _fit_site
+            fitted |= fit_runs(Objective(tables), start.updated(fitted))
     return fitted
 
 
@@ -157,9 +157,14 @@ def _fit_benchmarks(
         return np.concatenate(each, axis=1)
 
     weights = trust * np.concatenate([table.weights for table in tables])
-    return fit(residuals, weights[None], fittable(tables[0].constants), centre)[0]
+    return fit(residuals, weights, Unknowns.around(centre, fittable(tables[0].constants)), centre)
 
 
-def _ranges(objective: Objective, constants: Constants) -> dict[str, float]:
-    left_out = zip(objective.tables, objective.left_out(constants), strict=True)
-    return ranges(pd.concat(score(runs, each, constants).rows for runs, each in left_out))
+def _fit_sources(objective: Objective, base: Constants) -> dict[str, float]:
+    found = SourceFit(objective, base).run()
+    left_out = zip(objective.tables, found.left_out(), strict=True)
+    return found.values() | ranges(pd.concat(score(runs, x, base).rows for runs, x in left_out))
+
+
+def _fit_site(objective: Objective, centre: Constants) -> dict[str, float]:
+    return objective.fit(centre)

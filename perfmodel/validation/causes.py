@@ -9,8 +9,8 @@ from perfmodel.constants import Constants
 from perfmodel.validation import scoring
 from perfmodel.validation.runs import Runs
 
-SITE = {"site.compute": "the kernels", "site.network": "the network", "site.host": "the host"}
-_WAYS_OUT = {"site.network": "a run on one node", "site.host": "a run with larger micro-batches"}
+SITE = {"site_compute": "the kernels", "site_network": "the network", "site_host": "the host"}
+_WAYS_OUT = {"site_network": "a run on one node", "site_host": "a run with larger micro-batches"}
 _FACTOR = 2.0  # large, so that traffic and launches that are now hidden show
 _LEAST_GAP = _LEAST_RESPONSE = 0.03  # logarithms of a time
 _ALIKE = 0.97  # the cosine between two causes' effects on the runs
@@ -19,7 +19,10 @@ _ALIKE = 0.97  # the cosine between two causes' effects on the runs
 def confusions(tables: Sequence[Runs], constants: Constants) -> Iterator[str]:
     """A warning for each pair of causes that move all the runs alike."""
     factors = 1 + (_FACTOR - 1) * np.eye(len(SITE) + 1)[:, 1:]
-    batch = constants.updated({x: constants(x) * factors[:, [at]] for at, x in enumerate(SITE)})
+    own = (
+        (name, at) for at, end in enumerate(SITE) for name in constants.values if name.endswith(end)
+    )
+    batch = constants.updated({name: constants(name) * factors[:, [at]] for name, at in own})
     gaps = np.hstack([_log_gaps(runs, batch) for runs in tables])
     if not gaps.size or np.abs(gaps[0]).mean() < _LEAST_GAP:
         return

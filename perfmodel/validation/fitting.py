@@ -1,10 +1,10 @@
 """Fit constants to measurements: robust least squares on log errors, within bounds, near priors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
-from scipy.optimize import least_squares
 
 from perfmodel.arrays import Array, scalar
 from perfmodel.constants import Constants, priors
@@ -13,10 +13,14 @@ from perfmodel.constants import Constants, priors
 Residuals: TypeAlias = Callable[[Constants], Array]
 
 NOISE = 0.04  # log error past which the loss turns linear: the spread between software releases
+ROUNDS = 8
 _NUDGE = 0.02  # wide enough for the finite differences to see past a kink
 _FIRST_REACH = 0.6  # how far a round may move a log constant; it shrinks, so the rounds settle
+_SITE_REACH = 3  # times that, for a site's: a slow network hides behind compute at first
 _SHRINK = 0.65
 _ROUNDING = 1e-9  # a slope below this is no slope
+_REWEIGHTINGS = 25
+_STIFF = 1e8  # holds a constant at its bound
 
 
 def fittable(*sets: str) -> list[str]:
@@ -24,63 +28,67 @@ def fittable(*sets: str) -> list[str]:
     return [name for name, prior in priors().items() if prior.set in sets and prior.sigma > 0]
 
 
+@dataclass(frozen=True, eq=False)
+class Unknowns:
+    """What a fit moves, as logarithms. A name may recur, once for each source."""
+
+    names: Sequence[str]
+    start: Array  # the priors' centres
+    sigma: Array
+    low: Array
+    high: Array
+    of_site: Array  # these have heavy tails, so that one cause takes a large gap and not all
+
+    @classmethod
+    def around(
+        cls, centre: Constants, names: Sequence[str], trust: Mapping[str, float] = {}
+    ) -> "Unknowns":
+        """`trust` narrows the priors of some sets."""
+        known = [priors()[name] for name in names]
+        start = np.log([scalar(centre(name)) for name in names])
+        sigma = np.array([each.sigma / trust.get(each.set, 1) for each in known])
+        low, high = np.log([(each.low, each.high) for each in known]).T
+        return cls(names, start, sigma, low, high, np.array([x.set == "site" for x in known]))
+
+    def best(self, logs: Array, error: Array, slopes: Array, weights: Array, reach: float) -> Array:
+        """Minimise soft-L1 error plus the priors' penalty, with errors linear in the move. A weight
+        is how many independent measurements a row counts as."""
+        used = (weights > 0) & np.isfinite(error) & np.isfinite(slopes).all(axis=1)
+        error, slopes, weights = error[used] / NOISE, slopes[used] / NOISE, weights[used]
+        reaches = reach * np.where(self.of_site, _SITE_REACH, 1)
+        low, high = np.maximum(self.low - logs, -reaches), np.minimum(self.high - logs, reaches)
+        move, held, drift = np.zeros(len(logs)), np.zeros(len(logs), bool), logs - self.start
+        for _ in range(_REWEIGHTINGS):
+            weighed = slopes.T * (weights / np.hypot(1, error + slopes @ move))
+            pull = self.sigma**-2 / np.hypot(1, self.of_site * (drift + move) / self.sigma)
+            normal, side = weighed @ slopes + np.diag(pull), -(weighed @ error) - pull * drift
+            pushed = side - normal @ move
+            held = ((move <= low) & (pushed < 0)) | ((move >= high) & (pushed > 0))
+            free = np.linalg.solve(normal + np.diag(_STIFF * held), side + _STIFF * held * move)
+            move = np.clip(free, low, high)
+        return np.asarray(logs + move)
+
+
+def linearised(residuals: Residuals, names: Sequence[str], at: Constants) -> tuple[Array, Array]:
+    """The errors, and their slopes in each constant's logarithm, from one batch."""
+    nudges = np.exp(np.vstack([np.zeros(len(names)), _NUDGE * np.eye(len(names))]))
+    errors = residuals(at.updated({x: at(x) * nudges[:, [i]] for i, x in enumerate(names)}))
+    errors = np.broadcast_to(errors, (len(nudges), errors.shape[-1]))
+    return errors[0], (errors[1:] - errors[0]).T / _NUDGE
+
+
+def reach(turn: int) -> float:
+    return _FIRST_REACH * _SHRINK**turn
+
+
 def fit(
-    residuals: Residuals, weights: Array, names: Sequence[str], centre: Constants, rounds: int = 8
-) -> list[dict[str, float]]:
-    """The values of `names` that fit best, once for each row of `weights` (fits, measurements).
-
-    A weight is how many independent measurements a row counts as, against log-normal priors around
-    `centre`. Each round prices every fit and every nudged constant in one batch, then solves the
-    linearised problems; so leaving out each family in turn costs little more than one fit.
-    A constant that no weighted measurement responds to is left out of the result.
-    """
-    start = np.log([scalar(centre(name)) for name in names])
-    sigma = np.array([priors()[name].sigma for name in names])
-    low, high = np.log([(priors()[name].low, priors()[name].high) for name in names]).T
-    logs = np.tile(start, (len(weights), 1))
-    nudges = np.vstack([np.zeros(len(names)), _NUDGE * np.eye(len(names))])
-    felt = np.zeros(logs.shape, bool)
-    for turn in range(rounds):
-        tried = np.exp(logs[:, None, :] + nudges).reshape(-1, len(names))
-        batch = centre.updated({name: tried[:, [i]] for i, name in enumerate(names)})
-        errors = np.broadcast_to(residuals(batch), (len(tried), weights.shape[1]))
-        reach = _FIRST_REACH * _SHRINK**turn
-        for i, error in enumerate(errors.reshape(len(weights), len(nudges), -1)):
-            bounds = np.maximum(low - logs[i], -reach), np.minimum(high - logs[i], reach)
-            slopes = (error[1:] - error[0]).T / _NUDGE
-            felt[i] |= (np.abs(slopes[weights[i] > 0]) > _ROUNDING).any(axis=0)
-            logs[i] += _best_move(error[0], slopes, weights[i], logs[i] - start, sigma, bounds)
-    return [
-        {name: float(np.exp(row[at])) for at, name in enumerate(names) if moves[at]}
-        for row, moves in zip(logs, felt, strict=True)
-    ]
-
-
-def _best_move(
-    error: Array,
-    slopes: Array,
-    weight: Array,
-    drift: Array,
-    sigma: Array,
-    bounds: tuple[Array, Array],
-) -> Array:
-    """Minimise soft-L1 error plus the priors' penalty, with errors linear in the move."""
-    used = (weight > 0) & np.isfinite(error)
-    error, slopes, weight = error[used] / NOISE, slopes[used] / NOISE, weight[used]
-    jacobian = np.vstack([slopes, np.diag(1 / sigma)])
-
-    def loss(squares: Array) -> Array:
-        root = np.sqrt(1 + squares[: len(error)])
-        rho = np.stack([squares, np.ones_like(squares), np.zeros_like(squares)])
-        rho[:, : len(error)] = weight * np.stack([2 * (root - 1), 1 / root, -0.5 / root**3])
-        return rho
-
-    solution = least_squares(
-        lambda move: np.concatenate([error + slopes @ move, (drift + move) / sigma]),
-        np.clip(0.0, *bounds),
-        jac=lambda move: jacobian.copy(),
-        bounds=bounds,
-        loss=loss,
-        ftol=1e-6,
-    )
-    return np.asarray(solution.x)
+    residuals: Residuals, weights: Array, unknowns: Unknowns, centre: Constants
+) -> dict[str, float]:
+    """The values that fit best. A constant that no weighted measurement responds to is left out."""
+    names, logs, felt = unknowns.names, unknowns.start, np.zeros(len(unknowns.names), bool)
+    for turn in range(ROUNDS):
+        at = centre.updated(dict(zip(names, np.exp(logs).tolist(), strict=True)))
+        error, slopes = linearised(residuals, names, at)
+        felt |= (np.abs(slopes[weights > 0]) > _ROUNDING).any(axis=0)
+        logs = unknowns.best(logs, error, slopes, weights, reach(turn))
+    return {name: float(np.exp(logs[at])) for at, name in enumerate(names) if felt[at]}

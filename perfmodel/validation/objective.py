@@ -1,24 +1,25 @@
-"""What a fit to whole runs minimises, and the fit that leaves each family out in turn."""
+"""What a fit to whole runs minimises."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import repeat
 from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
 
 from perfmodel.arrays import Array
-from perfmodel.constants import Constants, priors, shipped
-from perfmodel.errors import ConfigError
+from perfmodel.constants import Constants, priors
 from perfmodel.validation import scoring
-from perfmodel.validation.fitting import fit, fittable
-from perfmodel.validation.runs import Runs
+from perfmodel.validation.fitting import Unknowns, fit, fittable
+from perfmodel.validation.runs import Factors, Runs
 
 # Runs of one family share a cluster and its software, so however many there are, they count as
 # about this many independent measurements.
 FAMILY_WEIGHT = 10.0
 _MOST_PER_ROW = 2.0
+_TRUST = 3.0  # by which the shipped fit has narrowed the shared constants' priors
 _TTFT_WEIGHT = 0.2  # under load it is only a factor-of-two estimate
 _OOM_WEIGHT, _COMPLETED_WEIGHT = 2.0, 0.5  # runs that fail are rarer, and dearer to miss
 _VERDICT_MARGIN = 0.01  # by which a verdict should be right, as a share of the capacity
@@ -34,46 +35,38 @@ class Objective:
     def _terms(self) -> list[list["_Term"]]:
         return [list(_terms(runs)) for runs in self.tables]
 
-    def residuals(self, constants: Constants) -> Array:
-        predicted = [runs.predict(constants, scoring.scored(runs)) for runs in self.tables]
-        pairs = zip(predicted, self._terms, strict=True)
-        return np.concatenate([t.residuals(each) for each, terms in pairs for t in terms], axis=-1)
+    def residuals(self, constants: Constants, factors: Sequence[Factors] = ()) -> Array:
+        """`factors` are for each table."""
+        found = []
+        for runs, terms, own in zip(self.tables, self._terms, factors or repeat({}), strict=False):
+            counted = np.any([term.weights > 0 for term in terms], axis=0)
+            predicted = runs.predict(constants, counted, own)
+            found += [term.residuals(predicted) for term in terms]
+        return np.concatenate(found, axis=-1)
 
     def weights(self) -> Array:
         return np.concatenate([term.weights for terms in self._terms for term in terms])
 
-    def families(self) -> Array:
+    def labels(self, label: scoring.Label) -> Array:
         pairs = zip(self.tables, self._terms, strict=True)
-        return np.concatenate([scoring.families(runs) for runs, terms in pairs for _ in terms])
+        return np.concatenate([label(runs) for runs, terms in pairs for _ in terms])
 
     def names(self) -> list[str]:
         return fittable(*(name for runs in self.tables for name in runs.kind.constants))
 
-    def from_priors(self, base: Constants | None = None) -> Constants:
+    def site_names(self) -> list[str]:
+        workloads = tuple(f"{runs.kind.constants[0]}." for runs in self.tables)
+        return [name for name in fittable("site") if name.startswith(workloads)]
+
+    def from_priors(self, base: Constants) -> Constants:
         """`base`, with the constants of this fit back at their priors."""
-        return (base or shipped()).updated({name: priors()[name].value for name in self.names()})
+        return base.updated({x: priors()[x].value for x in (*self.names(), *self.site_names())})
 
     def fit(self, centre: Constants) -> dict[str, float]:
-        return fit(self.residuals, self.weights()[None], self.names(), centre)[0]
-
-    def left_out(self, base: Constants | None = None) -> list[dict[str, Array]]:
-        """Each table's predictions, by a fit from the priors without the row's family."""
-        weights, family, centre = self.weights(), self.families(), self.from_priors(base)
-        folds = sorted(set(family[weights > 0]))
-        if len(folds) < 2:
-            raise ConfigError("leaving one family out needs measured runs of two or more families")
-        kept = np.array([weights * (family != name) for name in folds] + [weights])
-        fits = fit(self.residuals, kept, self.names(), centre)
-        found = []
-        for runs in self.tables:
-            names = scoring.families(runs)
-            fold = np.array([folds.index(name) if name in folds else -1 for name in names])
-            columns = {name: np.full(len(fold), np.nan) for name in runs.kind.measured}
-            for index in set(fold):
-                for name, each in runs.predict(centre.updated(fits[index]), fold == index).items():
-                    columns[name] = np.where(fold == index, each[0], columns[name])
-            found.append(columns)
-        return found
+        """For one site. Its offsets move first: the shared constants have seen many runs already."""
+        trust = {runs.kind.constants[0]: _TRUST for runs in self.tables}
+        unknowns = Unknowns.around(centre, [*self.names(), *self.site_names()], trust)
+        return fit(self.residuals, self.weights(), unknowns, centre)
 
 
 class _Term(NamedTuple):

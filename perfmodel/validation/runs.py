@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, get_args
 import numpy as np
 import pandas as pd
 
-from perfmodel.arrays import GIB, Array
+from perfmodel.arrays import GIB, Array, collapsed
 from perfmodel.config import Config, parse
 from perfmodel.constants import Constants
 from perfmodel.errors import ConfigError
@@ -29,6 +29,7 @@ from perfmodel.validation.replays import NearbyReplays
 from perfmodel.validation.tables import LABELS, checked, is_placeholder, unread
 
 Row = Mapping[str, Any]
+Factors = Mapping[str, Array]  # on some constants, with one for each row of a table
 
 _SYSTEM_KEYS = (
     *("gpu", "num_gpus", "num_devices", "gpus_per_node", "nic_gbps_per_gpu"),
@@ -104,7 +105,9 @@ class Runs:
     def _nearby(self) -> dict[int, NearbyReplays]:
         return {rows[0]: NearbyReplays(case) for rows, case in self.batches if case.replayed}
 
-    def predict(self, constants: Constants, only: Array | None = None) -> dict[str, Array]:
+    def predict(
+        self, constants: Constants, only: Array | None = None, factors: Factors | None = None
+    ) -> dict[str, Array]:
         """Each measurement column, as (settings of the constants, rows). `oom` is the peak's share
         of the capacity. Rows that `only` does not mark may be left out."""
         settings = max(np.size(value) for value in constants.values.values())
@@ -113,10 +116,13 @@ class Runs:
         for rows, case in self.batches:
             if only is not None and not only[rows].any():
                 continue
+            own = constants.updated(
+                {k: constants(k) * collapsed(x[rows]) for k, x in (factors or {}).items()}
+            )
             if settings > 1 and case.replayed:
-                figures = self._nearby[rows[0]].columns(constants)
+                figures = self._nearby[rows[0]].columns(own)
             else:
-                figures = replace(case, constants=constants).evaluation.columns()
+                figures = replace(case, constants=own).evaluation.columns()
             if "oom" in found:
                 sizes = figures["reserved_bytes"], figures["allocated_bytes"]
                 figures["peak_mem_gib"] = np.where(reserved[rows], *sizes) / GIB

@@ -1,6 +1,6 @@
 """Score predictions of runs. A row's error is |predicted / measured - 1|, at most 100%."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +9,8 @@ import pandas as pd
 from perfmodel.arrays import Array
 from perfmodel.constants import Constants
 from perfmodel.validation.runs import Runs
+
+Label = Callable[[Runs], Array]
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +26,15 @@ class Validation:
 
 def families(runs: Runs) -> Array:
     return runs.column("family", "runs").astype(str)
+
+
+def sources(runs: Runs) -> Array:
+    """The repository or paper of each row's family: its `source`, up to a path or a commit."""
+    family = pd.Series(families(runs))
+    origin = (
+        pd.Series(runs.column("source", "")).astype(str).str.extract(r"(\w+://[^\s#]+|[^\s:@]+)")[0]
+    )
+    return np.asarray(origin.fillna(family).groupby(family).transform(lambda x: x.mode()[0]), str)
 
 
 def scored(runs: Runs) -> Array:

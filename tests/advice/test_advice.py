@@ -51,7 +51,7 @@ def planted(cause, rng, model, task):
     elif cause == "no_overlap":
         keys = {"dp_overlap": False}
     elif cause == "host":
-        calibration = {"site.host": rng.uniform(2, 6)}
+        calibration = {"training.site_host": rng.uniform(2, 6)}
     elif cause == "input_pipeline":
         start = pm.simulate(model, H100, task)
         each = start.samples_per_s / start.layout["dp"] / rng.uniform(1.5, 4)

@@ -1,0 +1,90 @@
+"""The shipped fit, in which each source has offsets of its own for its kernels, network and host.
+
+The shared constants then learn from the differences within a source, which are what rank layouts.
+"""
+
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+
+from perfmodel.arrays import Array
+from perfmodel.constants import Constants
+from perfmodel.errors import ConfigError
+from perfmodel.validation import scoring
+from perfmodel.validation.fitting import ROUNDS, Unknowns, linearised, reach
+from perfmodel.validation.objective import Objective
+
+_FOLD_REACH = 1.0  # in a logarithm: far enough for one source's constants to regain their priors
+
+
+@dataclass(eq=False)
+class SourceFit:
+    """From the priors, with the other constants as in `base`."""
+
+    objective: Objective
+    base: Constants
+    logs: Array = field(init=False)  # the shared constants, then each source's offsets
+
+    def __post_init__(self) -> None:
+        self.shared, self.sites = self.objective.names(), self.objective.site_names()
+        self.centre = self.objective.from_priors(self.base)
+        self.weights, self.groups = self.objective.weights(), self.objective.labels(scoring.sources)
+        self.sources = sorted(set(self.groups[self.weights > 0]))
+        self.unknowns = Unknowns.around(
+            self.centre, [*self.shared, *self.sites * len(self.sources)]
+        )
+        self.logs = self.unknowns.start
+
+    def run(self, turns: range = range(ROUNDS)) -> "SourceFit":
+        for turn in turns:
+            self._linear = (self.logs, *self._linearised())
+            self.logs = self.unknowns.best(*self._linear, self.weights, reach(turn))
+        return self
+
+    def values(self, logs: Array | None = None) -> dict[str, float]:
+        shared = np.exp(self.logs if logs is None else logs).tolist()
+        return dict(zip(self.shared, shared, strict=False))
+
+    def offsets(self) -> dict[str, Array]:
+        """Each source's ratios, in the order of `sites`."""
+        own = np.exp(self.logs[len(self.shared) :]).reshape(len(self.sources), -1)
+        return dict(zip(self.sources, own, strict=True))
+
+    def _linearised(self) -> tuple[Array, Array]:
+        offsets, plain = self.offsets(), np.ones(len(self.sites))
+        factors = []
+        for runs in self.objective.tables:
+            rows = np.array([offsets.get(name, plain) for name in scoring.sources(runs)])
+            factors.append(dict(zip(self.sites, rows.T, strict=True)))
+        residuals = partial(self.objective.residuals, factors=factors)
+        error, slopes = linearised(
+            residuals, [*self.shared, *self.sites], self.centre.updated(self.values())
+        )
+        shared, site = np.hsplit(slopes, [len(self.shared)])
+        return error, np.hstack(
+            [shared, *(site * (self.groups == x)[:, None] for x in self.sources)]
+        )
+
+    def without(self, rows: Array) -> Constants:
+        """Refitted without some rows, to first order about the whole fit."""
+        logs = self.unknowns.best(*self._linear, self.weights * ~rows, _FOLD_REACH)
+        return self.centre.updated(self.values(logs))
+
+    def left_out(self, label: scoring.Label = scoring.sources) -> list[dict[str, Array]]:
+        """Each table's predictions, by a fit without the row's source, or its family."""
+        labels = self.objective.labels(label)
+        if len(folds := set(labels[self.weights > 0])) < 2:
+            raise ConfigError(
+                "leaving one out needs measured runs of two or more families or sources"
+            )
+        fits, whole = (
+            {x: self.without(labels == x) for x in folds},
+            self.centre.updated(self.values()),
+        )
+        found = []
+        for runs in self.objective.tables:
+            own = [fits.get(name, whole) for name in label(runs)]
+            factors = {x: np.array([each(x) for each in own]) / whole(x) for x in self.shared}
+            found.append({name: x[0] for name, x in runs.predict(whole, factors=factors).items()})
+        return found
