@@ -20,6 +20,8 @@ from perfmodel.operations import (
 )
 from perfmodel.systems.cluster import System
 
+_USUAL_EXPERTS = 64
+
 
 @dataclass(frozen=True, eq=False)
 class Software:
@@ -32,6 +34,8 @@ class Software:
     expert_ranks: Num = 1  # that share the experts under real routing; 1 if routing is balanced
     pipelined: Mask = False  # across nodes
     negotiates: bool = False  # before each collective
+    experts: int = 0  # in a layer
+    bare_kernels: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +76,10 @@ class Calibrated:
     @cached_property
     def _busiest_expert_rank(self) -> Num:
         """The largest of n loads grows as the root of ln n."""
-        return 1 + self._factor("imbalance") * log2(self.software.expert_ranks) ** 0.5
+        growth = (self.software.experts / _USUAL_EXPERTS) ** self.constants(
+            "training.imbalance_growth"
+        )
+        return 1 + self._factor("imbalance") * growth * log2(self.software.expert_ranks) ** 0.5
 
     def kernel_s(self, op: Kernel) -> Num:
         gpu, constants = self.system.gpu, self.constants
@@ -88,7 +95,9 @@ class Calibrated:
             return mixers.mixer_s(op, gpu, constants) * self._sustained
         if isinstance(op, Attention):
             kernel = "decode" if op.phase == "decode" else op.kernel
-            factor = self._factor("attention", f"{kernel}-{gpu.architecture}", kernel)
+            factor = self._factor(
+                "attention", f"{kernel}-{gpu.architecture}", *["ported"] * gpu.runs_ports, kernel
+            )
             return kernels.attention_s(op, gpu, constants) * (factor * self._sustained)
         if isinstance(op, Lookup):
             factor = constants("lookup_factor", "update" if op.update else "read")
@@ -119,8 +128,9 @@ class Calibrated:
         """The host's time for one of each thing that `Host.counts` lists."""
         runtime = self.software.runtime
         per_peer = self.constants("pipeline_peer_s", *runtime) * self.software.pipelined
+        bare = self.constants("training.bare_launch") if self.software.bare_kernels else 1.0
         each = [
-            self._factor("launch_s", *runtime),
+            self._factor("launch_s", *runtime) * bare,
             self._factor("collective_launch_s", *runtime),
             per_peer,
             self._factor("router_s"),
@@ -149,6 +159,8 @@ class Calibrated:
         if op.domain == "ep":
             factor = factor * self._busiest_expert_rank
         time_s = alone.time_s * factor
+        if op.domain == "pp" and self.software.workload == "training":
+            time_s = time_s + self._factor("send_s") * (time_s > 0)
         if self.software.negotiates:
             rounds = 1 + log2(self.collectives.routes(op.group).spread.nodes) / 2
             time_s = time_s + self.constants("negotiation_s") * rounds * (time_s > 0)

@@ -59,6 +59,7 @@ class Conventions(Config):
     both_gradients: bool = False  # keeps a 16-bit and an fp32 gradient
     bucket_bytes: Amount = 25 * 2**20
     bucket_params: Amount = 0.0  # at least; it grows by a fortieth for each replica past 40
+    bare_kernels: bool = False  # launched without the library that wraps them in later releases
     hooks_modules: bool = False  # the host gathers and frees each module's weights by itself
     live_params: Amount = 0.0  # ZeRO 3 keeps this many gathered, for their next use
     frozen_backward: bool = False  # a frozen layer's backward costs what a trained one's does,

@@ -126,6 +126,11 @@ class Accelerator(Config):
         return _FAMILIES.get(self.architecture, self.architecture)
 
     @property
+    def runs_ports(self) -> bool:
+        """Whether its kernels are ports of those that were written and tuned for CUDA."""
+        return self.family in ("cdna2", "cdna3", "ascend", "gaudi", "trainium", "tpu")
+
+    @property
     def curve_keys(self) -> tuple[str, ...]:
         """What fitted constants are keyed by, the most specific first."""
         shared = self.architecture, self.family
@@ -133,7 +138,7 @@ class Accelerator(Config):
 
     @property
     def tflops_per_w(self) -> Num | None:
-        """A chip that keeps its base's TDP keeps its base's ratio: its power grows with its peak."""
+        """A chip that keeps its base's TDP keeps that ratio: its power grows with its peak."""
         stock = catalogue().get(self.base or "", {})
         if self.tdp_w is None or "tdp_w" not in stock:
             return None if self.tdp_w is None else self.bf16_tflops / self.tdp_w

@@ -63,7 +63,7 @@ class Objective:
         return base.updated({x: priors()[x].value for x in (*self.names(), *self.site_names())})
 
     def fit(self, centre: Constants) -> dict[str, float]:
-        """For one site. Its offsets move first: the shared constants have seen many runs already."""
+        """For one site. Its offsets move first: the shared constants have seen many runs."""
         trust = {runs.kind.constants[0]: _TRUST for runs in self.tables}
         unknowns = Unknowns.around(centre, [*self.names(), *self.site_names()], trust)
         return fit(self.residuals, self.weights(), unknowns, centre)
@@ -74,6 +74,22 @@ class _Term(NamedTuple):
 
     residuals: Callable[[dict[str, Array]], Array]  # of the predicted columns
     weights: Array
+
+
+def _ranking(runs: Runs, timed: Array) -> _Term:
+    """Each layout of a sweep against the others. An unscored row's time may be off, but by as much
+    as theirs."""
+    sweep, family = runs.column("sweep", "").astype(str), scoring.families(runs)
+    counts = (sweep != "") & np.isfinite(timed) & (np.array(runs.reasons) == "")
+    together = (sweep[:, None] == sweep) & counts
+    means = together / np.maximum(together.sum(axis=1, keepdims=True), 1)
+    sizes = np.array([counts[family == name].sum() for name in family])
+
+    def residuals(columns: dict[str, Array]) -> Array:
+        errors = np.nan_to_num(np.log(scoring.metric(runs, columns) / timed))
+        return np.asarray(errors - errors @ means.T)
+
+    return _Term(residuals, counts * np.minimum(FAMILY_WEIGHT / np.maximum(sizes, 1), 1))
 
 
 def _terms(runs: Runs) -> Iterator[_Term]:
@@ -93,6 +109,8 @@ def _terms(runs: Runs) -> Iterator[_Term]:
 
     timed = scoring.metric(runs, measured)
     yield against(timed, partial(scoring.metric, runs), 1)
+    if runs.kind.name == "training":
+        yield _ranking(runs, timed)
     if "ttft_ms" in measured:
         served = np.isin(runs.column("mode"), ("concurrency", "rate"))
         loaded = np.where(served, measured["ttft_ms"], np.nan)

@@ -209,6 +209,7 @@ def make_job(model: Model, system: System, task: Task, framework: str | None = N
         defaults["vpp"] = schedule.fixed_vpp
     if schedule.pairs_passes and model.experts:
         defaults["ep_overlap"] = True
+        defaults.setdefault("dispatcher", "deepep")  # which was written for these schedules
     unset = {key: value for key, value in defaults.items() if key not in task.model_fields_set}
     job = Job(model, system, task.model_copy(update=unset), rules, task.model_fields_set)
     if rules.longest_fused and "attention" not in task.model_fields_set:

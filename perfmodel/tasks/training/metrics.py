@@ -82,6 +82,8 @@ class Training(Evaluation[Task]):
             task.ep if task.routing == "real" else 1,
             (task.pp > 1) & (system.num_devices > system.node_ranks),
             self.job.conventions.negotiates_collectives,
+            self.model.experts,
+            self.job.conventions.bare_kernels,
         )
         cost = self.cost_model.bound(Calibrated(system, constants, software))
         return Estimate(Programs(step), OpTimes(cost))
