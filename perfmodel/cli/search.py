@@ -12,6 +12,7 @@ from perfmodel.cli.output import note, print_frame, print_json, show, warn, writ
 from perfmodel.errors import ConfigError
 from perfmodel.explore.limits import parse_limits
 from perfmodel.explore.search import run as searching
+from perfmodel.explore.search.close_calls import CLOSE
 from perfmodel.explore.search.run import TOP
 from perfmodel.explore.search.training_candidates import LAYOUT_KEYS, SWITCH_KEYS
 from perfmodel.files import replacing
@@ -70,6 +71,10 @@ def search(
     save: Annotated[
         Path | None, Option(metavar="FILE", help="Write the winner as a task file.")
     ] = None,
+    preferred: Annotated[
+        bool,
+        Option("--preferred", help="Have --save write the preferred layout, not the first."),
+    ] = False,
     out: options.OutOption = None,
     cost_model: options.CostModelOption = None,
     calibration: options.CalibrationOption = None,
@@ -83,6 +88,8 @@ def search(
         raise ConfigError(f"--save and --out both name {out}; give each a file of its own")
     if save and save.suffix.lower() == ".toml":
         raise ConfigError(f"--save {save}: a task is written as JSON; end its name in .json")
+    if preferred and not save:
+        warn(["--preferred has no effect without --save"])
     configs = options.load_configs(model, system, task, settings)
     engine: dict[str, Any] = {"cost_model": cost_model, "calibration": calibration}
     table = searching.search(
@@ -91,21 +98,25 @@ def search(
     if out:
         write_table(table, out)
     if save and len(table):
+        chosen = table.attrs["preferred" if preferred else "task"]
         with writing(save), replacing(save) as draft:
-            draft.write_text(json.dumps(table.attrs["task"], indent=2) + "\n", encoding="utf-8")
+            draft.write_text(json.dumps(chosen, indent=2) + "\n", encoding="utf-8")
     elif save:
         note(f"{save} was not written, since no layout fits" + " and meets --where" * bool(where))
     if as_json:
-        print_json({**table.attrs, "layouts": table.to_dict("records")})
+        cells = table.astype(object).where(table.notna(), None)
+        print_json({**table.attrs, "layouts": cells.to_dict("records")})
     elif len(table):
         # Layouts that differ only in these are near twins: show the best of each set.
         twins = ("vpp", "shard_degree", *SWITCH_KEYS)
         main = [key for key in LAYOUT_KEYS if key in table and key not in twins]
-        best = table.drop_duplicates(main).head(_SHOWN)
+        shown = table.drop_duplicates(main).index[:_SHOWN]
+        best = table[table.index.isin(shown) | table["preferred"]]
         layouts = best[[key for key in LAYOUT_KEYS if key in best]].to_dict("records")
         tasks = [configs[2].given() | layout for layout in layouts]
         asked = [*(limit.column for limit in parse_limits(where)), "bottleneck"]
         _show_best(best, [simulate(*configs[:2], each, **engine) for each in tasks], by, asked)
+        _show_close(table)
     if not as_json and "nearest_miss" in table.attrs:
         if len(table):
             show("\nWithout offload:")
@@ -138,8 +149,30 @@ def _show_best(best: "pd.DataFrame", results: list[Result], by: str, asked: list
         GiB=(best.peak_memory_bytes / GIB).round(1).map("{:.1f}".format)
     )
     table["against the best"] = ["", *(_difference(each, first) for each in results[1:])]
+    if best["too_close_to_call"].sum() > 1:
+        marks = best["too_close_to_call"].map({True: "~", False: ""})
+        table.insert(0, "", marks.mask(best["preferred"], "*"))
     show("")
     print_frame(table.rename(columns=_HEADINGS))
+
+
+def _show_close(table: "pd.DataFrame") -> None:
+    close = table[table["too_close_to_call"]]
+    if len(close) < 2:
+        return
+    show(f"\nThe first {len(close)} layouts are within {CLOSE:.0%}: too close to call (~).")
+    first, chosen = (rows.to_dict("records")[0] for rows in (close, close[close["preferred"]]))
+    if first["preferred"]:
+        show("The first is preferred (*): it is the quickest on a worse network and host.")
+        return
+    differing = {
+        key: chosen[key]
+        for key in LAYOUT_KEYS
+        if key in chosen and str(chosen[key]) != str(first[key])  # a missing value equals no other
+    }
+    show(f"Preferred (*, saved by --preferred): as the first, but {_listed(differing)}.")
+    ours, theirs = (duration(row["stressed_step_time_s"]) for row in (chosen, first))
+    show(f"It is the quickest on a worse network and host: a step of {ours}, the first's {theirs}.")
 
 
 def _is_unused(column: "pd.Series", key: str) -> bool:
@@ -193,6 +226,6 @@ def _listed(layout: dict[str, Any]) -> str:
     def written(value: Any) -> str:
         if isinstance(value, list):
             return ",".join(map(str, value))
-        return json.dumps(value) if isinstance(value, bool) else str(value)
+        return json.dumps(value) if isinstance(value, bool | None) else str(value)
 
     return ", ".join(f"{key} {written(value)}" for key, value in layout.items())

@@ -37,7 +37,11 @@ _REASONS_SHOWN = 5
 
 def validate(
     table: Annotated[
-        Path | None, Argument(help="Runs, as CSV or JSON Lines. Default: perfmodel's own.")
+        str | None,
+        Argument(
+            help="Runs, as CSV or JSON Lines; or perfmodel's own: training (the default), serving "
+            "or finetuning."
+        ),
     ] = None,
     models: ModelsOption = None,
     out: OutOption = None,
@@ -68,7 +72,7 @@ def validate(
     elif figures_dir:
         unit = "each row's metric" if found.kind == "serving" else "s"
         # Whether the constants saw the user's own runs is not known here.
-        fitted = True if table is None and calibration is None else None
+        fitted = True if accuracy.own_table(table) and calibration is None else None
         in_sample = False if leave_one_family_out else fitted
         figure = plot_accuracy(rows[rows["scored"]], unit=unit, in_sample=in_sample)
         write_figure(figure, figures_dir / f"accuracy.{figure_format}")

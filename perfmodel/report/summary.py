@@ -54,6 +54,7 @@ def facts(result: Result) -> dict[str, str]:
         "Machine": _machine(result),
         "Cost": _cost(result),
         "QoS": _qos_change(result),
+        "Assumed": _assumed(result),
     }
     return {label: line for label, line in lines.items() if line}
 
@@ -227,6 +228,13 @@ def _qos_change(result: Result) -> str:
     share = change_s / (result.step_time_s - change_s)
     way = "longer" if change_s > 0 else "shorter"
     return f"the step is {duration(abs(change_s), 3)} {way} than with no QoS ({share:+.2%})"
+
+
+def _assumed(result: Result) -> str:
+    return ", ".join(
+        f"{key}={assumed} ({other}: {change:+.0%} time)".lower()
+        for key, assumed, other, change in result.assumptions
+    )
 
 
 def time_grid(result: Result) -> Grid:

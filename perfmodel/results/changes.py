@@ -1,6 +1,6 @@
 """Try a job with one setting changed, and then with more, until it fits."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -45,10 +45,16 @@ def as_given(evaluation: "Evaluation[Any]") -> Variant:
 
 
 def neighbours(start: Variant, leaner: bool = False) -> Iterator[Variant]:
-    """Those that are legal, and that the framework refuses for no new reason."""
+    return changed(start, start.evaluation.changes(), leaner)
+
+
+def changed(
+    start: Variant, changes: Iterable[tuple[str, Any]], leaner: bool = False
+) -> Iterator[Variant]:
+    """With each change alone, if it is legal and the framework refuses it for no new reason."""
     base = start.evaluation
     refused = {rule.reason for rule in base.launch_rules() if not rule.holds}
-    for key, value in base.changes():
+    for key, value in changes:
         keys = {
             k: x
             for k, x in base.given.given().items()

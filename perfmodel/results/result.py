@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from perfmodel.engine.timeline import Timeline
 from perfmodel.parallel.qos import ParallelCommDomain
+from perfmodel.results.assumptions import Assumption, assumptions
 from perfmodel.results.breakdown import Domain
 from perfmodel.results.table_plan import Shard
 
@@ -152,6 +153,11 @@ class Result:
     def comm_domains(self) -> list[ParallelCommDomain]:
         """tp, dp, pp, ep and cp, each with its rank groups."""
         return self.details.comm_domains()
+
+    @cached_property
+    def assumptions(self) -> list[Assumption]:
+        """The unstated switches whose other value moves the time by over 5%."""
+        return assumptions(self.details)
 
     def explain(self) -> str:
         """Each large part of the step, followed back to the datasheet and the constants."""

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 import pandas as pd
 
@@ -18,12 +19,22 @@ from perfmodel.validation.scoring import Validation, joined, score
 from perfmodel.validation.tables import Table, name_of, naming, read_table
 
 REFERENCE = DATA / "reference" / "training.csv"
+OWN_TABLES = ("training", "serving", "finetuning")
 
 Folder = str | os.PathLike[str] | None
 
 
 def is_lines(table: Table) -> bool:
     return Path(name_of(table)).suffix.lower() in lines.SUFFIXES
+
+
+def own_table(table: "Table | None") -> Path | None:
+    """The reference table that a name stands for, unless the user has a file of that name."""
+    if table is None:
+        return REFERENCE
+    if isinstance(table, str) and table in OWN_TABLES and not Path(table).is_file():
+        return REFERENCE.with_stem(table)
+    return None
 
 
 def load_runs(table: Table, models: Folder) -> list[Runs]:
@@ -60,10 +71,11 @@ def validate(
 ) -> Validation:
     """Predict every row of a table of runs, and score those that carry a measurement.
 
-    The default table is perfmodel's own small one. `leave_one_family_out` refits the constants from
-    their priors without each family before it scores that family.
+    "training", the default, "serving" and "finetuning" name perfmodel's own small tables.
+    `leave_one_family_out` refits the constants from their priors without each family before it
+    scores that family.
     """
-    tables = load_runs(REFERENCE if table is None else table, models)
+    tables = load_runs(own_table(table) or cast("Table", table), models)
     constants = load_calibration(calibration)
     if leave_one_family_out:
         predicted = Objective(tables).left_out(constants)

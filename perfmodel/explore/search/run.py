@@ -23,6 +23,7 @@ from perfmodel.explore.search.branch_and_bound import (
     table_row,
 )
 from perfmodel.explore.search.candidates import CandidateGroup, Keys
+from perfmodel.explore.search.close_calls import MOST_CLOSE, Layout, close_calls
 from perfmodel.explore.search.training_candidates import LAYOUT_KEYS, OFFLOAD_KEYS, WHOLE_KEYS
 from perfmodel.files import Source
 from perfmodel.models.structure import Model
@@ -59,6 +60,10 @@ def search(
     `rejected` for each reason, `warnings`, and the winner as a `task`. Where none fits without
     offload, they hold the `nearest_miss` and the `fewest_gpus` that would do.
 
+    The first rows, within 3% of the best, are `too_close_to_call`, and have a
+    `stressed_step_time_s` on a worse network and host. The quickest of them there is `preferred`,
+    and `attrs` hold its task under that name.
+
     Only layouts that meet `where`, such as ["tp <= 8", "days < 30"], are ranked. `breakdown` adds
     a column for each part of the step, and `bottleneck`.
     """
@@ -72,11 +77,14 @@ def search(
     table = table.astype(dict.fromkeys(whole, int))
     if "recompute_layers" in table:
         table = table.astype({"recompute_layers": "Int64"})
+    leaders = [found.layout(place) for place in range(min(len(table), MOST_CLOSE))]
+    close = close_calls(found.ranking.case, leaders)
+    table = table.assign(**close.columns(len(table)))
     table.attrs = {"candidates": sum(found.rejected.values()) + len(table)}
     offloads = _offload_warnings(case, table)
     table.attrs |= {"rejected": found.rejected, "warnings": offloads}
     if len(table):
-        table.attrs["task"] = found.task()
+        table.attrs |= {"task": found.task(), "preferred": found.task(close.preferred)}
         best = replace(case, task=load_task(found.task()))
         chosen = found.task().keys() - case.task.given()
         table.attrs["warnings"] = [*offloads, *without_effect([best], {}, chosen)]
@@ -117,18 +125,24 @@ class Found:
             table.put(np.arange(0), dict.fromkeys(("tp", "pp", "dp", "ep"), 1) | blank)
         return table
 
-    def winner(self) -> tuple[Keys, dict[str, Any]]:
-        """The keys that the search chose, and their figures."""
-        index = self.order[0]
+    def layout(self, place: int) -> Layout:
+        """The one at a place in the order."""
+        index = self.order[place]
         for each in self.ranking.kept:
             if index < len(each.scores):
                 break
             index -= len(each.scores)
-        keys = {key: int(column[index]) for key, column in each.keys.items()}
-        return keys | dict(each.variant), {k: v[index] for k, v in each.columns.items()}
+        degrees = {key: int(column[index]) for key, column in each.keys.items()}
+        figures = {name: column[index] for name, column in each.columns.items()}
+        return Layout(each.variant, degrees, figures, each.scores[index])
 
-    def task(self) -> dict[str, Any]:
-        return _as_task(self.ranking.case, self.winner()[0])
+    def winner(self) -> tuple[Keys, dict[str, Any]]:
+        """The keys that the search chose, and their figures."""
+        first = self.layout(0)
+        return first.keys, first.figures
+
+    def task(self, place: int = 0) -> dict[str, Any]:
+        return _as_task(self.ranking.case, self.layout(place).keys)
 
     def unmet(self) -> str:
         """Why there is no winner, though some layouts fit."""
