@@ -67,9 +67,9 @@ def close_calls(case: Case, best_first: Sequence[Layout]) -> CloseCalls:
             columns = harder.having(keys).evaluation.columns()
             # Serving layouts differ in the requests that a step holds, so steps do not rank them.
             step_s[rows], cost_s[rows] = columns["step_time_s"], score(columns, "time", 1.0)
-    tied = np.flatnonzero(cost_s <= cost_s.min() * (1 + _TIE))
+    tied = np.flatnonzero(cost_s <= cost_s.min() * (1 + _TIE)).tolist()
     quickest = min(tied, key=lambda row: score(best_first[row].figures, "time", 1.0))
-    return CloseCalls(step_s, int(quickest))
+    return CloseCalls(step_s, quickest)
 
 
 def _batches(best_first: Sequence[Layout], most_rows: int) -> list[list[int]]:
