@@ -18,7 +18,6 @@ from perfmodel.errors import ConfigError, either
 from perfmodel.systems.cluster import load_system
 from perfmodel.tasks.case import Case, load_task
 from perfmodel.tasks.serving.config import ServingTask
-from perfmodel.validation.columns import RunMeasurements
 
 _FIGURES = ("step_time_s", "tpot_ms", "output_tokens_per_s", "samples_per_s", "e2e_s", "ttft_ms")
 _NOISE = 0.02  # between two runs of one job, as a logarithm
@@ -204,6 +203,8 @@ def explanations(
 
 
 def _measurement(case: Case, measured: float | Mapping[str, float]) -> tuple[str, float]:
+    from perfmodel.validation.columns import RunMeasurements
+
     first = "tpot_ms" if isinstance(case.task, ServingTask) else "step_time_s"
     given = dict(measured) if isinstance(measured, Mapping) else {first: measured}
     values, columns = parse(RunMeasurements, given, "measured"), case.evaluation.columns()

@@ -49,6 +49,9 @@ def validate(
     leave_one_family_out: Annotated[
         bool, Option("--leave-one-family-out", help="Refit without each family, then score it.")
     ] = False,
+    leave_one_source_out: Annotated[
+        bool, Option("--leave-one-source-out", help="The same, for each repository or paper.")
+    ] = False,
     figures_dir: Annotated[
         Path | None,
         Option("--figures-dir", metavar="DIR", help="Draw predicted against measured here."),
@@ -60,7 +63,11 @@ def validate(
     from perfmodel.validation import accuracy
 
     found = accuracy.validate(
-        table, models=models, calibration=calibration, leave_one_family_out=leave_one_family_out
+        table,
+        models=models,
+        calibration=calibration,
+        leave_one_family_out=leave_one_family_out,
+        leave_one_source_out=leave_one_source_out,
     )
     rows, scores = found.rows, found.scores
     for warning in found.warnings:
@@ -73,7 +80,7 @@ def validate(
         unit = "each row's metric" if found.kind == "serving" else "s"
         # Whether the constants saw the user's own runs is not known here.
         fitted = True if accuracy.own_table(table) and calibration is None else None
-        in_sample = False if leave_one_family_out else fitted
+        in_sample = False if leave_one_family_out or leave_one_source_out else fitted
         figure = plot_accuracy(rows[rows["scored"]], unit=unit, in_sample=in_sample)
         write_figure(figure, figures_dir / f"accuracy.{figure_format}")
     missed = rows[rows["reason"] != ""].head(_REASONS_SHOWN).itertuples()

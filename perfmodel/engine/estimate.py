@@ -220,6 +220,10 @@ class Estimate:
         return total(self.exposed_s(domain) for domain in self.domains)
 
     @cached_property
+    def exposed_host_s(self) -> Num:
+        return total(map(self.exposed_s, LOCAL_WAITS))
+
+    @cached_property
     def bubble_s(self) -> Num:
         """How long the slowest stage stands idle for want of the other stages."""
         if len(self.representatives) == 1:
@@ -230,7 +234,7 @@ class Estimate:
     @property
     def busy_s(self) -> Num:
         """The time in which the slowest stage runs kernels."""
-        waits = self.exposed_comm_s, self.bubble_s, *map(self.exposed_s, LOCAL_WAITS)
+        waits = self.exposed_comm_s, self.bubble_s, self.exposed_host_s
         return maximum(self.device_s - total(waits), 0)
 
 

@@ -4,11 +4,23 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from perfmodel.arrays import Num, add, collapsed, integer, largest, masked, scalar, scale, total
+from perfmodel.arrays import (
+    Mask,
+    Num,
+    add,
+    collapsed,
+    integer,
+    largest,
+    masked,
+    maximum,
+    scalar,
+    scale,
+    total,
+)
 from perfmodel.config import Config
 from perfmodel.constants import Constants
 from perfmodel.costs.base import CostModel
@@ -35,6 +47,12 @@ from perfmodel.systems.cluster import System
 TaskT = TypeVar("TaskT", bound=Config)
 SERVING_RANGED = ("ttft_ms", "tpot_ms", "e2e_s", "output_tokens_per_s")
 RANGED = ("step_time_s", "samples_per_s", "tokens_per_s", *SERVING_RANGED)
+
+
+class Switch(NamedTuple):
+    key: str
+    value: Any  # that the job is taken to have
+    acts: Mask
 
 
 @dataclass(eq=False)
@@ -94,6 +112,21 @@ class Evaluation(ABC, Generic[TaskT]):
     def stand_in(self) -> TaskT:
         """A task that is quick to evaluate, and on which this one's keys act alike."""
         return self.given
+
+    @property
+    def quick(self) -> "Evaluation[TaskT]":
+        """That of the stand-in."""
+        return self
+
+    def switches(self) -> Iterator[Switch]:
+        """Those that users often leave unstated."""
+        return iter(())
+
+    def unstated(self) -> list[Switch]:
+        stated = self.given.model_fields_set
+        return [
+            x for x in self.switches() if x.key not in stated or getattr(self.given, x.key) is None
+        ]
 
     def settings(self) -> Mapping[str, Any]:
         """The task's keys, as its framework sees them."""
@@ -178,11 +211,20 @@ class Evaluation(ABC, Generic[TaskT]):
             return {}
         return {"capital_dollars": capital, "power_w": chips_w + others_w}
 
+    def _reliance(self) -> ranges.Reliance:
+        step_s = step_time_s(self.steps)
+        return ranges.Reliance(
+            mean(self.steps, lambda step: step.exposed_comm_s) / step_s,
+            maximum(mean(self.steps, lambda step: step.exposed_host_s), 0) / step_s,
+            total(1.0 * each.acts for each in self.unstated()),
+        )
+
     def ranged(self, kind: str, columns: Mapping[str, Num]) -> dict[str, Num]:
         """The ends of the 80% range, for each time and rate among some columns."""
         if self.cost_model.name != "calibrated":
             return {}
-        low, high = ranges.likely_ratios(kind, self.system, self.constants)
+        doubt = ranges.doubt(kind, self._reliance(), self.constants)
+        low, high = ranges.likely_ratios(kind, doubt, self.system, self.constants)
         found: dict[str, Num] = {}
         for name in (name for name in RANGED if name in columns):
             ends = (1 / high, 1 / low) if name.endswith("_per_s") else (low, high)

@@ -1,4 +1,4 @@
-"""How far to trust a prediction: its 80% range, which widens away from what was measured."""
+"""How far to trust a prediction: its 80% range, by what the job leans on and what was measured."""
 
 from collections.abc import Iterator
 from functools import cache
@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from perfmodel.arrays import Num, masked, maximum, scalar, total
+from perfmodel.arrays import Num, add, masked, maximum, scalar, scale, total
 from perfmodel.constants import Constants
 from perfmodel.files import read_data
 from perfmodel.systems.accelerators import catalogue
 from perfmodel.systems.cluster import System
 
+WORKLOADS = {"dense": "training", "moe": "training", "serving": "serving"}  # by kind of job
 _NOTED = 1.25  # times past the measured span; nearer than this, there is no warning
 
 
@@ -55,14 +56,35 @@ def reaches(system: System) -> Iterator[Reach]:
             yield Reach(name, value, low, high, masked(distance, outside & used))
 
 
-def likely_ratios(kind: str, system: System, constants: Constants) -> tuple[Num, Num]:
+class Reliance(NamedTuple):
+    """What a job leans on besides its kernels."""
+
+    network: Num  # shares of its time
+    host: Num
+    switch: Num  # how many are unstated
+
+
+def doubt(kind: str, reliance: Reliance, constants: Constants) -> Num:
+    """The variance of a job's error, over the usual job's."""
+    workload = WORKLOADS.get(kind, "general")
+    terms = (scale(x, constants(f"doubt_{k}", workload)) for k, x in reliance._asdict().items())
+    return total([constants("doubt_compute", workload), *terms])
+
+
+def likely_ratios(kind: str, doubt: Num, system: System, constants: Constants) -> tuple[Num, Num]:
     """The 10th and 90th percentiles of measured over predicted time, for a kind of job."""
-    low, high = (constants(name, kind) for name in ("range_low", "range_high"))
-    if not (squares := [each.distance**2 for each in reaches(system)]):
-        return low, high
-    more = total(squares) * constants("range_per_distance") ** 2
-    below, above = (np.exp(np.sqrt(np.log(end) ** 2 + more)) for end in (low, high))
-    return 1 / below, above
+    squares = [each.distance**2 for each in reaches(system)]
+    more = scale(total(squares), constants("range_per_distance") ** 2)
+
+    def ratio(end: str, sign: int) -> Num:
+        own = constants.values.get(f"range_{end}.{kind}")  # an older calibration's, for every job
+        if own is not None and not squares:
+            return own
+        usual = np.log(constants(f"usual_{end}", kind)) ** 2
+        variance = usual * doubt if own is None else np.log(own) ** 2
+        return np.exp(sign * np.sqrt(add(variance, more)))  # type: ignore[no-any-return]
+
+    return ratio("low", -1), ratio("high", 1)
 
 
 def extrapolations(system: System) -> Iterator[str]:

@@ -14,6 +14,7 @@ from perfmodel.errors import ConfigError
 from perfmodel.models.registry import load_model, own_config
 from perfmodel.models.structure import Model, Sample
 from perfmodel.results.diagnosis import no_effect
+from perfmodel.results.evaluation import Evaluation
 from perfmodel.systems.cluster import load_system
 from perfmodel.tasks.case import Case, load_task
 from perfmodel.tasks.config import TaskKeys
@@ -71,7 +72,7 @@ def _stated(case: Case) -> Iterator[str]:
 class _Trial:
     def __init__(self, case: Case) -> None:
         self.case, self.evaluation = case, case.evaluation
-        self._columns = cache(self.evaluation.columns)
+        self._columns = cache(lambda: _central(self.evaluation))
 
     def acts(self, key: str, values: Sequence[Any]) -> bool:
         """A switch that only waits for a degree above 1, as in a sweep, counts as acting."""
@@ -92,10 +93,15 @@ class _Trial:
             ):
                 return True  # it states its framework's default
             same = other.peak_memory_bytes == own.peak_memory_bytes
-            return not (same and other.columns() == columns())
+            return not (same and _central(other) == columns())
 
         config, own, columns = getattr(self.case, kind), self.evaluation, self._columns
         return _matters(_variants(config, config.given(), path, values), differs)
+
+
+def _central(evaluation: Evaluation[Any]) -> dict[str, Any]:
+    """Stating a switch narrows the range, even where it changes nothing."""
+    return {k: x for k, x in evaluation.columns().items() if not k.endswith(("_low", "_high"))}
 
 
 def _matters(variants: Iterable[dict[str, Any]], differs: Callable[[dict[str, Any]], bool]) -> bool:

@@ -15,7 +15,7 @@ from perfmodel.files import DATA, as_path
 from perfmodel.validation import lines
 from perfmodel.validation.objective import Objective
 from perfmodel.validation.runs import Runs, read_runs
-from perfmodel.validation.scoring import Validation, families, joined, score
+from perfmodel.validation.scoring import Validation, families, joined, score, sources
 from perfmodel.validation.sources import SourceFit
 from perfmodel.validation.tables import Table, name_of, naming, read_table
 
@@ -69,24 +69,27 @@ def validate(
     models: Folder = None,
     calibration: Calibration = None,
     leave_one_family_out: bool = False,
+    leave_one_source_out: bool = False,
 ) -> Validation:
     """Predict every row of a table of runs, and score those that carry a measurement.
 
     "training", the default, "serving" and "finetuning" name perfmodel's own small tables.
     `leave_one_family_out` refits the constants from their priors without each family before it
-    scores that family.
+    scores that family; `leave_one_source_out` does so
+    for all the families of one repository or paper together.
     """
     tables = load_runs(own_table(table) or cast("Table", table), models)
     constants = load_calibration(calibration)
-    if leave_one_family_out:
-        predicted = SourceFit(Objective(tables), constants).run().left_out(families)
+    if leave_one_family_out and leave_one_source_out:
+        raise ConfigError("leave one family out, or one source; not both")
+    if leave_one_family_out or leave_one_source_out:
+        label = families if leave_one_family_out else sources
+        predicted = SourceFit(Objective(tables), constants).run().left_out(label)
     else:
         predicted = [predict(runs, constants) for runs in tables]
-    found = joined(
-        tables, [score(*pair, constants) for pair in zip(tables, predicted, strict=True)]
-    )
+    found = joined(tables, list(map(score, tables, predicted)))
     return replace(found, warnings=found.warnings + unused_models(models, tables))
 
 
 def predict(runs: Runs, constants: Constants) -> dict[str, Array]:
-    return {name: each[0] for name, each in runs.predict(constants).items()}
+    return {name: each[0] for name, each in runs.predict(constants, ranged=True).items()}

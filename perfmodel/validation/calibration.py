@@ -21,7 +21,7 @@ from perfmodel.errors import ConfigError
 from perfmodel.files import Source
 from perfmodel.systems.cluster import System, load_system
 from perfmodel.validation.accuracy import Folder, predict
-from perfmodel.validation.causes import confusions
+from perfmodel.validation.causes import confusions, narrowed
 from perfmodel.validation.fitting import Unknowns, fit, fittable
 from perfmodel.validation.inputs import Benchmark, read_inputs
 from perfmodel.validation.objective import Objective
@@ -113,9 +113,9 @@ def _fit_all(
 
 
 def _check_run_units(name: str, runs: Runs, constants: Constants) -> None:
-    for column, predicted in predict(runs, constants).items():
+    for column, predicted in runs.predict(constants).items():
         measured = runs.numbers(column)
-        ratios = np.where(scored(runs) & (column != "oom"), measured / predicted, 1)
+        ratios = np.where(scored(runs) & (column != "oom"), measured / predicted[0], 1)
         if "_p" in column.removesuffix("_per_s"):  # percentiles are not fitted
             continue
         if column == "ttft_ms":  # a queue can make it any length, but no shorter
@@ -144,7 +144,7 @@ def _check_units(name: str, table: pd.DataFrame, column: str, ratios: Array, way
 
 
 def _error(runs: Runs, constants: Constants) -> float:
-    scores = score(runs, predict(runs, constants), constants).scores
+    scores = score(runs, predict(runs, constants)).scores
     return scores.get("error", scores.get("memory_error", np.nan))
 
 
@@ -162,9 +162,10 @@ def _fit_benchmarks(
 
 def _fit_sources(objective: Objective, base: Constants) -> dict[str, float]:
     found = SourceFit(objective, base).run()
-    left_out = zip(objective.tables, found.left_out(), strict=True)
-    return found.values() | ranges(pd.concat(score(runs, x, base).rows for runs, x in left_out))
+    left_out = map(score, objective.tables, found.left_out())
+    return found.values() | ranges(pd.concat(each.rows for each in left_out), base)
 
 
 def _fit_site(objective: Objective, centre: Constants) -> dict[str, float]:
-    return objective.fit(centre)
+    found = objective.fit(centre)
+    return found | narrowed(objective.tables, centre.updated(found))

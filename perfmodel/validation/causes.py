@@ -1,32 +1,31 @@
-"""Whether some runs can tell why they differ from the prediction."""
+"""What some runs can tell of why they differ from the prediction."""
 
 from collections.abc import Iterator, Sequence
 from itertools import combinations
 
 import numpy as np
 
-from perfmodel.constants import Constants
+from perfmodel.arrays import Array, scalar
+from perfmodel.constants import Constants, priors, shipped
 from perfmodel.validation import scoring
+from perfmodel.validation.fitting import NOISE
 from perfmodel.validation.runs import Runs
 
 SITE = {"site_compute": "the kernels", "site_network": "the network", "site_host": "the host"}
 _WAYS_OUT = {"site_network": "a run on one node", "site_host": "a run with larger micro-batches"}
 _FACTOR = 2.0  # large, so that traffic and launches that are now hidden show
 _LEAST_GAP = _LEAST_RESPONSE = 0.03  # logarithms of a time
+_WITHIN_A_SITE = (
+    0.3  # of the variance: what separates a site's own jobs, and no calibration removes
+)
 _ALIKE = 0.97  # the cosine between two causes' effects on the runs
 
 
 def confusions(tables: Sequence[Runs], constants: Constants) -> Iterator[str]:
     """A warning for each pair of causes that move all the runs alike."""
-    factors = 1 + (_FACTOR - 1) * np.eye(len(SITE) + 1)[:, 1:]
-    own = (
-        (name, at) for at, end in enumerate(SITE) for name in constants.values if name.endswith(end)
-    )
-    batch = constants.updated({name: constants(name) * factors[:, [at]] for name, at in own})
-    gaps = np.hstack([_log_gaps(runs, batch) for runs in tables])
-    if not gaps.size or np.abs(gaps[0]).mean() < _LEAST_GAP:
+    gaps, effects = _responses(tables, constants)
+    if not gaps.size or np.abs(gaps).mean() < _LEAST_GAP:
         return
-    effects = dict(zip(SITE, np.abs(gaps[1:] - gaps[0]), strict=True))
     units = {
         x: each / np.linalg.norm(each)
         for x, each in effects.items()
@@ -38,6 +37,30 @@ def confusions(tables: Sequence[Runs], constants: Constants) -> Iterator[str]:
                 f"these runs cannot separate {SITE[one]} from {SITE[other]}, so the fit blames "
                 f"both, and jobs unlike them may move wrongly; add {_WAYS_OUT[other]}"
             )
+
+
+def narrowed(tables: Sequence[Runs], fitted: Constants) -> dict[str, float]:
+    """The doubts that are left: a cause's falls as far as the runs lean on it."""
+    gaps, effects = _responses(tables, fitted)
+    workload, found = tables[0].kind.constants[0], {}
+    noise = np.hypot(NOISE, gaps)  # a run that still misses has told less
+    for cause, effect in effects.items():
+        signal = priors()[f"{workload}.{cause}"].sigma * effect / np.log(_FACTOR)
+        left = _WITHIN_A_SITE + (1 - _WITHIN_A_SITE) / (1 + np.sum((signal / noise) ** 2))
+        name = f"{cause.replace('site', 'doubt')}.{workload}"
+        found[name] = min(scalar(fitted(name)), float(left * shipped()(name)))
+    return found
+
+
+def _responses(tables: Sequence[Runs], constants: Constants) -> tuple[Array, dict[str, Array]]:
+    """The runs' log errors, and how far each cause moves them."""
+    factors = 1 + (_FACTOR - 1) * np.eye(len(SITE) + 1)[:, 1:]
+    own = (
+        (name, at) for at, end in enumerate(SITE) for name in constants.values if name.endswith(end)
+    )
+    batch = constants.updated({name: constants(name) * factors[:, [at]] for name, at in own})
+    gaps = np.hstack([_log_gaps(runs, batch) for runs in tables])
+    return gaps[0], dict(zip(SITE, np.abs(gaps[1:] - gaps[0]), strict=True))
 
 
 def _log_gaps(runs: Runs, constants: Constants) -> np.ndarray:

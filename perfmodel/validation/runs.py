@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, get_args
 import numpy as np
 import pandas as pd
 
-from perfmodel.arrays import GIB, Array, collapsed
+from perfmodel.arrays import GIB, Array, Num, collapsed
 from perfmodel.config import Config, parse
 from perfmodel.constants import Constants
 from perfmodel.errors import ConfigError
@@ -106,12 +106,19 @@ class Runs:
         return {rows[0]: NearbyReplays(case) for rows, case in self.batches if case.replayed}
 
     def predict(
-        self, constants: Constants, only: Array | None = None, factors: Factors | None = None
+        self,
+        constants: Constants,
+        only: Array | None = None,
+        factors: Factors | None = None,
+        ranged: bool = False,
     ) -> dict[str, Array]:
         """Each measurement column, as (settings of the constants, rows). `oom` is the peak's share
-        of the capacity. Rows that `only` does not mark may be left out."""
+        of the capacity. Rows that `only` does not mark may be left out. `ranged` adds each
+        column's `_low` and `_high`."""
         settings = max(np.size(value) for value in constants.values.values())
-        found = {name: np.full((settings, len(self.table)), np.nan) for name in self.kind.measured}
+        ends = [f"{x}_{end}" for x in self.kind.measured if x != "oom" for end in ("low", "high")]
+        names = [*self.kind.measured, *ends * ranged]
+        found = {name: np.full((settings, len(self.table)), np.nan) for name in names}
         reserved = self.column("mem_kind") == "reserved"
         for rows, case in self.batches:
             if only is not None and not only[rows].any():
@@ -127,9 +134,21 @@ class Runs:
                 sizes = figures["reserved_bytes"], figures["allocated_bytes"]
                 figures["peak_mem_gib"] = np.where(reserved[rows], *sizes) / GIB
                 figures["oom"] = figures["peak_memory_bytes"] / figures["capacity_bytes"]
-            for name in self.kind.measured:
-                found[name][:, rows] = figures.get(name, np.nan)
+            for name in names:
+                found[name][:, rows] = _figure(name, figures, constants)
         return found
+
+
+def _figure(name: str, figures: Mapping[str, Num], constants: Constants) -> Num:
+    column, _, end = name.rpartition("_")
+    if name in figures or column not in figures:
+        return figures.get(name, np.nan)
+    if column == "peak_mem_gib":
+        return figures[column] * constants(f"usual_{end}", "memory")
+    mean = (
+        "ttft_ms" if column.startswith("ttft") else "tpot_ms"
+    )  # a percentile has its mean's range
+    return figures[column] * figures[f"{mean}_{end}"] / figures[mean]
 
 
 def read_runs(table: pd.DataFrame, models: Path | None) -> Runs:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -73,24 +74,30 @@ def family_mean(rows: pd.DataFrame, column: str = "error") -> float:
     return float(rows[rows["scored"]].groupby("family")[column].mean().mean())
 
 
-def score(runs: Runs, predicted: Mapping[str, Array], constants: Constants) -> Validation:
-    """`predicted` has one value per row for each measurement column."""
+def score(runs: Runs, predicted: Mapping[str, Array]) -> Validation:
+    """`predicted` has one value per row for each measurement column, and for its range's ends."""
     measured = measurements(runs)
     ids = [row + 1 if name is None else name for row, name in enumerate(runs.column("id"))]
     rows = pd.DataFrame({"id": ids, **{f"predicted_{k}": v for k, v in predicted.items()}})
     rows["reason"], rows["family"], rows["scored"] = runs.reasons, families(runs), scored(runs)
     rows["job"] = job_kinds(runs)
     rows["measured"], rows["predicted"] = metric(runs, measured), metric(runs, predicted)
+    for end in ("low", "high"):
+        ends = {name: predicted.get(f"{name}_{end}", predicted[name]) for name in measured}
+        rows[f"predicted_{end}"] = metric(runs, ends)
+    rates = {name: np.full(len(rows), 1.0 * name.endswith("_per_s")) for name in measured}
+    rows["is_rate"] = metric(runs, rates) == 1
     rows["error"] = error(rows["predicted"].to_numpy(), rows["measured"].to_numpy())
     scores = {
         "rows": len(rows),
         "predicted": int((rows["reason"] == "").sum()),
         "error": family_mean(rows),
-        "in_range": in_range(rows, constants),
+        "in_range": in_range(rows),
     }
     if "oom" in predicted:
         rows["predicted_oom"] = [None if np.isnan(x) else bool(x > 1) for x in predicted["oom"]]
         rows["memory_error"] = error(predicted["peak_mem_gib"], measured["peak_mem_gib"])
+        rows["memory_ratio"] = measured["peak_mem_gib"] / predicted["peak_mem_gib"]
         scores |= _training_scores(runs, rows, measured["oom"])
     if "ttft_ms" in predicted:
         loaded = (runs.column("mode") == "concurrency") & scored(runs)
@@ -136,24 +143,30 @@ def _by_family(rows: pd.DataFrame) -> pd.DataFrame:
     return table[table.iloc[:, 2:].notna().any(axis=1)]
 
 
-def in_range(rows: pd.DataFrame, constants: Constants) -> float:
+def in_range(rows: pd.DataFrame) -> float:
     timed = rows[rows["scored"] & rows["measured"].notna()]
-    ranges = [(constants("range_low", x), constants("range_high", x)) for x in timed["job"]]
-    ratios = timed["measured"] / timed["predicted"]
-    inside = [low <= ratio <= high for ratio, (low, high) in zip(ratios, ranges, strict=True)]
-    return float(pd.Series(inside, dtype=float).mean())
+    return float(timed["measured"].between(timed["predicted_low"], timed["predicted_high"]).mean())
 
 
-def ranges(rows: pd.DataFrame) -> dict[str, float]:
-    """The constants of the 80% range: percentiles of measured over predicted. A family weighs the
-    root of its rows, which are neither one measurement nor independent ones."""
+def ranges(rows: pd.DataFrame, constants: Constants) -> dict[str, float]:
+    """The usual job's 80% range, from rows that were predicted with `constants`' one."""
     found: dict[str, float] = {}
-    for job, each in rows[rows["scored"]].dropna(subset=["measured", "predicted"]).groupby("job"):
-        weights = each.groupby("family")["measured"].transform("size") ** -0.5
-        ratios = each["measured"] / each["predicted"]
-        low, high = np.quantile(ratios, [0.1, 0.9], weights=weights, method="inverted_cdf")
-        found |= {f"range_low.{job}": min(low, 1), f"range_high.{job}": max(high, 1)}
+    rows = rows[rows["scored"]]
+    for job, each in rows.dropna(subset=["measured", "predicted"]).groupby("job"):
+        usual = np.log(constants("usual_high", str(job)) / constants("usual_low", str(job)))
+        width = np.log(each["predicted_high"] / each["predicted_low"]) / usual
+        slower = np.log(each["measured"] / each["predicted"]) * np.where(each["is_rate"], -1, 1)
+        found |= _ends(str(job), slower / width, each["family"])
+    if "memory_ratio" in rows and len(sized := rows.dropna(subset="memory_ratio")):
+        found |= _ends("memory", np.log(sized["memory_ratio"]), sized["family"])
     return found
+
+
+def _ends(kind: str, log_ratios: Any, family: "pd.Series[str]") -> dict[str, float]:
+    """A family weighs the root of its rows, which are neither one measurement nor independent."""
+    weights = family.groupby(family).transform("size") ** -0.5
+    low, high = np.exp(np.quantile(log_ratios, [0.1, 0.9], weights=weights, method="inverted_cdf"))
+    return {f"usual_low.{kind}": min(low, 1), f"usual_high.{kind}": max(high, 1)}
 
 
 def _training_scores(runs: Runs, rows: pd.DataFrame, oom: Array) -> dict[str, float]:

@@ -86,5 +86,6 @@ class SourceFit:
         for runs in self.objective.tables:
             own = [fits.get(name, whole) for name in label(runs)]
             factors = {x: np.array([each(x) for each in own]) / whole(x) for x in self.shared}
-            found.append({name: x[0] for name, x in runs.predict(whole, factors=factors).items()})
+            columns = runs.predict(whole, factors=factors, ranged=True)
+            found.append({name: x[0] for name, x in columns.items()})
         return found

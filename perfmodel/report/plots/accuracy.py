@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.axes import Axes
 
+_MOST_WITH_BARS = 100
 _SAMPLES = {None: "", True: "In-sample: ", False: "Held out: "}
 
 
@@ -46,7 +47,8 @@ def plot_accuracy(
     for index, (name, runs) in enumerate(series):
         paint = style.series(index, markeredgewidth=0, markersize=4, alpha=0.8, linestyle="")
         ax.plot(runs["measured"], runs["predicted"], label=style.shown(name), **paint)
-        marks.bars(ax, runs, "measured", "predicted", paint["color"])
+        if len(rows) <= _MOST_WITH_BARS:
+            marks.bars(ax, runs, "measured", "predicted", paint["color"])
     values = np.append(extent(rows, "measured"), extent(rows, "predicted"))
     ends = np.array([values.min() / 1.6, values.max() * 1.6])
     ax.fill_between(ends, 0.8 * ends, 1.2 * ends, color=style.GRID, linewidth=0, zorder=0)

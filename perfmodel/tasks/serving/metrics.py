@@ -22,7 +22,13 @@ from perfmodel.parallel.stages import Stage
 from perfmodel.results import breakdown
 from perfmodel.results.breakdown import WeightedStep, mean
 from perfmodel.results.diagnosis import MARGIN
-from perfmodel.results.evaluation import SERVING_RANGED, Evaluation, likely_range, step_time_s
+from perfmodel.results.evaluation import (
+    SERVING_RANGED,
+    Evaluation,
+    Switch,
+    likely_range,
+    step_time_s,
+)
 from perfmodel.results.result import Phase, ServingResult
 from perfmodel.systems.cluster import System
 from perfmodel.tasks.serving.config import ServingTask
@@ -177,6 +183,14 @@ class Serving(Evaluation[ServingTask]):
 
     def warnings(self, figures: Mapping[str, Any]) -> Iterable[str]:
         return warnings(self.state, figures)
+
+    def switches(self) -> Iterator[Switch]:
+        served, task = self.deployment, self.deployment.task
+        yield Switch("kv_cache", served.kv_dtype, True)
+        yield Switch("chunked_prefill", served.chunked, task.mode != "decode")
+        yield Switch("routing", task.routing, bool(self.model.experts))
+        yield Switch("enable_microbatch", task.enable_microbatch, task.ep > 1)
+        yield Switch("enable_eplb", task.enable_eplb, (task.ep > 1) & (task.routing == "real"))
 
     def finish(self, shared: dict[str, Any]) -> ServingResult:
         deployment, task, memory = self.deployment, self.deployment.task, shared["memory_bytes"]

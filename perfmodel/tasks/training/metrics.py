@@ -21,7 +21,7 @@ from perfmodel.models.counts import block_flops
 from perfmodel.parallel.stages import Stage
 from perfmodel.results.breakdown import WeightedStep
 from perfmodel.results.changes import ways_to_fit
-from perfmodel.results.evaluation import Evaluation
+from perfmodel.results.evaluation import Evaluation, Switch
 from perfmodel.results.result import Result
 from perfmodel.results.table_plan import Shard, shards
 from perfmodel.systems.cluster import System
@@ -174,6 +174,21 @@ class Training(Evaluation[Task]):
 
     def changes(self) -> Iterator[tuple[str, Any]]:
         return changes(self.job)
+
+    def switches(self) -> Iterator[Switch]:
+        task, dense = self.task, not self.model.has_tables
+        replicated = self.job.layout.world > task.tp * task.pp
+        acts = {
+            "compiled": True,
+            "attention": dense,
+            "recompute": task.trains and dense,
+            "grad_dtype": task.trains,
+            "dp_overlap": replicated & (task.trains or task.zero == 3),
+            "fp8_recipe": task.trains and task.precision == "fp8",
+            **dict.fromkeys(("sequence_parallel", "tp_overlap"), task.tp > 1),
+            **dict.fromkeys(("routing", "dispatcher", "ep_overlap"), task.ep > 1),
+        }
+        return (Switch(key, getattr(task, key), each) for key, each in acts.items())
 
     def finish(self, shared: dict[str, Any]) -> Result:
         return Result(

@@ -96,6 +96,10 @@ class ReplayedServing(Serving):
         mode = "offline" if task.mode == "rate" else task.mode
         return steady_task(ServingTask.model_construct(**given), mode=mode)
 
+    @property
+    def quick(self) -> Serving:
+        return Serving(self.model, self.system, self.stand_in, self.cost_model, self.constants)
+
     # The replay
 
     def _steady(self, **changes: Any) -> Serving:
