@@ -26,11 +26,11 @@ benchmark: .venv/.ready
 	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/speed.py
 
 accuracy: .venv/.ready
-	$(BIN)/python benchmarks/accuracy.py $(MEASUREMENTS)
+	$(BIN)/python benchmarks/accuracy.py $(MEASUREMENTS) $(FIELD)
 
 calibrate: .venv/.ready
 	grep -E '"id": "(tfde|madmax-dlrm-a)' $(FIELD)/recommenders.jsonl > .venv/recommenders.jsonl
-	$(BIN)/perfmodel calibrate $(MEASUREMENTS) $(FIELD)/inference.csv .venv/recommenders.jsonl $(MIXERS) --from-priors --out perfmodel/data/fitted.json
+	$(BIN)/perfmodel calibrate $(MEASUREMENTS) $(FIELD)/training.csv $(FIELD)/inference.csv .venv/recommenders.jsonl $(MIXERS) --from-priors --out perfmodel/data/fitted.json
 
 lint: .venv/.ready
 	$(BIN)/pip install -q -e ".[lint]"

@@ -288,6 +288,7 @@ class Collective:
     copies: int = 1  # expert dispatch: the buffer holds each token this many times (top-k)
     ring: bool = False  # send_recv: the last rank also sends to the first
     alone: bool = False  # no other domain has traffic in flight beside it
+    expert_groups: tuple[int, int] = (1, 1)  # a token's copies go to so many, of so many
 
     @cached_property
     def wire_bytes(self) -> Num:

@@ -48,7 +48,7 @@ class Algorithms:
         if op.kind == "send_recv":
             return [self._send(pattern_of(op))]
         if op.kind == "all_to_all" and op.library in ("deepep", "deepep_low_latency"):
-            return [self._dispatch(op.library, op.copies)]
+            return [self._dispatch(op.library, op.copies, op.expert_groups)]
         if op.kind == "all_to_all":
             return [self._all_to_all()]
         passes = 2 if op.kind == "all_reduce" else 1
@@ -170,12 +170,12 @@ class Algorithms:
         latency_us = latency_us + self._links_us(1, 1, send=True)
         return self._curve("direct", pattern, latency_us, 1.0, 1.0, "send_recv")
 
-    def _dispatch(self, library: str, copies: int) -> Curve:
+    def _dispatch(self, library: str, copies: int, groups: tuple[int, int]) -> Curve:
         """Expert dispatch or combine. The buffer holds `copies` of each token, routed evenly."""
         constant, keys = self.constants, (f"{library}_{self.link}", library)
         latency_us = constant("dispatch_base_us", *keys) + self._links_us(1, 1)
         if library == "deepep":
-            inside, between = reached(self.ranks, copies), reached(self.nodes, copies)
+            inside, between = (reached(x, copies, groups) for x in (self.ranks, self.nodes))
             stages = log2(self.nodes)
         else:  # each copy goes straight to its expert, and none is passed on
             inside, between, stages = self.local / self.ranks, 1.0, self.route.crosses_nodes
@@ -228,8 +228,12 @@ class Algorithms:
         return Curve(algorithm, pattern, latency_s, ramp, slope, scale_up, scale_out)
 
 
-def reached(targets: Num, copies: Num) -> Num:
-    """Distinct targets that a token's copies reach, per copy."""
+def reached(targets: Num, copies: Num, groups: tuple[int, int] = (1, 1)) -> Num:
+    """Distinct targets that a token's copies reach, per copy. They choose among those that hold
+    some of the token's `groups` of experts."""
+    picked, count = groups
+    if picked < count:
+        targets = maximum(targets * (1 - (1 - picked / count) ** maximum(count / targets, 1)), 1)
     return targets * (1 - (1 - 1 / targets) ** copies) / copies
 
 

@@ -26,7 +26,7 @@ class Collectives:
     def __init__(self, system: System, constants: Constants) -> None:
         self.system, self.constants = system, constants
         self._algorithms: dict[Group, Algorithms] = {}
-        self._curves: dict[tuple[Group, str, str, int, bool], list[Curve]] = {}
+        self._curves: dict[tuple[object, ...], list[Curve]] = {}
 
     def routes(self, group: Group) -> Routes:
         if group not in self._algorithms:
@@ -62,7 +62,7 @@ class Collectives:
 
     def _curves_of(self, op: Collective) -> list[Curve]:
         kind = "all_gather" if op.kind == "reduce_scatter" else op.kind
-        key = op.group, kind, op.library, op.copies, op.ring
+        key = op.group, kind, op.library, op.copies, op.ring, op.expert_groups
         if key not in self._curves:
             self._curves[key] = self._algorithms[op.group].curves(op)
         return self._curves[key]

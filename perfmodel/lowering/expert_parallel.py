@@ -58,8 +58,10 @@ def _routed(
     inward, outward = copies * layer.inputs * rows, copies * layer.outputs * rows
 
     def over_ep(name: str, size_bytes: Num) -> Collective:
-        library, top_k = options.dispatcher, layer.top_k
-        return Collective(name, "all_to_all", "ep", plan.ep, size_bytes, library, top_k)
+        library, top_k, groups = options.dispatcher, layer.top_k, layer.expert_groups
+        return Collective(
+            name, "all_to_all", "ep", plan.ep, size_bytes, library, top_k, expert_groups=groups
+        )
 
     etp = plan.etp
     enter = present(

@@ -34,6 +34,7 @@ class Layer:
     joined: bool = False  # its output is summed with the next layer's: a shared expert
     opens: bool | None = None  # a transformer layer starts with it; by default if it is attention
     stream: int = 0  # the residual stream's width, where that is not `outputs`
+    expert_groups: tuple[int, int] = (1, 1)  # a token's experts lie in so many, of so many
 
     @property
     def parts(self) -> tuple[Part, ...]:

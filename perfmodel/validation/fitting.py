@@ -17,6 +17,7 @@ ROUNDS = 8
 _NUDGE = 0.02  # wide enough for the finite differences to see past a kink
 _FIRST_REACH = 0.6  # how far a round may move a log constant; it shrinks, so the rounds settle
 _SITE_REACH = 3  # times that, for a site's: a slow network hides behind compute at first
+_SKEW = 1.5  # a site's sigma is this much wider on the slow side, and narrower on the quick one
 _SHRINK = 0.65
 _ROUNDING = 1e-9  # a slope below this is no slope
 _REWEIGHTINGS = 25
@@ -60,7 +61,8 @@ class Unknowns:
         move, held, drift = np.zeros(len(logs)), np.zeros(len(logs), bool), logs - self.start
         for _ in range(_REWEIGHTINGS):
             weighed = slopes.T * (weights / np.hypot(1, error + slopes @ move))
-            pull = self.sigma**-2 / np.hypot(1, self.of_site * (drift + move) / self.sigma)
+            sigma = self.sigma * _SKEW ** (self.of_site * np.sign(drift + move))
+            pull = sigma**-2 / np.hypot(1, self.of_site * (drift + move) / sigma)
             normal, side = weighed @ slopes + np.diag(pull), -(weighed @ error) - pull * drift
             pushed = side - normal @ move
             held = ((move <= low) & (pushed < 0)) | ((move >= high) & (pushed > 0))

@@ -98,7 +98,7 @@ def score(runs: Runs, predicted: Mapping[str, Array]) -> Validation:
         rows["predicted_oom"] = [None if np.isnan(x) else bool(x > 1) for x in predicted["oom"]]
         rows["memory_error"] = error(predicted["peak_mem_gib"], measured["peak_mem_gib"])
         rows["memory_ratio"] = measured["peak_mem_gib"] / predicted["peak_mem_gib"]
-        scores |= _training_scores(runs, rows, measured["oom"])
+        scores |= training_scores(rows.assign(sweep=runs.column("sweep"), oom=measured["oom"]))
     if "ttft_ms" in predicted:
         loaded = (runs.column("mode") == "concurrency") & scored(runs)
         ratios = pd.Series(predicted["ttft_ms"] / measured["ttft_ms"])
@@ -169,12 +169,11 @@ def _ends(kind: str, log_ratios: Any, family: "pd.Series[str]") -> dict[str, flo
     return {f"usual_low.{kind}": min(low, 1), f"usual_high.{kind}": max(high, 1)}
 
 
-def _training_scores(runs: Runs, rows: pd.DataFrame, oom: Array) -> dict[str, float]:
-    said = rows["predicted_oom"]
+def training_scores(rows: pd.DataFrame) -> dict[str, float]:
+    """Of scored rows, with their table's `sweep` and `oom`."""
+    said, oom = rows["predicted_oom"], rows["oom"]
     completed = rows["measured"].notna() & (oom != 1)
-    timed = rows.assign(sweep=runs.column("sweep")).dropna(
-        subset=["sweep", "measured", "predicted"]
-    )
+    timed = rows.dropna(subset=["sweep", "measured", "predicted"])
     regrets = [
         each["measured"][each["predicted"].idxmin()] / each["measured"].min() - 1
         for _, each in timed.groupby("sweep")

@@ -193,6 +193,10 @@ class MoEConfig(LLMConfig):
     moe_latent_size: Width | None = None
     """Tokens are narrowed to this width for the routed experts."""
     router_bias: bool = False
+    n_group: Width | None = None
+    """Equal groups of routed experts."""
+    topk_group: Width | None = None
+    """A token's experts lie in this many of the groups, so it visits fewer nodes."""
     first_k_dense_replace: Index = 0
     """Leading layers that are dense."""
     moe_layer_freq: Depth = 1

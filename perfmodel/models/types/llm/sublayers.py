@@ -201,6 +201,8 @@ def _feed_forward(config: LLMConfig, spec: LayerSpec) -> list[Layer]:
             before=(*routed.before, down),
             after=(Linear("latent_up", latent, hidden),),
         )
+    if config.n_group and config.topk_group and config.topk_group < config.n_group:
+        routed = replace(routed, expert_groups=(config.topk_group, config.n_group))
     shared_width = config.shared_expert_intermediate_size or config.n_shared_experts * width
     return [replace(_mlp(config, shared_width), joined=True), routed] if shared_width else [routed]
 
