@@ -12,14 +12,15 @@ import numpy as np
 from perfmodel.arrays import Array
 from perfmodel.constants import Constants, priors
 from perfmodel.validation import scoring
-from perfmodel.validation.fitting import Unknowns, fit, fittable
+from perfmodel.validation.fitting import NOISE, Unknowns, fit, fittable
 from perfmodel.validation.runs import Factors, Runs
 
 # Runs of one family share a cluster and its software, so however many there are, they count as
 # about this many independent measurements.
 FAMILY_WEIGHT = 10.0
 _MOST_PER_ROW = 2.0
-_TRUST = 3.0  # by which the shipped fit has narrowed the shared constants' priors
+_TRUST = 1.6  # narrows a site's priors, since the shared constants are free to move with them
+_SCATTER, _FEW = 0.11, 5  # of one site's log errors about their mean; it counts up to so many runs
 _TTFT_WEIGHT = 0.2  # under load it is only a factor-of-two estimate
 _OOM_WEIGHT, _COMPLETED_WEIGHT = 2.0, 0.5  # runs that fail are rarer, and dearer to miss
 _VERDICT_MARGIN = 0.01  # by which a verdict should be right, as a share of the capacity
@@ -63,10 +64,18 @@ class Objective:
         return base.updated({x: priors()[x].value for x in (*self.names(), *self.site_names())})
 
     def fit(self, centre: Constants) -> dict[str, float]:
-        """For one site. Its offsets move first: the shared constants have seen many runs."""
-        trust = {runs.kind.constants[0]: _TRUST for runs in self.tables}
-        unknowns = Unknowns.around(centre, [*self.names(), *self.site_names()], trust)
-        return fit(self.residuals, self.weights(), unknowns, centre)
+        """For one site. A few runs say little of its others, so their times count loosely."""
+        unknowns = Unknowns.around(centre, [*self.names(), *self.site_names()], {"site": _TRUST})
+        runs = sum(np.count_nonzero(terms[0].weights) for terms in self._terms)
+        scatter = max(NOISE, _SCATTER * min(1, _FEW / max(runs, 1)) ** 0.5)
+        scale = np.concatenate(
+            [
+                np.full(len(term.weights), NOISE / scatter if term.of_time else 1)
+                for terms in self._terms
+                for term in terms
+            ]
+        )
+        return fit(lambda at: self.residuals(at) * scale, self.weights(), unknowns, centre)
 
 
 class _Term(NamedTuple):
@@ -74,6 +83,7 @@ class _Term(NamedTuple):
 
     residuals: Callable[[dict[str, Array]], Array]  # of the predicted columns
     weights: Array
+    of_time: bool = True
 
 
 def _ranking(runs: Runs, timed: Array) -> _Term:
@@ -116,11 +126,14 @@ def _terms(runs: Runs) -> Iterator[_Term]:
         loaded = np.where(served, measured["ttft_ms"], np.nan)
         yield against(loaded, itemgetter("ttft_ms"), _TTFT_WEIGHT)
     if "oom" in measured:
-        yield against(measured["peak_mem_gib"], itemgetter("peak_mem_gib"), 1)
+        yield against(measured["peak_mem_gib"], itemgetter("peak_mem_gib"), 1)._replace(
+            of_time=False
+        )
         # A step time is no verdict: the run may have saved memory in ways that its row omits.
         failed, known = measured["oom"] == 1, scored & np.isfinite(measured["oom"])
         side = np.where(failed, -1, 1)  # only a wrong verdict costs anything
         yield _Term(
             lambda columns: np.maximum(side * np.log(columns["oom"]) + _VERDICT_MARGIN, 0),
             known * np.where(failed, _OOM_WEIGHT, _COMPLETED_WEIGHT),
+            of_time=False,
         )

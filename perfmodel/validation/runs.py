@@ -31,6 +31,7 @@ from perfmodel.validation.tables import LABELS, checked, is_placeholder, unread
 Row = Mapping[str, Any]
 Factors = Mapping[str, Array]  # on some constants, with one for each row of a table
 
+_LEAST_MS = 1e-9  # a mode without prefill has no TTFT
 _SYSTEM_KEYS = (
     *("gpu", "num_gpus", "num_devices", "gpus_per_node", "nic_gbps_per_gpu"),
     *("host_memory_gib", "host_gbytes_per_s", "host_update_gparams_per_s"),
@@ -148,7 +149,7 @@ def _figure(name: str, figures: Mapping[str, Num], constants: Constants) -> Num:
     mean = (
         "ttft_ms" if column.startswith("ttft") else "tpot_ms"
     )  # a percentile has its mean's range
-    return figures[column] * figures[f"{mean}_{end}"] / figures[mean]
+    return figures[column] * figures[f"{mean}_{end}"] / np.maximum(figures[mean], _LEAST_MS)
 
 
 def read_runs(table: pd.DataFrame, models: Path | None) -> Runs:
