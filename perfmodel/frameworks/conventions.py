@@ -27,6 +27,7 @@ class Conventions(Config):
     fused_accumulation: bool = True  # the weight-gradient GEMM adds into the gradient itself
     fused_permute: bool = True  # sorting tokens by expert is one kernel each way
     frees_gradients: bool = False  # after the update, so a step's first pass starts without them
+    plans_memory: bool = False  # a compiler places every buffer, so there is no caching allocator
     keeps_fp8_inputs: bool = True  # under fp8, matmul inputs are kept for backward in fp8
     longest_fused: Count | None = None  # past this many positions, attention is unfused by default
     dropout: bool = True  # applied where the model's config asks for it

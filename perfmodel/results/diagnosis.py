@@ -43,6 +43,16 @@ def shortfall(peak_bytes: float, capacity_bytes: float, of: str = "") -> str:
     )
 
 
+def reserve_decides(tensor_bytes: float, capacity_bytes: float) -> str:
+    """What to add to a shortfall that the tensors alone would not cause."""
+    if tensor_bytes > capacity_bytes:
+        return ""
+    return (
+        f"; its tensors take {tensor_bytes / GIB:,.1f} GiB, so only the estimated reserve for the "
+        "runtime and fragmentation rules it out, and it may still run"
+    )
+
+
 def bottleneck(breakdown_s: Mapping[str, float], domains: Mapping[str, Domain]) -> str:
     """One sentence on the largest part of a step, and the largest loss if that part is compute."""
     step_s = sum(breakdown_s.values())

@@ -47,18 +47,34 @@ class Memory:
         return runtime_bytes(system.gpu, self.constants, self.constants("runtime_gib"), share)
 
     def _cached_bytes(self, stage: Stage) -> Num:
-        """What the allocator holds beyond the tensors, when it has room."""
-        share = self.constants("allocator_cache", *self.job.conventions.runtime)
-        return share * self.tensors(stage).short_lived
+        """What the allocator holds beyond the tensors, when it has room. Blocks whose sizes repeat
+        are used again, which bounds their cache; routed tokens ask for new sizes in every pass."""
+        rules, tensors = self.job.conventions, self.tensors(stage)
+        if rules.plans_memory:
+            return 0.0
+        freed = self.constants("allocator_cache", *rules.runtime) * tensors.short_lived
+        routed = masked(tensors.device["activations"], bool(self.job.model.experts))
+        limit = self.constants("allocator_cache_limit_gib") * GIB
+        return minimum(freed, limit) + self.constants("allocator_routed_cache") * routed
+
+    @cached_property
+    def _base_bytes(self) -> Num:
+        """What the allocator holds whatever the batch: workspaces, and buckets for collectives."""
+        rules = self.job.conventions
+        if rules.plans_memory:
+            return 0.0
+        bucket = rules.bucket_params * self.workload.policy.activation_bytes * self.job.task.trains
+        base = self.constants("allocator_base_gib", *rules.runtime) * GIB
+        return base + self.constants("allocator_buckets") * bucket
 
     def columns(self) -> dict[str, Num]:
         """The allocator gives its cache back rather than fail, so that stops at the capacity."""
-        base = self.constants("allocator_base_gib", *self.job.conventions.runtime) * GIB
         allocated, reserved = [], []
         for stage in self.workload.partition.representatives:
             used = total(self.tensors(stage).device.values())
             allocated.append(masked(used, stage.weight > 0))
-            reserved.append(masked(used + self._cached_bytes(stage) + base, stage.weight > 0))
+            spare = self._cached_bytes(stage) + self._base_bytes
+            reserved.append(masked(used + spare, stage.weight > 0))
         most, wanted = largest(allocated), largest(reserved)
         return {
             "allocated_bytes": most,

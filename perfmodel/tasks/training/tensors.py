@@ -121,8 +121,7 @@ def _state(
         extra_weights, state = (0.0, state + 4) if apart else (4.0 - width, state)
     elif mixed:
         state += 4
-        widens = rules.both_gradients or (task.precision == "fp16" and not rules.widens_gradients)
-        if gradient == 2 and widens:
+        if gradient == 2 and rules.both_gradients:
             state += 4  # the optimizer's own fp32 copy of the gradient
         elif rules.both_gradients:
             gradient += width
@@ -158,22 +157,32 @@ def stage_tensors(
         "optimizer": summed("optimizer"),
         "activations": activations,
         "logits": logits,
-        **_buffers(workload, footprints, stage),
+        **_buffers(workload, footprints, stage, maximum(logits - working, 0)),
     }
     rules = job.conventions
     if rules.frees_gradients and job.task.trains:
         tensors = _without_accumulation(tensors, working, job)
-    if (rules.foreach_update or rules.widens_gradients) and job.task.trains:
-        tensors = _with_update(tensors, summed("updated"), summed("gradients"), job)
+    if (copies := _update_copies(job, workload.policy)) and job.task.trains:
+        tensors = _with_update(tensors, summed("updated"), copies, summed("gradients"), job)
     return Tensors(tensors, activations + logits + tensors["gathered"], host_bytes)
 
 
-def _with_update(tensors: dict[str, Num], params: Num, gradients: Num, job: Job) -> dict[str, Num]:
+def _update_copies(job: Job, policy: CommPolicy) -> int:
+    """Temporaries as wide as the master weights. fp16 gradients are widened to be unscaled."""
+    task, rules = job.task, job.conventions
+    scaled = task.precision == "fp16" and task.master_weights and policy.gradient_bytes == 2
+    unscales = scaled and not (rules.both_gradients or rules.shards_are_master)
+    return rules.foreach_update + (rules.widens_gradients or unscales)
+
+
+def _with_update(
+    tensors: dict[str, Num], params: Num, copies: int, gradients: Num, job: Job
+) -> dict[str, Num]:
     """The update's temporaries come when the activations have gone, and may set the peak."""
     rules, width = job.conventions, 4.0 if job.task.master_weights else 2.0
     if rules.update_group_params:
         params = minimum(params, rules.update_group_params)
-    scratch = params * ((rules.foreach_update + rules.widens_gradients) * width)
+    scratch = params * (copies * width)
     passes = total(tensors[name] for name in ("gradients", "activations", "logits", "buffers"))
     later = gradients + scratch > passes
     at_update = {"gradients": gradients, "activations": 0.0, "logits": 0.0, "buffers": scratch}
@@ -197,10 +206,15 @@ def _without_accumulation(tensors: dict[str, Num], working: Num, job: Job) -> di
     }
 
 
-def _buffers(workload: Workload, footprints: list[Footprint], stage: Stage) -> dict[str, Num]:
-    """FSDP's gathered weights, and gradients on their way into the step's sum."""
+def _buffers(
+    workload: Workload, footprints: list[Footprint], stage: Stage, freed_bytes: Num
+) -> dict[str, Num]:
+    """FSDP's gathered weights, and gradients on their way into the step's sum. A layer's gradient
+    comes after the loss, so it first fills the `freed_bytes` that the logits have left."""
     blocks, policy = workload.blocks, workload.policy
     width, pipelined = policy.activation_bytes, workload.layout.pp.size > 1
+    if policy.conventions.plans_memory:
+        return _planned_buffers(footprints, stage, width)
     gathered: list[Num] = [0.0]
     layer_gradient: Num = 0.0
     head_gradient: Num = 0.0
@@ -224,5 +238,15 @@ def _buffers(workload: Workload, footprints: list[Footprint], stage: Stage) -> d
     staging = width + policy.gradient_bytes * (workload.layout.main.zero >= 2)
     return {
         "gathered": total(stays) + maximum(largest(gathered), live),
-        "buffers": layer_gradient * staging + head_gradient * width,
+        "buffers": maximum(layer_gradient * staging - freed_bytes, 0) + head_gradient * width,
+    }
+
+
+def _planned_buffers(footprints: list[Footprint], stage: Stage, width: float) -> dict[str, Num]:
+    """A compiler gathers each matrix just before its use and reduces its gradient in place, so one
+    unit's worth of each covers the one that runs and the next."""
+    held = list(zip(footprints, stage.held, strict=True))
+    return {
+        "gathered": largest(masked(each.gathered, n > 0) for each, n in held),
+        "buffers": largest(masked(each.unit_gradient, n > 0) for each, n in held) * width,
     }

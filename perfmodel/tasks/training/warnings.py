@@ -16,9 +16,13 @@ def warnings(
     job: Job, cost_model: CostModel, figures: Mapping[str, Any], step: Workload
 ) -> Iterator[str]:
     model = job.model
-    if figures["peak_memory_bytes"] > figures["capacity_bytes"]:
-        yield diagnosis.shortfall(figures["peak_memory_bytes"], figures["capacity_bytes"])
-    if figures["host_memory_bytes"] > (room := scalar(job.host_memory_gib or inf) * GIB):
+    peak, capacity = figures["peak_memory_bytes"], figures["capacity_bytes"]
+    room = scalar(job.host_memory_gib or inf) * GIB
+    overfills_host = figures["host_memory_bytes"] > room
+    if peak > capacity:
+        doubt = diagnosis.reserve_decides(figures["allocated_bytes"], capacity)
+        yield diagnosis.shortfall(peak, capacity) + ("" if overfills_host else doubt)
+    if overfills_host:
         yield diagnosis.shortfall(figures["host_memory_bytes"], room, " in host memory")
     if "cache_hit_rate" in figures and job.task.table_tier == "auto" and not job.task.cache_ratio:
         assumed = (
