@@ -29,6 +29,7 @@ class Conventions(Config):
     frees_gradients: bool = False  # after the update, so a step's first pass starts without them
     plans_memory: bool = False  # a compiler places every buffer, so there is no caching allocator
     keeps_fp8_inputs: bool = True  # under fp8, matmul inputs are kept for backward in fp8
+    repeats_kv: bool = False  # backward keeps a copy of K and V for each query head
     longest_fused: Count | None = None  # past this many positions, attention is unfused by default
     dropout: bool = True  # applied where the model's config asks for it
     uniform_precision: bool = False  # weights, gradients and activations all take `precision`
@@ -58,6 +59,7 @@ class Conventions(Config):
     overlaps_gather: bool = True  # ZeRO 1's gather of updated weights hides under forward
     shards_are_master: bool = False  # FSDP: fp32 shards, gathered in 16 bits for every pass
     both_gradients: bool = False  # keeps a 16-bit and an fp32 gradient
+    shards_bf16_state: bool = False  # its bf16 optimizer shards its state even without ZeRO
     bucket_bytes: Amount = 25 * 2**20
     bucket_params: Amount = 0.0  # at least; it grows by a fortieth for each replica past 40
     hooks_modules: bool = False  # the host gathers and frees each module's weights by itself

@@ -62,7 +62,8 @@ def _scores(part: Scores, context: Context) -> LoweredPart:
             lowered.forward.append(Run(op, masked(1.0, op.batch > 0)))
             gradient = {**vars(op), "name": "attention backward", "phase": "backward"}
             lowered.input_gradient.append(Run(Attention(**gradient)))
-    own_bytes = query_bytes if part.shares_cache else query_bytes + kv_bytes
+    copies = part.heads * context.share / context.kv_heads if options.conventions.repeats_kv else 1
+    own_bytes = query_bytes if part.shares_cache else query_bytes + kv_bytes * copies
     lowered.saved["latent qkv" if part.latent_dim else "qkv"] = own_bytes
     if some(cp > 1):
         if not by_heads:

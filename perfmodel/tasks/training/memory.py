@@ -63,7 +63,9 @@ class Memory:
         rules = self.job.conventions
         if rules.plans_memory:
             return 0.0
-        bucket = rules.bucket_params * self.workload.policy.activation_bytes * self.job.task.trains
+        layout = self.job.layout
+        reduces = (layout.dp * layout.main.cp.size > 1) & self.job.task.trains
+        bucket = masked(rules.bucket_params * self.workload.policy.activation_bytes, reduces)
         base = self.constants("allocator_base_gib", *rules.runtime) * GIB
         return base + self.constants("allocator_buckets") * bucket
 

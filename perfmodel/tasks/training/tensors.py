@@ -125,10 +125,11 @@ def _state(
             state += 4  # the optimizer's own fp32 copy of the gradient
         elif rules.both_gradients:
             gradient += width
+    always_shards = rules.shards_bf16_state and task.precision == "bf16" and mixed
     return (
         (weights.stored_bytes + extra_weights * weights.trained) / (shards if zero == 3 else 1),
         weights.trained * gradient / (shards if zero >= 2 else 1),
-        weights.trained * state / shards,
+        weights.trained * state / (job.layout.dp if always_shards and zero == 0 else shards),
     )
 
 
