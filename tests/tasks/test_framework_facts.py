@@ -26,8 +26,8 @@ def state_per_param(result):
     [
         ({}, 18),
         ({"zero": 1}, 6 + 12 / 8),
-        ({"precision": "fp16"}, 20),
-        ({"precision": "fp16", "zero": 1}, 4 + 16 / 8),
+        ({"precision": "fp16"}, 20 - 4),  # the fp32 gradient exists only during the update
+        ({"precision": "fp16", "zero": 1}, 4 + 12 / 8),
         ({"precision": "fp32"}, 16),
         ({"precision": "fp32", "zero": 1}, 8 + 8 / 8),
         ({"zero": 3}, 16 / 8),

@@ -162,7 +162,8 @@ def stage_tensors(
     }
     rules = job.conventions
     if rules.frees_gradients and job.task.trains:
-        tensors = _without_accumulation(tensors, working, job)
+        last_buffers = _buffers(workload, footprints, stage, 0.0)["buffers"]
+        tensors = _without_accumulation(tensors, working, last_buffers, job)
     if (copies := _update_copies(job, workload.policy)) and job.task.trains:
         tensors = _with_update(tensors, summed("updated"), copies, summed("gradients"), job)
     return Tensors(tensors, activations + logits + tensors["gathered"], host_bytes)
@@ -190,7 +191,9 @@ def _with_update(
     return tensors | {name: where(later, size, tensors[name]) for name, size in at_update.items()}
 
 
-def _without_accumulation(tensors: dict[str, Num], working: Num, job: Job) -> dict[str, Num]:
+def _without_accumulation(
+    tensors: dict[str, Num], working: Num, last_buffers: Num, job: Job
+) -> dict[str, Num]:
     """A lone micro-batch's gradients appear as its activations go, so the peak is at one end of
     backward. Not so with replicas: DDP keeps its buckets, and FSDP reduces on another stream, whose
     memory the allocator holds apart."""
@@ -204,6 +207,7 @@ def _without_accumulation(tensors: dict[str, Num], working: Num, job: Job) -> di
         "gradients": where(lone & at_start, 0.0, tensors["gradients"]),
         "activations": where(ends, working, tensors["activations"]),
         "logits": where(ends, 0.0, tensors["logits"]),
+        "buffers": where(ends, last_buffers, tensors["buffers"]),
     }
 
 
