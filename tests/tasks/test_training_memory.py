@@ -47,7 +47,7 @@ def test_fp16_gradients_are_widened_only_for_the_update():
 
 @pytest.mark.parametrize(("room", "said"), [(1.01, True), (0.99, False)])
 def test_the_warning_says_when_only_the_reserve_rules_a_job_out(room, said):
-    memory_gib = room * run(tp=2).allocated_bytes / GIB
-    result = run(gpu={"base": "h100-sxm", "memory_gib": memory_gib}, tp=2)
+    hbm_gib = room * run(tp=2).allocated_bytes / GIB
+    result = run(gpu={"base": "h100-sxm", "hbm_gib": hbm_gib}, tp=2)
     assert not result.fits
     assert ("only the estimated reserve" in result.warnings[0]) == said
