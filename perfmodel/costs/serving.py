@@ -8,12 +8,14 @@ from perfmodel.arrays import Num, log2, maximum, minimum, scale
 from perfmodel.constants import Constants
 from perfmodel.costs.calibrated import Calibrated
 from perfmodel.costs.collectives import Transfer
+from perfmodel.costs.kernels import throttling
 from perfmodel.operations import (
     Attention,
     Collective,
     Gemm,
     Host,
     Kernel,
+    MemoryPass,
     Mixer,
     Recurrence,
     Selection,
@@ -21,6 +23,7 @@ from perfmodel.operations import (
 from perfmodel.systems.accelerators import Accelerator
 
 _FLOORS = ("kernel_floor_s", "expert_floor_s", "attention_floor_s", "decode_floor_s")
+_AMPERE_SM_FLOPS = 312e12 / 108  # in 16 bits, on one multiprocessor of an A100
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +31,7 @@ class ServingCosts(Calibrated):
     stage_gpus: Num  # of one replica
     expert_load: Num  # tokens on the busiest expert rank, over the mean
     splits_context: bool  # decode attention spreads one long context over the GPU
+    works_ahead: bool  # the host prepares a step while the last one runs
 
     def _factor(self, name: str, *keys: str) -> Num:
         """A ratio that only training runs call for is 1 here."""
@@ -41,23 +45,45 @@ class ServingCosts(Calibrated):
     def kernel_s(self, op: Kernel) -> Num:
         if isinstance(op, Gemm):
             return self._gemm_s(op)
+        if isinstance(op, MemoryPass):
+            op = replace(op, kernels=op.kernels * self._factor("unfused_passes"))
         time_s = super().kernel_s(op)
         if isinstance(op, Mixer):
             return time_s * self._factor("mixer", op.phase)
-        if self.splits_context or not isinstance(op, Attention) or op.phase != "decode":
+        if isinstance(op, Attention) and op.phase == "decode":
+            return self._decode_s(op, time_s)
+        return time_s
+
+    def _decode_s(self, op: Attention, time_s: Num) -> Num:
+        """Power bears on the arithmetic alone, and the kernel's curve knows nothing of it."""
+        gpu = self.system.gpu
+        reading, computing = 1 / self._long_run, throttling(gpu, self.constants)
+        time_s = time_s * (reading + (computing - reading) * compute_share(op, gpu))
+        if self.splits_context:
             return time_s
         serial_s = op.context * self._factor("serial_key_s") * (op.batch > 0)
         return (time_s * time_s + serial_s * serial_s) ** 0.5
 
     def _gemm_s(self, op: Gemm) -> Num:
         gpu = self.system.gpu
+        tuned: Sequence[str] = gpu.curve_keys
         if op.role == "expert":  # more rows to compute, but the same weights to read
-            op = replace(op, m=op.m * self.expert_load)
+            op, tuned = replace(op, m=op.m * self.expert_load), ()
         # Power limits slow the arithmetic, not the reading of weights.
-        reading = self._factor("read", *gpu.curve_keys) / self._long_run
-        kind = f"{op.weight_dtype}-{gpu.architecture}"
-        computing = self._factor("weight_only", kind, *gpu.curve_keys) if op.weight_dtype else 1.0
+        reading = self._factor("read", *tuned) / self._long_run
+        computing = self._weight_only(op.weight_dtype) if op.weight_dtype else 1.0
         return super().kernel_s(op) * (reading + (computing - reading) * compute_share(op, gpu))
+
+    def _weight_only(self, stored: str) -> Num:
+        """Integers are widened by the ordinary cores, and multiplied by Ampere's instructions. Both
+        fall behind as a multiprocessor's tensor cores get faster."""
+        gpu = self.system.gpu
+        usual = self._factor("weight_only", *gpu.curve_keys)
+        if stored != "int4":
+            return usual
+        speed = gpu.peak_flops("bf16") / gpu.sm_count / _AMPERE_SM_FLOPS
+        lag = speed ** self._factor("widening_exponent", *gpu.curve_keys)
+        return usual * maximum(lag, self.constants("weight_only_compute_factor"))
 
     def host_s(self, op: Host) -> Num:
         return scale(self._usual_host_s(op), self._factor("site_host"))
@@ -67,7 +93,8 @@ class ServingCosts(Calibrated):
         if op.sequences is not None:
             each_s = self._factor("sequence_s", *runtime)
             drafts_s = scale(op.drafts, self._factor("draft_s"))
-            return self._factor("step_s", *runtime) + each_s * op.sequences + drafts_s
+            own_s = self._factor("step_s", *runtime) + each_s * op.sequences
+            return own_s * (self._factor("exposed_host") if self.works_ahead else 1.0) + drafts_s
         mixers_s = scale(op.mixers, self._factor("mixer_launch_s"))
         mixers_s = mixers_s + scale(op.routers, self._factor("router_s"))
         return (op.kernels + op.collectives) * self._factor("launch_s", *runtime) + mixers_s

@@ -23,6 +23,7 @@ from perfmodel.tasks.serving.lengths import longest_over_mean
 
 DRAFT = "draft"
 _WHOLE_BATCH_TOKENS = 16384  # a step's prompt tokens where no decode waits for it
+_SPARED_SHARE = 0.02  # of a model's weights: past it, AWQ and GPTQ checkpoints quantise them too
 
 
 @dataclass(frozen=True, eq=False)
@@ -255,11 +256,19 @@ class Deployment:
         native = native and (stored != "int8" or self.engine.int8_arithmetic)
         return Format(stored if native else self.plain_dtype, stored)
 
+    @property
+    def _rest_share(self) -> float:
+        """Of the model's weights, those of attention and of dense MLPs."""
+        layers = ((x, block.repeat) for block in self._text if block.depth for x in block.layers)
+        rest = sum(x.count_params(1) * repeat for x, repeat in layers if x.kind != "experts")
+        return rest / self.model.params
+
     @cached_property
     def options(self) -> Options:
         task, plain = self.task, self.plain_dtype
         # Experts hold nearly all the weights, so 4-bit checkpoints spare the sensitive rest.
         spares = bool(self.model.experts) and DTYPE_BYTES[task.weights] < 1
+        spares = spares and (task.weights != "int4" or self._rest_share < _SPARED_SHARE)
         stored: dict[str, str | Stored] = {
             "attention": plain if spares else task.weights,
             "mlp": plain if spares and task.weights == "int4" else task.weights,

@@ -108,9 +108,10 @@ class KVCache:
         """The room for the cache, and what the engine leaves unused."""
         task, engine = self.deployment.task, self.deployment.engine
         free, unused = self._free_bytes(stage), self._withheld_bytes(stage)
-        if not engine.counts_context:  # it comes out of what the fraction leaves
+        if not engine.counts_context:  # it and the graphs come out of what the fraction leaves
             context_gib = self.constants("context_gib", self.deployment.system.gpu.family)
-            unused = maximum(unused - context_gib * GIB, 0)
+            uncounted_gib = context_gib + self.constants("serving.graphs_gib")
+            unused = maximum(unused - uncounted_gib * GIB, 0)
         share = engine.kv_fraction if task.kv_fraction is None else task.kv_fraction
         room = maximum(free - unused, 0) * share
         return room, maximum(free - room, unused)

@@ -79,6 +79,7 @@ class Serving(Evaluation[ServingTask]):
             deployment.degrees.world_size,
             load,
             engine.splits_context,
+            engine.steps_ahead > 0,
         )
         return OpTimes(self.cost_model.bound(costs))
 

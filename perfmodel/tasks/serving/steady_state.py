@@ -22,9 +22,12 @@ class Latencies(NamedTuple):
 
 
 def front_s(deployment: Deployment, constants: Constants, input_len: Num) -> Num:
-    """A request's time in the server, outside the engine's steps."""
+    """A request's time in the server, outside the engine's steps. With separate pools it passes
+    through a proxy and both pools' servers."""
     fixed_s = constants("serving.front_s", *deployment.engine.runtime)
-    return fixed_s + constants("serving.front_token_s") * input_len
+    each_s = fixed_s + constants("serving.front_token_s") * input_len
+    pooled = deployment.task.prefill_gpus is not None
+    return 2 * each_s + constants("serving.proxy_s") if pooled else each_s
 
 
 @dataclass(eq=False)
