@@ -8,8 +8,9 @@ from perfmodel.arrays import Num, log2, maximum, minimum, scale
 from perfmodel.constants import Constants
 from perfmodel.costs.calibrated import Calibrated
 from perfmodel.costs.collectives import Transfer
-from perfmodel.costs.kernels import throttling
+from perfmodel.costs.kernels import gemm_s, matmul_s, throttling
 from perfmodel.operations import (
+    DTYPE_BYTES,
     Attention,
     Collective,
     Gemm,
@@ -72,7 +73,16 @@ class ServingCosts(Calibrated):
         # Power limits slow the arithmetic, not the reading of weights.
         reading = self._factor("read", *tuned) / self._long_run
         computing = self._weight_only(op.weight_dtype) if op.weight_dtype else 1.0
-        return super().kernel_s(op) * (reading + (computing - reading) * compute_share(op, gpu))
+        factor = reading + (computing - reading) * compute_share(op, gpu)
+        return super().kernel_s(op) * factor * self._fused_cast(op)
+
+    def _fused_cast(self, op: Gemm) -> Num:
+        """What is left of a narrow GEMM's time once the kernel before it quantises its input."""
+        if DTYPE_BYTES[op.dtype] >= 2:
+            return 1.0
+        gpu, constants = self.system.gpu, self.constants
+        bare = matmul_s(op, gpu, constants) / maximum(gemm_s(op, gpu, constants), 1e-30)
+        return bare + (1 - bare) * self._factor("unfused_casts")
 
     def _weight_only(self, stored: str) -> Num:
         """Integers are widened by the ordinary cores, and multiplied by Ampere's instructions. Both
