@@ -3,8 +3,9 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
-from perfmodel.arrays import Num, log2, maximum, minimum, scale
+from perfmodel.arrays import Num, log2, masked, maximum, minimum, scale
 from perfmodel.constants import Constants
 from perfmodel.costs.calibrated import Calibrated
 from perfmodel.costs.collectives import Transfer
@@ -33,6 +34,7 @@ class ServingCosts(Calibrated):
     expert_load: Num  # tokens on the busiest expert rank, over the mean
     splits_context: bool  # decode attention spreads one long context over the GPU
     works_ahead: bool  # the host prepares a step while the last one runs
+    attention_ranks: Num
 
     def _factor(self, name: str, *keys: str) -> Num:
         """A ratio that only training runs call for is 1 here."""
@@ -47,13 +49,19 @@ class ServingCosts(Calibrated):
         if isinstance(op, Gemm):
             return self._gemm_s(op)
         if isinstance(op, MemoryPass):
-            op = replace(op, kernels=op.kernels * self._factor("unfused_passes"))
+            op = replace(op, kernels=op.kernels * self._factor("pass_kernels", op.kind))
         time_s = super().kernel_s(op)
         if isinstance(op, Mixer):
             return time_s * self._factor("mixer", op.phase)
-        if isinstance(op, Attention) and op.phase == "decode":
-            return self._decode_s(op, time_s)
+        if isinstance(op, Attention):
+            return (self._decode_s if op.phase == "decode" else self._prefill_s)(op, time_s)
         return time_s
+
+    def _prefill_s(self, op: Attention, time_s: Num) -> Num:
+        gpu = self.system.gpu
+        ideal_s = op.flops / gpu.peak_flops(op.dtype) * self._slowest_rank
+        hidden = (1 - self._exposed_overhead) * compute_share(op, gpu)
+        return time_s - hidden * maximum(time_s - ideal_s, 0)
 
     def _decode_s(self, op: Attention, time_s: Num) -> Num:
         """Power bears on the arithmetic alone, and the kernel's curve knows nothing of it."""
@@ -73,8 +81,25 @@ class ServingCosts(Calibrated):
         # Power limits slow the arithmetic, not the reading of weights.
         reading = self._factor("read", *tuned) / self._long_run
         computing = self._weight_only(op.weight_dtype) if op.weight_dtype else 1.0
+        if op.role == "expert":
+            computing = computing * self._uneven_groups
         factor = reading + (computing - reading) * compute_share(op, gpu)
         return super().kernel_s(op) * factor * self._fused_cast(op)
+
+    @property
+    def _uneven_groups(self) -> Num:
+        """A card with power to spare has tensor cores slow enough to hide this too."""
+        return 1 + (self._factor("expert_compute") - 1) * self._exposed_overhead
+
+    @cached_property
+    def _exposed_overhead(self) -> Num:
+        """Of what a kernel loses beside its arithmetic on the architecture's usual card, the share
+        that it loses on this one. Cut-down tensor cores leave the other units time to keep up."""
+        gpu = self.system.gpu
+        if gpu.tflops_per_w is None:
+            return 1.0
+        usual = self.constants("usual_tflops_per_w", *gpu.curve_keys)
+        return minimum(gpu.tflops_per_w / usual / self._factor("hiding_speed"), 1)
 
     def _fused_cast(self, op: Gemm) -> Num:
         """What is left of a narrow GEMM's time once the kernel before it quantises its input."""
@@ -103,6 +128,8 @@ class ServingCosts(Calibrated):
         if op.sequences is not None:
             each_s = self._factor("sequence_s", *runtime)
             drafts_s = scale(op.drafts, self._factor("draft_s"))
+            synced = masked(op.drafts + 1, (op.drafts > 0) & (self.attention_ranks > 1))
+            drafts_s = drafts_s + scale(synced, self._factor("draft_sync_s"))
             own_s = self._factor("step_s", *runtime) + each_s * op.sequences
             return own_s * (self._factor("exposed_host") if self.works_ahead else 1.0) + drafts_s
         mixers_s = scale(op.mixers, self._factor("mixer_launch_s"))

@@ -80,6 +80,7 @@ class Serving(Evaluation[ServingTask]):
             load,
             engine.splits_context,
             engine.steps_ahead > 0,
+            task.dp,
         )
         return OpTimes(self.cost_model.bound(costs))
 

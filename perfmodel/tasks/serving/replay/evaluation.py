@@ -216,7 +216,16 @@ class ReplayedServing(Serving):
         served = self.given.mode in ("concurrency", "rate")
         waits_s = np.asarray(front_s(self.deployment, self.constants, requests.inputs)) * served
         clients = self._clients // (1 if self.given.mode == "offline" else self._copies)
+        if self.given.mode == "concurrency" and not self.is_steady:
+            waits_s[:clients] += self._intake_s(requests.inputs[:clients])
         return play(requests, pools, clients, waits_s, self._transfer_s(requests.inputs))
+
+    def _intake_s(self, inputs: Array) -> Array:
+        """A run's first requests come all at once, and wait for those before them in the server."""
+        replicas = integer(self.pools[0].deployment.replicas)
+        tokenising_s = self.constants("serving.front_token_s") * inputs.mean()
+        each_s = self.constants("serving.intake_s") + tokenising_s
+        return np.asarray(np.arange(len(inputs)) // replicas * each_s)
 
     def at_rate(self, request_rate: float) -> "ReplayedServing":
         """The same deployment under another load. Its steps are not priced again."""
