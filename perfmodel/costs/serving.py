@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from perfmodel.arrays import Num, log2, masked, maximum, minimum, scale
+from perfmodel.arrays import Num, log2, masked, maximum, minimum, scale, some
 from perfmodel.constants import Constants
 from perfmodel.costs.calibrated import Calibrated
 from perfmodel.costs.collectives import Transfer
@@ -47,18 +47,20 @@ class ServingCosts(Calibrated):
 
     def kernel_s(self, op: Kernel) -> Num:
         if isinstance(op, Gemm):
-            return self._gemm_s(op)
+            return self._less_hidden_s(op, self._gemm_s(op))
         if isinstance(op, MemoryPass):
             op = replace(op, kernels=op.kernels * self._factor("pass_kernels", op.kind))
         time_s = super().kernel_s(op)
         if isinstance(op, Mixer):
             return time_s * self._factor("mixer", op.phase)
         if isinstance(op, Attention):
-            return (self._decode_s if op.phase == "decode" else self._prefill_s)(op, time_s)
+            return (self._decode_s if op.phase == "decode" else self._less_hidden_s)(op, time_s)
         return time_s
 
-    def _prefill_s(self, op: Attention, time_s: Num) -> Num:
+    def _less_hidden_s(self, op: Attention | Gemm, time_s: Num) -> Num:
         gpu = self.system.gpu
+        if not some(self._exposed_overhead < 1):
+            return time_s
         ideal_s = op.flops / gpu.peak_flops(op.dtype) * self._slowest_rank
         hidden = (1 - self._exposed_overhead) * compute_share(op, gpu)
         return time_s - hidden * maximum(time_s - ideal_s, 0)
@@ -82,14 +84,9 @@ class ServingCosts(Calibrated):
         reading = self._factor("read", *tuned) / self._long_run
         computing = self._weight_only(op.weight_dtype) if op.weight_dtype else 1.0
         if op.role == "expert":
-            computing = computing * self._uneven_groups
+            computing = computing * self._factor("expert_compute")
         factor = reading + (computing - reading) * compute_share(op, gpu)
         return super().kernel_s(op) * factor * self._fused_cast(op)
-
-    @property
-    def _uneven_groups(self) -> Num:
-        """A card with power to spare has tensor cores slow enough to hide this too."""
-        return 1 + (self._factor("expert_compute") - 1) * self._exposed_overhead
 
     @cached_property
     def _exposed_overhead(self) -> Num:
