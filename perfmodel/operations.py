@@ -244,7 +244,7 @@ class MemoryPass:
     name: str
     size_bytes: Num  # read plus written
     kind: PassKind = "elementwise"
-    kernels: float = 1.0
+    kernels: Num = 1.0
     flops: ClassVar[float] = 0.0
 
     @property

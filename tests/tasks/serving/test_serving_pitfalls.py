@@ -99,3 +99,14 @@ def test_nonsense_is_refused_with_a_way_out(model, keys, message):
 def test_madmax_cannot_serve():
     with pytest.raises(pm.ConfigError, match="use 'calibrated'"):
         pm.simulate("llama3-8b", "h100-8", {"mode": "decode"}, cost_model="madmax")
+
+
+@pytest.mark.parametrize("gpu", ["h20", "rtx-4090"])
+def test_hidden_overheads_do_not_beat_the_peak(gpu):
+    assert 0.7 < run("llama3-8b", 1, gpu, mode="prefill", input_len=16384).mfu < 1
+
+
+def test_the_server_takes_in_a_first_wave_one_by_one():
+    task = {"type": "inference", "batch": 64, "num_requests": 64, "input_len": 8, "output_len": 2}
+    result = pm.simulate("llama3-8b", {"gpu": "h100-sxm", "num_devices": 1}, task)
+    assert result.ttft_p99_ms > 63 * pm.load_calibration()("serving.intake_s") * 1e3

@@ -109,9 +109,19 @@ def test_simulations_agree_with_the_reference_cases(cases):
                 pm.simulate(model, system, task)
 
 
-def test_a_four_bit_moe_keeps_attention_in_sixteen_bits():
+def test_an_int4_moe_is_stored_as_its_checkpoint_is():
+    """Mixtral's AWQ checkpoint, of 24.7 GB, quantises attention; Kimi K2 Thinking's does not."""
+
+    def weights(model, **keys):
+        return decode(model, weights="int4", **keys).memory_bytes["weights"]
+
+    assert weights("mixtral-8x7b") == pytest.approx(24.7e9, rel=0.03)
+    assert weights("kimi-k2") == weights("kimi-k2", attention_weights="bf16", mlp_weights="bf16")
+
+
+def test_a_four_bit_moe_can_keep_attention_wider():
     experts = 32 * 8 * 3 * 4096 * 14336
-    result = decode("mixtral-8x7b", weights="int4")
+    result = decode("mixtral-8x7b", weights="int4", attention_weights="bf16")
     expected = experts * 0.53125 + (result.params - experts) * 2
     assert result.memory_bytes["weights"] == pytest.approx(expected)
     attention = 32 * 4096 * (2 * 4096 + 2 * 1024)
