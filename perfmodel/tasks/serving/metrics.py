@@ -85,6 +85,8 @@ class Serving(Evaluation[ServingTask]):
             deployment.degrees.world_size,
             load,
             engine.splits_context,
+            engine.steps_ahead > 0,
+            task.dp,
         )
         return OpTimes(self.cost_model.bound(costs))
 
