@@ -1,6 +1,6 @@
 """Fit constants to measurements: robust least squares on log errors, within bounds, near priors."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -41,13 +41,10 @@ class Unknowns:
     of_site: Array  # these have heavy tails, so that one cause takes a large gap and not all
 
     @classmethod
-    def around(
-        cls, centre: Constants, names: Sequence[str], trust: Mapping[str, float] = {}
-    ) -> "Unknowns":
-        """`trust` narrows the priors of some sets."""
+    def around(cls, centre: Constants, names: Sequence[str]) -> "Unknowns":
         known = [priors()[name] for name in names]
         start = np.log([scalar(centre(name)) for name in names])
-        sigma = np.array([each.sigma / trust.get(each.set, 1) for each in known])
+        sigma = np.array([each.sigma for each in known])
         low, high = np.log([(each.low, each.high) for each in known]).T
         return cls(names, start, sigma, low, high, np.array([x.set == "site" for x in known]))
 

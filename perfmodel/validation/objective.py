@@ -19,7 +19,6 @@ from perfmodel.validation.runs import Factors, Runs
 # about this many independent measurements.
 FAMILY_WEIGHT = 10.0
 _MOST_PER_ROW = 2.0
-_TRUST = 1.6  # narrows a site's priors, since the shared constants are free to move with them
 _SCATTER, _FEW = 0.11, 5  # of one site's log errors about their mean; it counts up to so many runs
 _TTFT_WEIGHT = 0.2  # under load it is only a factor-of-two estimate
 _OOM_WEIGHT, _COMPLETED_WEIGHT = 2.0, 0.5  # runs that fail are rarer, and dearer to miss
@@ -65,7 +64,7 @@ class Objective:
 
     def fit(self, centre: Constants) -> dict[str, float]:
         """For one site. A few runs say little of its others, so their times count loosely."""
-        unknowns = Unknowns.around(centre, [*self.names(), *self.site_names()], {"site": _TRUST})
+        unknowns = Unknowns.around(centre, [*self.names(), *self.site_names()])
         runs = sum(np.count_nonzero(terms[0].weights) for terms in self._terms)
         scatter = max(NOISE, _SCATTER * min(1, _FEW / max(runs, 1)) ** 0.5)
         scale = np.concatenate(
