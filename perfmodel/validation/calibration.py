@@ -121,6 +121,7 @@ def _check_run_units(name: str, runs: Runs, constants: Constants) -> None:
         if column == "ttft_ms":  # a queue can make it any length, but no shorter
             queues = np.isin(runs.column("mode"), ("concurrency", "offline", "rate"))
             ratios = np.where(queues, np.minimum(ratios, 1), ratios)
+            ratios[runs.column("mode") == "rate"] = 1  # and near capacity, the prediction too
         _check_units(name, runs.table, column, ratios, "set scored to false")
 
 
