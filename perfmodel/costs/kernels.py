@@ -25,12 +25,14 @@ _GEMM_EFFICIENCY = {dtype: f"gemm_{dtype}_efficiency" for dtype in DTYPE_BYTES} 
 
 def throttling(gpu: Accelerator, constants: Constants, sustained: Num = 1.0) -> Num:
     """A matmul's time over that on its architecture's usual card, by the power behind its peak.
-    `sustained` is what a long run adds there; a card with power to spare loses neither."""
+    `sustained` is what a long run adds there; a card with power and memory rate to spare loses
+    neither."""
     keys, slowness = gpu.curve_keys, sustained
     if (own := gpu.tflops_per_w) is not None:
-        slowness = sustained * (own / constants("usual_tflops_per_w", *keys)) ** constants(
-            "power_exponent"
-        )
+        intensity = 1e3 * gpu.bf16_tflops / gpu.hbm_gbytes_per_s
+        starved = minimum(intensity / constants("starved_flops_per_byte", *keys), 1)
+        load = maximum(own / constants("usual_tflops_per_w", *keys), starved)
+        slowness = sustained * load ** constants("power_exponent")
     return maximum(slowness, minimum(constants("gemm_efficiency", *keys) / _BEST_SHARE, 1))
 
 

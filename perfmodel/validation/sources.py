@@ -3,6 +3,7 @@
 The shared constants then learn from the differences within a source, which are what rank layouts.
 """
 
+from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -15,6 +16,8 @@ from perfmodel.validation import scoring
 from perfmodel.validation.fitting import ROUNDS, Unknowns, linearised, reach
 from perfmodel.validation.objective import Objective
 
+_FEWEST_SOURCES = 10  # fewer cannot tell their own offsets from the shared constants
+_MOST_REFITTED = 20  # batches of runs, up to which a fit from the priors takes seconds
 _FOLD_REACH = 1.0  # in a logarithm: far enough for one source's constants to regain their priors
 
 
@@ -31,6 +34,8 @@ class SourceFit:
         self.centre = self.objective.from_priors(self.base)
         self.weights, self.groups = self.objective.weights(), self.objective.labels(scoring.sources)
         self.sources = sorted(set(self.groups[self.weights > 0]))
+        if len(self.sources) < _FEWEST_SOURCES:
+            self.sites = []
         self.unknowns = Unknowns.around(
             self.centre, [*self.shared, *self.sites * len(self.sources)]
         )
@@ -48,7 +53,7 @@ class SourceFit:
 
     def offsets(self) -> dict[str, Array]:
         """Each source's ratios, in the order of `sites`."""
-        own = np.exp(self.logs[len(self.shared) :]).reshape(len(self.sources), -1)
+        own = np.exp(self.logs[len(self.shared) :]).reshape(len(self.sources), len(self.sites))
         return dict(zip(self.sources, own, strict=True))
 
     def _linearised(self) -> tuple[Array, Array]:
@@ -67,7 +72,11 @@ class SourceFit:
         )
 
     def without(self, rows: Array) -> Constants:
-        """Refitted without some rows, to first order about the whole fit."""
+        """Refitted without some rows. For large tables, to first order about the whole fit."""
+        if sum(len(runs.batches) for runs in self.objective.tables) <= _MOST_REFITTED:
+            again = copy(self)
+            again.weights, again.logs = self.weights * ~rows, self.unknowns.start
+            return self.centre.updated(again.run().values())
         logs = self.unknowns.best(*self._linear, self.weights * ~rows, _FOLD_REACH)
         return self.centre.updated(self.values(logs))
 

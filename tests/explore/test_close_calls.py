@@ -13,7 +13,7 @@ SYSTEM = {"gpu": "h100-sxm", "num_devices": 64, "price_per_gpu_hour": 2}
 TRAINING = {"seq_len": 8192, "global_batch": 128}
 SERVING = {"input_len": 512, "output_len": 64}
 WORSE = {
-    name: shipped()(name) * math.exp(prior.sigma)
+    name: shipped()(name) * math.exp(2 * prior.sigma)
     for name, prior in priors().items()
     if name.replace("_", ".").endswith(("site.network", "site.host"))
 }

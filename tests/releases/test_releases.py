@@ -8,6 +8,8 @@ import pandas as pd
 import pytest
 
 import perfmodel as pm
+from perfmodel.constants import shipped
+from perfmodel.files import read_data
 
 HERE = Path(__file__).parent
 FIRST = HERE / "b1f6587"
@@ -31,7 +33,9 @@ def test_a_calibration_opens_whole():
     stored = json.loads((FIRST / "calibration.json").read_text())["constants"]
     loaded = pm.load_calibration(FIRST / "calibration.json")
     assert len(stored) > 10
-    assert {name: loaded(name) for name in stored} == stored
+    for name, value in stored.items():
+        old = read_data("retired.toml").get(name)  # it keeps its ratio to what was shipped
+        assert loaded(name) == pytest.approx(value * shipped()(old["like"]) / old["was"] if old else value)
 
 
 def test_configs_a_saved_task_and_a_graph_run():

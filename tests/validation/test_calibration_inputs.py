@@ -62,11 +62,14 @@ def test_a_bad_cell_among_timings_is_refused(row, key, cell):
         pm.calibrate(pd.DataFrame([row, row | {key: cell}]))
 
 
+OF_A_SITE = {"training", "site", "ranges"}
+
+
 @pytest.mark.parametrize(
     ("row", "sets"),
     [
-        (RUN | {"step_time_s": 0.1}, {"training"}),
-        (RUN | {"model": "llama3-8b", "step_time_s": 2.0}, {"training"}),  # said not to fit
+        (RUN | {"step_time_s": 0.1}, OF_A_SITE),
+        (RUN | {"model": "llama3-8b", "step_time_s": 2.0}, OF_A_SITE),  # said not to fit
         (RUN | {"peak_mem_gib": 8, "mem_kind": "reserved"}, {"memory"}),
         (GEMM, {"kernels"}),
         (REDUCE, {"collectives"}),

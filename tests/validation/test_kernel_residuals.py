@@ -7,7 +7,7 @@ from perfmodel.costs.kernels import gemm_s
 from perfmodel.errors import ConfigError
 from perfmodel.operations import Gemm
 from perfmodel.systems.accelerators import Accelerator
-from perfmodel.validation.fitting import fit
+from perfmodel.validation.fitting import Unknowns, fit
 from perfmodel.validation.kernels import kernel_residuals, weights
 
 
@@ -56,7 +56,8 @@ def test_a_fit_recovers_a_known_constant():
     table = pd.DataFrame({"m": 1024 * np.arange(1, 31), "n": 8192, "k": 4096, "time_us": 1.0})
     table = table.assign(gpu="h100-sxm", dtype="bf16")
     table["time_us"] = np.exp(kernel_residuals(table)(unfitted().updated({name: 0.6})))
-    [found] = fit(kernel_residuals(table), weights(table)[None], [name], unfitted())
+    unknowns = Unknowns.around(unfitted(), [name])
+    found = fit(kernel_residuals(table), weights(table), unknowns, unfitted())
     assert found[name] == pytest.approx(0.6, rel=0.01)
 
 

@@ -88,7 +88,8 @@ def test_a_fit_finds_a_slow_network():
     keys = {"gpu": "h100-sxm", "op": "all_gather", "num_gpus": 4, "gpus_per_domain": 1}
     table = pd.DataFrame({**keys, "size_bytes": sizes, "time_us": sizes * 0.75 / 35e9 * 1e6})
     residuals, names = collective_residuals(table), ["nic_efficiency"]
-    (found,) = fitting.fit(residuals, weights(table)[None], names, unfitted())
+    unknowns = fitting.Unknowns.around(unfitted(), names)
+    found = fitting.fit(residuals, weights(table), unknowns, unfitted())
     assert found["nic_efficiency"] == pytest.approx(35 / 50, rel=0.05)
 
 

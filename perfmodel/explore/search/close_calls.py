@@ -17,7 +17,7 @@ from perfmodel.tasks.case import Case
 CLOSE = 0.03  # of the best: one layout varies by as much from run to run
 MOST_CLOSE = 64
 _MOST_BATCHES = 4  # each is a call of the engine
-_STRESSED = ("site.network", "site_network", "site.host", "site_host")
+_STRESSED = ("site_network", "site_host")
 _TIE = 1e-9
 
 
@@ -50,9 +50,10 @@ class CloseCalls(NamedTuple):
 
 
 def stressed(constants: Constants) -> Constants:
-    """A network and a host that are each one standard deviation of the sites worse."""
+    """A network and a host that are each worse by twice their prior's sigma: about as far as
+    the measured sites spread."""
     worse = {name: x for name, x in priors().items() if name.endswith(_STRESSED)}
-    return constants.updated({k: constants(k) * math.exp(x.sigma) for k, x in worse.items()})
+    return constants.updated({k: constants(k) * math.exp(2 * x.sigma) for k, x in worse.items()})
 
 
 def close_calls(case: Case, best_first: Sequence[Layout]) -> CloseCalls:
