@@ -77,6 +77,6 @@ def test_a_key_that_acts_at_some_points_of_a_sweep_is_not_named():
 
 
 def test_launch_flags_name_what_they_do_not_carry():
-    result = pm.simulate("gpt2", "h100-8", TRAIN | {"zero": 3, "attention": "unfused"})
-    assert "rests on attention," in " ".join(pm.report.launch_flags(result, "torchtitan").notes)
+    result = pm.simulate("gpt2", "h100-8", TRAIN | {"zero": 3, "dp_overlap": False})
+    assert "rests on dp_overlap," in " ".join(pm.report.launch_flags(result, "torchtitan").notes)
     assert "rests on" not in " ".join(pm.report.launch_flags(result, "megatron").notes)

@@ -48,9 +48,7 @@ def _refuse_what_has_no_flag(result: Result, task: Task, launch: LaunchFlags) ->
     )
     launch.refuse("recompute_layers", task.recompute_layers is not None)
     launch.refuse("offload_activations", task.offload_activations)
-    # Another framework's prediction does not carry over in any case, and its notes say so.
-    unfused = task.attention == "unfused" and not single and result.framework == "torchtitan"
-    launch.refuse("attention unfused (use flash2)", unfused)
+    launch.refuse("attention unfused (use flash2)", task.attention == "unfused" and not single)
     narrow = task.master_weights and task.grad_dtype != "fp32"
     launch.refuse(f"grad_dtype {task.grad_dtype} (it reduces in fp32)", narrow)
     launch.refuse(f"optimizer {task.optimizer}", task.optimizer != "adam")
