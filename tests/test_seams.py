@@ -179,7 +179,7 @@ def test_a_block_says_in_which_phase_it_runs():
 
 
 EVEN = {**pm.load_model("llama2-7b").config, "vocab_size": 128}
-PIPELINE = {"global_batch": 16, "pp": 8, "seq_len": 1024}
+PIPELINE = {"global_batch": 16, "pp": 8, "seq_len": 4096}
 
 
 def test_gpipe_keeps_every_micro_batch_and_takes_as_long_as_1f1b():

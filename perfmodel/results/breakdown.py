@@ -142,12 +142,17 @@ def operation_row(entry: Entry, cost: CostModel) -> dict[str, Any]:
 
 
 def shared_waits_s(sent_s: Mapping[str, Num], waited_s: Mapping[str, Num]) -> dict[str, Num]:
-    """On a shared stream a collective also waits for those ahead of it: charge that to them."""
+    """On a shared stream a collective also waits for those ahead of it: charge that to them, as
+    far as they were hidden."""
     hidden_s = {name: maximum(sent_s[name] - waited_s[name], 0.0) for name in sent_s}
-    excess_s = total(maximum(waited_s[name] - sent_s[name], 0.0) for name in sent_s)
-    all_hidden_s = total(hidden_s.values())
-    share = minimum(excess_s / where(all_hidden_s > 0, all_hidden_s, 1.0), 1.0)
-    return {name: minimum(waited_s[name] + share * hidden_s[name], sent_s[name]) for name in sent_s}
+    excess_s = {name: maximum(waited_s[name] - sent_s[name], 0.0) for name in sent_s}
+    sums_s = total(hidden_s.values()), total(excess_s.values())
+    gain, loss = (minimum(*sums_s) / where(each > 0, each, 1.0) for each in sums_s)
+    return {
+        name: minimum(waited_s[name] + gain * hidden_s[name], sent_s[name])
+        + (1 - loss) * excess_s[name]
+        for name in sent_s
+    }
 
 
 def _share_waits(domains: dict[str, Domain]) -> dict[str, Domain]:
@@ -155,4 +160,7 @@ def _share_waits(domains: dict[str, Domain]) -> dict[str, Domain]:
         {name: each.time_s for name, each in domains.items()},
         {name: each.exposed_s for name, each in domains.items()},
     )
-    return {name: replace(x, exposed_s=scalar(exposed_s[name])) for name, x in domains.items()}
+    return {
+        name: replace(x, exposed_s=(own := scalar(exposed_s[name])), time_s=max(x.time_s, own))
+        for name, x in domains.items()
+    }

@@ -21,8 +21,13 @@ JOBS = [
 def test_a_job_that_does_not_fit_is_told_the_cheapest_change():
     table = pm.advise("llama3-70b", H100, TIGHT)
     assert not table.attrs["fits"]
-    assert (table.change[0], table.flag[0]) == ("sequence_parallel=true", "--sequence-parallel")
-    assert "sequence_parallel" in pm.simulate("llama3-70b", H100, TIGHT).warnings[0]
+    assert table.fits.all()
+    assert table.step_time_s[0] == table.step_time_s[~table.changes_numerics].min()
+    assert (
+        dict(zip(table.change, table.flag, strict=True))["sequence_parallel=true"]
+        == "--sequence-parallel"
+    )
+    assert table.change[0] in pm.simulate("llama3-70b", H100, TIGHT).warnings[0]
 
 
 def test_several_changes_are_joined_where_no_one_is_enough():

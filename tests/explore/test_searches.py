@@ -22,13 +22,13 @@ def layout_of(table, index):
 @pytest.mark.parametrize(
     ("model", "given", "over"),
     [
-        (DENSE, {"recompute": "none"}, {"zero": [0, 1, 2, 3], "sequence_parallel": [False, True]}),
+        (DENSE, {"recompute": "none"}, {"zero": [0, 1, 2, 3]}),
         (EXPERTS, {"zero": 1, "recompute": "full"}, {"ep": POWERS, "etp": POWERS}),
     ],
 )
 def test_the_winner_is_that_of_a_plain_sweep(model, given, over):
     over = dict.fromkeys(("tp", "pp", "cp", "shard_degree"), POWERS) | over
-    over |= {"vpp": range(1, 10), "micro_batch": [*POWERS, 16]}
+    over |= {"vpp": range(1, 10), "micro_batch": [*POWERS, 16], "sequence_parallel": [False, True]}
     given = given | {"tp_overlap": False, "ep_overlap": False, "pp_balance": "layers"}
     given |= {"framework": "other", "pp_schedule": "1f1b"}
     every = pm.sweep(model, SMALL, TASK | given, {f"task.{key}": v for key, v in over.items()})

@@ -35,7 +35,9 @@ def test_a_calibration_opens_whole():
     assert len(stored) > 10
     for name, value in stored.items():
         old = read_data("retired.toml").get(name)  # it keeps its ratio to what was shipped
-        assert loaded(name) == pytest.approx(value * shipped()(old["like"]) / old["was"] if old else value)
+        assert loaded(name) == pytest.approx(
+            value * shipped()(old["like"]) / old["was"] if old else value
+        )
 
 
 def test_configs_a_saved_task_and_a_graph_run():

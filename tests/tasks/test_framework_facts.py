@@ -69,8 +69,8 @@ def test_a_pipeline_message_is_cut_by_cp_and_tp():
 @pytest.mark.parametrize("vpp", [1, 2, 4])
 def test_the_bubble_of_equal_stages(vpp):
     result = train(4, {**MODEL.config, "vocab_size": 128}, pp=4, vpp=vpp)
-    busy_s = result.step_time_s - result.bubble_s
-    assert result.bubble_s / busy_s == pytest.approx((4 - 1) / (32 * vpp), rel=0.03)
+    busy_s = result.step_time_s - result.bubble_s - result.breakdown_s["optimizer"]
+    assert result.bubble_s / busy_s == pytest.approx((4 - 1) / (32 * vpp), rel=0.01)
 
 
 def test_live_microbatches_by_stage():

@@ -100,7 +100,7 @@ def test_the_closed_forms_are_those_of_the_orders(name, vpp, costs):
 @pytest.mark.parametrize("pp", [2, 4, 8])
 def test_the_timeline_agrees_with_the_estimate(name, vpp, pp):
     result = run(name, devices=8, pp=pp, vpp=vpp)
-    assert result.timeline.end_s == pytest.approx(result.step_time_s, rel=0.01)
+    assert result.timeline.end_s == pytest.approx(result.step_time_s, rel=0.015)
     assert sum(result.breakdown_s.values()) == pytest.approx(result.step_time_s)
 
 

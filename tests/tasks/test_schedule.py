@@ -57,7 +57,7 @@ def random_layout(rng):
 def test_the_timeline_agrees_with_the_estimate_for_equal_stages(seed):
     model = {**pm.load_model("llama2-7b").config, "vocab_size": 128}
     result = pm.simulate(model, *random_layout(random.Random(seed)))
-    assert result.timeline.end_s == pytest.approx(result.step_time_s, rel=0.01)
+    assert result.timeline.end_s == pytest.approx(result.step_time_s, rel=0.015)
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -54,7 +54,8 @@ def test_lora_trains_and_sends_only_its_adapters():
 
 def test_qlora_stores_the_layers_in_four_bits():
     layers = 32 * (2 * 4096 * (4096 + 1024) + 3 * 4096 * 14336)
-    plain, quantised = tune(lora_rank=8), tune(lora_rank=8, quantize="nf4")
+    keys = {"lora_rank": 8, "seq_len": 8192}  # long enough that the host keeps up
+    plain, quantised = tune(**keys), tune(**keys, quantize="nf4")
     saved = plain.memory_bytes["weights"] - quantised.memory_bytes["weights"]
     assert saved == pytest.approx(layers * (2 - 0.53125))
     assert quantised.step_time_s > plain.step_time_s

@@ -85,7 +85,7 @@ def test_a_fit_from_the_priors_is_what_its_file_holds(tmp_path):
     runs = pd.DataFrame(RUN | {"family": ["a", "b"], "step_time_s": [0.1, 0.11]})
     fit = pm.calibrate(runs, from_priors=True)
     fit.save(tmp_path / "fit.json")
-    assert {priors()[name].set for name in moved(fit)} == {"training", "ranges"}
+    assert {priors()[name].set for name in moved(fit)} == {"training", "memory", "ranges"}
     assert pm.load_calibration(tmp_path / "fit.json").values == pytest.approx(fit.values, rel=1e-3)
 
 

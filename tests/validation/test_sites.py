@@ -56,7 +56,7 @@ def test_the_range_is_wide_where_a_job_leans_on_more_than_its_kernels():
     stated = {"compiled": False, "recompute": "none", "sequence_parallel": True, "dp_overlap": True}
     large = run(micro_batch=2, **stated)
     slow = FOUR_NODES | {"nic_gbps_per_gpu": 25}
-    assert width(large) < 1.35
+    assert width(run(micro_batch=2, tp=1, **stated)) < min(width(large), 1.35)
     assert width(run(slow, micro_batch=2, **stated)) > 1.1 * width(large)
     assert width(run(seq_len=128, **stated)) > 1.1 * width(large)
     assert width(run(micro_batch=2)) > width(large)
