@@ -36,6 +36,7 @@ from perfmodel.explore.limits import (
 )
 from perfmodel.explore.search.branch_and_bound import Goal
 from perfmodel.explore.search.run import best_row
+from perfmodel.explore.sweep.best import best_chunks, best_rows
 from perfmodel.explore.sweep.factors import FACTORS, constant_acts, faults
 from perfmodel.explore.sweep.over import Over, unzipped
 from perfmodel.explore.sweep.space import Space, SweptKey, make_space
@@ -82,7 +83,7 @@ class SweepPlan:
     def chunks(self) -> list[Chunk]:
         """Each takes about a second at most."""
         if self.goal:
-            return list(self.space.chunks(1))
+            return best_chunks(self.space)
         most = CHUNK_POINTS
         while _groups(self.space.part(next(self.space.chunks(most)))) > _CHUNK_GROUPS:
             most //= 2
@@ -200,10 +201,7 @@ def _rows(
 ) -> Rows:
     if goal is None:
         return predict(space, cost_model, constants, breakdown)
-    table = Rows(len(space))
-    for grid in grids(space, cost_model, constants, table, arrays=False):
-        table.put(grid.rows, best_row(grid.spread(), goal))
-    return table
+    return best_rows(space, cost_model, constants, goal)
 
 
 def _groups(space: Space) -> int:
