@@ -54,15 +54,20 @@ class Estimate:
         self.workload = workload = self.programs.workload
         self.stages, self.microbatches = workload.layout.pp.size, workload.layout.microbatches
         self.representatives = workload.partition.representatives
+        self._exposed_s: dict[str, Num] = {}
+        self._programs: dict[Stage, Passes[Program]] = {}
 
     def _passes(self, stage: Stage) -> Passes[Program]:
+        if stage in self._programs:
+            return self._programs[stage]
         programs = self.programs
         forward = programs.forward(stage, False)
         first = programs.forward(stage, True) if programs.gathers else forward
         steady, last = (
             programs.backward(stage, x) + programs.finish(stage, x) for x in (False, True)
         )
-        return Passes(first, forward, steady, last, programs.update(stage))
+        self._programs[stage] = Passes(first, forward, steady, last, programs.update(stage))
+        return self._programs[stage]
 
     def repeats(self, stage: Stage) -> Iterator[tuple[str, Repeat]]:
         """A stage's steps, each with its pass and how often it runs in a step."""
@@ -190,16 +195,21 @@ class Estimate:
             chosen = where(rows, value(index), chosen)
         return chosen
 
-    def _over_a_step(self, read: Callable[[Clocks], Num]) -> Num:
+    def _over_a_step(self, terms: Callable[[Clocks], list[Num]]) -> Num:
         def summed(index: int) -> Num:
-            first, forward, backward, last, update = map(read, self._clocks[index])
-            steady = scale(add(forward, backward), self.microbatches - 1)
-            return total([steady, first, last, update])
+            first, forward, backward, last, update = map(terms, self._clocks[index])
+            steady = scale(total(forward + backward), self.microbatches - 1)
+            return total([steady, *first, *last, *update])
 
         return self.on_slowest(summed)
 
     def exposed_s(self, domain: str) -> Num:
-        waited_s = self._over_a_step(lambda clocks: clocks.exposed.get(domain, 0.0))
+        if domain not in self._exposed_s:
+            self._exposed_s[domain] = self._waited_s(domain)
+        return self._exposed_s[domain]
+
+    def _waited_s(self, domain: str) -> Num:
+        waited_s = self._over_a_step(lambda clocks: clocks.exposures(domain))
         if domain != "dp" or len(self.representatives) == 1:
             return waited_s
         # What a stage waits for while the pipeline fills or drains costs the step nothing.
@@ -207,12 +217,12 @@ class Estimate:
 
     @cached_property
     def _idle_s(self) -> Num:
-        return self.device_s - self._over_a_step(lambda clocks: clocks.compute_s)
+        return self.device_s - self._over_a_step(lambda clocks: [clocks.compute_s])
 
     @cached_property
     def domains(self) -> list[str]:
         """Those that some row of the batch waits for."""
-        waited = {name for each in self._clocks for clocks in each for name in clocks.exposed}
+        waited = {name for each in self._clocks for clocks in each for name in clocks.domains}
         return sorted(waited.difference(LOCAL_WAITS))
 
     @cached_property

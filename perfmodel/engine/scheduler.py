@@ -11,21 +11,47 @@ from perfmodel.operations import Collective, Host, Offload, Operation
 from perfmodel.program import COMPUTE, Clock, Launch, Mark, Program, Release, Run, Step, Wait, Work
 
 _WARM_UP = 3  # repeats walked before the clocks advance by their own increments
+_BLOCKING = Collective, Host, Offload
 K = TypeVar("K")
 
 
-class Clocks(NamedTuple):
+@dataclass(eq=False, slots=True)
+class Clocks:
+    """Sums are put off until they are read: most are never read, and small arrays then add first."""
+
     at: dict[Clock, Num]  # where each stream and event stands
     held: dict[Clock, Num]  # work that waits for its stream's next Release
-    exposed: dict[str, Num]  # how long compute has stood still, by the domain it waited for
+    waited: dict[str, Num]  # how long compute has waited for other streams, by domain
+    busy: list[Num]  # what compute has done since its own clock was last moved
+    lost: list[tuple[str, Num, Num]]  # to blocking operations and stalls: domain, time and count
 
     @classmethod
     def zero(cls) -> "Clocks":
-        return cls({COMPUTE: 0.0}, {}, {})
+        return cls({COMPUTE: 0.0}, {}, {}, [], [])
+
+    def resumed(self) -> "Clocks":
+        """A copy to walk on from, which counts what is lost afresh."""
+        at = self.at | {COMPUTE: self.compute_s}
+        return Clocks(at, self.held.copy(), self.waited.copy(), [], [])
 
     @property
     def compute_s(self) -> Num:
+        if self.busy:
+            self.at[COMPUTE], self.busy = total([self.at[COMPUTE], *self.busy]), []
         return self.at[COMPUTE]
+
+    @property
+    def domains(self) -> set[str]:
+        return {*self.waited, *(each[0] for each in self.lost)}
+
+    def exposures(self, domain: str) -> list[Num]:
+        """The terms of how long compute has stood still for a domain."""
+        lost = [scale(time, count) for name, time, count in self.lost if name == domain]
+        return [*lost, self.waited[domain]] if domain in self.waited else lost
+
+    @property
+    def exposed(self) -> dict[str, Num]:
+        return {domain: total(self.exposures(domain)) for domain in sorted(self.domains)}
 
 
 class Prices(Protocol):
@@ -48,8 +74,9 @@ class Event(NamedTuple):
 @dataclass(eq=False)
 class Scheduler:
     prices: Prices
-    _folded: dict[Work, Clocks] = field(default_factory=dict)
+    _folded: dict[Work, tuple[Num, dict[str, Num]]] = field(default_factory=dict)
     _times: dict[Run | Launch, Num] = field(default_factory=dict)
+    _stalls: dict[Launch, Num] = field(default_factory=dict)
 
     def run(self, program: Program) -> Clocks:
         """The clocks at the end of a program. Its cost does not grow with the repeat counts."""
@@ -57,99 +84,126 @@ class Scheduler:
         for steps, count in program:
             if not steps or not some(count := collapsed(count)):
                 continue
+            if not isinstance(count, np.ndarray) and count == 1:
+                self._walk(steps, clocks)
+                continue
             if all(isinstance(step, Run | Work) for step in steps):
-                once = self.walk(steps)
-                _advance(clocks.at, COMPUTE, scale(once.compute_s, count))
-                for domain, time in once.exposed.items():
-                    _advance(clocks.exposed, domain, scale(time, count))
+                once = self._walk(steps, Clocks.zero())
+                clocks.busy.append(scale(total(once.busy), count))
             else:
-                clocks = self._repeat(steps, count, clocks)
+                start = clocks.resumed()
+                once = self._last_repeat(steps, count, start)
+                end = _interpolate([start, once.resumed()], minimum(count, 1))
+                clocks = Clocks(end.at, end.held, end.waited, [], clocks.lost)
+            clocks.lost += [(domain, time, count) for domain, time, _ in once.lost]
         return clocks
 
-    def _repeat(self, steps: Sequence[Step], count: Num, start: Clocks) -> Clocks:
+    def _last_repeat(self, steps: Sequence[Step], count: Num, start: Clocks) -> Clocks:
         """Walk a few repeats, advance each clock by its own increment, and walk the last."""
-        if not isinstance(count, np.ndarray) and count == 1:
-            return self.walk(steps, start)
+        # Held work, its own or the last block's, reaches its stream a repeat late, so the clocks
+        # settle a repeat later. Where compute waits for nothing, they settle a repeat sooner.
+        holds = bool(start.held) or any(isinstance(x, Launch) and x.held for x in steps)
+        warm_up = _WARM_UP + holds - (not any(isinstance(x, Wait) for x in steps))
         states = [start]
-        # Held work, its own or the last block's, reaches its stream a repeat late. So the clocks
-        # settle a repeat later.
-        holds = (isinstance(x, Release) or (isinstance(x, Launch) and x.held) for x in steps)
-        warm_up = _WARM_UP + any(holds)
         while len(states) <= warm_up and some(count > len(states)):
-            states.append(self.walk(steps, states[-1]))
-        end = self.walk(steps, _interpolate(states, count - 1))
-        return _interpolate([start, end], minimum(count, 1))
+            states.append(self.walk(steps, states[-1]).resumed())
+        return self.walk(steps, _interpolate(states, count - 1))
 
     def walk(
         self, steps: Iterable[Step], start: Clocks | None = None, events: list[Event] | None = None
     ) -> Clocks:
         """The clocks after some steps. A batch of one may also collect their `events`."""
-        clocks = Clocks(*map(dict.copy, start)) if start else Clocks.zero()  # type: ignore[arg-type]
-        at, busy = clocks.at, []  # kernels are added up only when a step needs the compute clock
+        clocks = start.resumed() if start else Clocks.zero()
+        if events is None:
+            return self._walk(steps, clocks)
+        for step in steps:
+            self._record(step, clocks, events)
+        return clocks
+
+    def _walk(self, steps: Iterable[Step], clocks: Clocks) -> Clocks:
         for step in steps:
             if isinstance(step, Run):
-                busy.append(time := self._time_s(step))
-                if isinstance(step.op, Collective | Host | Offload):
-                    _advance(clocks.exposed, step.op.domain, time)
+                clocks.busy.append(time := self._time_s(step))
+                if isinstance(step.op, _BLOCKING):
+                    clocks.lost.append((step.op.domain, time, 1))
             elif isinstance(step, Work):
-                busy.append(self._fold(step, clocks))
+                time, exposed = self._fold(step)
+                clocks.busy.append(time)
+                clocks.lost += [(domain, each, 1) for domain, each in exposed.items()]
+            elif isinstance(step, Launch):
+                self._launch(step, clocks)
+            elif isinstance(step, Wait):
+                _wait(step, clocks)
+            elif isinstance(step, Mark):
+                clocks.at[step.clock] = clocks.compute_s
             else:
-                if busy:
-                    at[COMPUTE], busy = total([at[COMPUTE], *busy]), []
-                self._synchronise(step, clocks, events)
-            if events is not None and isinstance(step, Run | Work):
-                what, begin = step if isinstance(step, Work) else step.op, float(at[COMPUTE])
-                at[COMPUTE] = end = begin + float(busy.pop())
-                events.append(Event(what, getattr(what, "domain", COMPUTE.name), begin, end))
-        if busy:
-            at[COMPUTE] = total([at[COMPUTE], *busy])
+                _release(step, clocks)
         return clocks
+
+    def _record(self, step: Step, clocks: Clocks, events: list[Event]) -> None:
+        """Walk one step, and note when it ran."""
+        now_s = float(clocks.compute_s)
+        if isinstance(step, Launch):
+            begin, end = self._launch(step, clocks)
+            events.append(Event(step.op, step.stream.name, float(begin), float(end), step.held))
+        elif isinstance(step, Release) and step.stream in clocks.held:
+            _place_held(events, float(_release(step, clocks)))
+        else:
+            end_s = float(self._walk([step], clocks).compute_s)
+            if isinstance(step, Run | Work):
+                what = step if isinstance(step, Work) else step.op
+                events.append(Event(what, getattr(what, "domain", COMPUTE.name), now_s, end_s))
 
     def _time_s(self, step: Run | Launch) -> Num:
         if (time := self._times.get(step)) is None:
-            time = self._times[step] = scale(self.prices.time_s(step.op), step.times)
+            time = self._times[step] = scale(self.prices.time_s(step.op), collapsed(step.times))
         return time
 
-    def _fold(self, work: Work, clocks: Clocks) -> Num:
-        if work not in self._folded:
-            self._folded[work] = self.walk(work.steps)
-        for domain, time in self._folded[work].exposed.items():
-            _advance(clocks.exposed, domain, time)
-        return self._folded[work].compute_s
+    def _fold(self, work: Work) -> tuple[Num, dict[str, Num]]:
+        if (folded := self._folded.get(work)) is None:
+            clocks = self._walk(work.steps, Clocks.zero())
+            folded = self._folded[work] = clocks.compute_s, clocks.exposed
+        return folded
 
-    def _synchronise(self, step: Step, clocks: Clocks, events: list[Event] | None) -> None:
-        at, now = clocks.at, clocks.at[COMPUTE]
-        if isinstance(step, Launch):
-            self._launch(step, clocks, events)
-        elif isinstance(step, Wait) and step.clock in at:
-            if late := some(at[step.clock] > now):
-                at[COMPUTE] = maximum(now, at[step.clock])
-            _advance(clocks.exposed, step.domain, at[COMPUTE] - now if late else 0.0)
-        elif isinstance(step, Mark):
-            at[step.clock] = now
-        elif isinstance(step, Release) and step.stream in clocks.held:
-            begin = maximum(at.get(step.stream, 0.0), now)
-            at[step.stream], clocks.held[step.stream] = begin + clocks.held[step.stream], 0.0
-            if events is not None:
-                _place_held(events, float(begin))
-
-    def _launch(self, step: Launch, clocks: Clocks, events: list[Event] | None) -> None:
+    def _launch(self, step: Launch, clocks: Clocks) -> tuple[Num, Num]:
+        """When it begins and ends."""
         time, at = self._time_s(step), clocks.at
         queues = clocks.held if step.held else at
         begin = queues.get(step.stream, 0.0)
         if not step.held and step.after in at:
-            begin = _later(begin, at[step.after])
+            begin = _later(begin, clocks.compute_s if step.after is COMPUTE else at[step.after])
         queues[step.stream] = end = add(begin, time)
-        if step.signal and isinstance(step.times, np.ndarray):
+        if step.signal and isinstance(step.times, np.ndarray) and not step.times.all():
             # In the rows of a batch that do not launch it, nothing may come to wait for the queue.
             at[step.signal] = where(step.times > 0, end, at.get(step.signal, 0.0))
         elif step.signal:
             at[step.signal] = end
-        if events is not None:
-            events.append(Event(step.op, step.stream.name, float(begin), float(end), step.held))
         if not step.in_bubble and some(stall := self.prices.stall(step.op.domain)):
-            _advance(at, COMPUTE, lost := stall * time)
-            _advance(clocks.exposed, step.op.domain, lost)
+            if (lost := self._stalls.get(step)) is None:
+                lost = self._stalls[step] = stall * time
+            clocks.busy.append(lost)
+            clocks.lost.append((step.op.domain, lost, 1))
+        return begin, end
+
+
+def _wait(step: Wait, clocks: Clocks) -> None:
+    if (ready := clocks.at.get(step.clock)) is None:
+        return
+    now = clocks.compute_s
+    late: Num = 0.0
+    if some(ready > now):
+        clocks.at[COMPUTE] = maximum(now, ready)
+        late = clocks.at[COMPUTE] - now
+    _advance(clocks.waited, step.domain, late)
+
+
+def _release(step: Release, clocks: Clocks) -> Num:
+    """When the held work begins."""
+    if step.stream not in clocks.held:
+        return 0.0
+    begin = maximum(clocks.at.get(step.stream, 0.0), clocks.compute_s)
+    clocks.at[step.stream], clocks.held[step.stream] = begin + clocks.held[step.stream], 0.0
+    return begin
 
 
 def _later(a: Num, b: Num) -> Num:
@@ -171,15 +225,20 @@ def _interpolate(states: list[Clocks], position: Num) -> Clocks:
     first = last - 1 if not some(position < last - 1) else 0
     weights = [clip(position - i, 0, 1) for i in range(first, last - 1)]
     weights.append(maximum(position - (last - 1), 0))
-    clocks = Clocks({}, {}, {})
-    for found, *tables in zip(clocks, *states[first:], strict=True):
+    moved: dict[tuple[int, ...], Num] = {}  # an event often stands where its stream does
+
+    def along(tables: Sequence[dict[K, Num]]) -> dict[K, Num]:
+        found = {}
         for key in tables[-1]:
             times = [table.get(key, 0.0) for table in tables]
-            found[key] = times[0]
-            for before, after, weight in zip(times, times[1:], weights, strict=False):
-                if after is not before:
-                    found[key] = found[key] + weight * (after - before)
-    return clocks
+            if (same := tuple(map(id, times))) not in moved:
+                pairs = zip(times, times[1:], weights, strict=False)
+                moved[same] = total([times[0], *(w * (b - a) for a, b, w in pairs if b is not a)])
+            found[key] = moved[same]
+        return found
+
+    at, held, waited = zip(*((x.at, x.held, x.waited) for x in states[first:]), strict=True)
+    return Clocks(along(at), along(held), along(waited), [], [])
 
 
 def _place_held(events: list[Event], begin: float) -> None:

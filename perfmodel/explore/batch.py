@@ -7,6 +7,7 @@ from itertools import product
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from perfmodel.arrays import Array, Mask
 from perfmodel.lowering.constraints import Rule
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 BATCH_ROWS = 2**13  # enough to hide the interpreter's time, and few enough to stay in the cache
+_FEWEST_IN_BOX = 2**12  # rows, from which it pays to look for even spacing
 
 
 @contextmanager
@@ -70,20 +72,26 @@ class Rows:
 
     def put(self, rows: Array | int, values: Mapping[str, Any]) -> None:
         """Set each column, at some rows, to a value that broadcasts against them."""
+        self._add_columns({name: x for name, x in values.items() if name not in self._columns})
+        box = _as_box(np.asarray(rows))
         for name, value in values.items():
-            if name not in self._columns:
-                self._columns[name] = self._blank(value)
             if isinstance(value, str):
                 codes = self._codes.setdefault(name, {"": 0})
                 value = codes.setdefault(value, len(codes))
-            self._columns[name][rows] = value
+            column = self._columns[name]
+            if box is None:
+                column[rows] = value
+            else:
+                strides = [step * column.itemsize for step in box[1]]
+                as_strided(column[box[0] :], np.shape(rows), strides)[...] = value
 
-    def _blank(self, value: Any) -> Array:
-        if isinstance(value, str):
-            return np.zeros(self.count, np.int32)
-        if np.result_type(value) == np.bool_:
-            return np.zeros(self.count, bool)
-        return np.full(self.count, np.nan)
+    def _add_columns(self, values: Mapping[str, Any]) -> None:
+        """The numbers share one block, which the system maps in large pages."""
+        kinds = {name: np.asarray(value).dtype.kind for name, value in values.items()}
+        numbers = iter(np.full((sum(x not in "Ub" for x in kinds.values()), self.count), np.nan))
+        for name, kind in kinds.items():
+            others = np.int32 if kind == "U" else bool
+            self._columns[name] = np.zeros(self.count, others) if kind in "Ub" else next(numbers)
 
     def frame(self, keys: Mapping[str, Any]) -> "pd.DataFrame":
         """The table, after some columns of `keys`."""
@@ -94,3 +102,14 @@ class Rows:
             for name, codes in self._codes.items()
         }
         return pd.DataFrame({**keys, **self._columns, **texts}, copy=False)
+
+
+def _as_box(rows: Array) -> tuple[int, list[int]] | None:
+    """The first row and each dimension's step, if rows are many and evenly spaced. Those are
+    copied several times as fast as they are scattered."""
+    if rows.size < _FEWEST_IN_BOX:
+        return None
+    first = rows.item(0)
+    steps = [rows.take(min(1, n - 1), axis).item(0) - first for axis, n in enumerate(rows.shape)]
+    even = sum(np.ix_(*(np.arange(n) * x for n, x in zip(rows.shape, steps, strict=True))), first)
+    return (first, steps) if min(steps) >= 0 and np.array_equal(rows, even) else None
