@@ -12,6 +12,9 @@ from functools import reduce
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy import (
+    ndarray,
+)  # by name: np.ndarray is slow to look up, and these run thousands of times
 from numpy.typing import NDArray
 
 from perfmodel.errors import ConfigError
@@ -24,19 +27,19 @@ GIB = 2.0**30
 
 
 def where(condition: Mask, yes: Num, no: Num) -> Num:
-    if isinstance(condition, np.ndarray):
+    if isinstance(condition, ndarray):
         return np.where(condition, yes, no)
     return yes if condition else no
 
 
 def maximum(a: Num, b: Num) -> Num:
-    if isinstance(a, np.ndarray) or isinstance(b, np.ndarray):
+    if isinstance(a, ndarray) or isinstance(b, ndarray):
         return np.asarray(np.maximum(a, b))
     return a if a > b else b
 
 
 def minimum(a: Num, b: Num) -> Num:
-    if isinstance(a, np.ndarray) or isinstance(b, np.ndarray):
+    if isinstance(a, ndarray) or isinstance(b, ndarray):
         return np.asarray(np.minimum(a, b))
     return a if a < b else b
 
@@ -46,19 +49,19 @@ def clip(value: Num, low: Num, high: Num) -> Num:
 
 
 def ceil(value: Num) -> Num:
-    return np.ceil(value) if isinstance(value, np.ndarray) else math.ceil(value)
+    return np.ceil(value) if isinstance(value, ndarray) else math.ceil(value)
 
 
 def floor(value: Num) -> Num:
-    return np.floor(value) if isinstance(value, np.ndarray) else math.floor(value)
+    return np.floor(value) if isinstance(value, ndarray) else math.floor(value)
 
 
 def log2(value: Num) -> Num:
-    return np.log2(value) if isinstance(value, np.ndarray) else math.log2(value)
+    return np.log2(value) if isinstance(value, ndarray) else math.log2(value)
 
 
 def exp(value: Num) -> Num:
-    return np.exp(value) if isinstance(value, np.ndarray) else math.exp(value)
+    return np.exp(value) if isinstance(value, ndarray) else math.exp(value)
 
 
 def divides(divisor: Num, value: Num) -> Mask:
@@ -67,7 +70,7 @@ def divides(divisor: Num, value: Num) -> Mask:
 
 def some(value: Num) -> bool:
     """Whether any row is true, or not zero."""
-    if not isinstance(value, np.ndarray):
+    if not isinstance(value, ndarray):
         return bool(value)
     return bool(value.size and (value.item(0) or value.item(-1) or value.any()))
 
@@ -77,7 +80,7 @@ def total(values: Iterable[Num]) -> Num:
     plain: float = 0.0
     arrays: list[Array] = []
     for value in values:
-        if isinstance(value, np.ndarray):
+        if isinstance(value, ndarray):
             arrays.append(value)
         else:
             plain += value
@@ -93,23 +96,23 @@ def total(values: Iterable[Num]) -> Num:
 
 def add(a: Num, b: Num) -> Num:
     """The sum, with no pass over an array to add a plain zero."""
-    if not isinstance(a, np.ndarray) and a == 0:
+    if not isinstance(a, ndarray) and a == 0:
         return b
-    return a if not isinstance(b, np.ndarray) and b == 0 else a + b
+    return a if not isinstance(b, ndarray) and b == 0 else a + b
 
 
 def scale(value: Num, factor: Num) -> Num:
     """The product, with no pass over an array to multiply by a plain zero or one."""
-    if not isinstance(value, np.ndarray) and value in (0, 1):
+    if not isinstance(value, ndarray) and value in (0, 1):
         return factor if value else 0.0
-    if not isinstance(factor, np.ndarray) and factor in (0, 1):
+    if not isinstance(factor, ndarray) and factor in (0, 1):
         return value if factor else 0.0
     return value * factor
 
 
 def masked(value: Num, mask: Mask) -> Num:
     """Zero in the rows that `mask` leaves out, with no pass over `value` if that is all or none."""
-    if not isinstance(mask, np.ndarray):
+    if not isinstance(mask, ndarray):
         return value if mask else 0.0
     kept = np.count_nonzero(mask)
     return value if kept == mask.size else value * mask if kept else 0.0
@@ -117,14 +120,14 @@ def masked(value: Num, mask: Mask) -> Num:
 
 def collapsed(value: Num) -> Num:
     """A plain number in place of an array whose rows all agree."""
-    if isinstance(value, np.ndarray) and value.size and not some(value != value.item(0)):
+    if isinstance(value, ndarray) and value.size and not some(value != value.item(0)):
         return float(value.item(0))
     return value
 
 
 def scalar(value: Num) -> float:
     """The number in a batch of one."""
-    return float(value.item() if isinstance(value, np.ndarray) else value)
+    return float(value.item() if isinstance(value, ndarray) else value)
 
 
 def integer(value: Num) -> int:
@@ -138,9 +141,9 @@ def largest(values: Iterable[Num]) -> Num:
 
 def checked(value: object, what: str) -> Num:
     """What a user's extension returned, which must be an amount. `what` names the method."""
-    if isinstance(value, np.ndarray) and value.ndim:
+    if isinstance(value, ndarray) and value.ndim:
         return value
-    if isinstance(value, float | int | np.number | np.ndarray) and 0 <= float(value) < math.inf:
+    if isinstance(value, float | int | np.number | ndarray) and 0 <= float(value) < math.inf:
         return float(value)
     raise ConfigError(f"{what} returned {reprlib.repr(value)}; it must be a number, zero or more")
 

@@ -207,6 +207,11 @@ def _spelled(name: str) -> str:
     return name.strip().lower().replace("_", "-").replace(" ", "-")
 
 
+@cache
+def _spelled_presets(kind: Kind) -> dict[str, Path]:
+    return {_spelled(name): path for name, path in presets(kind).items()}
+
+
 def _is_on_hub(name: str) -> bool:
     """org/name, unless it is a mistyped path, which must not go out to the network."""
     if not re.fullmatch(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", name):
@@ -221,8 +226,7 @@ def _locate(kind: Kind, path: Path, name: str) -> Path:
         if os.path.isfile(candidate):  # noqa: PTH113 (Path.is_file raises on a long name)
             return candidate
     known = presets(kind)
-    spelled = {_spelled(key): value for key, value in known.items()}
-    if found := spelled.get(_spelled(name)):
+    if found := _spelled_presets(kind).get(_spelled(name)):
         return found
     hint = suggest(stem(path), known)
     if kind == "system":

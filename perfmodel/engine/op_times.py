@@ -1,9 +1,10 @@
 """Operations' times as the scheduler sees them: each is asked of the cost model once."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from functools import reduce
-from typing import Any, NamedTuple, TypeVar, cast
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from functools import cache, reduce
+from operator import attrgetter
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -29,17 +30,18 @@ class _Duplicates:
     _by_outline: dict[tuple[Any, ...], Operation] = field(default_factory=dict)
 
     def first(self, op: Op) -> Op:
-        if op not in self._first:
-            sizes = _sizes(op)
-            outline = [(v.shape, v.item(-1)) if isinstance(v, np.ndarray) else v for v in sizes]
+        if (first := self._first.get(op)) is None:
+            sizes = (read := _sizes(type(op)))(op)
+            outline = [(v.shape, v.item(-1)) if type(v) is np.ndarray else v for v in sizes]
             other = self._by_outline.setdefault((type(op), *outline), op)
-            same = other is op or all(map(_equal, sizes, _sizes(other)))
-            self._first[op] = other if same else op
-        return cast(Op, self._first[op])
+            same = other is op or all(map(_equal, sizes, read(other)))
+            first = self._first[op] = other if same else op
+        return first  # type: ignore[return-value]
 
 
-def _sizes(op: Operation) -> list[Any]:
-    return [getattr(op, name) for name in op.__dataclass_fields__ if name != "name"]
+@cache
+def _sizes(kind: Any) -> Callable[[Operation], tuple[Any, ...]]:
+    return attrgetter(*(each.name for each in fields(kind) if each.name != "name"))
 
 
 def _equal(a: Any, b: Any) -> bool:
@@ -65,17 +67,19 @@ class OpTimes:
         return self._transfers[op]
 
     def time_s(self, op: Operation) -> Num:
-        op = self._duplicates.first(op)
         if not isinstance(op, Collective):
-            if op not in self._alone:
-                self._alone[op] = self._local_s(op)
-            return self._alone[op]
-        if op not in self._times:
+            if (time_s := self._alone.get(op)) is None:
+                first = self._duplicates.first(op)
+                time_s = self._alone[op] = self._local_s(op) if first is op else self.time_s(first)
+            return time_s
+        if (op := self._duplicates.first(op)) not in self._times:
             alone = self.transfer(op)
             self._times[op] = alone.time_s
             if not op.alone and (wait := self.waits.get(op.domain)):
                 links = (alone.scale_up_s, wait.scale_up), (alone.scale_out_s, wait.scale_out)
-                if queued_s := [busy_s * share for busy_s, share in links if some(busy_s)]:
+                if queued_s := [
+                    busy_s * share for busy_s, share in links if some(busy_s) and some(share)
+                ]:
                     self._times[op] = alone.time_s + reduce(maximum, queued_s)
         return self._times[op]
 

@@ -227,11 +227,13 @@ class Evaluation(ABC, Generic[TaskT]):
         low, high = ranges.likely_ratios(kind, doubt, self.system, self.constants)
         found: dict[str, Num] = {}
         for name in (name for name in RANGED if name in columns):
-            ends = (1 / high, 1 / low) if name.endswith("_per_s") else (low, high)
-            found |= {
-                f"{name}_low": columns[name] * ends[0],
-                f"{name}_high": columns[name] * ends[1],
-            }
+            value = columns[name]
+            ends = (
+                (value / high, value / low)
+                if name.endswith("_per_s")
+                else (value * low, value * high)
+            )
+            found[f"{name}_low"], found[f"{name}_high"] = ends
         return found
 
     # The rest is for a legal batch of one.

@@ -76,12 +76,14 @@ def likely_ratios(kind: str, doubt: Num, system: System, constants: Constants) -
     squares = [each.distance**2 for each in reaches(system)]
     more = scale(total(squares), constants("range_per_distance") ** 2)
 
+    spread = np.sqrt(doubt)
+
     def ratio(end: str, sign: int) -> Num:
         own = constants.values.get(f"range_{end}.{kind}")  # an older calibration's, for every job
-        if own is not None and not squares:
-            return own
-        usual = np.log(constants(f"usual_{end}", kind)) ** 2
-        variance = usual * doubt if own is None else np.log(own) ** 2
+        usual = np.log(constants(f"usual_{end}", kind))
+        if not squares:
+            return np.exp(usual * spread) if own is None else own  # type: ignore[no-any-return]
+        variance = usual**2 * doubt if own is None else np.log(own) ** 2
         return np.exp(sign * np.sqrt(add(variance, more)))  # type: ignore[no-any-return]
 
     return ratio("low", -1), ratio("high", 1)
