@@ -1,25 +1,25 @@
-"""Measure perfmodel's speed beside llm-analysis 0.2.2, and print a Markdown table.
+"""Measure perfmodel's speed beside its first release and llm-analysis 0.2.2, as Markdown tables.
 
 Times are CPU time on one core and the least of a few runs, unless a row says otherwise.
 """
 
 import os
 import platform
-import resource
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
 import venv
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
-from itertools import product
+from itertools import chain, product
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from cases import BATCHED, LAYOUTS, design_space, peak_bytes
 
 import perfmodel as pm
 from perfmodel.explore.batch import BATCH_ROWS, batching, broken
@@ -28,18 +28,26 @@ from perfmodel.tasks.case import Case
 ROOT = Path(__file__).parent.parent
 PEER = ROOT / ".venv-peer"
 
-Row = tuple[str, str, str]  # what, measured, target
+FIRST_RELEASE = "b1f6587"
 
-GPT3 = {"seq_len": 2048, "global_batch": 1536}
-DEEPSEEK = {"seq_len": 4096, "global_batch": 15360, "precision": "fp8"}
-BATCHED = {"seq_len": 2048, "global_batch": 12288, "zero": 1, "sequence_parallel": True}
-LAYOUTS = {
-    "tp": [1, 2, 4, 8],
-    "pp": [2, 4, 8, 16],
-    "cp": [1, 2],
-    "vpp": [1, 2, 3],
-    "micro_batch": [1, 2, 3],
+Row = tuple[str, ...]
+
+COMPARED = {
+    "batches": "`sweep`: 288 layouts x 500 batch sizes",
+    "rates": "`sweep`: 576 layouts x 900 settings of three rates",
+    "gpus": "`sweep`: 576 layouts x 4 GPUs x 8 NIC rates",
+    "sizes": "`sweep`: 150 model sizes x 8 GPUs x 48 layouts",
+    "layouts first": "The same, with the layouts' keys first",
+    "designs": "`sweep` with `best`: llama3-70b on 64 GPUs, 5 memory sizes x 8 NIC rates",
+    "search dense": "`search`: gpt3-175b on a100-1024",
+    "search experts": "`search`: deepseek-v3 on h800-2048",
+    "serve dense": "`serve`: llama3-70b on h100-8",
+    "serve experts": "`serve`: deepseek-v3 on h200-64",
+    "simulate dense": "One `simulate`: llama3-70b",
+    "simulate experts": "One `simulate`: deepseek-v3",
 }
+_BESIDE_PEER = "batches", "rates", "gpus", "sizes", "layouts first"
+_TURNS, _ONE_TURN_S = 3, 5.0  # a release that takes longer than this is measured once
 
 
 def cpu_s(work: Callable[[], object], runs: int = 3) -> float:
@@ -61,8 +69,7 @@ def _measured(work: Callable[..., object], *args: Any) -> tuple[float, float]:
     import pandas  # noqa: F401 (start-up is measured apart)
 
     time_s = cpu_s(lambda: work(*args), runs=1)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return time_s, peak * (1 if sys.platform == "darwin" else 1024)
+    return time_s, peak_bytes()
 
 
 def peer_rate() -> float:
@@ -84,7 +91,8 @@ def flat_batch(layers: int = 96, batches: int = 1, gpus: int = 1024) -> Callable
     case = Case(model, system, pm.load_task(BATCHED))
     sizes = [12 * gpus * batches * n for n in range(1, 60)]
     rows = np.array(list(product(sizes, *LAYOUTS.values()))[:BATCH_ROWS], float)
-    case = case.having(dict(zip(["global_batch", *LAYOUTS], rows.T.copy(), strict=True)))
+    keys = [key.removeprefix("task.") for key in LAYOUTS]
+    case = case.having(dict(zip(["global_batch", *keys], rows.T.copy(), strict=True)))
 
     @batching()
     def work() -> None:
@@ -100,10 +108,10 @@ def engine() -> Iterator[Row]:
     batches = [flat_batch(**sizes) for sizes in ({}, *larger.values())]
     # In turns, so that a busy moment falls on all alike.
     base_s, *others_s = np.min([[cpu_s(each) for each in batches] for _ in range(8)], axis=0)
-    yield "Batched engine, GPT-3, no work shared", against_peer(batches[0], BATCH_ROWS), "100x"
+    yield "Batched engine, GPT-3, no work shared", against_peer(batches[0], BATCH_ROWS)
     for what, time_s in zip(larger, others_s, strict=True):
         ratio = time_s / base_s
-        yield f"The same with 10 times the {what}", f"{ratio:.2f} times the cost", "under 1.5"
+        yield f"The same with 10 times the {what}", f"{ratio:.2f} times the cost"
 
 
 def against_peer(work: Callable[[], object], layouts: int) -> str:
@@ -112,46 +120,67 @@ def against_peer(work: Callable[[], object], layouts: int) -> str:
     return f"{rate:,.0f} a second, {rate / peer:,.0f}x the peer's {peer:,.0f}"
 
 
-def design_space(nic_rates: int) -> dict[str, Any]:
-    """57,600 legal points for each rate."""
-    return {
-        "system.nic_gbps_per_gpu": np.linspace(100, 800, nic_rates),
-        "system.gpu.hbm_gbytes_per_s": np.linspace(1000, 4000, 10),
-        "system.gpu.scaleup_gbytes_per_s": np.linspace(100, 900, 10),
-        "system.num_devices": [512, 1024],
-        **{f"task.{key}": values for key, values in LAYOUTS.items()},
-    }
+def run_python(tree: Path, *words: str | Path) -> str:
+    """What a new process prints, with the perfmodel of a source tree."""
+    env = os.environ | {"PYTHONPATH": str(tree)}
+    done = subprocess.run(
+        [sys.executable, *words], check=True, capture_output=True, env=env, cwd=tree
+    )
+    return done.stdout.decode()
 
 
-def sweeps() -> Iterator[Row]:
-    by_name = {"system.gpu": ["a100-sxm-80gb", "h100-sxm", "h200-sxm", "b200"]}
-    by_name |= {key: each for key, each in design_space(8).items() if ".gpu." not in key}
-    batches = {"task.global_batch": 12288 * np.arange(1, 501)}
-    batches |= {f"task.{key}": values for key, values in LAYOUTS.items()}
-    for what, over, target in (
-        ("288 layouts x 500 batch sizes", batches, "100x"),
-        ("576 layouts x 900 settings of three rates", design_space(9), "300x"),
-        ("576 layouts x 4 GPUs x 8 NIC rates", by_name, ""),
-    ):
-        work = partial(pm.sweep, "gpt3-175b", "a100-1024", BATCHED, over)
-        valid = work().valid
-        assert valid.all()
-        yield f"`sweep` to a DataFrame: {what}", against_peer(work, len(valid)), target
+def case_figures(tree: Path, name: str) -> list[float]:
+    return [*map(float, run_python(tree, ROOT / "benchmarks" / "cases.py", name).split())]
 
 
-def searches() -> Iterator[Row]:
-    for configs in (("gpt3-175b", "a100-1024", GPT3), ("deepseek-v3", "h800-2048", DEEPSEEK)):
-        count = pm.search(*configs).attrs["candidates"]
-        time_s = cpu_s(lambda c=configs: pm.search(*c), runs=2)
-        name = f"`search`: {configs[0]} on {configs[1]}, best 1,000 of {count:,}"
-        yield name, f"{time_s:.2f} s", "about 2 s"
-    for model, system, keys in (
-        ("llama3-70b", "h100-8", {"ttft_ms": 500, "tpot_ms": 30}),
-        ("deepseek-v3", "h200-64", {"ttft_ms": 2000, "tpot_ms": 50, "weights": "fp8"}),
-    ):
-        keys = {"model": model, "system": system, "input_len": 2048, "output_len": 256, **keys}
-        time_s = cpu_s(lambda k=keys: pm.serve(**k), runs=2)
-        yield f"`serve`: {model} on {system}", f"{time_s:.2f} s", "about 2 s"
+def first_release(folder: Path) -> Path:
+    archive = folder / "release.tar"
+    subprocess.run(["git", "archive", "-o", archive, FIRST_RELEASE], check=True, cwd=ROOT)
+    shutil.unpack_archive(archive, folder)
+    return folder
+
+
+def duration(time_s: float) -> str:
+    return f"{time_s * 1e3:.3g} ms" if time_s < 0.9995 else f"{time_s:.3g} s"
+
+
+def beside(what: str, now_s: float, first_s: float, rate: str = "") -> Row:
+    return what, duration(now_s), duration(first_s), f"{first_s / now_s:,.2f}", rate
+
+
+def releases(first: Path) -> Iterator[Row]:
+    """In turns, so that a busy moment falls on all alike."""
+    for name, what in COMPARED.items():
+        now_s = first_s = np.inf
+        peer = 0.0
+        for turn in range(_TURNS):
+            time_s, rows, _ = case_figures(ROOT, name)
+            now_s = min(now_s, time_s)
+            if not turn or first_s < _ONE_TURN_S:
+                first_s = min(first_s, case_figures(first, name)[0])
+            peer = max(peer, peer_rate()) if name in _BESIDE_PEER else 0.0
+        rate = f"{rows / now_s:,.0f}, {rows / now_s / peer:,.0f}x the peer" if peer else ""
+        yield beside(what, now_s, first_s, rate)
+
+
+def commands(first: Path) -> Iterator[Row]:
+    def wall_s(tree: Path, words: str) -> float:
+        start_s = time.perf_counter()
+        run_python(tree, "-m", "perfmodel", *words.split())
+        return time.perf_counter() - start_s
+
+    job = " -m llama3-70b -s h100-512 -t llama3-70b-pretrain"
+    for words, more in (("run --no-figures", job), ("--help", ""), ("list", "")):
+        times_s = [[wall_s(tree, words + more) for tree in (ROOT, first)] for _ in range(6)]
+        yield beside(f"`perfmodel {words}`, wall time", *np.min(times_s, axis=0))
+
+
+def large_search() -> Iterator[Row]:
+    time_s, _, peak = case_figures(ROOT, "search large")
+    yield (
+        "`search`: deepseek-v3 on 5,760 GPUs, batch 46,080",
+        f"{time_s:.1f} s, {peak / 1e9:.2f} GB",
+    )
 
 
 def replay(count: int) -> None:
@@ -162,12 +191,12 @@ def replay(count: int) -> None:
 def replays() -> Iterator[Row]:
     (short_s, _), (long_s, peak) = in_new_process(replay, 10**5), in_new_process(replay, 10**6)
     each = f"{long_s:.0f} µs a request, {peak / 1e9:.2f} GB"
-    yield "A replay of a million requests", each, "100 µs"
-    yield "Against a tenth as many", f"{long_s / short_s:.1f} times the cost", "about 10"
+    yield "A replay of a million requests", each
+    yield "Against a tenth as many", f"{long_s / short_s:.1f} times the cost"
     systems = [{"gpu": gpu, "num_devices": 8} for gpu in ("h100-sxm", "h200-sxm", "b200")]
     load = {"input_len": 2048, "output_len": 256, "request_rate": 50, "ttft_p99_ms": 1000}
     time_s = cpu_s(lambda: pm.serve("llama3-70b", systems, **load), runs=2)
-    yield "`serve`: llama3-70b at 50 requests/s, three GPU types", f"{time_s:.1f} s", "about 5 s"
+    yield "`serve`: llama3-70b at 50 requests/s, three GPU types", f"{time_s:.1f} s"
 
 
 def plan_tables() -> None:
@@ -186,22 +215,7 @@ def plan_tables() -> None:
 
 
 def planning() -> Iterator[Row]:
-    yield "A plan of 1,000 tables on 128 GPUs", f"{in_new_process(plan_tables)[0]:.2f} s", "1 s"
-
-
-def single_runs() -> Iterator[Row]:
-    llama = "llama3-70b", "h100-512", "llama3-70b-pretrain"
-    for configs in (llama, ("deepseek-v3", "h800-2048", "deepseek-v3-pretrain")):
-        time_s = cpu_s(lambda c=configs: pm.simulate(*c), runs=20)
-        yield f"One `simulate`: {configs[0]}", f"{time_s * 1e3:.1f} ms", "about 10 ms"
-    flags = [word for pair in zip(("-m", "-s", "-t"), llama, strict=True) for word in pair]
-    command = [Path(sys.executable).with_name("perfmodel"), "run", *flags, "--no-figures"]
-    times_s = []
-    for _ in range(3):
-        start_s = time.perf_counter()
-        subprocess.run(command, check=True, capture_output=True)
-        times_s.append(time.perf_counter() - start_s)
-    yield "`perfmodel run --no-figures`, wall time", f"{min(times_s):.2f} s", "about 1 s"
+    yield "A plan of 1,000 tables on 128 GPUs", f"{in_new_process(plan_tables)[0]:.2f} s"
 
 
 def stream(nic_rates: int) -> None:
@@ -212,8 +226,8 @@ def stream(nic_rates: int) -> None:
 
 def streaming() -> Iterator[Row]:
     (short_s, _), (long_s, peak) = in_new_process(stream, 18), in_new_process(stream, 180)
-    yield "10,368,000 points to Parquet", f"{long_s:.1f} s, {peak / 1e9:.2f} GB", "under 1 GB"
-    yield "Against a tenth as many", f"{long_s / short_s:.1f} times the cost", "about 10"
+    yield "10,368,000 points to Parquet", f"{long_s:.1f} s, {peak / 1e9:.2f} GB"
+    yield "Against a tenth as many", f"{long_s / short_s:.1f} times the cost"
 
 
 def on_fabric(gpus: int, network: dict[str, Any]) -> None:
@@ -224,9 +238,9 @@ def on_fabric(gpus: int, network: dict[str, Any]) -> None:
 
 def fabrics() -> Iterator[Row]:
     small_s, large_s = (cpu_s(lambda n=gpus: on_fabric(n, {}), runs=20) for gpus in (512, 131072))
-    yield "131,072 GPUs against 512", f"{large_s / small_s:.2f} times the cost", "about 1"
+    yield "131,072 GPUs against 512", f"{large_s / small_s:.2f} times the cost"
     time_s, peak = in_new_process(on_fabric, 4096, {"degraded": {"nic3": 0.5}})
-    yield "An edited graph of 4,096 GPUs", f"{time_s:.2f} s, {peak / 1e9:.2f} GB", "5 s, 1 GB"
+    yield "An edited graph of 4,096 GPUs", f"{time_s:.2f} s, {peak / 1e9:.2f} GB"
 
 
 def main() -> None:
@@ -234,12 +248,19 @@ def main() -> None:
         f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, "
         f"Python {platform.python_version()}, NumPy {np.__version__}\n"
     )
-    print("| what | measured | target |\n|---|---|---|")
     # A new process starts from its parent's peak memory, so these are measured first.
-    large = [*streaming(), *fabrics(), *replays(), *planning()]
-    for rows in (engine(), sweeps(), searches(), single_runs(), large):
-        for row in rows:
-            print(f"| {' | '.join(row)} |", flush=True)
+    large = [*large_search(), *streaming(), *fabrics(), *replays(), *planning()]
+    with tempfile.TemporaryDirectory() as folder:
+        first = first_release(Path(folder))
+        header = "what", "now", FIRST_RELEASE, "times as fast", "points a second"
+        table(header, chain(releases(first), commands(first)))
+    table(("what", "measured"), chain(engine(), large))
+
+
+def table(header: Row, rows: Iterable[Row]) -> None:
+    for row in chain([header, ("---",) * len(header)], rows):
+        print(f"| {' | '.join(row)} |", flush=True)
+    print()
 
 
 if __name__ == "__main__":

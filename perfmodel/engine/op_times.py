@@ -31,7 +31,7 @@ class _Duplicates:
 
     def first(self, op: Op) -> Op:
         if (first := self._first.get(op)) is None:
-            sizes = (read := _sizes(type(op)))(op)
+            sizes = (read := _sizes(type(op)))(op)  # type: ignore[arg-type]
             outline = [(v.shape, v.item(-1)) if type(v) is np.ndarray else v for v in sizes]
             other = self._by_outline.setdefault((type(op), *outline), op)
             same = other is op or all(map(_equal, sizes, read(other)))

@@ -17,7 +17,7 @@ K = TypeVar("K")
 
 @dataclass(eq=False, slots=True)
 class Clocks:
-    """Sums are put off until they are read: most are never read, and small arrays then add first."""
+    """Sums are put off: most are never read, and in the others small arrays then add first."""
 
     at: dict[Clock, Num]  # where each stream and event stands
     held: dict[Clock, Num]  # work that waits for its stream's next Release

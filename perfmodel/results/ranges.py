@@ -82,7 +82,7 @@ def likely_ratios(kind: str, doubt: Num, system: System, constants: Constants) -
         own = constants.values.get(f"range_{end}.{kind}")  # an older calibration's, for every job
         usual = np.log(constants(f"usual_{end}", kind))
         if not squares:
-            return np.exp(usual * spread) if own is None else own  # type: ignore[no-any-return]
+            return np.exp(usual * spread) if own is None else own
         variance = usual**2 * doubt if own is None else np.log(own) ** 2
         return np.exp(sign * np.sqrt(add(variance, more)))  # type: ignore[no-any-return]
 

@@ -1,0 +1,111 @@
+"""Work that any release can do, through the public interface alone.
+
+`python cases.py NAME` prints its least CPU-seconds, its rows and its peak bytes. speed.py runs this
+once for each release, in a process of its own.
+"""
+
+import resource
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+import perfmodel as pm
+
+GPT3 = {"seq_len": 2048, "global_batch": 1536}
+DEEPSEEK = {"seq_len": 4096, "global_batch": 15360, "precision": "fp8"}
+BATCHED = {"seq_len": 2048, "global_batch": 12288, "zero": 1, "sequence_parallel": True}
+FEW_LAYOUTS = {"task.tp": [1, 2, 4, 8], "task.pp": [2, 4, 8, 16], "task.micro_batch": [1, 2, 3]}
+LAYOUTS = {
+    "task.tp": [1, 2, 4, 8],
+    "task.pp": [2, 4, 8, 16],
+    "task.cp": [1, 2],
+    "task.vpp": [1, 2, 3],
+    "task.micro_batch": [1, 2, 3],
+}
+GPUS = ["a100-sxm-80gb", "h100-sxm", "h200-sxm", "b200"]
+EIGHT_GPUS = {"system.gpu": [*GPUS, "a100-sxm-40gb", "h800-sxm", "gh200", "b300"]}
+SIZES = {
+    "model.num_hidden_layers": range(32, 272, 16),
+    "model.hidden_size": range(6144, 21504, 1536),
+}
+DESIGNS = {
+    "system.gpu.hbm_gib": [48, 64, 80, 141, 192],
+    "system.nic_gbps_per_gpu": [25, 50, 100, 200, 300, 400, 600, 800],
+}
+REQUESTS = {"input_len": 2048, "output_len": 256}
+_ENOUGH_S, _MOST_RUNS = 2.0, 50
+
+
+def design_space(nic_rates: int) -> dict[str, Any]:
+    """57,600 legal points for each rate."""
+    return {
+        "system.nic_gbps_per_gpu": np.linspace(100, 800, nic_rates),
+        "system.gpu.hbm_gbytes_per_s": np.linspace(1000, 4000, 10),
+        "system.gpu.scaleup_gbytes_per_s": np.linspace(100, 900, 10),
+        "system.num_devices": [512, 1024],
+        **LAYOUTS,
+    }
+
+
+def sweep(over: dict[str, Any]) -> Callable[[], object]:
+    return partial(pm.sweep, "gpt3-175b", "a100-1024", BATCHED, over)
+
+
+CASES: dict[str, Callable[[], object]] = {
+    "batches": sweep({"task.global_batch": 12288 * np.arange(1, 501), **LAYOUTS}),
+    "rates": sweep(design_space(9)),
+    "gpus": sweep(
+        {"system.gpu": GPUS} | {key: x for key, x in design_space(8).items() if ".gpu." not in key}
+    ),
+    "sizes": sweep(SIZES | EIGHT_GPUS | FEW_LAYOUTS),
+    "layouts first": sweep(FEW_LAYOUTS | EIGHT_GPUS | SIZES),
+    "designs": partial(
+        pm.sweep,
+        "llama3-70b",
+        {"gpu": "h100-sxm", "num_devices": 64},
+        {"seq_len": 8192, "global_batch": 128},
+        DESIGNS,
+        best="time",
+    ),
+    "search dense": partial(pm.search, "gpt3-175b", "a100-1024", GPT3),
+    "search experts": partial(pm.search, "deepseek-v3", "h800-2048", DEEPSEEK),
+    "search large": partial(
+        pm.search,
+        "deepseek-v3",
+        {"gpu": "h100-sxm", "num_devices": 5760},
+        {"seq_len": 4096, "global_batch": 46080},
+    ),
+    "serve dense": partial(pm.serve, "llama3-70b", "h100-8", **REQUESTS, ttft_ms=500, tpot_ms=30),
+    "serve experts": partial(
+        pm.serve, "deepseek-v3", "h200-64", **REQUESTS, ttft_ms=2000, tpot_ms=50, weights="fp8"
+    ),
+    "simulate dense": partial(pm.simulate, "llama3-70b", "h100-512", "llama3-70b-pretrain"),
+    "simulate experts": partial(pm.simulate, "deepseek-v3", "h800-2048", "deepseek-v3-pretrain"),
+}
+
+
+def peak_bytes() -> int:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak * (1 if sys.platform == "darwin" else 1024)
+
+
+def main(name: str) -> None:
+    times_s, rows = list[float](), 1
+    while sum(times_s) < _ENOUGH_S and len(times_s) < _MOST_RUNS:
+        start_s = time.process_time()
+        found = CASES[name]()
+        times_s.append(time.process_time() - start_s)
+        if isinstance(found, pd.DataFrame):
+            rows = len(found)
+            assert "valid" not in found or found["valid"].all()
+        del found
+    print(min(times_s), rows, peak_bytes())
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
