@@ -8,7 +8,7 @@ import json
 import os
 import tomllib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -53,7 +53,7 @@ class Constants:
         return any(isinstance(value, np.ndarray) for value in self.values.values())
 
     def updated(self, values: Mapping[str, Num]) -> "Constants":
-        return Constants({**self.values, **values})
+        return replace(self, values={**self.values, **values})
 
 
 class CalibrationFile(Config):

@@ -28,6 +28,11 @@ class Curve(NamedTuple):
     def only(self, allowed: Mask) -> "Curve":
         return self._replace(latency_s=where(allowed, self.latency_s, _NEVER_S))
 
+    def absent_unless(self, allowed: Mask) -> "Curve":
+        """As `only`, for one that would load the links less than the others do."""
+        up, out = (where(allowed, each, _NEVER_S) for each in (self.scale_up, self.scale_out))
+        return self.only(allowed)._replace(scale_up=up, scale_out=out)
+
 
 class Algorithms:
     """Builds the curves of one domain's groups."""
@@ -61,11 +66,11 @@ class Algorithms:
             return curves
         if self.crosses:
             curves += [self._tree(p).only(self.route.crosses_nodes) for p in ("ll", "simple")]
-        if self.link in _IN_SWITCH:
+        if self.link != "pcie" and some(able := self.route.system.gpu.is_of(_IN_SWITCH)):
             # Up to four ranks, a ring is as quick; and boards of four have no switch.
-            switched = (self.local > 4) & (self.route.on_mesh ^ True)
+            switched = able & (self.local > 4) & (self.route.on_mesh ^ True)
             if some(switched):
-                curves.append(self._in_switch().only(switched))
+                curves.append(self._in_switch().absent_unless(switched))
         if op.library == "custom" and some(inside := self.nodes == 1):
             curves.append(self._custom().only(inside))
         return curves

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from perfmodel.arrays import Mask, Num, masked, minimum, scalar, scale, some
 from perfmodel.constants import Constants
 from perfmodel.costs.algorithms import Algorithms, Curve
@@ -62,7 +64,8 @@ class Collectives:
 
     def _curves_of(self, op: Collective) -> list[Curve]:
         kind = "all_gather" if op.kind == "reduce_scatter" else op.kind
-        key = op.group, kind, op.library, op.copies, op.ring, op.expert_groups
+        copies = (x.shape, x.tobytes()) if isinstance(x := op.copies, np.ndarray) else x
+        key = op.group, kind, op.library, copies, op.ring, op.expert_groups
         if key not in self._curves:
             self._curves[key] = self._algorithms[op.group].curves(op)
         return self._curves[key]

@@ -15,7 +15,6 @@ _STEP = 64  # attention pads queries and keys to a multiple of this
 _WIDEST_HEAD = 128  # whose gradients fit in registers beside tiles of full size
 _BEST_SHARE = 0.95  # of the peak, for a GEMM that power does not limit
 _ALIGNMENT = 8  # 16-bit elements in the 16-byte loads that the fast tensor-core kernels need
-_FLASH2_IS_BEST = ("volta", "ampere", "ada")
 
 _GEMM_EFFICIENCY = {dtype: f"gemm_{dtype}_efficiency" for dtype in DTYPE_BYTES} | {
     "bf16": "gemm_efficiency",
@@ -106,8 +105,7 @@ def _tiled_s(op: Attention, gpu: Accelerator, constants: Constants) -> Num:
     """Prefill and backward: each tile of queries walks over its keys."""
     keys, backward = gpu.curve_keys, op.phase == "backward"
     stem = "attention_backward" if backward else "attention"
-    older = op.kernel == "flash3" and gpu.family in _FLASH2_IS_BEST
-    kernel = "flash2" if older else op.kernel
+    kernel = gpu.best_flash if op.kernel == "flash3" else op.kernel
 
     # Backward recomputes the scores: five matmuls against two.
     flops = 2 * (3 * op.qk_dim + 2 * op.v_dim if backward else op.qk_dim + op.v_dim)

@@ -68,7 +68,7 @@ class Programs:
                 ids = (Launch(op, self.policy.stream("emb")) for op in work.layers[0].inputs)
                 program.append(Repeat([self._arrival(work), *ids]))  # those of the next batch
             program.append(Repeat(self._block(index, True, edge), self._count(stage, index)))
-            if work.block.repeat > 1:
+            if work.block.repeats:
                 program.append(Repeat(self._returns(index)))
         return [*program, Repeat([Wait(STREAMS["pp"], "pp")]), *reductions]
 
@@ -138,7 +138,7 @@ class Programs:
                 steps += self._exchange(work, alone=not self.gathers)
             else:
                 steps = [x for unit in work.units[::-1] for x in self.policy.backward(unit, edge)]
-                if work.block.repeat == 1:  # gradients go back as soon as they exist
+                if not work.block.repeats:  # gradients go back as soon as they exist
                     steps = _without_last_wait(steps) if self._reads_input(index) else steps
                     steps += self._returns(index)
             self._steps[key] = steps

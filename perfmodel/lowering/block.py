@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from perfmodel.arrays import Num
+from perfmodel.arrays import Num, some
 from perfmodel.lowering.attention_data_parallel import lower_uneven_layer
 from perfmodel.lowering.data_parallel import Unit
 from perfmodel.lowering.launch import Launching
@@ -72,4 +72,5 @@ class BlockWork:
 
     @property
     def tied_params(self) -> Num:
-        return self.block.tied_params and self.block.tied_params / self.plan.tp.size
+        tied = self.block.tied_params
+        return tied / self.plan.tp.size if some(tied) else 0

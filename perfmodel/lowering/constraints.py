@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from perfmodel.arrays import Mask, Num, divides, divisors, scalar
+from perfmodel.arrays import Mask, Num, divides, divisors, scalar, some
 from perfmodel.errors import ConfigError, either
 from perfmodel.frameworks.conventions import Conventions
 from perfmodel.lowering.layer import shard_units
@@ -43,10 +43,12 @@ def shardable(layers: list[Layer], ranks: Num, conventions: Conventions) -> Mask
     legal: Mask = True
     for layer in layers:
         units = shard_units(layer)
-        if conventions.shards == "fractional" or (units == 1 and not (layer.scores or layer.scan)):
+        whole = not (layer.scores or layer.scan) and units == 1
+        if conventions.shards == "fractional" or not some(whole ^ True):
             continue
-        legal = legal & (divides(ranks, units) if conventions.shards == "even" else ranks <= units)
-        if (shared := _shared_heads(layer)) and conventions.shards == "even":
+        cut = divides(ranks, units) if conventions.shards == "even" else ranks <= units
+        legal = legal & (cut | whole)
+        if some(shared := _shared_heads(layer)) and conventions.shards == "even":
             # Megatron gathers KV heads that it has cut too finely, but not a scan's groups.
             copies = ("replicate",) if layer.scan else ("replicate", "gather")
             spare = conventions.spare_kv_ranks in copies and divides(shared, ranks)
@@ -59,7 +61,7 @@ def _shared_heads(layer: Layer) -> int:
     if scan := layer.scan:
         return 0 if scan.rule == "selective" else scan.groups
     scores = layer.scores
-    if not scores or (scores.latent_dim and scores.kv_heads < scores.heads):
+    if not scores or scores.shares_latent:
         return 0
     return scores.kv_heads
 

@@ -296,7 +296,7 @@ class CommPolicy:
 def _hooks(layers: Sequence[Layer], plan: Plan) -> Num:
     """One for each module with weights, and one more if that is gathered from other ranks. In
     transformers a fused matrix is several modules."""
-    parts = (part for layer in layers for part in layer.parts if part.params)
+    parts = (part for layer in layers for part in layer.parts if some(part.params))
     modules = sum(max(len(part.fuses), 1) if isinstance(part, Linear) else 1 for part in parts)
     return modules * (1 + (degree(plan.levels, "fsdp") > 1))
 

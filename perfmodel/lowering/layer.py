@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import perfmodel.lowering.parts  # noqa: F401 (it registers their lowerings)
-from perfmodel.arrays import Num, ceil, exp, masked, minimum, scale, some, total
+from perfmodel.arrays import Mask, Num, ceil, exp, masked, minimum, scale, some, total, where
 from perfmodel.lowering.expert_parallel import permutation
 from perfmodel.lowering.options import Batch, Gradients, Options
 from perfmodel.lowering.part import Context, LoweredPart, lower_part
@@ -125,15 +125,14 @@ def _core_context(layer: Layer, plan: Plan, route: LayerCollectives, outside: Co
         outside, tokens=route.tokens, share=_share(layer, route.group, outside.options)
     )
     if scores := layer.scores:
-        held = context.share * scores.heads if scores.kv_heads == scores.heads else None
-        held = largest_shard(scores.kv_heads, ranks) if held is None else held
+        held = _held(scores.kv_heads, scores.kv_heads == scores.heads, context.share, ranks)
         split = conventions.spare_kv_ranks == "gather" or conventions.shards == "fractional"
         return replace(
             context, kv_heads=held, kv_share=context.share if split else held / scores.kv_heads
         )
     if scan := layer.scan:
-        even = scan.groups == scan.heads or conventions.shards == "fractional"
-        held = context.share * scan.groups if even else largest_shard(scan.groups, ranks)
+        even = (scan.groups == scan.heads) | (conventions.shards == "fractional")
+        held = _held(scan.groups, even, context.share, ranks)
         return replace(context, kv_heads=held, kv_share=held / scan.groups)
     if layer.kind == "experts":
         local = outside.options.local_experts(layer, plan)
@@ -145,6 +144,13 @@ def _core_context(layer: Layer, plan: Plan, route: LayerCollectives, outside: Co
     return replace(context, role="head") if layer.kind == "head" else context
 
 
+def _held(shared_heads: Num, even: Mask, share: Num, ranks: Num) -> Num:
+    """A rank's KV heads or groups: its share of the heads if they are cut `even`, or whole ones."""
+    if not some(even):
+        return largest_shard(shared_heads, ranks)
+    return where(even, share * shared_heads, largest_shard(shared_heads, ranks))
+
+
 def _share(layer: Layer, group: Group, options: Options) -> Num:
     ranks, conventions = group.size, options.conventions
     matrix = next((part for part in layer.core if isinstance(part, Linear | Embedding)), None)
@@ -154,10 +160,9 @@ def _share(layer: Layer, group: Group, options: Options) -> Num:
         rows = matrix.rows if isinstance(matrix, Embedding) else matrix.outputs
         multiple = conventions.vocab_multiple
         return ceil(rows / (multiple * ranks)) * multiple / rows
-    units = shard_units(layer)
-    by_heads = layer.scores or layer.scan
-    if not by_heads and conventions.shards == "uneven" and units % _GRANULARITY == 0:
-        units //= _GRANULARITY
+    units: Num = shard_units(layer)
+    if conventions.shards == "uneven" and not (layer.scores or layer.scan):
+        units = where(units % _GRANULARITY == 0, units // _GRANULARITY, units)
     return largest_shard(units, ranks) / units
 
 
@@ -185,7 +190,7 @@ def _sum_inner_rows(layer: Layer, core: list[LoweredPart], group: Group, options
 def _kv_regather(layer: Layer, plan: Plan, context: Context) -> list[Step]:
     """Megatron shards Q, K and V evenly even past the KV heads, then gathers them again."""
     scores = layer.scores
-    if not scores or scores.latent_dim or context.options.conventions.spare_kv_ranks != "gather":
+    if not scores or scores.is_latent or context.options.conventions.spare_kv_ranks != "gather":
         return []
     if not some(spare := plan.tp.size > scores.kv_heads):
         return []

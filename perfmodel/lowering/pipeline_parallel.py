@@ -33,7 +33,7 @@ class PipelineSends:
             own = add(scale(batch.tokens, work.passes / self.rounds), source) * width
             size = where(work.passes > 0, own, before)
             found += [(start, size)] if not found or some(size != before) else []
-            start += work.block.repeat * work.block.depth
+            start = start + work.block.repeat * work.block.depth
         return found
 
     def steps(self, stage: Stage, downstream: bool, whole: bool = True) -> list[Step]:

@@ -37,7 +37,7 @@ class Recompute:
             return self.attention
         if isinstance(part, Scan | ShortConv | Indexer):
             return self.scans
-        latent = layer.scores is not None and layer.scores.latent_dim > 0
+        latent = layer.scores is not None and layer.scores.is_latent
         if latent and isinstance(part, Linear) and part.split == "column":
             return max(self.matmuls, self.up_projections)
         return self.matmuls

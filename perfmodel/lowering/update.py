@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from perfmodel.arrays import Num, scale, some, total
+from perfmodel.arrays import Num, maximum, minimum, scale, some, total
 from perfmodel.lowering.block import BlockWork
 from perfmodel.lowering.optimizer import Optimizer
 from perfmodel.models.parts import Linear
@@ -60,7 +60,7 @@ def _newton_schulz(work: BlockWork, params: Num) -> list[Step]:
     """Each step on a matrix of r x c, with r the shorter side, is two products of 2 r^2 c FLOPs and
     one of 2 r^3. The ranks that share a matrix share its work."""
     matrices = [
-        (min(part.depth, part.outputs), max(part.depth, part.outputs), max(layer.experts, 1))
+        (minimum(part.depth, part.outputs), maximum(part.depth, part.outputs), layer.experts)
         for layer in work.block.layers
         for part in layer.core
         if isinstance(part, Linear) and work.block.depth

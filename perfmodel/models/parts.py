@@ -2,10 +2,16 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Annotated, Literal, NamedTuple, TypeAlias, TypeVar
 
-from perfmodel.arrays import Num, ceil, floor, maximum, minimum
+from perfmodel.arrays import Num, ceil, floor, maximum, minimum, some
 from perfmodel.operations import ScanRule, mean_context, scan_flops
+
+T = TypeVar("T")
+# A size that is an array where a sweep stacks models of one structure. It is then zero in all of
+# them or in none.
+STACKED = "in a stack of models, an array"
+Stacked: TypeAlias = Annotated[T, STACKED]
 
 
 class Lengths(NamedTuple):
@@ -44,11 +50,11 @@ class Linear(Part):
     """A weight matrix; with `taps` a convolution."""
 
     name: str
-    inputs: int
-    outputs: int
+    inputs: Stacked[int]
+    outputs: Stacked[int]
     split: Literal["column", "row", "none"] = "none"  # how tensor parallelism shards it
     bias: bool = False
-    kv_outputs: int = 0  # how many of the outputs are keys and values, sharded by KV head
+    kv_outputs: Stacked[int] = 0  # how many of the outputs are keys and values, sharded by KV head
     fuses: tuple[tuple[str, int], ...] = ()  # names and outputs of the matrices stored as this one
     taps: int = 1
     groups: int = 1
@@ -92,23 +98,23 @@ class Pointwise(Part):
     """Work on each element of a tensor `width` wide. A `gate` reads twice its width."""
 
     kind: PointwiseKind
-    width: float
-    params: int = 0
+    width: Stacked[float]
+    params: Stacked[int] = 0
 
 
 @dataclass(frozen=True)
 class Scores(Part):
     """The core of attention: softmax(Q K') V."""
 
-    heads: int
-    kv_heads: int
-    qk_dim: int
-    v_dim: int
+    heads: Stacked[int]
+    kv_heads: Stacked[int]
+    qk_dim: Stacked[int]
+    v_dim: Stacked[int]
     causal: bool = True
     window: int | None = None
     cross: bool = False  # keys and values come from the encoder's positions
-    latent_dim: int = 0  # MLA: the cached vector, its rotary part included
-    rope_dim: int = 0  # MLA: that rotary part
+    latent_dim: Stacked[int] = 0  # MLA: the cached vector, its rotary part included
+    rope_dim: Stacked[int] = 0  # MLA: that rotary part
     position_products: float = 0.0  # relative positions: extra matmuls the size of Q K'
     dropout: bool = False
     chunked: bool = False  # the window does not slide: a query sees its own chunk alone
@@ -120,12 +126,25 @@ class Scores(Part):
     @property
     def cached_elements(self) -> int:
         """What decoding caches for one position."""
-        return self.latent_dim or self.kv_heads * (self.qk_dim + self.v_dim)
+        return self.latent_dim if self.is_latent else self.kv_heads * (self.qk_dim + self.v_dim)
+
+    @property
+    def is_latent(self) -> bool:
+        return some(self.latent_dim)
+
+    @property
+    def shares_latent(self) -> bool:
+        """One cached vector is the key and the value of every head."""
+        return self.is_latent and some(self.kv_heads < self.heads)
+
+    @property
+    def expands_latent(self) -> bool:
+        return some(self.latent_dim != self.qk_dim)
 
     @property
     def is_sparse(self) -> bool:
         """Each query has a list of its own entries: picked, pooled, or of one shared vector."""
-        return bool(self.top_k or self.pooling or (self.latent_dim and self.kv_heads < self.heads))
+        return bool(self.top_k or self.pooling or self.shares_latent)
 
     def seen(self, queries: Num, keys: Num) -> Num:
         """The mean number of entries that the last `queries` of `keys` positions attend to."""
@@ -155,7 +174,8 @@ class Scores(Part):
     def state(self, lengths: Lengths, ranks: Num) -> State:
         """Ranks past the KV heads hold copies, and every rank holds MLA's whole latent vector."""
         held = lengths.source if self.cross else lengths.tokens if self.causal else 0
-        each = self.latent_dim or ceil(self.kv_heads / ranks) * (self.qk_dim + self.v_dim)
+        by_head = ceil(self.kv_heads / ranks) * (self.qk_dim + self.v_dim)
+        each = self.latent_dim if self.is_latent else by_head
         entries = minimum(held, self.window) if self.window else held
         entries = entries + held / self.pooling if self.pooling else entries
         return State(0.0 if self.shares_cache else each * entries)
@@ -166,8 +186,8 @@ class Indexer(Part):
     """Scores every cached key with a few narrow heads, to pick those that attention will see.
     Every rank of a TP group runs all of it."""
 
-    heads: int
-    dim: int
+    heads: Stacked[int]
+    dim: Stacked[int]
     top_k: int
     pooling: int = 1  # positions that share one index key
 
@@ -183,11 +203,11 @@ class Indexer(Part):
 class ShortConv(Part):
     """A causal convolution of each channel by itself, over the last few positions."""
 
-    channels: int
+    channels: Stacked[int]
     taps: int
     bias: bool = False
-    grouped: int = 0  # of the channels, those that are sharded by group and not by head
-    groups: int = 1
+    grouped: Stacked[int] = 0  # of the channels, those that are sharded by group and not by head
+    groups: Stacked[int] = 1
 
     @cached_property
     def params(self) -> int:
@@ -212,13 +232,13 @@ class Scan(Part):
     """
 
     rule: ScanRule
-    heads: int
-    groups: int  # of heads that share their queries and keys
-    key_dim: int
-    value_dim: int
+    heads: Stacked[int]
+    groups: Stacked[int]  # of heads that share their queries and keys
+    key_dim: Stacked[int]
+    value_dim: Stacked[int]
     chunk: int = 64
     state_dtype: str = "bf16"
-    params: int = 0  # decay rates and skip weights
+    params: Stacked[int] = 0  # decay rates and skip weights
 
     def flops(self, lengths: Lengths) -> Num:
         sizes = self.heads, self.groups, self.key_dim, self.value_dim, self.chunk
@@ -232,8 +252,8 @@ class Scan(Part):
 class Embedding(Part):
     """A dense table with one lookup per token."""
 
-    rows: int
-    width: int
+    rows: Stacked[int]
+    width: Stacked[int]
     split: bool = True  # tensor parallelism shards the vocabulary, but not a position table
     tied: bool = False
 

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import pairwise
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias, cast
 
-from perfmodel.arrays import Num, some
+import numpy as np
+
+from perfmodel.arrays import Num, floor, minimum, some
 from perfmodel.errors import ConfigError
-from perfmodel.models.parts import Lengths, Linear, Part, Scan, Scores, Tables
+from perfmodel.models.parts import Lengths, Linear, Part, Scan, Scores, Stacked, Tables
 
 LayerKind: TypeAlias = Literal[
     "attention", "mlp", "experts", "embedding", "tables", "convolution", "head"
@@ -24,16 +26,16 @@ class Layer:
     """
 
     kind: LayerKind
-    inputs: int  # elements per token that enter the core
-    outputs: int  # and that leave it
+    inputs: Stacked[int]  # elements per token that enter the core
+    outputs: Stacked[int]  # and that leave it
     core: tuple[Part, ...]
     before: tuple[Part, ...] = ()
     after: tuple[Part, ...] = ()
-    experts: int = 1  # copies of the core
-    top_k: int = 1  # of which each token uses this many
+    experts: Stacked[int] = 1  # copies of the core
+    top_k: Stacked[int] = 1  # of which each token uses this many
     joined: bool = False  # its output is summed with the next layer's: a shared expert
     opens: bool | None = None  # a transformer layer starts with it; by default if it is attention
-    stream: int = 0  # the residual stream's width, where that is not `outputs`
+    stream: Stacked[int] = 0  # the residual stream's width, where that is not `outputs`
     expert_groups: tuple[int, int] = (1, 1)  # a token's experts lie in so many, of so many
 
     @property
@@ -55,7 +57,7 @@ class Layer:
     @property
     def width(self) -> int:
         """Elements per token that the next layer gets."""
-        return self.stream or self.outputs
+        return self.stream if some(self.stream) else self.outputs
 
     def count_params(self, copies: float) -> float:
         """Parameters, with the core counted `copies` times."""
@@ -101,7 +103,7 @@ class Block:
 
     name: str  # the module it belongs to; results time modules, and fine-tuning freezes them
     layers: tuple[Layer, ...]
-    repeat: int = 1
+    repeat: Stacked[int] = 1
     group: str = "transformer"  # whose strategy places it: emb, mlp, or else the transformer's
     depth: int = 0  # transformer layers in one repeat: what a pipeline splits
     tokens: Length = sequence  # positions per sample; zero where the task does not use the block
@@ -113,6 +115,10 @@ class Block:
     sequences: Length = single  # in one sample, each `tokens` long: a tower's images
     inference_passes: Length = single  # a diffusion model runs once for each step
     modality: Literal["text", "vision", "audio"] = "text"
+
+    @property
+    def repeats(self) -> bool:
+        return some(self.repeat > 1)
 
     @property
     def is_tower(self) -> bool:
@@ -226,7 +232,12 @@ class Model:
     @cached_property
     def experts(self) -> int:
         """Those of its smallest expert layer; 0 without any."""
-        return min((layer.experts for layer in self.layers if layer.kind == "experts"), default=0)
+        counts: list[Num] = [layer.experts for layer in self.layers if layer.kind == "experts"]
+        return cast(int, reduce(minimum, counts or [0]))
+
+    @property
+    def has_experts(self) -> bool:
+        return some(self.experts)
 
     @property
     def is_language_model(self) -> bool:
@@ -263,14 +274,12 @@ class Model:
         return self._count(lambda layer: layer.experts, modality)
 
     def _count(self, copies: Callable[[Layer], int], modality: str | None = None) -> int:
-        return round(
-            sum(
-                block.repeat * layer.count_params(copies(layer))
-                for block in self.deployed
-                if modality in (None, block.modality)
-                for layer in block.layers
-            )
+        count = sum(
+            block.repeat * sum(layer.count_params(copies(layer)) for layer in block.layers)
+            for block in self.deployed
+            if modality in (None, block.modality)
         )
+        return floor(count + 0.5) if isinstance(count, np.ndarray) else round(count)
 
     def image_tokens(self, sample: Sample) -> Num:
         """The positions of a sequence that its images fill."""

@@ -98,20 +98,27 @@ class Partition:
     def whole(self) -> Stage:
         return self._stage(0, 0, self.layers, (True, True))
 
+    @cached_property
+    def _outside_layers(self) -> list[tuple[bool, bool]]:
+        """For each block, whether no layer comes before it, and whether none comes after."""
+        deep = [bool(block.depth) and some(block.repeat) for block in self.blocks]
+        return [(not any(deep[:index]), not any(deep[index:])) for index in range(len(deep))]
+
     def _stage(self, index: Num, start: Num, stop: Num, ends: tuple[Mask, Mask]) -> Stage:
         """That with layers `start` to `stop`. A block without layers goes with the one before."""
         first, last = ends
         repeats: list[Num] = []
-        position = 0
-        for block in self.blocks:
+        position: Num = 0
+        for block, (leads, trails) in zip(self.blocks, self._outside_layers, strict=True):
             if block.depth:
                 after = position + block.repeat * block.depth
                 held = minimum(stop, after) - maximum(start, position)
                 repeats.append(maximum(held, 0) / block.depth)
                 position = after
             else:
-                within = (start < position) & (position <= stop)
-                here = first if position == 0 else last if position == self.layers else within
+                here = (
+                    first if leads else last if trails else (start < position) & (position <= stop)
+                )
                 repeats.append(masked(block.repeat, here))
         return Stage(index, tuple(repeats), ((start, stop),), first, last)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from perfmodel.arrays import Num, add, masked, maximum, scalar, scale, total
+from perfmodel.arrays import Num, add, maximum, scalar, scale, total, where
 from perfmodel.constants import Constants
 from perfmodel.files import read_data
 from perfmodel.systems.accelerators import catalogue
@@ -53,7 +53,7 @@ def reaches(system: System) -> Iterator[Reach]:
         low, high = _spans()[name]
         if value is not None and np.any(outside := (value > high) | (value < low)):
             distance = np.log(maximum(value / high, low / value))
-            yield Reach(name, value, low, high, masked(distance, outside & used))
+            yield Reach(name, value, low, high, where(outside & used, distance, 0.0))
 
 
 class Reliance(NamedTuple):

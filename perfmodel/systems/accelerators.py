@@ -1,10 +1,11 @@
 """Accelerators: the catalogue, and datasheets of new ones."""
 
+from collections.abc import Callable, Collection
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
-from perfmodel.arrays import Num, some, where
+from perfmodel.arrays import Mask, Num, some, where
 from perfmodel.config import Batched, Config, Count, Degree, Number, Positive, Word, parse
 from perfmodel.errors import ConfigError
 from perfmodel.files import gpu_hint, gpu_named, read_data
@@ -18,9 +19,11 @@ Architecture = Literal[
 # The measured architecture whose kernels each unmeasured one runs. RTX Blackwell (sm120) lacks the
 # data-centre part's tensor memory, so libraries give it Ada's kernels.
 _FAMILIES = {"turing": "volta", "blackwell-rtx": "ada", "cdna4": "cdna3"}
+_FLASH2_IS_BEST = ("volta", "ampere", "ada")
+_WITH_DEEPEP = ("hopper", "blackwell")
 
 # The datasheet key of each type's peak, then the peaks that stand in where the chip lacks it.
-_PEAKS = {
+PEAKS = {
     "fp64": ("fp64_tflops",),
     "fp32": ("fp32_tflops",),
     "tf32": ("tf32_tflops", "fp32_tflops"),
@@ -126,6 +129,22 @@ class Accelerator(Config):
         return _FAMILIES.get(self.architecture, self.architecture)
 
     @property
+    def best_flash(self) -> str:
+        """The kernel that runs where flash3 is asked for."""
+        return "flash2" if self.family in _FLASH2_IS_BEST else "flash3"
+
+    def each(self, figure: Callable[["Accelerator"], float]) -> Num:
+        """A figure that follows from its name: an array where a sweep stacks several GPUs."""
+        return figure(self)
+
+    def is_of(self, architectures: Collection[str]) -> Mask:
+        return self.each(lambda gpu: gpu.architecture in architectures) > 0
+
+    def runs_deepep(self, needed: bool) -> bool:
+        """Where it is not `needed`, the GPUs of a stack may differ in this."""
+        return self.architecture in _WITH_DEEPEP
+
+    @property
     def runs_ports(self) -> bool:
         """Whether its kernels are ports of those that were written and tuned for CUDA."""
         return self.family in ("cdna2", "cdna3", "ascend", "gaudi", "trainium", "tpu")
@@ -139,12 +158,18 @@ class Accelerator(Config):
     @property
     def tflops_per_w(self) -> Num | None:
         """A chip that keeps its base's TDP keeps that ratio: its power grows with its peak."""
-        stock = catalogue().get(self.base or "", {})
-        if self.tdp_w is None or "tdp_w" not in stock:
-            return None if self.tdp_w is None else self.bf16_tflops / self.tdp_w
-        if not some(changed := self.tdp_w != stock["tdp_w"]):
-            return float(stock["bf16_tflops"] / stock["tdp_w"])
-        return where(changed, self.bf16_tflops, stock["bf16_tflops"]) / self.tdp_w
+        if self.tdp_w is None:
+            return None
+        if not some(stock_w := self.each(lambda gpu: gpu.stock("tdp_w"))):
+            return self.bf16_tflops / self.tdp_w
+        stock_tflops = self.each(lambda gpu: gpu.stock("bf16_tflops"))
+        if not some(changed := self.tdp_w != stock_w):
+            return stock_tflops / stock_w
+        return where(changed, self.bf16_tflops, stock_tflops) / self.tdp_w
+
+    def stock(self, key: str) -> float:
+        """A figure of its base; 0 if there is none."""
+        return catalogue().get(self.base or "", {}).get(key, 0.0)  # type: ignore[no-any-return]
 
     @property
     def memory_bytes(self) -> Num:
@@ -155,11 +180,11 @@ class Accelerator(Config):
         return self.hbm_gbytes_per_s * 1e9
 
     def supports(self, dtype: str) -> bool:
-        return any(getattr(self, key) is not None for key in _PEAKS.get(dtype, ()))
+        return any(getattr(self, key) is not None for key in PEAKS.get(dtype, ()))
 
     def peak_flops(self, dtype: str) -> Num:
-        for key in _PEAKS.get(dtype, ()):
+        for key in PEAKS.get(dtype, ()):
             if (tflops := getattr(self, key)) is not None:
                 return tflops * 1e12  # type: ignore[no-any-return]
-        usable = ", ".join(name for name in _PEAKS if self.supports(name))
+        usable = ", ".join(name for name in PEAKS if self.supports(name))
         raise ConfigError(f"precision {dtype}: {self.name} has no {dtype} rate; it has {usable}")

@@ -1,7 +1,8 @@
 """Long sweeps: each chunk goes to disk as it ends, so that a stopped sweep can resume."""
 
+import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import suppress
 from pathlib import Path
@@ -22,6 +23,7 @@ from perfmodel.explore.sweep.run import (
     SweepPlan,
     blank_row,
     completed,
+    in_order,
     plan_sweep,
 )
 from perfmodel.files import Source, replacing
@@ -34,6 +36,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 Writer: TypeAlias = Callable[[Iterator["pd.DataFrame"], Path], None]
+
+_FEWEST_ROWS = 2**12  # in a row group of a part
 
 
 def sweep_to_file(
@@ -90,7 +94,7 @@ def stream(
     with lock:
         parts = _compute(plan, folder, executor, progress, in_flight)
         with replacing(out) as draft:
-            write(_read(parts), draft)
+            write(_merged(plan, parts), draft)
         with suppress(OSError):  # Windows deletes no open file
             for path in (*parts, *(x.with_suffix(".sha256") for x in parts), folder / ".lock"):
                 path.unlink()
@@ -114,8 +118,9 @@ def _compute(
     done = len(plan.space) - sum(len(plan.space.part(chunk)) for chunk in todo.values())
     if progress:
         progress(done, len(plan.space))
+    piece_rows = _piece_rows(plan)
     for part, frame in zip(todo, plan.frames(todo.values(), executor, most), strict=True):
-        write_parquet(iter([frame]), part)
+        write_parquet(iter([frame]), part, piece_rows)
         part.with_suffix(".sha256").write_text(digest(part))
         done += len(frame)
         del frame  # or it would stay in memory beside the next
@@ -133,7 +138,7 @@ def _comes_out_again(plan: SweepPlan, kept: dict[Path, Chunk]) -> bool:
     """A user's own model type or cost model may have changed, which no fingerprint shows: so the
     first part with a legal point is worked out once more."""
     for part, chunk in kept.items():
-        if np.isfinite(stored := _figures(next(_read([part])))).any():
+        if np.isfinite(stored := _figures(_read(part))).any():
             again = _figures(next(plan.frames([chunk], None, 1)))
             return np.allclose(again, stored, rtol=1e-9, atol=0, equal_nan=True)
     return True
@@ -143,7 +148,9 @@ def _figures(frame: "pd.DataFrame") -> Array:
     return np.asarray(frame.reindex(columns=["step_time_s", "peak_memory_bytes"]), float)
 
 
-def write_parquet(frames: Iterator["pd.DataFrame"], path: Path) -> None:
+def write_parquet(
+    frames: Iterator["pd.DataFrame"], path: Path, group_rows: int | None = None
+) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -153,9 +160,9 @@ def write_parquet(frames: Iterator["pd.DataFrame"], path: Path) -> None:
     # Figures seldom repeat, so a dictionary of them would only cost time.
     repeating = [field.name for field in schema if not pa.types.is_floating(field.type)]
     with path.open("wb") as file, pq.ParquetWriter(file, schema, use_dictionary=repeating) as out:
-        out.write_table(table)
+        out.write_table(table, group_rows)
         for table in tables:
-            out.write_table(table.cast(schema))
+            out.write_table(table.cast(schema), group_rows)
 
 
 def _types(part: Path) -> dict[str, Any]:
@@ -165,12 +172,48 @@ def _types(part: Path) -> dict[str, Any]:
         return dict(pq.read_schema(file).empty_table().to_pandas().dtypes)
 
 
-def _read(parts: list[Path]) -> Iterator["pd.DataFrame"]:
-    """Each part, with the columns that only others have."""
+def _read(part: Path, start: int = 0, count: int | None = None) -> "pd.DataFrame":
+    """A part, or so many of its rows."""
     import pyarrow.parquet as pq
 
-    blanks = blank_row(map(_types, parts))
-    for part in parts:
-        with part.open("rb") as file:
-            frame = pq.ParquetFile(file).read(use_threads=False).to_pandas(use_threads=False)
-        yield completed(frame, blanks)
+    with part.open("rb") as file:
+        stored = pq.ParquetFile(file)
+        size, count = stored.metadata.row_group(0).num_rows, count or stored.metadata.num_rows
+        groups = range(start // size, math.ceil((start + count) / size))
+        table = stored.read_row_groups(groups, use_threads=False).slice(start % size, count)
+    frame: pd.DataFrame = table.to_pandas(use_threads=False)
+    return frame
+
+
+def _runs(plan: SweepPlan) -> Iterator[Chunk]:
+    """Consecutive points, as many at a time as a chunk has."""
+    return plan.space.chunks(len(plan.space.only(plan.chunks[0])))
+
+
+def _piece_rows(plan: SweepPlan) -> int:
+    """What a run reads of one part."""
+    piece = _shared(next(_runs(plan)), plan.chunks[0])
+    return max(len(plan.space.only(piece)), _FEWEST_ROWS)
+
+
+def _shared(one: Chunk, other: Chunk) -> Chunk:
+    pairs = zip(one, other, strict=True)
+    return tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs)
+
+
+def _merged(plan: SweepPlan, parts: Sequence[Path]) -> Iterator["pd.DataFrame"]:
+    """The table in its order, with every column that some part has. The points that a run shares
+    with a part are consecutive there too."""
+    blanks, chunks = blank_row(map(_types, parts)), plan.chunks
+    starts = np.array([[cut.start for cut in chunk] for chunk in chunks])
+    stops = np.array([[cut.stop for cut in chunk] for chunk in chunks])
+    for run in _runs(plan):
+        meets = (starts < [cut.stop for cut in run]) & (stops > [cut.start for cut in run])
+        frames, rows = [], []
+        for index in np.flatnonzero(meets.all(axis=1)).tolist():
+            piece, start = _shared(run, chunks[index]), 0
+            for cut, side in zip(piece, chunks[index], strict=True):
+                start = start * (side.stop - side.start) + cut.start - side.start
+            rows.append(plan.space.only(piece).rows)
+            frames.append(completed(_read(parts[index], start, len(rows[-1])), blanks))
+        yield in_order(frames, rows)

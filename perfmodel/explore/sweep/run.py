@@ -9,7 +9,7 @@ from concurrent.futures import Executor, Future
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import islice
+from itertools import islice, pairwise
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -40,6 +40,7 @@ from perfmodel.explore.sweep.best import best_chunks, best_rows
 from perfmodel.explore.sweep.factors import FACTORS, constant_acts, faults
 from perfmodel.explore.sweep.over import Over, unzipped
 from perfmodel.explore.sweep.space import Space, SweptKey, make_space
+from perfmodel.explore.sweep.stacks import can_stack
 from perfmodel.explore.sweep.vectorize import grids, predict
 from perfmodel.files import Source
 from perfmodel.models.structure import Model
@@ -59,7 +60,8 @@ MAX_STREAMED_POINTS = 2_000_000_000
 MAX_GROUPS = 1_000_000  # passes through the engine, of some milliseconds each
 MAX_SEARCHES = 10_000
 CHUNK_POINTS = 2**19
-_CHUNK_GROUPS = 256
+_CHUNK_PASSES = 256
+_USUAL_STACK = 16  # configs that take as long to load as a pass takes
 _SAMPLED = 30  # points among which some legal ones are looked for, to try keys for their effect
 _TRIED = 6  # of those, where each try is slow
 IN_FLIGHT = 2 * (os.cpu_count() or 1)  # chunks, where the caller does not say
@@ -67,7 +69,7 @@ IN_FLIGHT = 2 * (os.cpu_count() or 1)  # chunks, where the caller does not say
 
 @dataclass(frozen=True, eq=False)
 class SweepPlan:
-    """A sweep that has been checked, in chunks of consecutive points."""
+    """A sweep that has been checked, in chunks that are boxes of its points."""
 
     space: Space
     labels: dict[str, Any]  # each key's values, as the table shows them
@@ -84,10 +86,30 @@ class SweepPlan:
         """Each takes about a second at most."""
         if self.goal:
             return best_chunks(self.space)
-        most = CHUNK_POINTS
-        while _groups(self.space.part(next(self.space.chunks(most)))) > _CHUNK_GROUPS:
+        # A chunk takes arrays first, then stacks, so that it shares the most between its points.
+        axes, most = self.space.axes, CHUNK_POINTS
+        order = sorted(
+            range(len(axes)), key=lambda i: (not axes[i].may_be_array, not axes[i].may_stack, -i)
+        )
+        while self._passes(sides := self.space.sides(most, order)) > _CHUNK_PASSES:
             most //= 2
-        return list(self.space.chunks(most))
+        return list(self.space.boxes(sides))
+
+    def _passes(self, sides: Sequence[int]) -> float:
+        """What a box of points takes to load and to price, in passes of a few rows."""
+        looped, loaded = 1, {"model": 1, "system": 1}
+        for axis, side in zip(self.space.axes, sides, strict=True):
+            if axis.may_be_array:
+                continue
+            if axis.may_stack and self._stacks:
+                loaded[next(key.kind for key in axis.keys if key.may_stack)] *= side
+            else:
+                looped *= side
+        return looped * math.prod(math.ceil(n / _USUAL_STACK) for n in loaded.values())
+
+    @cached_property
+    def _stacks(self) -> bool:
+        return all(map(can_stack, islice(self._loaded_cases(), 1)))
 
     @cached_property
     def warnings(self) -> list[str]:
@@ -177,6 +199,16 @@ class SweepPlan:
             for _, future in pending:
                 future.cancel()
 
+    def whole(self, progress: Progress | None) -> "pd.DataFrame":
+        """The table of a sweep without a search. Each chunk writes straight into it."""
+        rows, done = Rows(len(self.space)), 0
+        for part in map(self.space.only, self.chunks):
+            predict(part, self.cost_model, self.constants, self.breakdown, rows)
+            done += len(part)
+            if progress:
+                progress(done, rows.count)
+        return self._frame((slice(None),) * len(self.space.axes), rows)
+
     def _frame(self, chunk: Chunk, rows: Rows) -> "pd.DataFrame":
         keys, inner = {}, rows.count
         for axis, cut in zip(self.space.axes, chunk, strict=True):
@@ -199,9 +231,10 @@ def _tiled(labels: Any, inner: int, outer: int) -> Any:
 def _rows(
     space: Space, cost_model: Costs, constants: Constants, goal: Goal | None, breakdown: bool
 ) -> Rows:
-    if goal is None:
-        return predict(space, cost_model, constants, breakdown)
-    return best_rows(space, cost_model, constants, goal)
+    if goal:
+        return best_rows(space, cost_model, constants, goal)
+    predict(space, cost_model, constants, breakdown, table := Rows(len(space)))
+    return table
 
 
 def _groups(space: Space) -> int:
@@ -232,7 +265,7 @@ def plan_sweep(
     if (groups := _groups(space)) > MAX_GROUPS:
         looped = ", ".join(key.key for key in space.keys if not key.may_be_array)
         raise ConfigError(
-            f"the sweep has {groups:,} combinations of keys that cannot be batched, past "
+            f"the sweep has {groups:,} combinations of keys that are loaded one by one, past "
             f"{MAX_GROUPS:,}; give fewer values of {looped}"
         )
     given = dict(pair for axis in over.items() for pair in unzipped(*axis))
@@ -309,8 +342,18 @@ def collect(
     progress: Progress | None,
     in_flight: int = IN_FLIGHT,
 ) -> "pd.DataFrame":
-    import pandas as pd
+    if executor is None and not plan.goal:
+        table = plan.whole(progress)
+        table = completed(table, blank_row([table.dtypes.to_dict()]))
+    else:
+        table = _gathered(plan, executor, progress, in_flight)
+    table.attrs["warnings"] = plan.warnings
+    return table
 
+
+def _gathered(
+    plan: SweepPlan, executor: Executor | None, progress: Progress | None, in_flight: int
+) -> "pd.DataFrame":
     frames, done = [], 0
     for frame in plan.frames(plan.chunks, executor, in_flight):
         frames.append(frame)
@@ -319,9 +362,19 @@ def collect(
             progress(done, len(plan.space))
     blanks = blank_row(frame.dtypes.to_dict() for frame in frames)
     frames = [completed(frame, blanks) for frame in frames]
-    table = frames[0] if len(frames) == 1 else pd.concat(frames, ignore_index=True)
-    table.attrs["warnings"] = plan.warnings
-    return table
+    return in_order(frames, [plan.space.only(chunk).rows for chunk in plan.chunks])
+
+
+def in_order(frames: Sequence["pd.DataFrame"], rows: Sequence[Array]) -> "pd.DataFrame":
+    """One table of several, by the numbers of their rows, which rise within each."""
+    import pandas as pd
+
+    if len(frames) == 1:
+        return frames[0]
+    table = pd.concat(frames, ignore_index=True)
+    if all(before[-1] < after[0] for before, after in pairwise(rows)):
+        return table
+    return table.take(np.argsort(np.concatenate(rows), kind="stable")).reset_index(drop=True)
 
 
 def blank_row(tables: Iterable[dict[str, Any]]) -> dict[str, Any]:

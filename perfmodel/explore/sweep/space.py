@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
@@ -44,7 +44,8 @@ class SweptKey:
         return len(self.values)
 
     def only(self, chosen: Any) -> "SweptKey":
-        return replace(self, values=self.values[chosen], offsets=self.offsets[chosen])
+        values, offsets = self.values[chosen], self.offsets[chosen]
+        return SweptKey(self.key, self.kind, self.path, self.axis, values, offsets)
 
     def within_limits(self, schema: type[Config]) -> Array | None:
         """Which values its declaration allows; None if they cannot be an array."""
@@ -59,6 +60,13 @@ class SweptKey:
         return self.path != "gpus_per_node" and any(
             self.within_limits(x) is not None for x in schemas
         )
+
+    @property
+    def may_stack(self) -> bool:
+        """Whether its values are likely to give configs that differ only in their numbers."""
+        if self.kind == "model":
+            return not self.path or self.values.dtype != object
+        return self.kind == "system" and self.path in ("", "gpu", "gpu.base")
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +84,10 @@ class Axis:
     @property
     def may_be_array(self) -> bool:
         return all(key.may_be_array for key in self.keys)
+
+    @property
+    def may_stack(self) -> bool:
+        return all(key.may_be_array or key.may_stack for key in self.keys)
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,24 +116,43 @@ class Space:
 
     def chunks(self, most: int) -> Iterator[tuple[slice, ...]]:
         """Runs of at most `most` consecutive points, each a product itself."""
-        cuts, inner = [], 1
-        for axis in reversed(self.axes):
-            side = min(max(most // inner, 1), len(axis))
-            side = math.ceil(len(axis) / math.ceil(len(axis) / side))
-            cuts.append([slice(start, start + side) for start in range(0, len(axis), side)])
-            inner *= len(axis)
-        return product(*reversed(cuts))
+        return self.boxes(self.sides(most, reversed(range(len(self.axes)))))
+
+    def sides(self, most: int, order: Iterable[int]) -> list[int]:
+        """Those of a box of at most `most` points, which takes whole axes in this `order`."""
+        sides, taken = [1] * len(self.axes), 1
+        for index in order:
+            length = len(self.axes[index])
+            sides[index] = math.ceil(length / math.ceil(length / max(most // taken, 1)))
+            taken *= length
+        return sides
+
+    def boxes(self, sides: Sequence[int]) -> Iterator[tuple[slice, ...]]:
+        cuts = (
+            [slice(start, min(start + side, len(axis))) for start in range(0, len(axis), side)]
+            for axis, side in zip(self.axes, sides, strict=True)
+        )
+        return product(*cuts)
+
+    def only(self, chunk: Sequence[slice]) -> "Space":
+        """Some of its points, which keep the numbers of their rows."""
+        pairs = zip(self.axes, chunk, strict=True)
+        return Space(self.bases, tuple(axis.only(cut) for axis, cut in pairs))
 
     def part(self, chunk: Sequence[slice]) -> "Space":
-        axes = [axis.only(cut) for axis, cut in zip(self.axes, chunk, strict=True)]
-        return Space(self.bases, _numbered(axes))
+        """Some of its points, numbered from 0."""
+        return Space(self.bases, _numbered(self.only(chunk).axes))
 
-    def untied(self, arrays: bool) -> Iterator["Space"]:
+    @property
+    def rows(self) -> Array:
+        return np.ravel(sum(np.ix_(*(axis.keys[0].offsets for axis in self.axes))))
+
+    def untied(self, arrays: bool, stacks: bool = False) -> Iterator["Space"]:
         """Once for each value of the axes of several keys that cannot all be arrays."""
         arrays = arrays and not any(key.path in madmax.KEYS for key in self.keys)
         choices = [
             [axis]
-            if len(axis.keys) == 1 or (arrays and axis.may_be_array)
+            if len(axis.keys) == 1 or (arrays and (axis.may_stack if stacks else axis.may_be_array))
             else [axis.only([index]) for index in range(len(axis))]
             for axis in self.axes
         ]
@@ -133,7 +164,8 @@ class Space:
         axes = [key for key in self.keys if key.kind == kind]
         axes.sort(key=lambda axis: len(axis.path))
         arrays = arrays and not any(axis.path in madmax.KEYS for axis in axes)
-        spread = [axis for axis in axes if arrays and axis.may_be_array]
+        loaded = {key.axis for key in axes if not key.may_be_array}
+        spread = [key for key in axes if arrays and key.axis not in loaded]
         looped = [axis for axis in axes if axis not in spread]
         return list(_variants(kind, self.bases[kind], (), looped, spread))
 
@@ -263,10 +295,12 @@ def _variants(
     looped: Sequence[SweptKey],
     spread: Sequence[SweptKey],
 ) -> Iterator[Variant]:
-    for chosen in product(*(range(len(axis)) for axis in looped)):
-        pairs = list(zip(looped, chosen, strict=True))
-        keys = _with(data, looped, [axis.values.item(index) for axis, index in pairs])
-        more = (axis.only(slice(index, index + 1)) for axis, index in pairs)
+    lengths = {key.axis: len(key) for key in looped}
+    singles = [[key.only(slice(i, i + 1)) for i in range(len(key))] for key in looped]
+    for chosen in product(*map(range, lengths.values())):
+        places = dict(zip(lengths, chosen, strict=True))
+        more = [each[places[key.axis]] for key, each in zip(looped, singles, strict=True)]
+        keys = _with(data, looped, [key.values.item() for key in more])
         yield from _checked(kind, keys, (*held, *more), spread)
 
 

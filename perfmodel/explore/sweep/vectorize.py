@@ -1,18 +1,21 @@
 """Evaluate every point of a space, with each key that is a number on an axis of its own."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
-from perfmodel.arrays import Array, Num
+from perfmodel.arrays import Array, Mask, Num
 from perfmodel.constants import Constants
 from perfmodel.errors import ConfigError
 from perfmodel.explore.batch import Rows, batch_rows, batching, blocks, broken
 from perfmodel.explore.figures import figures
-from perfmodel.explore.sweep.factors import with_factors
+from perfmodel.explore.sweep.factors import FACTORS, with_factors
 from perfmodel.explore.sweep.space import LOADERS, Space, Variant
+from perfmodel.explore.sweep.stacked_systems import UnlikeGpusError
+from perfmodel.explore.sweep.stacks import SIDE, Stack, can_stack, shared_by_models, stacks
 from perfmodel.tasks.case import Case, Costs, load_case
 
 LONG_AXIS = 12  # values from which NumPy's broadcasting costs less than the work that it shares
@@ -39,6 +42,7 @@ class PointGrid(NamedTuple):
     case: Case
     offset: int
     dimensions: Sequence[Dimension]
+    stacks: Sequence[Stack] = ()  # of several members each; `case` has their first
 
     @property
     def rows(self) -> Array:
@@ -46,14 +50,32 @@ class PointGrid(NamedTuple):
 
     def spread(self) -> Case:
         """The case with arrays at its keys. A single point has plain numbers."""
-        keys: dict[str, dict[str, Num]] = {"task": {}, "system": {}, "calibration": {}, "peaks": {}}
-        for index, dimension in enumerate(self.dimensions):
-            later = len(self.dimensions) - index - 1
-            for (kind, path), values in dimension.values.items():
-                array = values.astype(float).reshape(-1, *[1] * later)
-                keys[kind][path] = array if len(values) > 1 else values.item()
-        case = self.case.having(keys["task"], keys["system"])
+        keys, case = _arrays(self.dimensions), self.case
+        for stack in self.stacks:
+            case = stack.put_in(case, keys[stack.kind])
+        rates = {path: x for path, x in keys["system"].items() if not path.startswith(SIDE)}
+        case = case.having(keys["task"], rates)
         return with_factors(case, keys["calibration"], keys["peaks"].get("scale"))
+
+
+def _arrays(dimensions: Sequence[Dimension]) -> dict[str, dict[str, Num]]:
+    """Each key's values, by kind and path, on its own dimension."""
+    keys: dict[str, dict[str, Num]] = {kind: {} for kind in (*LOADERS, *FACTORS)}
+    for index, dimension in enumerate(dimensions):
+        later = len(dimensions) - index - 1
+        for (kind, path), values in dimension.values.items():
+            array = values.astype(float).reshape(-1, *[1] * later)
+            keys[kind][path] = array if len(values) > 1 else values.item()
+    return keys
+
+
+def _present(dimensions: Sequence[Dimension], among: Sequence[Stack]) -> Array:
+    """The rows that are no holes of a stack."""
+    keys = _arrays(dimensions) if among else {}
+    present: Mask = True
+    for stack in among:
+        present = present & stack.holds(keys[stack.kind])
+    return np.asarray(present)
 
 
 def _rows(offset: int, dimensions: Sequence[Dimension]) -> Array:
@@ -81,18 +103,30 @@ def _joined(variants: Sequence[Variant]) -> tuple[int, list[Dimension]] | None:
 def grids(
     space: Space, cost_model: Costs, constants: Constants, table: Rows, arrays: bool = True
 ) -> Iterator[PointGrid]:
-    """The points whose configs load. The others get their reasons in `table`."""
+    """The points whose configs load, model by model and system by system. The others get their
+    reasons in `table`."""
+    load = partial(load_case, cost_model=cost_model, calibration=constants)
     for part in space.untied(arrays):
         configs = [part.variants(kind, arrays) for kind in LOADERS]
         for variants in product(*configs, part.factor_variants()):
-            if (joined := _joined(variants)) is None:
-                continue
-            if reason := next((variant.reason for variant in variants if variant.reason), ""):
-                table.put(_rows(*joined), {"reason": reason})
-                continue
-            model, system, task, _ = (variant.config for variant in variants)
-            grid = PointGrid(load_case(model, system, task, cost_model, constants), *joined)
-            yield from _by_constants(grid) if _needs_plain_constants(grid.case) else [grid]
+            if grid := _grid(variants, (), load, table):
+                yield from _by_constants(grid) if _needs_plain_constants(grid.case) else [grid]
+
+
+def _grid(
+    variants: Sequence[Variant], among: Sequence[Stack], load: Callable[..., Case], table: Rows
+) -> PointGrid | None:
+    """The points that some variants share, unless one of them was refused."""
+    if (joined := _joined(variants)) is None:
+        return None
+    if reason := next((variant.reason for variant in variants if variant.reason), ""):
+        _refuse(_rows(*joined), _present(joined[1], among), reason, table)
+        return None
+    return PointGrid(load(*(variant.config for variant in variants[:3])), *joined, among)
+
+
+def _refuse(rows: Array, where: Mask, reason: str, table: Rows) -> None:
+    table.put(rows[np.broadcast_to(where, rows.shape)], {"reason": reason})
 
 
 def _needs_plain_constants(case: Case) -> bool:
@@ -120,16 +154,60 @@ def _without_constants(dimension: Dimension) -> Dimension:
     return Dimension(values, dimension.offsets)
 
 
-def predict(space: Space, cost_model: Costs, constants: Constants, breakdown: bool) -> Rows:
-    table = Rows(len(space))
+def predict(
+    space: Space, cost_model: Costs, constants: Constants, breakdown: bool, table: Rows
+) -> None:
+    """Fill in the rows of a space's points."""
+    run = _Run(partial(load_case, cost_model=cost_model, calibration=constants), table, breakdown)
     with batching():
-        for grid in grids(space, cost_model, constants, table):
-            if legal := _legal_points(grid, table):
-                shape = [len(each.offsets) for each in legal.dimensions]
-                for block in blocks(shape, _cells(legal)):
-                    dimensions = list(map(Dimension.only, legal.dimensions, block))
-                    _price(legal._replace(dimensions=dimensions), table, breakdown)
-    return table
+        for part in space.untied(arrays=True, stacks=True):
+            models = stacks("model", part.variants("model"))
+            systems = stacks("system", part.variants("system"))
+            for each in product(models, systems, part.variants("task"), part.factor_variants()):
+                run.fill(*each)
+
+
+class _Run(NamedTuple):
+    load: Callable[..., Case]
+    table: Rows
+    breakdown: bool
+
+    def fill(self, models: Stack, systems: Stack, *others: Variant) -> None:
+        for pair in self._price_or_split(models, systems, others):
+            self.fill(*pair, *others)
+
+    def _price_or_split(
+        self, models: Stack, systems: Stack, others: Sequence[Variant]
+    ) -> Iterable[tuple[Stack, Stack]]:
+        """Price two stacks together, or else give the smaller ones that take their place."""
+        among = [stack for stack in (models, systems) if len(stack) > 1]
+        grid = _grid((models.variant, systems.variant, *others), among, self.load, self.table)
+        if grid is None:
+            return ()
+        if among and not can_stack(grid.case):
+            return product(models.singles(), systems.singles())
+        if (question := shared_by_models(grid.case)) and len(alike := models.split(question)) > 1:
+            return product(alike, [systems])
+        try:
+            for each in _by_constants(grid) if _needs_plain_constants(grid.case) else [grid]:
+                _price_legal(each, self.table, self.breakdown)
+        except UnlikeGpusError as unlike:
+            asked = unlike.question
+            return product([models], systems.split(lambda system: asked(system.gpu)))
+        except ConfigError:  # its words are true of one member only
+            if len(systems) > 1:
+                return product([models], systems.singles())
+            return product(models.singles(), [systems])
+        return ()
+
+
+def _price_legal(grid: PointGrid, table: Rows, breakdown: bool) -> None:
+    """Raises a ConfigError only for a grid with stacks: any other's is its rows' reason."""
+    if legal := _legal_points(grid, table):
+        shape = [len(each.offsets) for each in legal.dimensions]
+        for block in blocks(shape, _cells(legal)):
+            dimensions = list(map(Dimension.only, legal.dimensions, block))
+            _price(legal._replace(dimensions=dimensions), table, breakdown)
 
 
 def _cells(grid: PointGrid) -> int:
@@ -142,14 +220,18 @@ def _legal_points(grid: PointGrid, table: Rows) -> PointGrid | None:
     """The layout's keys become one dimension, of legal rows only. Rates keep their own, so that
     kernels are priced once for all links and collectives once for all GPUs. So does a long axis
     of the layout, if no rule depends on it."""
+    if not (present := _present(grid.dimensions, grid.stacks)).any():
+        return None
     try:
         legal, faults = broken(grid.spread().evaluation.rules())
     except ConfigError as error:
+        if grid.stacks:
+            raise
         legal, faults = np.array(False), [(str(error), True)]
     rows = grid.rows if faults else np.array(0)
     for reason, where in faults:
-        table.put(rows[np.broadcast_to(where, rows.shape)], {"reason": reason})
-    if not legal.any():
+        _refuse(rows, where & present, reason, table)
+    if not (legal := np.asarray(legal & present)).any():
         return None
     legal = legal.reshape((1,) * (len(grid.dimensions) - legal.ndim) + legal.shape)
     joins = [
@@ -170,11 +252,13 @@ def _legal_points(grid: PointGrid, table: Rows) -> PointGrid | None:
 
 def _price(grid: PointGrid, table: Rows, breakdown: bool) -> None:
     try:
-        columns = figures(grid.spread().evaluation, breakdown)
+        columns = figures((case := grid.spread()).evaluation, breakdown)
     except ConfigError as error:
+        if grid.stacks:
+            raise
         _blame(grid, str(error), table, breakdown)
         return
-    shared = {"params": grid.case.model.params, "cost_model": grid.case.cost_model.name}
+    shared = {"params": case.model.params, "cost_model": case.cost_model.name}
     table.put(grid.rows, {"valid": True, **columns, **shared})
 
 

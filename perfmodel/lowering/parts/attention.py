@@ -19,7 +19,7 @@ def _scores(part: Scores, context: Context) -> LoweredPart:
     options, cp = context.options, context.cp.size
     # A bias from relative positions is added to the scores, so they must exist in memory.
     unfused = options.attention == "unfused" or part.position_products
-    if part.is_sparse and part.latent_dim and not unfused:
+    if part.is_sparse and part.is_latent and not unfused:
         return lower_sparse(part, context)
     heads, kv_heads = part.heads * context.share, context.kv_heads
     query_bytes = context.tokens * heads * (part.qk_dim * options.activation_bytes)
@@ -35,7 +35,7 @@ def _scores(part: Scores, context: Context) -> LoweredPart:
     # A ring runs a kernel for each rank's keys. Otherwise this is a share of one large kernel.
     pieces = cp if kind == "ring" and part.window is None else 1
     for sequences in context.batch.sequences:
-        absorbed = bool(part.latent_dim) and sequences.phase == "decode"
+        absorbed = part.is_latent and sequences.phase == "decode"
         op = Attention(
             context.name("attention", sequences),
             sequences.phase,
@@ -64,7 +64,7 @@ def _scores(part: Scores, context: Context) -> LoweredPart:
             lowered.input_gradient.append(Run(Attention(**gradient)))
     copies = part.heads * context.share / context.kv_heads if options.conventions.repeats_kv else 1
     own_bytes = query_bytes if part.shares_cache else query_bytes + kv_bytes * copies
-    lowered.saved["latent qkv" if part.latent_dim else "qkv"] = own_bytes
+    lowered.saved["latent qkv" if part.is_latent else "qkv"] = own_bytes
     if some(cp > 1):
         if not by_heads:
             times = pieces * pieces / cp

@@ -1,6 +1,6 @@
 """Matrices and convolutions, and their LoRA adapters."""
 
-from perfmodel.arrays import Num, maximum, total
+from perfmodel.arrays import Num, maximum, some, total
 from perfmodel.lowering.options import Format
 from perfmodel.lowering.part import Context, LoweredPart, lower
 from perfmodel.lowering.parts.elementwise import hbm_traffic
@@ -33,7 +33,7 @@ def _linear(part: Linear, context: Context) -> LoweredPart:
     k: Num = part.depth
     if part.split == "column":
         n = (part.outputs - part.kv_outputs) * context.share
-        n = n + part.kv_outputs * context.kv_share if part.kv_outputs else n
+        n = n + part.kv_outputs * context.kv_share if some(part.kv_outputs) else n
     elif part.split == "row":
         k = k * context.share
 

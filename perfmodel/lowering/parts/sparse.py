@@ -45,7 +45,7 @@ def lower_sparse(part: Scores, context: Context) -> LoweredPart:
         lowered.forward.append(Run(op, masked(1.0, op.batch > 0)))
         gradient = replace(op, name="sparse attention backward", phase="backward")
         lowered.input_gradient.append(Run(gradient))
-    if part.latent_dim != part.qk_dim:
+    if part.expands_latent:
         # MLA's `kv_up` has the FLOPs of absorbing, but not the traffic of latent-wide heads.
         traffic, size = hbm_traffic("fused", "absorb"), head_bytes * part.latent_dim
         ahead = MemoryPass("absorb", traffic.forward * size, kernels=traffic.kernels)

@@ -63,7 +63,7 @@ def layout_rules(deployment: Deployment) -> Iterator[Rule]:
     )
     yield shard_rule("tp", degrees.attn_tp, model, "attention", deployment.engine)
     yield shard_rule("tp", degrees.mlp_tp, model, "mlp", deployment.engine)
-    if model.experts:
+    if model.has_experts:
         slots = model.experts + task.redundant_experts * task.enable_eplb
         yield Rule(
             "ep must not exceed the experts",

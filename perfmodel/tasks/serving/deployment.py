@@ -112,7 +112,7 @@ class Deployment:
         text = self._text
         pooled = [x for x in self.model.deployed if x.tokens is single and not self.model.generates]
         heads = [block for block in (*text, *pooled) if block.is_head]
-        if not (self.model.is_language_model and heads and total_layers(text)):
+        if not (self.model.is_language_model and heads and some(total_layers(text))):
             raise ConfigError(
                 f"{self.model.name or 'the model'} is of type {self.model.type}, and only a "
                 "language model with a head can be served; for a forward pass give type inference "
@@ -169,7 +169,7 @@ class Deployment:
         rules, gpu = self.engine, self.system.gpu
         tokens: Num = rules.max_num_tokens
         sequences: Num = rules.max_num_seqs
-        size_gib = 0 if gpu.architecture in rules.small_architectures else gpu.memory_bytes / GIB
+        size_gib = where(gpu.is_of(rules.small_architectures), 0, gpu.memory_bytes / GIB)
         for from_gib, *limits in rules.limits_by_memory:
             pairs = zip(limits, (tokens, sequences), strict=True)
             tokens, sequences = (where(size_gib >= from_gib, *pair) for pair in pairs)
@@ -267,7 +267,7 @@ class Deployment:
     def options(self) -> Options:
         task, plain = self.task, self.plain_dtype
         # Experts hold nearly all the weights, so 4-bit checkpoints spare the sensitive rest.
-        spares = bool(self.model.experts) and DTYPE_BYTES[task.weights] < 1
+        spares = self.model.has_experts and DTYPE_BYTES[task.weights] < 1
         spares = spares and (task.weights != "int4" or self._rest_share < _SPARED_SHARE)
         stored: dict[str, str | Stored] = {
             "attention": plain if spares else task.weights,

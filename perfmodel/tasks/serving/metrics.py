@@ -190,7 +190,7 @@ class Serving(Evaluation[ServingTask]):
         served, task = self.deployment, self.deployment.task
         yield Switch("kv_cache", served.kv_dtype, True)
         yield Switch("chunked_prefill", served.chunked, task.mode != "decode")
-        yield Switch("routing", task.routing, bool(self.model.experts))
+        yield Switch("routing", task.routing, self.model.has_experts)
         yield Switch("enable_microbatch", task.enable_microbatch, task.ep > 1)
         yield Switch("enable_eplb", task.enable_eplb, (task.ep > 1) & (task.routing == "real"))
 

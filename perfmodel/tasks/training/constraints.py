@@ -1,11 +1,12 @@
 """Which layouts of a task that runs in steps are legal."""
 
-import math
 from collections.abc import Iterator
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
-from perfmodel.arrays import Mask, divides, divisors, integer
+import numpy as np
+
+from perfmodel.arrays import Mask, Num, divides, divisors, integer, minimum, some
 from perfmodel.errors import ConfigError, either, suggest
 from perfmodel.lowering.constraints import (
     Rule,
@@ -73,7 +74,7 @@ def _check_keys(job: Job) -> None:
         )
     if task.trains and task.global_batch is None and not task.has_strategies:
         raise ConfigError("task: 'global_batch' is required, in samples per step")
-    if task.freeze_layers > (layers := total_layers(job.blocks)):
+    if some(task.freeze_layers > (layers := total_layers(job.blocks))):
         raise ConfigError(
             f"freeze_layers = {task.freeze_layers}: the model has {layers} transformer layers"
         )
@@ -240,9 +241,8 @@ def _context_rules(job: Job) -> Iterator[Rule]:
     mixes = any(isinstance(part, Scores | Scan | ShortConv) for part in parts)
     yield Rule("cp needs attention", (task.cp == 1) | mixes, lambda: "set cp to 1")
     if task.cp_kind == "all_to_all":
-        heads = min(
-            (x.heads for x in parts if isinstance(x, Scores) and not x.is_sparse), default=0
-        )
+        counts: list[Num] = [x.heads for x in parts if isinstance(x, Scores) and not x.is_sparse]
+        heads = reduce(minimum, counts or [0])
         yield Rule(
             "tp x cp must divide the heads under all_to_all",
             (task.cp == 1) | divides(task.tp * task.cp, heads),
@@ -250,7 +250,8 @@ def _context_rules(job: Job) -> Iterator[Rule]:
         )
     if scans := [part for part in parts if isinstance(part, Scan)]:
         # The delta rules' kernels keep a key head with its value heads.
-        units = math.gcd(*(x.groups if "delta" in x.rule else x.heads for x in scans))
+        sizes = (x.groups if "delta" in x.rule else x.heads for x in scans)
+        units: Any = reduce(np.gcd, map(np.int64, sizes))
         what = "key heads" if any(x.rule == "delta" for x in scans) else "heads"
         yield Rule(
             f"tp x cp must divide the {what} of a scan",
@@ -267,7 +268,7 @@ def _context_rules(job: Job) -> Iterator[Rule]:
 
 def _expert_rules(job: Job) -> Iterator[Rule]:
     task, degrees = job.task, job.degrees
-    if not (experts := job.model.experts):
+    if not some(experts := job.model.experts):
         yield no_experts_rule(task.ep)
         return
     stage = job.system.num_devices / task.pp

@@ -24,7 +24,9 @@ def with_gradients(
     if task.freeze_layers:
         frozen.add("emb")
     if "emb" in frozen:  # and so is a head that shares its weights
-        frozen |= {block.name for block in blocks if block.name == "head" and block.tied_params}
+        frozen |= {
+            block.name for block in blocks if block.name == "head" and some(block.tied_params)
+        }
     branches = {name for block in blocks for name in block.waits_for}
 
     tuned = []
@@ -45,6 +47,8 @@ def with_gradients(
 def _frozen_ranges(blocks: Sequence[Block], task: Task) -> list[tuple[Block, bool]]:
     """Blocks, and whether each lies between `freeze_layers` and `min_frozen_layer`."""
     low, high = task.freeze_layers, task.min_frozen_layer
+    if not low and high is None:
+        return [(block, True) for block in blocks if not block.depth or some(block.repeat)]
     pieces = []
     start = 0
     for block in blocks:

@@ -139,7 +139,7 @@ class Job:
     @cached_property
     def partition(self) -> Partition:
         blocks, ratio = [block for block, _ in self.gradients], None
-        if self.task.pp_balance == "flops" and total_layers(blocks):
+        if self.task.pp_balance == "flops" and some(total_layers(blocks)):
             flops = [block.repeat * block_flops(block, self.sample) for block in blocks]
             ratio = sum(flops) / sum(
                 x for x, block in zip(flops, blocks, strict=True) if block.depth
@@ -179,8 +179,6 @@ def make_job(model: Model, system: System, task: Task, framework: str | None = N
     name = framework or task.framework or default_framework(model, task)
     rules = conventions(name, task.year, "framework", task.zero)
     defaults: dict[str, Any] = {"framework": name, **rules.defaults}
-    if system.gpu.architecture not in ("hopper", "blackwell"):  # which DeepEP needs
-        defaults["dispatcher"] = "nccl"
     if model.precision:
         defaults["precision"] = model.precision
     if checkpoint := _stored_formats(model, task, task.model_fields_set):
@@ -191,7 +189,7 @@ def make_job(model: Model, system: System, task: Task, framework: str | None = N
             and not (weight_only or task.trains)
         ):
             defaults["precision"] = dtype
-    if model.experts and rules.experts_need_sequence_parallel:
+    if model.has_experts and rules.experts_need_sequence_parallel:
         defaults["sequence_parallel"] = True
     precision = task.precision if "precision" in task.model_fields_set else model.precision
     if precision == "fp16" and not rules.shards_are_master:
@@ -207,9 +205,11 @@ def make_job(model: Model, system: System, task: Task, framework: str | None = N
     schedule = SCHEDULES[task.pp_schedule]
     if schedule.fixed_vpp:
         defaults["vpp"] = schedule.fixed_vpp
-    if schedule.pairs_passes and model.experts:
+    if schedule.pairs_passes and model.has_experts:
         defaults["ep_overlap"] = True
         defaults.setdefault("dispatcher", "deepep")  # which was written for these schedules
+    if "dispatcher" in defaults and not system.gpu.runs_deepep(model.has_experts):
+        defaults["dispatcher"] = "nccl"
     unset = {key: value for key, value in defaults.items() if key not in task.model_fields_set}
     job = Job(model, system, task.model_copy(update=unset), rules, task.model_fields_set)
     if rules.longest_fused and "attention" not in task.model_fields_set:

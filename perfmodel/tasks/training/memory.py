@@ -39,7 +39,7 @@ class Memory:
     @cached_property
     def _outside_bytes(self) -> Num:
         layout, system = self.job.layout, self.job.system
-        unused = () if self.job.model.experts else ("ep", "etp")
+        unused = () if self.job.model.has_experts else ("ep", "etp")
         domains = total(
             1.0 * (x.size > 1) for name, x in layout.groups.items() if name not in unused
         )
@@ -53,7 +53,7 @@ class Memory:
         if rules.plans_memory:
             return 0.0
         freed = self.constants("allocator_cache", *rules.runtime) * tensors.short_lived
-        routed = masked(tensors.device["activations"], bool(self.job.model.experts))
+        routed = masked(tensors.device["activations"], self.job.model.has_experts)
         limit = self.constants("allocator_cache_limit_gib") * GIB
         return minimum(freed, limit) + self.constants("allocator_routed_cache") * routed
 

@@ -222,7 +222,7 @@ def job_kind(job: Job) -> str:
         return "dlrm"
     if not job.model.is_llm:
         return "vit"
-    return "moe" if job.model.experts else "dense"
+    return "moe" if job.model.has_experts else "dense"
 
 
 def _layout(job: Job) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from perfmodel.arrays import Num, checked, divides, masked, minimum, where
+from perfmodel.arrays import Num, checked, divides, masked, maximum, minimum, where
 from perfmodel.engine.workload import Workload
 from perfmodel.errors import either
 from perfmodel.lowering.constraints import Rule, multiples, shown
@@ -65,7 +65,7 @@ def in_flight(workload: Workload, stage: Stage) -> Num:
     )
     # Overlapping expert traffic runs each forward beside an earlier backward. A pipeline starts
     # one more pass for that; without one, backward frees a layer as forward fills the next.
-    beside = where(layout.pp.size > 1, 1, 1 / max(workload.partition.layers, 1))
+    beside = where(layout.pp.size > 1, 1, 1 / maximum(workload.partition.layers, 1))
     beside = masked(beside, workload.blocks[0].options.ep_overlap > 0)
     if workload.schedule.pairs_passes:  # it has counted that pass
         beside = masked(beside, layout.pp.size == 1)

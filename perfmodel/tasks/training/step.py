@@ -121,13 +121,11 @@ def _work(job: Job, block: Block, gradients: Gradients, options: Options) -> Blo
     options = replace(
         options,
         accumulation_bytes=adds * ((1 + reads) * options.policy.gradient_bytes + own),
-        recompute=task.recompute
-        if block.depth or (block.is_tower and block.repeat > 1)
-        else "none",
+        recompute=task.recompute if block.depth or (block.is_tower and block.repeats) else "none",
     )
     decodes = generates(job, block)
     # The host can run ahead of the device, but gains nothing by that in a stack of like layers.
-    launching: Launching = "ahead" if block.repeat == 1 and not decodes else "paced"
+    launching: Launching = "ahead" if not (block.repeats or decodes) else "paced"
     batch, passes = _batch(job, block, plan, decodes)
     return BlockWork(block, plan, options, batch, passes, gradients, launching)
 

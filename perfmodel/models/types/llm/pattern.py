@@ -1,6 +1,8 @@
 """Which kind of layer stands at each index."""
 
+import math
 from collections.abc import Sequence
+from itertools import cycle, islice, pairwise
 from typing import Any, NamedTuple, TypeVar
 
 from perfmodel.errors import ConfigError
@@ -27,7 +29,29 @@ def layer_specs(config: LLMConfig) -> list[LayerSpec]:
             f"num_kv_shared_layers = {config.num_kv_shared_layers} must be less than "
             f"num_hidden_layers = {count}"
         )
-    return [_spec(config, index) for index in range(count)]
+    period, specs = _period(config), list[LayerSpec]()
+    for start, stop in pairwise(_edges(config)):
+        turn = [_spec(config, index) for index in range(start, min(start + period, stop))]
+        specs += islice(cycle(turn), stop - start)
+    return specs
+
+
+def _period(config: LLMConfig) -> int:
+    """After so many layers, all of its patterns begin again."""
+    lists = config.layer_types, config.mlp_layer_types, config.compress_ratios, config.indexer_types
+    routed = isinstance(config, MoEConfig) and (config.moe_layer_freq, config.decoder_sparse_step)
+    return math.lcm(*filter(None, map(len, lists)), *(routed or ()))
+
+
+def _edges(config: LLMConfig) -> list[int]:
+    """The indices between which only its patterns tell layers apart."""
+    count = config.num_hidden_layers
+    edges = {0, count, config.max_window_layers, count - config.num_kv_shared_layers}
+    named = {key for key in config.per_layer_config if isinstance(key, int)}
+    if isinstance(config, MoEConfig):
+        edges.add(config.first_k_dense_replace)
+        named |= config.mlp_only_layers
+    return sorted(x for x in {*edges, *named, *(index + 1 for index in named)} if x <= count)
 
 
 def _spec(config: LLMConfig, index: int) -> LayerSpec:

@@ -1,0 +1,171 @@
+"""Models, or systems, that differ only in their numbers: one pass prices a stack of them."""
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from perfmodel.arrays import Array, Mask, Num, collapsed
+from perfmodel.costs.base import CostModel
+from perfmodel.errors import ConfigError
+from perfmodel.explore.sweep import stacked_models, stacked_systems
+from perfmodel.explore.sweep.space import SweptKey, Variant
+from perfmodel.lowering.data_parallel import POLICIES, CommPolicy
+from perfmodel.models.structure import Model
+from perfmodel.tasks.case import Case
+from perfmodel.tasks.serving.config import ServingTask
+
+StackKind: TypeAlias = Literal["model", "system"]
+Places: TypeAlias = Mapping[str, Any]  # of each row, along each of a stack's sides
+
+SIDE = "#"  # begins the path of a key that holds places
+_OUTLINES: dict[str, Callable[[Any], tuple[Hashable, list[float]] | None]] = {
+    "model": stacked_models.outline,
+    "system": stacked_systems.outline,
+}
+
+
+class Member(NamedTuple):
+    variant: Variant
+    numbers: Sequence[float] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Stack:
+    """Its members lie in a box, with a side for each axis along which they differ. So a number that
+    follows one axis alone, as a width does, has no other dimension. The box may have holes."""
+
+    kind: StackKind
+    members: Sequence[Member]
+
+    def __len__(self) -> int:
+        return len(self.members)
+
+    @cached_property
+    def _sides(self) -> dict[int, tuple[Array, Array]]:
+        """By axis: the offsets that its members have, and each one's place among them."""
+        held = [{x.axis: x.offsets.item() for x in each.variant.held} for each in self.members]
+        found = {x: np.unique([each[x] for each in held], return_inverse=True) for x in held[0]}
+        return {axis: side for axis, side in found.items() if len(side[0]) > 1}
+
+    @cached_property
+    def variant(self) -> Variant:
+        """Its first member, with a key for each side."""
+        first = self.members[0].variant
+        if len(self) == 1:
+            return first
+        sides = (
+            SweptKey("", self.kind, f"{SIDE}{axis}", axis, np.arange(len(offsets)), offsets)
+            for axis, (offsets, _) in self._sides.items()
+        )
+        held = tuple(key for key in first.held if key.axis not in self._sides)
+        return Variant(first.config, held, (*first.axes, *sides))
+
+    @cached_property
+    def _box(self) -> Array:
+        """The member in each cell, or -1."""
+        box = np.full([len(offsets) for offsets, _ in self._sides.values()], -1)
+        box[tuple(places for _, places in self._sides.values())] = np.arange(len(self))
+        return box
+
+    @cached_property
+    def _tables(self) -> list[Num]:
+        """Each number over the box, with a length of 1 along any side that it does not follow."""
+        listed = np.array([each.numbers for each in self.members], float)
+        missing = np.isnan(listed)
+        varies = ((listed != listed[0]) & ~missing.all(axis=0)).any(axis=0)
+        numbers = np.where(self._box >= 0, listed.T[varies][:, self._box], np.nan)
+        sides = range(1, numbers.ndim)
+        follows = [_follows(numbers, side) | missing.any(axis=0)[varies] for side in sides]
+        tables: list[Num] = list(self.members[0].numbers)
+        for index, table, *along in zip(varies.nonzero()[0], numbers, *follows, strict=True):
+            level = tuple(side for side, each in enumerate(along) if not each)
+            kept = np.fmax.reduce(table, level, keepdims=True)
+            fill = math.nan if missing[:, index].any() else listed[0, index]
+            tables[index] = np.where(np.isnan(kept), fill, kept)
+        return tables
+
+    def _cell(self, places: Places) -> tuple[Any, ...]:
+        return tuple(np.asarray(places[f"{SIDE}{axis}"], int) for axis in self._sides)
+
+    def holds(self, places: Places) -> Mask:
+        """Which rows are not holes."""
+        if len(self) == 1 or len(self) == self._box.size:
+            return True
+        return np.asarray(self._box[self._cell(places)] >= 0)
+
+    def _numbers(self, cell: Sequence[Array]) -> Iterator[Num]:
+        for table in self._tables:
+            if not isinstance(table, np.ndarray):
+                yield table
+                continue
+            at = tuple(x if length > 1 else 0 for x, length in zip(cell, table.shape, strict=True))
+            yield collapsed(table[at])
+
+    def put_in(self, case: Case, places: Places) -> Case:
+        """The case of its first member, with arrays of all of them."""
+        if len(self) == 1:
+            return case
+        numbers = self._numbers(cell := self._cell(places))
+        if self.kind == "model":
+            return replace(case, model=stacked_models.resized(case.model, numbers))
+        systems, place = [x.variant.config for x in self.members], np.maximum(self._box[cell], 0)
+        system, constants = stacked_systems.stacked(systems, place, numbers, case.constants)
+        return replace(case, system=system, constants=constants)
+
+    def split(self, question: Callable[[Any], Hashable]) -> list["Stack"]:
+        """A stack for each answer that its configs give."""
+        return _grouped(self.kind, ((question(x.variant.config), x) for x in self.members))
+
+    def singles(self) -> list["Stack"]:
+        return [Stack(self.kind, [member]) for member in self.members]
+
+
+def _follows(numbers: Array, side: int) -> Array:
+    """Which of some tables, with NaN at their holes, change along one side."""
+    changes = np.fmax.reduce(numbers, side) > np.fmin.reduce(numbers, side)
+    return np.asarray(changes.any(axis=tuple(range(1, changes.ndim))))
+
+
+def _grouped(kind: StackKind, members: Iterable[tuple[Hashable, Member]]) -> list[Stack]:
+    groups: dict[Hashable, list[Member]] = {}
+    for key, member in members:
+        groups.setdefault(key, []).append(member)
+    return [Stack(kind, each) for each in groups.values()]
+
+
+def stacks(kind: StackKind, variants: Sequence[Variant]) -> list[Stack]:
+    """One that was refused, or that has a structure of its own, is a stack of one."""
+
+    def keyed(variant: Variant) -> tuple[Hashable, Member]:
+        if variant.reason or len(variants) == 1 or not (found := _OUTLINES[kind](variant.config)):
+            return variant, Member(variant)
+        rates = tuple((key.key, key.offsets.tobytes()) for key in variant.axes)
+        return (found[0], rates), Member(variant, found[1])
+
+    return _grouped(kind, map(keyed, variants))
+
+
+def can_stack(case: Case) -> bool:
+    """Not where tables are planned, or where a user's code may take sizes for plain numbers."""
+    if not case.batchable or case.model.has_tables or getattr(case.task, "has_strategies", False):
+        return False
+    if type(case.cost_model) is not CostModel or stacked_models.has_own_lowerings():
+        return False
+    try:
+        return POLICIES[case.evaluation.conventions.comm_policy] is CommPolicy
+    except ConfigError:
+        return False
+
+
+def shared_by_models(case: Case) -> Callable[[Model], Hashable] | None:
+    """What the models of a stack must share for a task, besides their structure."""
+    task = case.task
+    if isinstance(task, ServingTask):  # their sizes decide which matrices int4 spares
+        return id if task.weights == "int4" and case.model.has_experts else None
+    if task.pp_layers is not None or task.freeze_layers or task.min_frozen_layer is not None:
+        return lambda model: tuple(block.repeat for block in model.blocks)
+    return None

@@ -1,0 +1,269 @@
+"""Model sizes and GPUs share a pass, and each row is still what its point gives alone."""
+
+import math
+import random
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import product
+
+import pandas as pd
+import pytest
+
+import perfmodel as pm
+from perfmodel.config import with_key
+from perfmodel.explore.sweep import parquet, space, vectorize
+from perfmodel.explore.sweep import run as sweeping
+from perfmodel.files import read_config
+from perfmodel.models import Block, Layer, Model, embedding, head
+from perfmodel.models.parts import Part
+from perfmodel.systems.accelerators import catalogue
+
+SEEDS = 36
+SYSTEM = {"gpu": "h100-sxm", "num_devices": 32, "gpus_per_node": 8, "price_per_gpu_hour": 2}
+TRAIN = {"global_batch": 96, "seq_len": 1024}
+GPUS = ["a100-sxm-80gb", "h100-sxm", "h200-sxm", "gh200", "b200"]
+DEPTHS = {"num_hidden_layers": [1, 2, 5, 8, 13, 24]}
+WIDTHS = {"hidden_size": [1024, 1536, 2000, 4096], "vocab_size": [1000, 32000, 50257]}
+HEADS = {"num_attention_heads": [8, 12, 16, 32], "num_key_value_heads": [1, 4, 8]}
+DENSE = DEPTHS | WIDTHS | HEADS | {"intermediate_size": [1, 1000, 4096, 14336]}
+ROUTED = {"num_experts_per_tok": [1, 2, 6], "moe_intermediate_size": [500, 768, 2048]}
+LATENT = {"kv_lora_rank": [128, 512], "q_lora_rank": [256, 1536], "v_head_dim": [64, 128, 256]}
+DEEPSEEK = DEPTHS | WIDTHS | ROUTED | {"n_routed_experts": [8, 24, 64]}
+LLMS = {
+    "gpt2": DEPTHS | WIDTHS | {"num_attention_heads": [4, 8, 12]},
+    "llama3.2-1b": DENSE,
+    "mistral-7b": DENSE,
+    "qwen2.5-32b-awq": DENSE,
+    "llava-1.5-7b": DEPTHS | WIDTHS,
+    "mixtral-8x7b": DENSE | {"num_local_experts": [2, 6, 16], "num_experts_per_tok": [1, 2, 4]},
+    "gpt-oss-120b": DENSE | {"n_routed_experts": [4, 32]},
+    "deepseek-v3": DEEPSEEK | LATENT | {"first_k_dense_replace": [0, 1, 2, 3]},
+    "deepseek-v3.2": DEEPSEEK | LATENT | {"index_n_heads": [16, 64]},
+    "deepseek-v4-flash": WIDTHS | ROUTED | {"head_dim": [256, 512]},
+    "qwen3-next-80b-a3b": DEPTHS | WIDTHS | ROUTED | {"linear_num_key_heads": [2, 16, 32]},
+    "nemotron-3-nano-30b-a3b": WIDTHS | ROUTED | {"mamba_num_heads": [16, 24, 64]},
+}
+TRAINING = {
+    "zero": [0, 1, 2, 3],
+    "framework": ["megatron", "torchtitan", "deepspeed", "other", "fsdp"],
+    "precision": ["fp8", "fp16", "fp32"],
+    "recompute": ["full", "attention", "modules", "per_op"],
+    "attention": ["flash2", "flash3", "unfused"],
+    "pp_balance": ["flops"],
+    "pp_schedule": ["gpipe", "zbv", "dualpipe", "dualpipev"],
+    "cp_kind": ["all_to_all", "all_gather"],
+    "optimizer": ["muon"],
+    "sequence_parallel": [False, True],
+    "ep_overlap": [True],
+    "routing": ["real"],
+    "offload_optimizer": [True],
+    "train_tokens": [1e9],
+}
+TUNING = {"lora_rank": [16], "freeze_layers": [2], "freeze": [["emb"]]}
+SERVING = {
+    "mode": ["static", "prefill", "decode"],
+    "engine": ["vllm", "sglang", "trtllm"],
+    "weights": ["fp8", "int4", "fp4", "int8"],
+    "kv_cache": ["fp8"],
+    "routing": ["real", "balanced"],
+    "enable_microbatch": [True],
+}
+DEGREES = {"tp": [1, 2, 3, 4, 8], "pp": [1, 2, 4, 8], "ep": [1, 2, 8]}
+
+
+def point_configs(configs, point):
+    data = dict(zip(("model", "system", "task"), configs, strict=True))
+    data |= {kind: point[kind] for kind in data if kind in point}
+    data = {kind: read_config(kind, source)[0] for kind, source in data.items()}
+    for key in sorted(point.keys() - data.keys(), key=len):
+        kind, _, path = key.partition(".")
+        data[kind] = with_key(data[kind], path, point[key])
+    return data
+
+
+def points(over):
+    for values in product(*over.values()):
+        point = {}
+        for key, value in zip(over, values, strict=True):
+            point |= dict(zip(key, value, strict=True)) if isinstance(key, tuple) else {key: value}
+        yield point
+
+
+def check(configs, over, monkeypatch, **keys):
+    """Every row against the sweep that loops, and some against `simulate`. Returns the passes."""
+    passes, figures = [], vectorize.figures
+    with monkeypatch.context() as patch:
+        patch.setattr(sweeping.SweepPlan, "warnings", [])
+        patch.setattr(vectorize, "figures", lambda *x: passes.append(1) or figures(*x))
+        table, count = pm.sweep(*configs, over, **keys), len(passes)
+        patch.setattr(vectorize, "can_stack", lambda case: False)
+        looped = pm.sweep(*configs, over, **keys)
+    for each in (table, looped):  # a part of the step that no row spends time on may be listed
+        idle = [x for x in each if x.startswith("breakdown.") and not (each[x] > 1e-12).any()]
+        each.drop(columns=idle, inplace=True)
+    pd.testing.assert_frame_equal(table, looped, check_like=True, rtol=1e-9, atol=1e-12)
+    listed = list(points(over))
+    for index, row in table.sample(frac=1, random_state=0).groupby("valid").head(2).iterrows():
+        data = point_configs(configs, listed[index])
+        if not row.valid:
+            with pytest.raises(pm.ConfigError) as refusal:
+                pm.simulate(**data)
+            assert str(refusal.value).startswith(row.reason)
+            continue
+        result, others = pm.simulate(**data), ("valid", "reason", "bottleneck", "cost_model", *listed[0])
+        expected = {x: getattr(result, x) for x in table if "." not in x and x not in others}
+        expected = {name: math.nan if x is None else x for name, x in expected.items()}
+        found = row[list(expected)].to_dict()
+        assert found == pytest.approx(expected, rel=1e-9, abs=1e-12, nan_ok=True)
+    return count
+
+
+def drawn(draw, choices, count):
+    return {key: draw.choice(choices[key]) for key in draw.sample(sorted(choices), count)}
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_random_stacks_equal_their_points(seed, monkeypatch):
+    draw, name = random.Random(seed), list(LLMS)[seed % len(LLMS)]
+    sizes, degrees, special = LLMS[name], dict(DEGREES), draw.random() < 0.5
+    if (kind := seed // len(LLMS) % 3) == 2:
+        task = {"type": "inference", "input_len": 700, "output_len": 50, "batch": 48}
+        task |= drawn(draw, SERVING, 2) | ({"acceptance_rate": 0.7} if special else {})
+        degrees |= {"dp": [1, 2], "speculative_tokens": [0, 2]} if special else {}
+    else:
+        task = TRAIN | drawn(draw, TRAINING, 3)
+        task |= {"type": "finetune", **drawn(draw, TUNING, 2)} if kind and special else {}
+        degrees |= {"vpp": [1, 2], "cp": [1, 2]}
+    axes = [(f"model.{x}", draw.sample(sizes[x], 2)) for x in draw.sample(sorted(sizes), 2)]
+    axes += [(f"task.{x}", values) for x, values in degrees.items()]
+    axes.append(("system.gpu", draw.sample(GPUS, 2)))
+    draw.shuffle(axes)
+    check((name, SYSTEM, task), dict(axes), monkeypatch, breakdown=draw.random() < 0.25)
+
+
+LAYOUTS = {"task.tp": [1, 2, 3], "task.pp": [1, 4]}
+GPT = "gpt2", SYSTEM, TRAIN
+SERVE = {"type": "inference", "input_len": 512, "output_len": 64, "batch": 32}
+LAYERS, HIDDEN = "model.num_hidden_layers", "model.hidden_size"
+SHEET = {"bf16_tflops": 500, "hbm_gib": 64, "hbm_gbytes_per_s": 2000, "scaleup_gbytes_per_s": 200}
+ONE_PASS = {
+    "sizes and GPUs": (GPT, {LAYERS: [3, 7, 12], "system.gpu": GPUS[::2], HIDDEN: [768, 1536]}),
+    "holes": (GPT, {HIDDEN: [768, 1000, 1280], "model.num_attention_heads": [4, 8, 12]}),
+    "zipped": (
+        GPT,
+        {
+            (LAYERS, HIDDEN, "task.global_batch", "system.num_devices"): [
+                (4, 384, 48, 8),
+                (6, 770, 48, 8),
+                (9, 768, 96, 16),
+                (30, 1536, 192, 96),
+            ],
+            ("system.gpu", "system.nic_gbps_per_gpu"): [("h100-sxm", 100), ("b200", 800)],
+        },
+    ),
+    "whole models": (GPT, {"model": ["llama2-7b", "llama2-70b", "llama3-8b", "llama3-405b"]}),
+    "whole systems": (GPT, {"system": ["a100-1024", "h100-512"], "task.global_batch": [1024]}),
+    "datasheets": (
+        GPT,
+        {
+            "system.gpu": [SHEET, SHEET | {"architecture": "hopper", "sm_count": 90}],
+            "system.gpu.hbm_gib": [1, 80],
+        },
+    ),
+    "served": (("llama3-8b", SYSTEM, SERVE), {LAYERS: [2, 5, 32], "system.gpu": GPUS[:3]}),
+    "ViT": (("vit-b16", SYSTEM, {"global_batch": 96}), {"model": ["vit-b16", "vit-l16"]}),
+    "encoder": (("bert-base", SYSTEM, {"global_batch": 96}), {LAYERS: [3, 9], HIDDEN: [384, 768]}),
+    "T5": (("t5-v1.1-xxl", SYSTEM, {"global_batch": 96}), {"model.d_model": [512, 4096]}),
+}
+
+
+@pytest.mark.parametrize("name", ONE_PASS)
+def test_one_structure_takes_one_pass(name, monkeypatch):
+    configs, over = ONE_PASS[name]
+    assert check(configs, over | LAYOUTS, monkeypatch) == 1
+
+
+@pytest.mark.parametrize(
+    ("model", "system", "task"),
+    [
+        ("gpt2", {"prices": "illustrative"}, TRAIN | {"precision": "fp8"}),
+        ("gpt2", {"gpus_per_node": 8}, TRAIN | {"framework": "other", "attention": "flash3"}),
+        ("mixtral-8x7b", {"gpus_per_node": 8}, TRAIN | {"ep": 2, "zero": 1}),
+        ("llama3.2-1b", {}, SERVE | {"weights": "fp8"}),
+    ],
+)
+def test_gpus_of_any_kind(model, system, task, monkeypatch):
+    gpus = sorted(random.Random(str(task)).sample(sorted(catalogue()), 10) + GPUS[:2])
+    configs = model, {"gpu": "h100-sxm", "num_devices": 16, **system}, task
+    check(configs, {"system.gpu": gpus, "task.tp": [2, 8]}, monkeypatch)
+
+
+@dataclass(frozen=True)
+class Halved(Part):
+    width: int
+
+
+@pm.extend.lower.register
+def _halved(part: Halved, context) -> pm.extend.LoweredPart:
+    return pm.extend.LoweredPart(output_bytes=context.tokens * int(part.width / 2))
+
+
+def test_a_users_part_gets_plain_numbers():
+    def halving(width):
+        body = Block("body", (Layer("mlp", width, width, (Halved(width),)),), 4, depth=1)
+        words, logits = embedding(100, width), head(width, 100, None)
+        return Model((Block("emb", (words,)), body, Block("head", (logits,))), {"seq_len": 128})
+
+    models = [halving(64), halving(128)]
+    table = pm.sweep(None, SYSTEM, TRAIN, {"model": models})
+    expected = [pm.simulate(model, SYSTEM, TRAIN).step_time_s for model in models]
+    assert table.step_time_s.tolist() == pytest.approx(expected, rel=1e-9)
+
+
+APART = {
+    "tables": (("dlrm-criteo", "h100-8", {"global_batch": 4096}), {"system.gpu": GPUS[:2]}),
+    "diffusion": (("dit-xl-2", SYSTEM, {"global_batch": 96}), {"model.num_layers": [4, 8]}),
+    "given split": (
+        ("gpt2", SYSTEM, TRAIN | {"pp": 2, "pp_layers": [5, 7]}),
+        {LAYERS: [11, 12], HIDDEN: [384, 768]},
+    ),
+    "errors that name a member": (
+        ("gpt2", SYSTEM, TRAIN | {"type": "finetune", "freeze_layers": 5, "precision": "fp8"}),
+        {LAYERS: [3, 4, 8], "system.gpu": ["a100-sxm-40gb", *GPUS[:3]]},
+    ),
+    "a refused task beside holes": (
+        GPT,
+        {HIDDEN: [768, 1000], "model.num_attention_heads": [8, 12], "task.tp": [0, 2]},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", APART)
+def test_what_cannot_share_a_pass(name, monkeypatch):
+    check(*APART[name], monkeypatch)
+
+
+def test_constants_and_peaks_vary_beside_gpus():
+    over = {
+        "system.gpu": GPUS[:2],
+        "calibration.gemm_efficiency.hopper": [0.5, 0.7],
+        "system.gpu.peak_scale": [1, 2],
+    }
+    each = pd.concat(pm.sweep(*GPT, over | {"system.gpu": [gpu]}) for gpu in GPUS[:2])
+    pd.testing.assert_frame_equal(pm.sweep(*GPT, over), each.reset_index(drop=True), rtol=1e-9)
+
+
+def test_chunks_load_each_model_once_and_keep_the_order(monkeypatch, tmp_path):
+    over = {"task.tp": [1, 2, 5], "task.zero": [0, 1], LAYERS: [2, 3, 4, 5, 6], "task.pp": [1, 2]}
+    whole, loaded = pm.sweep(*GPT, over), []
+    monkeypatch.setattr(sweeping, "CHUNK_POINTS", 13)
+    monkeypatch.setattr(parquet, "_FEWEST_ROWS", 1)
+    with ThreadPoolExecutor(1) as pool:
+        pd.testing.assert_frame_equal(pm.sweep(*GPT, over, executor=pool), whole, rtol=1e-9)
+    pm.sweep_to_file(*GPT, over, tmp_path / "out.parquet")
+    pd.testing.assert_frame_equal(pd.read_parquet(tmp_path / "out.parquet"), whole, rtol=1e-9)
+    plan = sweeping.plan_sweep(GPT, over | {"task.zero": [1]}, None, 0.1, None, None, False)
+    assert len(plan.chunks) == 3
+    monkeypatch.setitem(space.LOADERS, "model", lambda x: loaded.append(1) or pm.load_model(x))
+    plan.whole(None)
+    assert len(loaded) == 5
