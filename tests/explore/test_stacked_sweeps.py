@@ -35,13 +35,13 @@ LLMS = {
     "mistral-7b": DENSE,
     "qwen2.5-32b-awq": DENSE,
     "llava-1.5-7b": DEPTHS | WIDTHS,
-    "mixtral-8x7b": DENSE | {"num_local_experts": [2, 6, 16], "num_experts_per_tok": [1, 2, 4]},
+    "mixtral-8x7b": DENSE | {"n_routed_experts": [2, 6, 16], "num_experts_per_tok": [1, 2, 4]},
     "gpt-oss-120b": DENSE | {"n_routed_experts": [4, 32]},
     "deepseek-v3": DEEPSEEK | LATENT | {"first_k_dense_replace": [0, 1, 2, 3]},
     "deepseek-v3.2": DEEPSEEK | LATENT | {"index_n_heads": [16, 64]},
     "deepseek-v4-flash": WIDTHS | ROUTED | {"head_dim": [256, 512]},
-    "qwen3-next-80b-a3b": DEPTHS | WIDTHS | ROUTED | {"linear_num_key_heads": [2, 16, 32]},
-    "nemotron-3-nano-30b-a3b": WIDTHS | ROUTED | {"mamba_num_heads": [16, 24, 64]},
+    "qwen3-next-80b-a3b": DEPTHS | WIDTHS | ROUTED | {"scan.groups": [2, 16, 32]},
+    "nemotron-3-nano-30b-a3b": WIDTHS | ROUTED | {"scan.heads": [16, 24, 64]},
 }
 TRAINING = {
     "zero": [0, 1, 2, 3],
@@ -173,7 +173,7 @@ ONE_PASS = {
     "served": (("llama3-8b", SYSTEM, SERVE), {LAYERS: [2, 5, 32], "system.gpu": GPUS[:3]}),
     "ViT": (("vit-b16", SYSTEM, {"global_batch": 96}), {"model": ["vit-b16", "vit-l16"]}),
     "encoder": (("bert-base", SYSTEM, {"global_batch": 96}), {LAYERS: [3, 9], HIDDEN: [384, 768]}),
-    "T5": (("t5-v1.1-xxl", SYSTEM, {"global_batch": 96}), {"model.d_model": [512, 4096]}),
+    "T5": (("t5-v1.1-xxl", SYSTEM, {"global_batch": 96}), {HIDDEN: [512, 4096]}),
 }
 
 
