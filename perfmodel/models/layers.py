@@ -195,7 +195,7 @@ def convolution(inputs: int, outputs: int, taps: int, *, rows_per_token: int = 1
 
 
 def _present(*parts: Part | None) -> tuple[Part, ...]:
-    return tuple(part for part in parts if part is not None)
+    return tuple([part for part in parts if part is not None])
 
 
 def runs(items: Sequence[T]) -> Iterator[tuple[Sequence[T], int]]:
@@ -204,7 +204,9 @@ def runs(items: Sequence[T]) -> Iterator[tuple[Sequence[T], int]]:
     while start < len(items):
         best = (1, 1)
         for period in range(1, _MAX_PERIOD + 1):
-            end = start + period
+            # Most patterns hold to the end, which one comparison shows.
+            whole = items[start + period :] == items[start:-period]
+            end = max(len(items), start + period) if whole else start + period
             while end < len(items) and items[end] == items[end - period]:
                 end += 1
             count = (end - start) // period

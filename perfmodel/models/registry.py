@@ -129,7 +129,12 @@ def load_model(source: Source | Model) -> Model:
     named = (data.get(key) for key in huggingface.NAMING_KEYS)
     name = data.get("name") or filed or next(filter(None, named), model.type)
     model = as_stored(model, data, origin)
-    return replace(model, name=name, config=copy.deepcopy({**data, "name": name}))
+    return replace(model, name=name, config=_copied({**data, "name": name}))
+
+
+def _copied(keys: Mapping[str, Any]) -> dict[str, Any]:
+    plain = str, int, float, bool
+    return {key: x if type(x) in plain else copy.deepcopy(x) for key, x in keys.items()}
 
 
 def own_config(model: Model) -> Config | None:

@@ -91,21 +91,22 @@ class SweepPlan:
         order = sorted(
             range(len(axes)), key=lambda i: (not axes[i].may_be_array, not axes[i].may_stack, -i)
         )
-        while self._passes(sides := self.space.sides(most, order)) > _CHUNK_PASSES:
+        while self._is_slow(sides := self.space.sides(most, order)):
             most //= 2
         return list(self.space.boxes(sides))
 
-    def _passes(self, sides: Sequence[int]) -> float:
-        """What a box of points takes to load and to price, in passes of a few rows."""
+    def _is_slow(self, sides: Sequence[int]) -> bool:
+        """Whether a box of points has too many configs to load, or passes to make."""
         looped, loaded = 1, {"model": 1, "system": 1}
         for axis, side in zip(self.space.axes, sides, strict=True):
-            if axis.may_be_array:
-                continue
-            if axis.may_stack and self._stacks:
-                loaded[next(key.kind for key in axis.keys if key.may_stack)] *= side
-            else:
+            if not axis.may_stack:
                 looped *= side
-        return looped * math.prod(math.ceil(n / _USUAL_STACK) for n in loaded.values())
+            elif not axis.may_be_array:
+                loaded[next(key.kind for key in axis.keys if key.may_stack)] *= side
+        if looped * math.prod(loaded.values()) <= _CHUNK_PASSES:
+            return False
+        stacks = math.prod(math.ceil(count / _USUAL_STACK) for count in loaded.values())
+        return looped * stacks > _CHUNK_PASSES or not self._stacks
 
     @cached_property
     def _stacks(self) -> bool:

@@ -50,7 +50,13 @@ class SweptKey:
     def within_limits(self, schema: type[Config]) -> Array | None:
         """Which values its declaration allows; None if they cannot be an array."""
         numbers = self.values.dtype != object and len(self) > 1
-        return within_limits(schema, self.path, self.values) if numbers else None
+        if numbers and schema not in self._allowed:
+            self._allowed[schema] = within_limits(schema, self.path, self.values)
+        return self._allowed.get(schema)
+
+    @cached_property
+    def _allowed(self) -> dict[type[Config], Array | None]:
+        return {}
 
     @cached_property
     def may_be_array(self) -> bool:
@@ -79,6 +85,8 @@ class Axis:
         return len(self.keys[0])
 
     def only(self, chosen: Any) -> "Axis":
+        if isinstance(chosen, slice) and len(range(len(self))[chosen]) == len(self):
+            return self  # with what is known of its keys
         return Axis(tuple(key.only(chosen) for key in self.keys))
 
     @property
@@ -308,9 +316,13 @@ def _checked(
     kind: Kind, data: Any, held: tuple[SweptKey, ...], axes: Sequence[SweptKey]
 ) -> Iterator[Variant]:
     """The variant with the legal values of `axes`, and one with a reason for each other value."""
+    if not axes:
+        config, reason = _load(kind, data)
+        yield Variant(config, held, (), reason)
+        return
     named = _with(data, axes, [1] * len(axes))
-    schema = task_schema(named) if kind == "task" and axes else System
-    fixed = schema.fixed_keys(data) if axes else ()
+    schema = task_schema(named) if kind == "task" else System
+    fixed = schema.fixed_keys(data)
     masks = [None if axis.path in fixed else axis.within_limits(schema) for axis in axes]
     allowed = {axis: mask for axis, mask in zip(axes, masks, strict=True) if mask is not None}
     if looped := [axis for axis in axes if axis not in allowed or not allowed[axis].any()]:

@@ -1,7 +1,6 @@
 """Decoder-only language models: dense, with experts, hybrid, and with towers."""
 
 from dataclasses import replace
-from functools import cache
 from itertools import chain
 
 from perfmodel.errors import ConfigError
@@ -21,10 +20,13 @@ DEFAULT_SEQ_LEN = 4096
 def llm(config: LLMConfig) -> Model:
     hidden, positions, vision = config.hidden_size, config.max_position_embeddings, config.vision
     specs = layer_specs(config)
+    made: dict[LayerSpec, tuple[Layer, ...]] = {}
 
-    @cache
     def built(spec: LayerSpec) -> tuple[Layer, ...]:
-        return transformer_layer(config.model_copy(update=dict(spec.sizes)), spec)
+        if spec not in made:
+            own = config.model_copy(update=dict(spec.sizes)) if spec.sizes else config
+            made[spec] = transformer_layer(own, spec)
+        return made[spec]
 
     # A layer that predicts later tokens has attention, whatever the one before it has.
     attending = next((x for x in specs[::-1] if x.mixer not in ("linear_attention", "none")), None)
@@ -55,7 +57,8 @@ def _embeddings(config: LLMConfig) -> tuple[Layer, ...]:
         raise ConfigError("positions = 'learned' needs max_position_embeddings, the table's rows")
     learned = positions if positions and config.positions == "learned" else 0
     words = layers.embedding(vocab, hidden, positions=learned, dropout=config.hidden_dropout > 0)
-    words = replace(words, after=(*words.after, *_between_streams(config)))
+    if between := _between_streams(config):
+        words = replace(words, after=(*words.after, *between))
     if not (width := config.hidden_size_per_layer_input * config.num_hidden_layers):
         return (words,)
     own = layers.embedding(config.vocab_size_per_layer_input or vocab, width)
@@ -71,7 +74,8 @@ def _between_streams(config: LLMConfig) -> tuple[Part, ...]:
 def _head(config: LLMConfig) -> Layer:
     hidden, labels = config.hidden_size, config.num_labels
     head = layers.head(hidden, config.vocab_size, norm(config), tied=config.tie_word_embeddings)
-    head = replace(head, before=(*_between_streams(config), *head.before))
+    if between := _between_streams(config):
+        head = replace(head, before=(*between, *head.before))
     if config.head == "labels":
         scores = Linear("head", hidden, labels, quantised=False), Pointwise("loss", labels)
         return replace(head, outputs=labels, core=scores)
