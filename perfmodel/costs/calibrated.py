@@ -71,7 +71,11 @@ class Calibrated:
         """A matmul's time in a run over that in a burst."""
         gpu, constants = self.system.gpu, self.constants
         usual = self._factor("matmul", *gpu.curve_keys)
-        return kernels.throttling(gpu, constants, usual) / kernels.throttling(gpu, constants)
+        return kernels.throttling(gpu, constants, usual) / self._throttled
+
+    @cached_property
+    def _throttled(self) -> Num:
+        return kernels.throttling(self.system.gpu, self.constants)
 
     @cached_property
     def _busiest_expert_rank(self) -> Num:
@@ -84,13 +88,13 @@ class Calibrated:
     def kernel_s(self, op: Kernel) -> Num:
         gpu, constants = self.system.gpu, self.constants
         if isinstance(op, Gemm):
-            factor = self._sustained
+            precision = self._factor("precision", f"{op.dtype}-{gpu.architecture}", op.dtype)
+            factor = scale(self._sustained, precision)
             if op.role == "expert":
-                factor = factor * self._factor("experts") * self._busiest_expert_rank
+                factor = factor * (self._factor("experts") * self._busiest_expert_rank)
             elif op.role == "scores":
                 factor = factor * self._scores(op)
-            factor = factor * self._factor("precision", f"{op.dtype}-{gpu.architecture}", op.dtype)
-            return kernels.gemm_s(op, gpu, constants) * factor
+            return kernels.gemm_s(op, gpu, constants, self._throttled) * factor
         if isinstance(op, Mixer):
             return mixers.mixer_s(op, gpu, constants) * self._sustained
         if isinstance(op, Attention):

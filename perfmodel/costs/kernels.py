@@ -35,16 +35,17 @@ def throttling(gpu: Accelerator, constants: Constants, sustained: Num = 1.0) -> 
     return maximum(slowness, minimum(constants("gemm_efficiency", *keys) / _BEST_SHARE, 1))
 
 
-def _gemm_flops(dtype: str, gpu: Accelerator, constants: Constants) -> Num:
+def _gemm_flops(dtype: str, gpu: Accelerator, constants: Constants, throttled: Num) -> Num:
     share, peak = constants(_GEMM_EFFICIENCY[dtype], *gpu.curve_keys), gpu.peak_flops(dtype)
     if dtype == "fp4" and gpu.supports("fp8"):  # past twice fp8's, the operands cannot keep up
         share = share * minimum(2 * gpu.peak_flops("fp8") / peak, 1) ** 0.8
-    return peak * minimum(share / throttling(gpu, constants), maximum(share, _BEST_SHARE))
+    return peak * minimum(share / throttled, maximum(share, _BEST_SHARE))
 
 
-def gemm_s(op: Gemm, gpu: Accelerator, constants: Constants) -> Num:
-    """A GEMM, with the kernel that quantises its 16-bit input if the arithmetic is narrower."""
-    time_s = matmul_s(op, gpu, constants)
+def gemm_s(op: Gemm, gpu: Accelerator, constants: Constants, throttled: Num | None = None) -> Num:
+    """A GEMM, with the kernel that quantises its 16-bit input if the arithmetic is narrower.
+    A caller with many kernels to price gives the GPU's `throttling`."""
+    time_s = matmul_s(op, gpu, constants, throttled)
     width = DTYPE_BYTES[op.dtype]
     if width < 2:
         keys = gpu.curve_keys
@@ -54,12 +55,13 @@ def gemm_s(op: Gemm, gpu: Accelerator, constants: Constants) -> Num:
     return time_s
 
 
-def matmul_s(op: Gemm, gpu: Accelerator, constants: Constants) -> Num:
+def matmul_s(op: Gemm, gpu: Accelerator, constants: Constants, throttled: Num | None = None) -> Num:
     """A GEMM whose input already has the type of its arithmetic."""
     keys, bandwidth = gpu.curve_keys, gpu.memory_bytes_per_s
     width, stored = DTYPE_BYTES[op.dtype], DTYPE_BYTES[op.weight_dtype or op.dtype]
     precision = "narrow" if width < 2 else "wide"
-    flop_rate = _gemm_flops(op.dtype, gpu, constants)
+    throttled = throttling(gpu, constants) if throttled is None else throttled
+    flop_rate = _gemm_flops(op.dtype, gpu, constants, throttled)
     weight_bytes: Num = stored
     floor_s = constants("kernel_floor_s", *keys)
     if op.weight_dtype == "nf4":  # a kernel of its own writes the weights out, to be read back

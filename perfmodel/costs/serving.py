@@ -9,7 +9,7 @@ from perfmodel.arrays import Num, log2, masked, maximum, minimum, scale, some
 from perfmodel.constants import Constants
 from perfmodel.costs.calibrated import Calibrated
 from perfmodel.costs.collectives import Transfer
-from perfmodel.costs.kernels import gemm_s, matmul_s, throttling
+from perfmodel.costs.kernels import gemm_s, matmul_s
 from perfmodel.operations import (
     DTYPE_BYTES,
     Attention,
@@ -68,7 +68,7 @@ class ServingCosts(Calibrated):
     def _decode_s(self, op: Attention, time_s: Num) -> Num:
         """Power bears on the arithmetic alone, and the kernel's curve knows nothing of it."""
         gpu = self.system.gpu
-        reading, computing = 1 / self._long_run, throttling(gpu, self.constants)
+        reading, computing = 1 / self._long_run, self._throttled
         time_s = time_s * (reading + (computing - reading) * compute_share(op, gpu))
         if self.splits_context:
             return time_s
@@ -102,8 +102,8 @@ class ServingCosts(Calibrated):
         """What is left of a narrow GEMM's time once the kernel before it quantises its input."""
         if DTYPE_BYTES[op.dtype] >= 2:
             return 1.0
-        gpu, constants = self.system.gpu, self.constants
-        bare = matmul_s(op, gpu, constants) / maximum(gemm_s(op, gpu, constants), 1e-30)
+        priced = op, self.system.gpu, self.constants, self._throttled
+        bare = matmul_s(*priced) / maximum(gemm_s(*priced), 1e-30)
         return bare + (1 - bare) * self._factor("unfused_casts")
 
     def _weight_only(self, stored: str) -> Num:

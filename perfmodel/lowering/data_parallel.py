@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar
 
-from perfmodel.arrays import Mask, Num, clip, maximum, some
+from perfmodel.arrays import Mask, Num, maximum, minimum, some
 from perfmodel.errors import ConfigError
 from perfmodel.frameworks.conventions import Conventions
 from perfmodel.lowering.expert_parallel import expert_collectives
@@ -289,7 +289,9 @@ class CommPolicy:
             return []
         grown = rules.bucket_params * maximum(group.size / _REPLICAS_PER_BUCKET, 1)
         most = self.model.params / (self.layout.world / group.size)
-        bucket = maximum(params, clip(maximum(grown, rules.bucket_bytes / width), 1, most))
+        full = maximum(maximum(grown, rules.bucket_bytes / width), 1)
+        # Seldom is a model smaller than a bucket, so buckets seldom vary with its depth.
+        bucket = maximum(params, minimum(full, most) if some(full > most) else full)
         return [Run(Collective(name, kind, "dp", group, bucket * width), params / bucket)]
 
 

@@ -1,6 +1,5 @@
 """The host's part in a pass: it launches each kernel and collective."""
 
-from dataclasses import replace
 from typing import Literal, TypeAlias
 
 from perfmodel.arrays import Num, masked, scale, total
@@ -28,6 +27,7 @@ def launched(
 
 def _host_work(steps: list[Step], hooks: Num) -> Host:
     kernels, collectives, peers, routers, experts = [], [], [], [], []
+    mixers = []
     for step in operations(steps):
         op, times = step.op, step.times
         if isinstance(op, Collective):
@@ -43,6 +43,6 @@ def _host_work(steps: list[Step], hooks: Num) -> Host:
             experts.append(times * op.count if op.role == "expert" else 0.0)
         else:
             kernels.append(times)
-    counts = (total(each) for each in (kernels, collectives, peers, routers, experts))
-    mixers = (x.times for x in operations(steps) if isinstance(x.op, Mixer))
-    return replace(Host("launch", *counts), hooks=hooks, mixers=total(mixers))
+            mixers.append(times if isinstance(op, Mixer) else 0.0)
+    counts = total(kernels), total(collectives), total(peers), total(routers), total(experts)
+    return Host("launch", *counts, hooks=hooks, mixers=total(mixers))

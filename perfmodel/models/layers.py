@@ -204,9 +204,7 @@ def runs(items: Sequence[T]) -> Iterator[tuple[Sequence[T], int]]:
     while start < len(items):
         best = (1, 1)
         for period in range(1, _MAX_PERIOD + 1):
-            # Most patterns hold to the end, which one comparison shows.
-            whole = items[start + period :] == items[start:-period]
-            end = max(len(items), start + period) if whole else start + period
+            end = start + period
             while end < len(items) and items[end] == items[end - period]:
                 end += 1
             count = (end - start) // period

@@ -110,7 +110,10 @@ def check(configs, over, monkeypatch, **keys):
                 pm.simulate(**data)
             assert str(refusal.value).startswith(row.reason)
             continue
-        result, others = pm.simulate(**data), ("valid", "reason", "bottleneck", "cost_model", *listed[0])
+        result, others = (
+            pm.simulate(**data),
+            ("valid", "reason", "bottleneck", "cost_model", *listed[0]),
+        )
         expected = {x: getattr(result, x) for x in table if "." not in x and x not in others}
         expected = {name: math.nan if x is None else x for name, x in expected.items()}
         found = row[list(expected)].to_dict()
