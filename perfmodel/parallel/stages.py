@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 
 from perfmodel.arrays import (
     Mask,
@@ -210,7 +210,7 @@ class Partition:
                 return [n // 2 for n in self.given] + [n - n // 2 for n in self.given[::-1]]
             cuts = (integer(self._layers_before_place(place)) for place in range(2 * pp + 1))
             return [stop - start for start, stop in pairwise(cuts)]
-        edges = [*(integer(self._layers_before(stage)) for stage in range(pp)), self.layers]
+        edges = chain((integer(self._layers_before(stage)) for stage in range(pp)), [self.layers])
         held = self.given or [stop - start for start, stop in pairwise(edges)]
         # A stage's thin chunks are its last; but a short first stage's is beside the embedding.
         short = held[0] < max(held)

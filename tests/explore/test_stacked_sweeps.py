@@ -11,6 +11,7 @@ import pytest
 
 import perfmodel as pm
 from perfmodel.config import with_key
+from perfmodel.explore import batch
 from perfmodel.explore.sweep import parquet, space, vectorize
 from perfmodel.explore.sweep import run as sweeping
 from perfmodel.files import read_config
@@ -149,6 +150,8 @@ GPT = "gpt2", SYSTEM, TRAIN
 SERVE = {"type": "inference", "input_len": 512, "output_len": 64, "batch": 32}
 LAYERS, HIDDEN = "model.num_hidden_layers", "model.hidden_size"
 SHEET = {"bf16_tflops": 500, "hbm_gib": 64, "hbm_gbytes_per_s": 2000, "scaleup_gbytes_per_s": 200}
+MIXTRAL = {"model_type": "mixtral", "hidden_size": 1024, "intermediate_size": 2048}
+MIXTRAL |= {"num_attention_heads": 8, "num_key_value_heads": 4, "vocab_size": 32000}
 ONE_PASS = {
     "sizes and GPUs": (GPT, {LAYERS: [3, 7, 12], "system.gpu": GPUS[::2], HIDDEN: [768, 1536]}),
     "holes": (GPT, {HIDDEN: [768, 1000, 1280], "model.num_attention_heads": [4, 8, 12]}),
@@ -171,6 +174,14 @@ ONE_PASS = {
         {
             "system.gpu": [SHEET, SHEET | {"architecture": "hopper", "sm_count": 90}],
             "system.gpu.hbm_gib": [1, 80],
+        },
+    ),
+    "Hugging Face's keys": (
+        (MIXTRAL, SYSTEM, TRAIN | {"ep": 2}),
+        {
+            "model.num_local_experts": [3, 4, 16],
+            LAYERS: [4, 6],
+            "model.num_experts_per_tok": [1, 3],
         },
     ),
     "served": (("llama3-8b", SYSTEM, SERVE), {LAYERS: [2, 5, 32], "system.gpu": GPUS[:3]}),
@@ -227,12 +238,20 @@ APART = {
     "tables": (("dlrm-criteo", "h100-8", {"global_batch": 4096}), {"system.gpu": GPUS[:2]}),
     "diffusion": (("dit-xl-2", SYSTEM, {"global_batch": 96}), {"model.num_layers": [4, 8]}),
     "given split": (
-        ("gpt2", SYSTEM, TRAIN | {"pp": 2, "pp_layers": [5, 7]}),
+        ("gpt2", SYSTEM, TRAIN | {"pp": 2, "pp_layers": [5, 7], "pp_balance": "flops"}),
         {LAYERS: [11, 12], HIDDEN: [384, 768]},
     ),
     "errors that name a member": (
         ("gpt2", SYSTEM, TRAIN | {"type": "finetune", "freeze_layers": 5, "precision": "fp8"}),
         {LAYERS: [3, 4, 8], "system.gpu": ["a100-sxm-40gb", *GPUS[:3]]},
+    ),
+    "longest requests": (
+        ("llama3-8b", SYSTEM, SERVE | {"mode": "decode", "length_spread": 0.9}),
+        {"model.max_position_embeddings": [600, 8192], LAYERS: [4, 8]},
+    ),
+    "zipped, and refused": (
+        ("gpt2", SYSTEM, TRAIN | {"precision": "fp8"}),
+        {(LAYERS, "system.gpu"): list(zip([2, 3, 4, 5, 6, 7], GPUS[:3] * 2, strict=True))},
     ),
     "a refused task beside holes": (
         GPT,
@@ -244,6 +263,11 @@ APART = {
 @pytest.mark.parametrize("name", APART)
 def test_what_cannot_share_a_pass(name, monkeypatch):
     check(*APART[name], monkeypatch)
+
+
+def test_a_block_of_one_row(monkeypatch):
+    monkeypatch.setattr(batch, "BATCH_ROWS", 1)
+    check(GPT, {HIDDEN: [768, 1536], "system.gpu": GPUS[:2], "task.pp": [1, 2]}, monkeypatch)
 
 
 def test_constants_and_peaks_vary_beside_gpus():

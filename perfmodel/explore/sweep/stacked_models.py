@@ -35,7 +35,7 @@ _WALKED = (
     "checkpoint",
     *_LENGTHS,
 )
-_LABELS = ("name", "config", "max_positions")  # only messages and replays read them
+_LABELS = ("name", "config", "max_positions")  # see `shared_by_models` for the last
 
 
 @dataclass(frozen=True, eq=False)

@@ -45,10 +45,15 @@ class Stack:
         return len(self.members)
 
     @cached_property
+    def held(self) -> list[dict[int, int]]:
+        """For each member, its offset along each axis that it was loaded for."""
+        return [{x.axis: x.offsets.item() for x in each.variant.held} for each in self.members]
+
+    @cached_property
     def _sides(self) -> dict[int, tuple[Array, Array]]:
         """By axis: the offsets that its members have, and each one's place among them."""
-        held = [{x.axis: x.offsets.item() for x in each.variant.held} for each in self.members]
-        found = {x: np.unique([each[x] for each in held], return_inverse=True) for x in held[0]}
+        along = {axis: [each[axis] for each in self.held] for axis in self.held[0]}
+        found = {axis: np.unique(each, return_inverse=True) for axis, each in along.items()}
         return {axis: side for axis, side in found.items() if len(side[0]) > 1}
 
     @cached_property
@@ -149,6 +154,22 @@ def stacks(kind: StackKind, variants: Sequence[Variant]) -> list[Stack]:
     return _grouped(kind, map(keyed, variants))
 
 
+def pairs(models: Sequence[Stack], systems: Sequence[Stack]) -> Iterator[tuple[Stack, Stack]]:
+    """Those that share a point: all, unless keys of the model and the system move together."""
+    tied = sorted(set.intersection(*(set(stack.held[0]) for stack in (*models, *systems))))
+
+    def places(stack: Stack) -> set[tuple[int, ...]]:
+        return {tuple(held[axis] for axis in tied) for held in stack.held}
+
+    at: dict[tuple[int, ...], list[Stack]] = {}
+    for system in systems:
+        for place in places(system):
+            at.setdefault(place, []).append(system)
+    for model in models:
+        beside = dict.fromkeys(x for place in sorted(places(model)) for x in at.get(place, ()))
+        yield from ((model, system) for system in beside)
+
+
 def can_stack(case: Case) -> bool:
     """Not where tables are planned, or where a user's code may take sizes for plain numbers."""
     if not case.batchable or case.model.has_tables or getattr(case.task, "has_strategies", False):
@@ -164,8 +185,10 @@ def can_stack(case: Case) -> bool:
 def shared_by_models(case: Case) -> Callable[[Model], Hashable] | None:
     """What the models of a stack must share for a task, besides their structure."""
     task = case.task
-    if isinstance(task, ServingTask):  # their sizes decide which matrices int4 spares
-        return id if task.weights == "int4" and case.model.has_experts else None
+    if isinstance(task, ServingTask):
+        if task.weights == "int4" and case.model.has_experts:  # sizes decide what it spares
+            return id
+        return (lambda model: model.max_positions) if task.length_spread else None
     if task.pp_layers is not None or task.freeze_layers or task.min_frozen_layer is not None:
         return lambda model: tuple(block.repeat for block in model.blocks)
     return None

@@ -15,7 +15,7 @@ from perfmodel.explore.figures import figures
 from perfmodel.explore.sweep.factors import FACTORS, with_factors
 from perfmodel.explore.sweep.space import LOADERS, Space, Variant
 from perfmodel.explore.sweep.stacked_systems import UnlikeGpusError
-from perfmodel.explore.sweep.stacks import SIDE, Stack, can_stack, shared_by_models, stacks
+from perfmodel.explore.sweep.stacks import SIDE, Stack, can_stack, pairs, shared_by_models, stacks
 from perfmodel.tasks.case import Case, Costs, load_case
 
 LONG_AXIS = 12  # values from which NumPy's broadcasting costs less than the work that it shares
@@ -143,8 +143,8 @@ def _by_constants(grid: PointGrid) -> Iterator[PointGrid]:
         for each in grid.dimensions
     ]
     for dimensions in product(*choices):
-        pairs = (pair for each in dimensions for pair in each.values.items())
-        constants = {name: float(x[0]) for (kind, name), x in pairs if kind == "calibration"}
+        keys = (pair for each in dimensions for pair in each.values.items())
+        constants = {name: float(x[0]) for (kind, name), x in keys if kind == "calibration"}
         case = with_factors(grid.case, constants, None)
         yield PointGrid(case, grid.offset, [_without_constants(each) for each in dimensions])
 
@@ -163,8 +163,9 @@ def predict(
         for part in space.untied(arrays=True, stacks=True):
             models = stacks("model", part.variants("model"))
             systems = stacks("system", part.variants("system"))
-            for each in product(models, systems, part.variants("task"), part.factor_variants()):
-                run.fill(*each)
+            others = list(product(part.variants("task"), part.factor_variants()))
+            for pair, each in product(pairs(models, systems), others):
+                run.fill(*pair, *each)
 
 
 class _Run(NamedTuple):
@@ -185,19 +186,17 @@ class _Run(NamedTuple):
         if grid is None:
             return ()
         if among and not can_stack(grid.case):
-            return product(models.singles(), systems.singles())
+            return pairs(models.singles(), systems.singles())
         if (question := shared_by_models(grid.case)) and len(alike := models.split(question)) > 1:
-            return product(alike, [systems])
+            return pairs(alike, [systems])
         try:
             for each in _by_constants(grid) if _needs_plain_constants(grid.case) else [grid]:
                 _price_legal(each, self.table, self.breakdown)
         except UnlikeGpusError as unlike:
             asked = unlike.question
-            return product([models], systems.split(lambda system: asked(system.gpu)))
+            return pairs([models], systems.split(lambda system: asked(system.gpu)))
         except ConfigError:  # its words are true of one member only
-            if len(systems) > 1:
-                return product([models], systems.singles())
-            return product(models.singles(), [systems])
+            return pairs(models.singles(), systems.singles())
         return ()
 
 
@@ -238,12 +237,14 @@ def _legal_points(grid: PointGrid, table: Rows) -> PointGrid | None:
         size > 1 or (each.of_layout and len(each.offsets) < LONG_AXIS)
         for each, size in zip(grid.dimensions, legal.shape, strict=True)
     ]
-    pairs = list(zip(grid.dimensions, joins, strict=True))
-    shape = [len(each.offsets) if joined else 1 for each, joined in pairs]
-    dimensions = [each for each, joined in pairs if not joined]
+    marked = list(zip(grid.dimensions, joins, strict=True))
+    shape = [len(each.offsets) if joined else 1 for each, joined in marked]
+    dimensions = [each for each, joined in marked if not joined]
     if any(joins):
         positions = np.nonzero(np.broadcast_to(legal, shape))
-        chosen = [(each, at) for (each, joined), at in zip(pairs, positions, strict=True) if joined]
+        chosen = [
+            (each, at) for (each, joined), at in zip(marked, positions, strict=True) if joined
+        ]
         values = {key: column[at] for each, at in chosen for key, column in each.values.items()}
         dimensions.append(Dimension(values, np.sum([each.offsets[at] for each, at in chosen], 0)))
     # NumPy is quickest along the last dimension.
