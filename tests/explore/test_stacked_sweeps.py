@@ -90,6 +90,12 @@ def points(over):
         yield point
 
 
+def without_idle_parts(table):
+    """A batch may list a part of the step that only its illegal rows spend time on."""
+    parts = table.filter(like="breakdown.")
+    return table.drop(columns=[x for x in parts if not (parts[x] > 1e-12).any()])
+
+
 def check(configs, over, monkeypatch, **keys):
     """Every row against the sweep that loops, and some against `simulate`. Returns the passes."""
     passes, figures = [], vectorize.figures
@@ -99,9 +105,7 @@ def check(configs, over, monkeypatch, **keys):
         table, count = pm.sweep(*configs, over, **keys), len(passes)
         patch.setattr(vectorize, "can_stack", lambda case: False)
         looped = pm.sweep(*configs, over, **keys)
-    for each in (table, looped):  # a part of the step that no row spends time on may be listed
-        idle = [x for x in each if x.startswith("breakdown.") and not (each[x] > 1e-12).any()]
-        each.drop(columns=idle, inplace=True)
+    table, looped = map(without_idle_parts, (table, looped))
     pd.testing.assert_frame_equal(table, looped, check_like=True, rtol=1e-9, atol=1e-12)
     listed = list(points(over))
     for index, row in table.sample(frac=1, random_state=0).groupby("valid").head(2).iterrows():
@@ -155,6 +159,7 @@ MIXTRAL |= {"num_attention_heads": 8, "num_key_value_heads": 4, "vocab_size": 32
 ONE_PASS = {
     "sizes and GPUs": (GPT, {LAYERS: [3, 7, 12], "system.gpu": GPUS[::2], HIDDEN: [768, 1536]}),
     "holes": (GPT, {HIDDEN: [768, 1000, 1280], "model.num_attention_heads": [4, 8, 12]}),
+    "a diagonal": (GPT, {HIDDEN: [768, 770], "model.num_attention_heads": [12, 10]}),
     "zipped": (
         GPT,
         {

@@ -1,6 +1,5 @@
 """Models, or systems, that differ only in their numbers: one pass prices a stack of them."""
 
-import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -83,14 +82,10 @@ class Stack:
         missing = np.isnan(listed)
         varies = ((listed != listed[0]) & ~missing.all(axis=0)).any(axis=0)
         numbers = np.where(self._box >= 0, listed.T[varies][:, self._box], np.nan)
-        sides = range(1, numbers.ndim)
-        follows = [_follows(numbers, side) | missing.any(axis=0)[varies] for side in sides]
         tables: list[Num] = list(self.members[0].numbers)
-        for index, table, *along in zip(varies.nonzero()[0], numbers, *follows, strict=True):
-            level = tuple(side for side, each in enumerate(along) if not each)
-            kept = np.fmax.reduce(table, level, keepdims=True)
-            fill = math.nan if missing[:, index].any() else listed[0, index]
-            tables[index] = np.where(np.isnan(kept), fill, kept)
+        for index, table in zip(varies.nonzero()[0], numbers, strict=True):
+            # A rate that some lack is NaN in earnest; any other NaN is a hole.
+            tables[index] = table if missing[:, index].any() else _least(table, listed[0, index])
         return tables
 
     def _cell(self, places: Places) -> tuple[Any, ...]:
@@ -129,10 +124,13 @@ class Stack:
         return [Stack(self.kind, [member]) for member in self.members]
 
 
-def _follows(numbers: Array, side: int) -> Array:
-    """Which of some tables, with NaN at their holes, change along one side."""
-    changes = np.fmax.reduce(numbers, side) > np.fmin.reduce(numbers, side)
-    return np.asarray(changes.any(axis=tuple(range(1, changes.ndim))))
+def _least(table: Array, spare: float) -> Array:
+    """A table without the sides along which it does not change, and with `spare` in its holes."""
+    for side in range(table.ndim):
+        most = np.fmax.reduce(table, side, keepdims=True)
+        if not (table < most).any():
+            table = most
+    return np.where(np.isnan(table), spare, table)
 
 
 def _grouped(kind: StackKind, members: Iterable[tuple[Hashable, Member]]) -> list[Stack]:
