@@ -1,5 +1,6 @@
 """What a new part, pipeline schedule, communication policy or cost model is written with."""
 
+import perfmodel.madmax  # noqa: F401 (so that the name of its policy is taken)
 from perfmodel.costs.base import CostModel
 from perfmodel.costs.collectives import Transfer
 from perfmodel.engine.pipeline_schedules import (

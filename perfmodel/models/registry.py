@@ -13,6 +13,7 @@ from pydantic import BaseModel
 from perfmodel.config import Config, parse
 from perfmodel.errors import ConfigError, UnknownKeyError, suggest
 from perfmodel.files import Source, read_config, stem
+from perfmodel.loading import load_plugin
 from perfmodel.models import huggingface
 from perfmodel.models.checks import check_blocks
 from perfmodel.models.quantization import as_stored
@@ -168,8 +169,10 @@ def _from_type(name: object, keys: Mapping[str, Any], origin: str) -> Model:
             f"{origin}: type = {reprlib.repr(name)}: not a model type; "
             f"choose from {', '.join(model_types())}"
         )
-    if spelled in MADMAX_TYPES.entries and not _MADMAX_ONLY.isdisjoint(keys):
-        return replace(MADMAX_TYPES[spelled](keys, origin), madmax_format=True)
+    if not _MADMAX_ONLY.isdisjoint(keys):
+        load_plugin("madmax")
+        if spelled in MADMAX_TYPES.entries:
+            return replace(MADMAX_TYPES[spelled](keys, origin), madmax_format=True)
     return TYPES[spelled](keys, origin)
 
 

@@ -6,6 +6,7 @@ from functools import cached_property, singledispatch
 from typing import TYPE_CHECKING, Any, cast
 
 from perfmodel.engine.timeline import Timeline
+from perfmodel.loading import load_plugin
 from perfmodel.parallel.qos import ParallelCommDomain
 from perfmodel.results.assumptions import Assumption, assumptions
 from perfmodel.results.breakdown import Domain
@@ -161,9 +162,11 @@ class Result:
 
     def explain(self) -> str:
         """Each large part of the step, followed back to the datasheet and the constants."""
+        load_plugin("report.explain")
         return explanation(self)
 
     def _repr_html_(self) -> str | None:
+        load_plugin("report.html")
         return to_html(self)
 
 

@@ -14,6 +14,7 @@ from perfmodel.arrays import Num, maximum, minimum
 from perfmodel.config import Amount, Batched, Config, Degree, Fraction, Positive, Share, Word, parse
 from perfmodel.errors import ConfigError
 from perfmodel.files import Source, mark_input, read_config
+from perfmodel.loading import load_plugin
 from perfmodel.systems.accelerators import Accelerator
 from perfmodel.systems.checks import check_fabric, check_ranks_per_node, check_topology
 from perfmodel.systems.fabric import Fabric, TorusRule, devices_of_ranks
@@ -248,6 +249,7 @@ def load_system(source: Source | System) -> System:
                 f"{origin}: num_gpus = {gpus} and num_devices = {data['num_devices']} mean the "
                 "same; keep one"
             )
+    load_plugin("madmax")
     for keys, translate in SYSTEM_FORMATS.items():
         data = data if keys.isdisjoint(data) else translate(data, origin)
     network = data.get("network")
