@@ -1,4 +1,7 @@
-"""The command line. Each command is one function in a file of its own, listed here."""
+"""The command line. Each command is one function in a file of its own, listed here.
+
+A command imports the engine inside its function, so that `--help` and `list` never load it.
+"""
 
 import io
 import sys

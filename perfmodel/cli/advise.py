@@ -4,8 +4,6 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from perfmodel.advice import changes
-from perfmodel.arrays import GIB
 from perfmodel.cli import options
 from perfmodel.cli.output import print_frame, print_json, show
 from perfmodel.report.formatting import duration, gib, number
@@ -30,7 +28,11 @@ def advise(
     as_json: options.JsonOption = False,
 ) -> None:
     """Rank the changes that help a job most, and the explanations of a slow run."""
-    configs, logged = options.load_job(model, system, task, files, settings)
+    from perfmodel.advice import changes
+    from perfmodel.arrays import GIB
+    from perfmodel.cli.configs import load_job
+
+    configs, logged = load_job(model, system, task, files, settings)
     asked: dict[str, Any] = {"experiment": experiment, "top": top, "calibration": calibration}
     real = measured if measured is not None else logged or None
     table = changes.advise(*configs, measured=real, cost_model=cost_model, **asked)

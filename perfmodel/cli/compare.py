@@ -8,10 +8,6 @@ from typer import Argument
 from perfmodel.cli import options
 from perfmodel.cli.output import note, print_json, show, write_figure
 from perfmodel.errors import ConfigError
-from perfmodel.report import plot_breakdown
-from perfmodel.report.compare import comparison
-from perfmodel.report.text import grid_table
-from perfmodel.tasks.simulate import simulate
 
 MAX_RUNS = 12
 _NEXT_CHANGE = re.compile(r"[\s,]+(?=(?:model|system|task)[\w.]*=)")
@@ -40,17 +36,21 @@ def compare(
     figure_format: options.FormatOption = "png",
 ) -> None:
     """Set variants of a job side by side. One alone is set beside the base."""
+    from perfmodel.cli.configs import load_configs, parse_settings
+    from perfmodel.report.compare import comparison
+    from perfmodel.report.plots.breakdown import plot_breakdown
+    from perfmodel.report.text import grid_table
+    from perfmodel.tasks.simulate import simulate
+
     if len(runs) > MAX_RUNS:
         raise ConfigError(f"{len(runs)} runs are past the limit of {MAX_RUNS}; use perfmodel sweep")
-    options.parse_settings(settings)  # a run may replace these, but they may not replace each other
+    parse_settings(settings)  # a run may replace these, but they may not replace each other
     options.check_figures(no_figures, figures_dir, figure_format)
     results = {}
     for run in ["base", *runs] if len(runs) == 1 else runs:
         sources, changes = _split(run, {"model": model, "system": system, "task": task})
         try:
-            configs = options.load_configs(
-                **sources, settings=[*(settings or ()), *changes], quiet=True
-            )
+            configs = load_configs(**sources, settings=[*(settings or ()), *changes], quiet=True)
             results[run] = simulate(*configs, cost_model=cost_model, calibration=calibration)
         except ConfigError as error:
             raise ConfigError(f"run '{run}': {error}") from None

@@ -9,9 +9,6 @@ from typer import Argument, Option
 from perfmodel.cli.options import JsonOption
 from perfmodel.cli.output import print_json, show, writing
 from perfmodel.files import replacing
-from perfmodel.launch.importing import import_job
-from perfmodel.models.types.llm.config import SHORT_KEYS
-from perfmodel.report.text import facts_table
 
 
 def import_files(
@@ -23,6 +20,10 @@ def import_files(
     as_json: JsonOption = False,
 ) -> None:
     """Read a job's own files, without running them."""
+    from perfmodel.launch.importing import import_job
+    from perfmodel.models.types.llm.config import SHORT_KEYS
+    from perfmodel.report.text import facts_table
+
     job = import_job(*files)
     model = {key: value for key, value in job.model.items() if key not in SHORT_KEYS}
     configs = {"model": model, "system": job.system, "task": job.task, "measured": job.measured}

@@ -6,9 +6,7 @@ from typer import Argument, Option
 
 from perfmodel.cli.options import JsonOption, count
 from perfmodel.cli.output import print_json, show
-from perfmodel.models.counts import inspect_model
 from perfmodel.report.formatting import amount, parameters, shorten
-from perfmodel.report.text import facts_table
 
 
 def inspect(
@@ -19,6 +17,9 @@ def inspect(
     as_json: JsonOption = False,
 ) -> None:
     """Count a model's parameters, FLOPs and KV cache."""
+    from perfmodel.models.counts import inspect_model
+    from perfmodel.report.text import facts_table
+
     counts = inspect_model(model, seq_len)
     if as_json:
         print_json(counts)

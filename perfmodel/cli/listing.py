@@ -1,5 +1,6 @@
 """`perfmodel list`: the names that configs may use."""
 
+import sys
 import textwrap
 from collections import defaultdict
 from typing import Annotated, Literal
@@ -8,11 +9,15 @@ from typer import Argument
 
 from perfmodel.cli.options import JsonOption
 from perfmodel.cli.output import print_json, show
-from perfmodel.files import Kind, presets
-from perfmodel.models.registry import model_types
-from perfmodel.systems.accelerators import catalogue
+from perfmodel.files import Kind, presets, read_data
 
 Topic = Literal["models", "systems", "tasks", "gpus", "model_types"]
+
+# Named here too, since loading them would take longer than the rest of this command.
+_MODEL_TYPES = (
+    *("CLIP", "DLRM", "DLRM_MoE", "DLRM_Transformer", "Diffusion", "Encoder", "EncoderDecoder"),
+    *("HSTU", "LLM", "LLM_MoE", "Seamless", "ViT"),
+)
 
 
 def list_names(
@@ -24,8 +29,8 @@ def list_names(
         "models": _by_folder("model"),
         "systems": _by_folder("system"),
         "tasks": _by_folder("task"),
-        "gpus": {"": list(catalogue())},
-        "model_types": {"": model_types()},
+        "gpus": {"": list(read_data("gpus.toml"))},
+        "model_types": {"": _model_types()},
     }
     chosen = {topic: topics[topic]} if topic else topics
     if as_json:
@@ -44,3 +49,8 @@ def _by_folder(kind: Kind) -> dict[str, list[str]]:
     for name, path in presets(kind).items():
         folders[path.parent.name].append(name)
     return folders
+
+
+def _model_types() -> list[str]:
+    registry = sys.modules.get("perfmodel.models.registry")  # a script may have added its own
+    return list(registry.model_types() if registry else _MODEL_TYPES)

@@ -7,23 +7,22 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rich.console import Console, RenderableType
-
 from perfmodel.errors import ConfigError
 from perfmodel.files import check_output, mark_input, replacing
 from perfmodel.report.formatting import printable
-from perfmodel.report.style import save_figure
-from perfmodel.report.tables import frame_table, spreadsheet_safe
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.axes import Axes
+    from rich.console import RenderableType
 
 _WIDEST = 10_000  # columns; no table is cut to fit a terminal
 
 
-def show(renderable: RenderableType, width: int | None = None) -> None:
+def show(renderable: "RenderableType", width: int | None = None) -> None:
     """Print text or a rich object. Text is never read as markup."""
+    from rich.console import Console
+
     console = Console(markup=False, emoji=False, highlight=False, width=width)
     with console.capture() as printed:
         console.print(printable(renderable) if isinstance(renderable, str) else renderable)
@@ -45,6 +44,8 @@ def print_json(data: Any) -> None:
 
 def print_frame(frame: "pd.DataFrame", *, as_json: bool = False, rows: int | None = None) -> None:
     """Print a table's first `rows` rows, or all of it as a JSON list of objects."""
+    from perfmodel.report.tables import frame_table
+
     if as_json:
         print_json(frame.astype(object).where(frame.notna(), None).to_dict("records"))
         return
@@ -69,6 +70,8 @@ def writing(path: Path) -> Iterator[Path]:
 
 def write_table(frame: "pd.DataFrame", path: Path) -> None:
     """Write Parquet for a name that ends in .parquet, else CSV that no spreadsheet will run."""
+    from perfmodel.report.tables import spreadsheet_safe
+
     with writing(path), replacing(path) as draft:
         if path.suffix.lower() == ".parquet":
             frame.to_parquet(draft, index=False)
@@ -77,5 +80,7 @@ def write_table(frame: "pd.DataFrame", path: Path) -> None:
 
 
 def write_figure(ax: "Axes", path: Path) -> None:
+    from perfmodel.report.style import save_figure
+
     with writing(path):
         save_figure(ax, path)

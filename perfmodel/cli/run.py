@@ -1,28 +1,32 @@
 """`perfmodel run`: one simulation."""
 
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from perfmodel import report
 from perfmodel.cli import options
 from perfmodel.cli.output import note, print_json, show, write_figure, writing
-from perfmodel.launch import TARGETS, launch_flags
-from perfmodel.launch.flags import LaunchFlags
-from perfmodel.report import plot_breakdown, plot_memory, plot_tables, write_trace
 from perfmodel.report.formatting import number
-from perfmodel.report.latency import has_rate, plot_latency
-from perfmodel.report.text import text_report
-from perfmodel.report.timeline import plot_step
-from perfmodel.tasks.simulate import simulate
+
+if TYPE_CHECKING:
+    from perfmodel.launch.flags import LaunchFlags
+    from perfmodel.results.result import Result
 
 TraceOption = Annotated[
     Path | None, Option("--trace", metavar="FILE", help="Write a Chrome trace, for Perfetto.")
 ]
 EmitOption = Annotated[
     str | None,
-    Option("--emit", metavar="FRAMEWORK", help=f"Print launch flags for {', '.join(TARGETS)}."),
+    Option(
+        "--emit",
+        metavar="FRAMEWORK",
+        help="Print launch flags for megatron, torchtitan, deepspeed, torchrec, vllm, sglang, "
+        "lmdeploy.",
+    ),
 ]
 
 
@@ -45,13 +49,17 @@ def run(
     figure_format: options.FormatOption = "png",
 ) -> None:
     """Predict one job: its time, memory and cost."""
+    from perfmodel.cli.configs import load_job
+    from perfmodel.report.text import text_report
+    from perfmodel.tasks.simulate import simulate
+
     options.check_figures(no_figures, figures_dir, figure_format)
-    configs, measured = options.load_job(model, system, task, files, settings)
+    configs, measured = load_job(model, system, task, files, settings)
     result = simulate(*configs, cost_model=cost_model, calibration=calibration)
-    launch = None if emit is None else launch_flags(result, emit)
+    launch = None if emit is None else report.launch_flags(result, emit)
     if trace is not None:
         with writing(trace):
-            write_trace(result, trace)
+            report.write_trace(result, trace)
     if as_json:
         more: dict[str, object] = {"explanation": result.explain()} if explain else {}
         more |= {"measured": measured} if measured else {}
@@ -68,16 +76,24 @@ def run(
     for line in (*launch.notes, *result.warnings) if launch else ():
         note(f"note: {line}")
     if not no_figures:
-        write_figure(plot_breakdown(result), figures_dir / f"overall.{figure_format}")
-        write_figure(plot_step(result), figures_dir / f"timeline.{figure_format}")
-        write_figure(plot_memory(result), figures_dir / f"memory.{figure_format}")
-        if has_rate(result):
-            write_figure(plot_latency(result), figures_dir / f"latency.{figure_format}")
-        if result.details.model.has_tables and result.cost_model != "madmax":
-            write_figure(plot_tables(result), figures_dir / f"tables.{figure_format}")
+        _draw(result, figures_dir, figure_format)
 
 
-def _emitted(launch: LaunchFlags) -> dict[str, object]:
+def _draw(result: "Result", folder: Path, ending: str) -> None:
+    from perfmodel.report.latency import has_rate
+    from perfmodel.report.timeline import plot_step
+
+    plots: dict[str, Callable[[Result], Any]]
+    plots = {"overall": report.plot_breakdown, "timeline": plot_step, "memory": report.plot_memory}
+    if has_rate(result):
+        plots["latency"] = report.plot_latency
+    if result.details.model.has_tables and result.cost_model != "madmax":
+        plots["tables"] = report.plot_tables
+    for name, plot in plots.items():
+        write_figure(plot(result), folder / f"{name}.{ending}")
+
+
+def _emitted(launch: "LaunchFlags") -> dict[str, object]:
     return {"launch_flags": launch.args, "launch_env": launch.env} | (
         {"launch_file": launch.document} if launch.document else {}
     )

@@ -2,54 +2,14 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Option
 
-from perfmodel.arrays import GIB, integer
 from perfmodel.cli import options
-from perfmodel.cli.output import note, print_frame, print_json, show, warn, write_table, writing
+from perfmodel.cli.output import note, print_json, warn, write_table, writing
 from perfmodel.errors import ConfigError
-from perfmodel.explore.limits import parse_limits
-from perfmodel.explore.search import run as searching
-from perfmodel.explore.search.close_calls import CLOSE
-from perfmodel.explore.search.run import TOP
-from perfmodel.explore.search.training_candidates import LAYOUT_KEYS, SWITCH_KEYS
 from perfmodel.files import replacing
-from perfmodel.report.formatting import duration, gib, part_name
-from perfmodel.results.diagnosis import MARGIN
-from perfmodel.results.result import Result
-from perfmodel.tasks.simulate import simulate
-from perfmodel.tasks.training.config import Task
-
-if TYPE_CHECKING:
-    import pandas as pd
-
-_SHOWN = 8
-_NOTICEABLE = 0.0005  # of a step: a smaller difference between two layouts is not named
-_HEADINGS = {
-    "shard_degree": "shard",
-    "micro_batch": "mb",
-    "sequence_parallel": "sp",
-    "recompute_layers": "layers",
-    "pp_schedule": "schedule",
-    "pp_balance": "balance",
-    "tokens_per_s": "tokens/s",
-    "step_time_s": "step_s",
-    "dollars_per_step": "$/step",
-    "energy_per_step_j": "J/step",
-    "energy_per_token_j": "J/token",
-    "tokens_per_s_per_gpu": "tokens/s/GPU",
-    "dollars_per_million_tokens": "$/M tokens",
-}
-
-WhereOption = Annotated[
-    list[str] | None,
-    Option(metavar="CONSTRAINT", help='On any column, as in "days <= 30". May be repeated.'),
-]
-BreakdownOption = Annotated[
-    bool, Option("--breakdown", help="Add a column for each part of the step, and bottleneck.")
-]
 
 
 def search(
@@ -62,12 +22,12 @@ def search(
     ] = "time",
     margin: Annotated[
         float, Option(metavar="SHARE", help="Of a GPU's memory, to leave free.")
-    ] = MARGIN,
+    ] = 0.1,
     top: Annotated[
         int, Option(min=0, metavar="N", help="Layouts to keep; 0 for all that fit.")
-    ] = TOP,
-    where: WhereOption = None,
-    breakdown: BreakdownOption = False,
+    ] = 1000,
+    where: options.WhereOption = None,
+    breakdown: options.BreakdownOption = False,
     save: Annotated[
         Path | None, Option(metavar="FILE", help="Write the winner as a task file.")
     ] = None,
@@ -84,13 +44,17 @@ def search(
 
     To free a key that the task sets, write --set task.tp=null.
     """
+    from perfmodel.cli.configs import load_configs
+    from perfmodel.cli.layouts import show_search
+    from perfmodel.explore.search import run as searching
+
     if save and out and save.resolve() == out.resolve():
         raise ConfigError(f"--save and --out both name {out}; give each a file of its own")
     if save and save.suffix.lower() == ".toml":
         raise ConfigError(f"--save {save}: a task is written as JSON; end its name in .json")
     if preferred and not save:
         warn(["--preferred has no effect without --save"])
-    configs = options.load_configs(model, system, task, settings)
+    configs = load_configs(model, system, task, settings)
     engine: dict[str, Any] = {"cost_model": cost_model, "calibration": calibration}
     table = searching.search(
         *configs, by=by, margin=margin, top=top or None, where=where, breakdown=breakdown, **engine
@@ -106,126 +70,5 @@ def search(
     if as_json:
         cells = table.astype(object).where(table.notna(), None)
         print_json({**table.attrs, "layouts": cells.to_dict("records")})
-    elif len(table):
-        # Layouts that differ only in these are near twins: show the best of each set.
-        twins = ("vpp", "shard_degree", *SWITCH_KEYS)
-        main = [key for key in LAYOUT_KEYS if key in table and key not in twins]
-        shown = table.drop_duplicates(main).index[:_SHOWN]
-        best = table[table.index.isin(shown) | table["preferred"]]
-        layouts = best[[key for key in LAYOUT_KEYS if key in best]].to_dict("records")
-        tasks = [configs[2].given() | layout for layout in layouts]
-        asked = [*(limit.column for limit in parse_limits(where)), "bottleneck"]
-        _show_best(best, [simulate(*configs[:2], each, **engine) for each in tasks], by, asked)
-        _show_close(table)
-    if not as_json and "nearest_miss" in table.attrs:
-        if len(table):
-            show("\nWithout offload:")
-        _show_miss(table.attrs, integer(configs[1].num_devices), margin)
-    if not as_json:
-        _show_rejected(table.attrs)
-        warn(table.attrs["warnings"])
-
-
-def _show_best(best: "pd.DataFrame", results: list[Result], by: str, asked: list[str]) -> None:
-    first = results[0]
-    layout = [key for key in LAYOUT_KEYS if key in best and not _is_unused(best[key], key)]
-    shared = [key for key in layout if best[key].nunique(dropna=False) == 1]
-    show(f"{first.model} on {first.num_devices:,} GPUs of {first.system}: the best by {by}")
-    if shared:
-        show(f"All have {_listed(best[shared].to_dict('records')[0])}")
-    if "tpot_ms" in best:
-        figures = ["ttft_ms", "tpot_ms", "tokens_per_s_per_gpu"]
-        figures += {"cost": ["dollars_per_million_tokens"], "energy": ["energy_per_token_j"]}.get(
-            by, []
-        )
     else:
-        figures = [
-            x for x in ("step_time_s", "tokens_per_s", "mfu", "days", "dollars") if x in best
-        ]
-        if by != "time" and not (by == "cost" and "dollars" in best):
-            figures.append("dollars_per_step" if by == "cost" else "energy_per_step_j")
-    figures += [x for x in dict.fromkeys(asked) if x in best and x not in (*layout, *figures)]
-    table = best[[*(key for key in layout if key not in shared), *figures]].assign(
-        GiB=(best.peak_memory_bytes / GIB).round(1).map("{:.1f}".format)
-    )
-    table["against the best"] = ["", *(_difference(each, first) for each in results[1:])]
-    if best["too_close_to_call"].sum() > 1:
-        marks = best["too_close_to_call"].map({True: "~", False: ""})
-        table.insert(0, "", marks.mask(best["preferred"], "*"))
-    show("")
-    print_frame(table.rename(columns=_HEADINGS))
-
-
-def _show_close(table: "pd.DataFrame") -> None:
-    close = table[table["too_close_to_call"]]
-    if len(close) < 2:
-        return
-    show(f"\nThe first {len(close)} layouts are within {CLOSE:.0%}: too close to call (~).")
-    first, chosen = (rows.to_dict("records")[0] for rows in (close, close[close["preferred"]]))
-    if first["preferred"]:
-        show("The first is preferred (*): it is the quickest on a worse network and host.")
-        return
-    differing = {
-        key: chosen[key]
-        for key in LAYOUT_KEYS
-        if key in chosen and str(chosen[key]) != str(first[key])  # a missing value equals no other
-    }
-    show(f"Preferred (*, saved by --preferred): as the first, but {_listed(differing)}.")
-    ours, theirs = (duration(row["stressed_step_time_s"]) for row in (chosen, first))
-    show(f"It is the quickest on a worse network and host: a step of {ours}, the first's {theirs}.")
-
-
-def _is_unused(column: "pd.Series", key: str) -> bool:
-    """Whether it is a switch that no row turns."""
-    default = Task.model_fields[key].default if key in SWITCH_KEYS else None
-    return bool((column.isna() | (column == default)).all())
-
-
-def _difference(result: Result, best: Result) -> str:
-    """The part of the step that grows most, and the one that shrinks most."""
-    ours, theirs = result.breakdown_s, best.breakdown_s
-    changes = {part: ours.get(part, 0) - theirs.get(part, 0) for part in ours | theirs}
-    ranked = sorted(changes, key=lambda part: -changes[part])
-    named = [
-        f"{part_name(part, result.domains | best.domains)} {sign}{duration(abs(changes[part]), 2)}"
-        for part, sign, direction in ((ranked[0], "+", 1), (ranked[-1], "-", -1))
-        if direction * changes[part] > _NOTICEABLE * best.step_time_s
-    ]
-    return ", ".join(named) or "much the same"
-
-
-def _show_miss(found: dict[str, Any], devices: int, margin: float) -> None:
-    if (miss := found["nearest_miss"]) is None:
-        show(f"No layout is legal on {devices:,} GPUs.")
-    else:
-        layout = {key: miss["task"][key] for key in LAYOUT_KEYS if key in miss["task"]}
-        close = miss["peak_memory_bytes"] <= miss["capacity_bytes"]
-        show(f"No layout fits on {devices:,} GPUs" + f" with {margin:.0%} to spare" * close + ".")
-        show(
-            f"The nearest miss needs {gib(miss['peak_memory_bytes'])} of each GPU's "
-            f"{gib(miss['capacity_bytes'])}: {_listed(layout)}"
-        )
-    fewest = found["fewest_gpus"]
-    show(
-        f"The fewest GPUs that would do: {fewest:,} (past one node, only whole nodes are tried)"
-        if fewest
-        else "No larger count that was tried would do."
-    )
-
-
-def _show_rejected(found: dict[str, Any]) -> None:
-    kept = found["candidates"] - sum(found["rejected"].values())
-    counts = {"kept": kept, **found["rejected"]} if kept else found["rejected"]
-    show(f"\nCandidates: {found['candidates']:,}")
-    width = len(f"{found['candidates']:,}")
-    for reason, count in counts.items():
-        show(f"  {count:>{width},}  {reason}")
-
-
-def _listed(layout: dict[str, Any]) -> str:
-    def written(value: Any) -> str:
-        if isinstance(value, list):
-            return ",".join(map(str, value))
-        return json.dumps(value) if isinstance(value, bool | None) else str(value)
-
-    return ", ".join(f"{key} {written(value)}" for key, value in layout.items())
+        show_search(table, configs, engine, by, margin, where)

@@ -2,19 +2,17 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from perfmodel.cli import options
 from perfmodel.cli.output import print_frame, print_json, show, warn, write_figure, write_table
 from perfmodel.errors import ConfigError
-from perfmodel.explore.search import serving as planning
-from perfmodel.explore.search.batches import BatchPlan
-from perfmodel.models.registry import load_model
-from perfmodel.report.deployments import plot_front, short_table
-from perfmodel.systems.cluster import load_system
-from perfmodel.tasks.serving.config import ALIASES
+
+if TYPE_CHECKING:
+    from perfmodel.explore.search.batches import BatchPlan
+    from perfmodel.explore.search.serving import ServingPlan
 
 
 def _milliseconds(name: str, what: str) -> Any:
@@ -64,8 +62,15 @@ def serve(
     figure_format: options.FormatOption = "png",
 ) -> None:
     """Find the GPUs, layout and batch that meet a load's latency targets."""
+    from perfmodel.cli.configs import load_changed, parse_settings
+    from perfmodel.explore.search import serving as planning
+    from perfmodel.models.registry import load_model
+    from perfmodel.report.deployments import plot_front
+    from perfmodel.systems.cluster import load_system
+    from perfmodel.tasks.serving.config import ALIASES
+
     options.check_figures(no_figures, figures_dir, figure_format)
-    changes = options.parse_settings(settings)
+    changes = parse_settings(settings)
     own = {"input_len": input_len, "output_len": output_len, "ttft_ms": ttft_ms, "tpot_ms": tpot_ms}
     tails = {"ttft_p99_ms": ttft_p99_ms, "tpot_p99_ms": tpot_p99_ms, "latency_ms": latency_ms}
     arguments: dict[str, Any] = {**own, **tails, "by": by, "top": top, "calibration": calibration}
@@ -79,8 +84,8 @@ def serve(
             flag = f"--{name.replace('_', '-')} {flags[name]}"
             raise ConfigError(f"{flag} and --set task.{key}={value} differ; give one")
     plan = planning.serve(
-        options.load_changed(load_model, "model", model, changes["model"]),
-        [options.load_changed(load_system, "system", each, changes["system"]) for each in systems],
+        load_changed(load_model, "model", model, changes["model"]),
+        [load_changed(load_system, "system", each, changes["system"]) for each in systems],
         **arguments,
         **(flags | changes["task"]),
     )
@@ -96,7 +101,10 @@ def serve(
         write_figure(plot_front(plan), figures_dir / f"front.{figure_format}")
 
 
-def _show(plan: planning.ServingPlan | BatchPlan) -> None:
+def _show(plan: "ServingPlan | BatchPlan") -> None:
+    from perfmodel.explore.search.batches import BatchPlan
+    from perfmodel.report.deployments import short_table
+
     if plan.limit:
         show(f"{plan.limit[0].upper()}{plan.limit[1:]}.")
     if len(table := plan.best if len(plan.best) else plan.nearest_miss):

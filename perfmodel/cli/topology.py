@@ -8,11 +8,6 @@ from typer import Option
 from perfmodel.cli import options
 from perfmodel.cli.output import note, print_json, show, warn, write_figure, writing
 from perfmodel.errors import ConfigError, suggest
-from perfmodel.report import plot_fabric
-from perfmodel.report.ranks import group_grid, rank_groups, seat_grid, seats
-from perfmodel.report.summary import layout, title
-from perfmodel.report.text import grid_table
-from perfmodel.tasks.simulate import simulate
 
 _RANKS_SHOWN = 8
 
@@ -45,10 +40,16 @@ def topology(
     figure_format: options.FormatOption = "png",
 ) -> None:
     """Show the rank groups, which rank sits where, and the load on the fabric."""
+    from perfmodel.cli.configs import load_configs
+    from perfmodel.report.ranks import group_grid, rank_groups, seat_grid, seats
+    from perfmodel.report.summary import layout, title
+    from perfmodel.report.text import grid_table
+    from perfmodel.report.traffic import plot_fabric
     from perfmodel.systems.graphs import MAX_GRAPH_DEVICES, working_graph, write_graph
+    from perfmodel.tasks.simulate import simulate
 
     options.check_figures(no_figures, figures_dir, figure_format, highlight=highlight)
-    configs = options.load_configs(model, system, task, settings)
+    configs = load_configs(model, system, task, settings)
     result = simulate(*configs, cost_model=cost_model, calibration=calibration)
     domains, count = result.domains, result.num_devices
     if highlight is not None and highlight not in domains:

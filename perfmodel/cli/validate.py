@@ -8,8 +8,6 @@ from typer import Argument, Option
 from perfmodel.cli.options import CalibrationOption, FormatOption, JsonOption, OutOption
 from perfmodel.cli.output import note, print_frame, print_json, show, write_figure, write_table
 from perfmodel.report.formatting import shorten
-from perfmodel.report.plots.accuracy import plot_accuracy
-from perfmodel.report.text import facts_table
 
 ModelsOption = Annotated[
     Path | None,
@@ -60,6 +58,8 @@ def validate(
     as_json: JsonOption = False,
 ) -> None:
     """Predict every row of a table of runs, and score those that were measured."""
+    from perfmodel.report.plots.accuracy import plot_accuracy
+    from perfmodel.report.text import facts_table
     from perfmodel.validation import accuracy
 
     found = accuracy.validate(

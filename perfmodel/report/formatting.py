@@ -4,8 +4,6 @@ import math
 import re
 from collections.abc import Container
 
-from perfmodel.arrays import GIB
-
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _TIME_UNITS = ((1.0, "s"), (1e-3, "ms"), (1e-6, "us"))
 
@@ -50,7 +48,7 @@ def parameters(count: float) -> str:
 
 
 def gib(size_bytes: float) -> str:
-    return f"{size_bytes / GIB:,.1f} GiB"
+    return f"{size_bytes / 2**30:,.1f} GiB"
 
 
 def dollars(value: float) -> str:
