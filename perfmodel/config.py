@@ -91,13 +91,7 @@ else:
 class Config(BaseModel):
     """A frozen, checked set of keys. A field's docstring is its entry in the JSON Schema."""
 
-    model_config = ConfigDict(
-        frozen=True,
-        extra="forbid",
-        allow_inf_nan=False,
-        use_attribute_docstrings=True,
-        defer_build=True,
-    )
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
     # Keys that are labels, facts that a job need not use, or always act: none is tried for effect.
     untried: ClassVar[tuple[str, ...]] = ("name", "note", "type")

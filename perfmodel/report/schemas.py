@@ -4,7 +4,11 @@ They check keys, types and ranges as a clean file writes them. The loaders take 
 case, numbers as text) and check more (rules between keys).
 """
 
+import ast
+import inspect
+import textwrap
 from collections.abc import Iterable, Mapping
+from itertools import pairwise
 from typing import Any, TypeAlias
 
 from pydantic import BaseModel
@@ -35,6 +39,28 @@ class _Generator(GenerateJsonSchema):
         """Such a list may also be written as its one item."""
         inner = super().function_before_schema(schema)
         return {"anyOf": [inner, inner["items"]]} if "items" in inner else inner
+
+    def model_schema(self, schema: core_schema.ModelSchema) -> Schema:
+        found = super().model_schema(schema)
+        for key, text in _docstrings(schema["cls"]).items():
+            if key in found["properties"]:
+                found["properties"][key]["description"] = text
+        return found
+
+
+def _docstrings(config: type[BaseModel]) -> dict[str, str]:
+    """Each field's. pydantic can read them too, but only on import, which slows every start."""
+    found: dict[str, str | None] = {}
+    for base in reversed(config.__mro__):
+        if base.__module__.startswith("perfmodel."):
+            source = ast.parse(textwrap.dedent(inspect.getsource(base))).body[0]
+            for pair in pairwise([*ast.iter_child_nodes(source), None]):
+                match pair:
+                    case ast.AnnAssign(ast.Name(key)), ast.Expr(ast.Constant(str(text))):
+                        found[key] = inspect.cleandoc(text)
+                    case ast.AnnAssign(ast.Name(key)), _:  # declared again, without one
+                        found[key] = None
+    return {key: text for key, text in found.items() if text}
 
 
 def json_schema(kind: Kind) -> Schema:
