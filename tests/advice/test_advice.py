@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 import perfmodel as pm
+from perfmodel.advice import causes
 from perfmodel.advice.causes import explanations
 from perfmodel.tasks.case import load_case
 
@@ -79,6 +80,7 @@ def ranks(seed, jobs):
     """The place of each fault that slows its job by 5%: before the experiment, and after."""
     rng = np.random.default_rng(seed)
     for model, task in jobs:
+        case = load_case(model, H100, task)
         for cause in (
             "nic_rate",
             "no_overlap",
@@ -89,7 +91,6 @@ def ranks(seed, jobs):
         ):
             time_s = planted(cause, rng, model, task)
             if (measured := time_s({})) > 1.05 * pm.simulate(model, H100, task).step_time_s:
-                case = load_case(model, H100, task)
                 first = explanations(case, measured, None)
                 second = explanations(case, measured, time_s(first["experiment"]))
                 yield [
@@ -98,7 +99,15 @@ def ranks(seed, jobs):
                 ]
 
 
-def test_a_planted_fault_is_among_the_first_two_explanations():
+def test_a_planted_fault_is_among_the_first_two_explanations(monkeypatch):
+    curves, price = {}, causes._Hypothesis.curve
+
+    def priced_once(self, case):  # a cause's curve for a job is the same whatever was measured
+        key = self.cause.name, case.model.name, str(case.system.given()), str(case.task.given())
+        key += (str(self.job.task.given()),)
+        return curves[key] if key in curves else curves.setdefault(key, price(self, case))
+
+    monkeypatch.setattr(causes._Hypothesis, "curve", priced_once)
     places = np.array(list(ranks(0, JOBS)))
     assert len(places) > 12
     assert ((places < 2).mean(axis=0) >= 0.9).all()

@@ -145,10 +145,18 @@ def test_a_sequence_must_hold_its_images(task):
 
 
 @pytest.mark.parametrize("task", [{"input_len": 4096}, {"seq_len": 4096, "global_batch": 8}])
-@pytest.mark.parametrize("model", ["qwen2.5-vl-7b", "nemotron-3-nano-30b-a3b", "deepseek-v4-flash"])
-def test_a_sweeps_rows_are_simulates(model, task):
-    over = {"task.tp": [1, 2], "task.pp": [1, 2], "task.image_size": [224, 672]}
-    over |= {"task.images_per_sample": [0, 3]}
+@pytest.mark.parametrize(
+    ("model", "images"),
+    [
+        ("qwen2.5-vl-7b", True),
+        ("llama3.2-1b", True),
+        ("nemotron-3-nano-30b-a3b", False),
+        ("deepseek-v4-flash", False),
+    ],
+)
+def test_a_sweeps_rows_are_simulates(model, images, task):
+    over = {"task.tp": [1, 2], "task.pp": [1, 2]}
+    over |= {"task.image_size": [224, 672], "task.images_per_sample": [0, 3]} if images else {}
     table = pm.sweep(model, "h100-8", task, over)
     for row in table.to_dict("records"):
         keys = {key.removeprefix("task."): row[key] for key in over}

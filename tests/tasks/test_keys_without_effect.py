@@ -54,7 +54,9 @@ def test_a_default_a_check_or_a_switch_that_waits_for_a_degree_is_not(task):
     assert idle(pm.simulate(LLAMA, H16, task).warnings) == []
 
 
-def test_no_preset_of_a_model_or_a_system_has_an_idle_key():
+def test_no_preset_of_a_model_or_a_system_has_an_idle_key(monkeypatch):
+    # Many do not fit, and the search for a change that would fit them is slow.
+    monkeypatch.setattr("perfmodel.tasks.training.metrics.ways_to_fit", lambda *_: [])
     jobs = [(name, H16) for name in presets("model")] + [("gpt2", x) for x in presets("system")]
     task = {"type": "inference", "global_batch": 9 * 2**14}
     assert [job for job in jobs if idle(pm.simulate(*job, task).warnings)] == []

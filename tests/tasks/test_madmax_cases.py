@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 import perfmodel as pm
@@ -16,7 +18,8 @@ def test_every_reference_case(shared, cases):
     folder = shared / "reference" / "madmax"
     for case in cases("madmax_cases"):
         result = pm.simulate(folder / case["model"], folder / case["system"], case["task"])
-        found = {**result.to_dict(), **{f"{k}_s": v for k, v in result.serialized_s.items()}}
+        found = replace(result, warnings=[]).to_dict()  # they are slow to find
+        found |= {f"{k}_s": v for k, v in result.serialized_s.items()}
         expected = case["expected"]
         assert {key: found[key] for key in expected} == pytest.approx(expected, rel=0.002), case
 

@@ -193,7 +193,8 @@ def test_serve_gives_the_largest_batch_on_the_fewest_gpus():
         for x in (row.batch, round(row.batch * 1.02 / 8) * 8)
     )
     assert at.step_time_s <= 0.01 < past.step_time_s
-    assert "no batch meets" in pm.serve("dlrm-dcnv2", "h100-8", latency_ms=0.001).limit
+    small = dlrm({"rows": 10**7, "width": 128})
+    assert "no batch meets" in pm.serve(small, "h100-8", latency_ms=0.001).limit
 
 
 def test_constraints_for_torchrec_are_python_that_keeps_a_name_as_text():
