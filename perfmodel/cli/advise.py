@@ -27,7 +27,7 @@ def advise(
     calibration: options.CalibrationOption = None,
     as_json: options.JsonOption = False,
 ) -> None:
-    """Rank the changes that help a job most, and the explanations of a slow run."""
+    """Rank what to change in a job, and why a run was slow."""
     from perfmodel.advice import changes
     from perfmodel.arrays import GIB
     from perfmodel.cli.configs import load_job

@@ -28,7 +28,7 @@ def calibrate(
     ] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Fit the constants to your cluster, and show the error before and after."""
+    """Fit the constants to your cluster. Shows the error before and after."""
     from perfmodel.validation import calibration as fitter
 
     fit = fitter.calibrate(

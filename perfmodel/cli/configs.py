@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, TypeVar, get_args
 
 from perfmodel.cli.options import DEFAULT_MODEL, DEFAULT_SYSTEM, DEFAULT_TASK, parse_value
-from perfmodel.cli.output import warn
+from perfmodel.cli.output import note, warn
 from perfmodel.config import with_key
 from perfmodel.errors import ConfigError
 from perfmodel.files import MAX_NESTING, Kind, Source, read_config, stem
@@ -84,6 +84,8 @@ def load_configs(
                 "--set, as in --set task.global_batch=8"
             )
         task = ""
+    if system == DEFAULT_SYSTEM and not (loaded.has_tables or loaded.madmax_format or quiet):
+        note(f"note: the system is the default, {stem(Path(system))}; name yours with -s")
     return (
         loaded,
         load_changed(load_system, "system", system, changes["system"]),

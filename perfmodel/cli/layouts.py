@@ -1,6 +1,7 @@
 """What `perfmodel search` prints: the best layouts, the close calls and the nearest miss."""
 
 import json
+import textwrap
 from typing import TYPE_CHECKING, Any
 
 from perfmodel.arrays import GIB, integer
@@ -28,6 +29,7 @@ _HEADINGS = {
     "recompute_layers": "layers",
     "pp_schedule": "schedule",
     "pp_balance": "balance",
+    "mfu": "MFU",
     "tokens_per_s": "tokens/s",
     "step_time_s": "step_s",
     "dollars_per_step": "$/step",
@@ -69,7 +71,7 @@ def _show_best(best: "pd.DataFrame", results: list[Result], by: str, asked: list
     first = results[0]
     layout = [key for key in LAYOUT_KEYS if key in best and not _is_unused(best[key], key)]
     shared = [key for key in layout if best[key].nunique(dropna=False) == 1]
-    show(f"{first.model} on {first.num_devices:,} GPUs of {first.system}: the best by {by}")
+    show(f"{first.model} on {_gpus(first.num_devices)} of {first.system}: the best by {by}")
     if shared:
         show(f"All have {_listed(best[shared].to_dict('records')[0])}")
     if "tpot_ms" in best:
@@ -87,6 +89,8 @@ def _show_best(best: "pd.DataFrame", results: list[Result], by: str, asked: list
     table = best[[*(key for key in layout if key not in shared), *figures]].assign(
         GiB=(best.peak_memory_bytes / GIB).round(1).map("{:.1f}".format)
     )
+    if "mfu" in table:
+        table["mfu"] = table["mfu"].map("{:.1%}".format)
     table["against the best"] = ["", *(_difference(each, first) for each in results[1:])]
     if best["too_close_to_call"].sum() > 1:
         marks = best["too_close_to_call"].map({True: "~", False: ""})
@@ -135,11 +139,11 @@ def _difference(result: Result, best: Result) -> str:
 
 def _show_miss(found: dict[str, Any], devices: int, margin: float) -> None:
     if (miss := found["nearest_miss"]) is None:
-        show(f"No layout is legal on {devices:,} GPUs.")
+        show(f"No layout is legal on {_gpus(devices)}.")
     else:
         layout = {key: miss["task"][key] for key in LAYOUT_KEYS if key in miss["task"]}
         close = miss["peak_memory_bytes"] <= miss["capacity_bytes"]
-        show(f"No layout fits on {devices:,} GPUs" + f" with {margin:.0%} to spare" * close + ".")
+        show(f"No layout fits on {_gpus(devices)}" + f" with {margin:.0%} to spare" * close + ".")
         show(
             f"The nearest miss needs {gib(miss['peak_memory_bytes'])} of each GPU's "
             f"{gib(miss['capacity_bytes'])}: {_listed(layout)}"
@@ -158,7 +162,12 @@ def _show_rejected(found: dict[str, Any]) -> None:
     show(f"\nCandidates: {found['candidates']:,}")
     width = len(f"{found['candidates']:,}")
     for reason, count in counts.items():
-        show(f"  {count:>{width},}  {reason}")
+        first = f"  {count:>{width},}  "
+        show(textwrap.fill(reason, 80, initial_indent=first, subsequent_indent=" " * len(first)))
+
+
+def _gpus(count: int) -> str:
+    return f"{count:,} GPU" + "s" * (count != 1)
 
 
 def _listed(layout: dict[str, Any]) -> str:

@@ -61,7 +61,7 @@ def serve(
     no_figures: options.NoFiguresOption = False,
     figure_format: options.FormatOption = "png",
 ) -> None:
-    """Find the GPUs, layout and batch that meet a load's latency targets."""
+    """Find the GPUs, layout and batch that meet latency targets."""
     from perfmodel.cli.configs import load_changed, parse_settings
     from perfmodel.explore.search import serving as planning
     from perfmodel.models.registry import load_model

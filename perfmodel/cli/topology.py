@@ -39,7 +39,7 @@ def topology(
     no_figures: options.NoFiguresOption = False,
     figure_format: options.FormatOption = "png",
 ) -> None:
-    """Show the rank groups, which rank sits where, and the load on the fabric."""
+    """Show the rank groups, their places and the fabric's load."""
     from perfmodel.cli.configs import load_configs
     from perfmodel.report.ranks import group_grid, rank_groups, seat_grid, seats
     from perfmodel.report.summary import layout, title

@@ -57,7 +57,7 @@ def validate(
     figure_format: FormatOption = "png",
     as_json: JsonOption = False,
 ) -> None:
-    """Predict every row of a table of runs, and score those that were measured."""
+    """Predict a table of runs, and score those that were measured."""
     from perfmodel.report.plots.accuracy import plot_accuracy
     from perfmodel.report.text import facts_table
     from perfmodel.validation import accuracy

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _X, _Y = "tokens_per_s_per_user", "tokens_per_s_per_gpu"
+_MOST_NAMES = 12  # of layouts, over all the fronts of a figure
 _POOLS = {"together": "together", "separate": "separate pools"}
 _HEADINGS = {
     "requests_per_s": "req/s",
@@ -84,14 +85,15 @@ def _plot_batches(plan: BatchPlan, ax: "Axes") -> "Axes":
 
 def plot_front(plan: ServingPlan | BatchPlan, ax: "Axes | None" = None) -> "Axes":
     """Throughput per GPU against speed per user, with the TPOT target and the best deployment.
-    Where the layout changes along a front, it is named."""
+    The layouts that hold most of each front are named."""
     if plan.front.empty:
         raise ConfigError(f"there is no front to draw: the model {plan.limit}")
     ax = style.axes(ax, height_in=2.5)
     if isinstance(plan, BatchPlan):
         return _plot_batches(plan, ax)
     systems, names = list(plan.front["system"].unique()), []
-    for (system, pools), rows in plan.front.groupby(["system", "pools"], sort=False):
+    fronts = plan.front.groupby(["system", "pools"], sort=False)
+    for (system, pools), rows in fronts:
         apart, several = pools == "separate", len(systems) > 1
         name = f"{system}, {_POOLS[str(pools)]}" if several else _POOLS[str(pools)]
         index = systems.index(system) if several else int(apart)
@@ -100,7 +102,8 @@ def plot_front(plan: ServingPlan | BatchPlan, ax: "Axes | None" = None) -> "Axes
         ax.plot(rows[_X], rows[_Y], label=name, **line)
         band(ax, rows, _X, _Y, line["color"])
         layouts = [degrees(row) for row in rows.to_dict("records")]
-        for layout, own in rows.groupby(layouts):
+        longest = sorted(rows.groupby(layouts), key=lambda each: -len(each[1]))
+        for layout, own in longest[: max(_MOST_NAMES // len(fronts), 1)]:
             middle = own.iloc[len(own) // 2]
             names.append(style.Name(str(layout), (middle[_X], middle[_Y]), line["color"], len(own)))
     if tpot_ms := plan.tpot_ms or plan.tpot_p99_ms:

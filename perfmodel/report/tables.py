@@ -20,16 +20,27 @@ def frame_table(frame: "pd.DataFrame") -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for name, dtype in frame.dtypes.items():
         table.add_column(Text(_cell(name)), justify="right" if dtype.kind in "iuf" else "left")
-    for row in frame.astype(object).where(frame.notna(), "").itertuples(index=False):
-        table.add_row(*(Text(_cell(value)) for value in row))
+    columns = [
+        _cells(column.astype(object).where(column.notna(), "")) for _, column in frame.items()
+    ]
+    for row in zip(*columns, strict=True):
+        table.add_row(*map(Text, row))
     return table
 
 
-def _cell(value: Any) -> str:
+def _cells(column: "pd.Series") -> list[str]:
+    """Floats lose their decimals only where the whole column has none."""
+    whole = all(value.is_integer() for value in column if isinstance(value, float))
+    return [_cell(value, whole) for value in column]
+
+
+def _cell(value: Any, whole: bool = True) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, float):
-        return f"{value:,.0f}" if value.is_integer() and abs(value) < 1e15 else number(value)
+        return (
+            f"{value:,.0f}" if whole and value.is_integer() and abs(value) < 1e15 else number(value)
+        )
     return shorten(str(value), _LONGEST_CELL)
 
 

@@ -87,3 +87,18 @@ def test_tables_keep_text_as_text(tmp_path, capsys):
     assert "[red]x" in capsys.readouterr().out
     print_frame(table, as_json=True)
     assert json.loads(capsys.readouterr().out)[1] == {"id": "[red]x", "value": None}
+
+
+def test_help_gives_each_commands_summary_whole(cli):
+    assert "..." not in cli("--help").out.partition("Commands:")[2]
+
+
+def test_a_language_model_on_the_default_system_is_told_so(cli):
+    job = "run", "-m", "gpt2", "--set", "task.global_batch=8", "--no-figures"
+    assert "the default, zionex_128" in cli(*job).err
+    assert cli(*job, "-s", "h100-8").err == ""
+
+
+def test_a_round_figure_keeps_its_columns_decimals(capsys):
+    print_frame(pd.DataFrame({"dollars": [25.9, 30.0], "batch": [8.0, 16.0]}))
+    assert capsys.readouterr().out.split()[-4:] == ["25.90", "8", "30.00", "16"]

@@ -110,9 +110,11 @@ def _plot_pair(ax: "Axes", step: Step, merge_below: float, heading: str) -> "Axe
     if step.range_s:
         entries |= _whisker(ax, [1, 1], np.array(step.range_s) / size, "_")
         tops[1] = max(tops[1], step.range_s[1] / size)
-    for place, top in enumerate(tops):
-        text = number(totals[place] / size)
-        style.annotate(ax, text, (place, top), (0, 2), ha="center", va="bottom")
+    for place, total in enumerate(totals):
+        text = number(total / size)
+        beside = place == 1 and bool(step.range_s)  # above the whisker, it would seem its value
+        shift, side = ((3, 2), "left") if beside else ((0, 2), "center")
+        style.annotate(ax, text, (place, total / size), shift, ha=side, va="bottom")
     ax.set_ylim(0, tops.max() * 1.08)
     ax.set_xticks([0, 1], ["serialized", "overlapped"])
     style.legend(ax, dict(reversed(entries.items())))
