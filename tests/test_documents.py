@@ -64,10 +64,31 @@ def test_a_pages_examples_run(page, tmp_path, monkeypatch):
     pyplot.close("all")
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_links_lead_to_files(page):
-    targets = re.findall(r"\]\((?!\w+:)([^)#\s]+)", page.read_text(encoding="utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_a_pages_links_lead_to_files_and_headings(page):
+    links = re.findall(r"\]\((?!\w+:)([^)#\s]*)#?([^)\s]*)\)", page.read_text(encoding="utf-8"))
+    for name, anchor in links:
+        target = page.parent / name if name else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), (name, anchor)
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text(encoding="utf-8")
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+def test_the_architecture_names_files_that_exist():
+    page = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+    paths = [
+        path.relative_to(ROOT) for x in ("perfmodel", "tests") for path in (ROOT / x).rglob("*")
+    ]
+    names = re.findall(r"`([\w/*]+(?:\.py|\.toml|/))`", page)
+    assert [name for name in names if not any(path.match(name) for path in paths)] == []
 
 
 def test_notebooks_are_stored_without_outputs():
