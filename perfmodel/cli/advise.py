@@ -48,8 +48,8 @@ def advise(
         show(f"No {what}; try `perfmodel search`.")
     else:
         short = table[["change"]].assign(
-            time=(-table["time_gain"]).map("{:+.1%}".format),
-            GiB=(-table["memory_gain_bytes"] / GIB).map("{:+.1f}".format),
+            time=(-table["time_gain"]).map("{:+z.1%}".format),
+            GiB=(-table["memory_gain_bytes"] / GIB).map("{:+z.1f}".format),
             numerics=table["changes_numerics"].map({True: "differ", False: ""}),
             flag=table["flag"],
         )

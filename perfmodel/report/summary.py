@@ -108,6 +108,8 @@ def _serving(result: ServingResult) -> dict[str, str]:
         f"{amount(result.tokens_per_s_per_gpu)} a GPU, "
         f"{amount(result.tokens_per_s_per_user)} a user, MFU {result.mfu:.1%}"
     )
+    # Matrix multiplication may be most of a step and yet wait for memory.
+    lines["Bound"] = ", ".join(f"{name} by {each.bound}" for name, each in result.phases.items())
     return lines
 
 
