@@ -59,10 +59,10 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Timeline:
-    slots: list[Slot]
+    slots: list[Slot] = field(repr=False)  # they hold the whole engine
     microbatches: int  # written out, of `all_microbatches`
     all_microbatches: int
-    _inner: dict[Work, list[Event]] = field(default_factory=dict)
+    _inner: dict[Work, list[Event]] = field(default_factory=dict, repr=False)
 
     @property
     def end_s(self) -> float:

@@ -7,6 +7,7 @@ import pytest
 import perfmodel as pm
 from perfmodel.advice import causes
 from perfmodel.advice.causes import explanations
+from perfmodel.launch import TARGETS
 from perfmodel.tasks.case import load_case
 
 H100 = {"gpu": "h100-sxm", "num_devices": 64}
@@ -138,3 +139,17 @@ def test_calibrate_says_when_its_runs_cannot_separate_causes():
     assert not any(
         "the kernels from the network" in x for x in pm.calibrate(pd.DataFrame(rows)).warnings
     )
+
+
+@pytest.mark.parametrize("framework", ["megatron", "torchtitan"])
+def test_no_change_is_advised_that_the_framework_cannot_launch(framework):
+    task = {"seq_len": 8192, "global_batch": 64, "zero": 1 if framework == "megatron" else 3}
+    task |= {"framework": framework, "tp": 2}
+    changes = pm.advise("llama3-8b", H100, task, top=50).change
+    assert len(changes) > 1
+    assert not changes.str.contains("fused_loss").any()
+
+
+def test_a_dense_model_is_launched_without_flags_for_experts():
+    result = pm.simulate("llama3-70b", H100, TIGHT | {"sequence_parallel": True})
+    assert not [word for word in TARGETS["megatron"].write(result).args if "moe" in word]

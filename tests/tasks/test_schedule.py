@@ -138,3 +138,7 @@ def test_a_reduction_held_from_the_head_does_not_slow_every_frozen_layer():
         "qwen3-8b", {"gpu": "l40s", "num_devices": 8}, task | {"framework": "other"}
     )
     assert result.step_time_s <= sum(result.serialized_s.values())
+
+
+def test_a_timeline_prints_in_a_line():
+    assert len(repr(pm.simulate("llama3-8b", "h100-8", {"global_batch": 8, "pp": 2}).timeline)) < 99

@@ -25,7 +25,6 @@ def start(result: Result) -> tuple[Job, LaunchFlags]:
     tuned += [key for key in ("min_frozen_layer", "lora_rank") if getattr(task, key) is not None]
     launch.refuse(f"{', '.join(tuned)} (it trains every weight)", tuned)
     launch.refuse(f"qos {task.qos}", task.qos)
-    launch.refuse("fused_loss (it keeps the logits whole)", task.fused_loss)
     return job, launch
 
 
