@@ -32,7 +32,7 @@ _SERVING_FIGURES_SHOWN = ("ttft_ms", "tpot_ms", "tokens_per_s_per_gpu", "fits", 
 def carry_out(
     plan: SweepPlan, out: Path | None, workers: int | None, scheduler: str | None, as_json: bool
 ) -> None:
-    warn(plan.warnings)
+    warn(plan.warnings())
     with _executor(plan, workers, scheduler) as (executor, count), _progress(plan) as progress:
         if out:
             _write(plan, out, executor, progress, 2 * count)

@@ -89,7 +89,8 @@ class Estimate:
         policy, whole = self.workload.policy, self.workload.partition.whole
         if not policy.concurrent or not (policy.overlap or some(self.stages > 1)):
             return self.uncontended
-        mean = replace(whole, repeats=tuple(n / self.stages for n in whole.repeats), last=False)
+        repeats = tuple(n / self.stages for n in whole.repeats)
+        mean = replace(whole, repeats=repeats, last=False, copies=self.workload.partition.copies)
         step = [repeat for _, repeat in self.repeats(mean)]
         return contended(self.uncontended, step, policy.overlap, self.priorities)
 

@@ -29,14 +29,15 @@ def without_effect(
     cases: Iterable[Case], swept: Mapping[str, Sequence[Any]], chosen: Container[str] = ()
 ) -> list[str]:
     """A warning for each key that acts in none of some legal cases. `swept` gives further keys,
-    such as task.year, with their values; `chosen` the task keys that were not the user's."""
+    such as task.year, with their values; `chosen` those to leave untried, by path or in full."""
     dead: list[str] | None = None
     for full in islice(cases, _MOST_CASES):
         case = full if not full.replayed else replace(full, task=full.evaluation.stand_in)
         if dead is None:
             sure = {"", *TaskKeys.untried, "num_devices"}
             sure |= {*TRAFFIC_KEYS, *PREFILL_KEYS, "length_spread"} if full.replayed else set()
-            keys = dict.fromkeys([*_stated(case), *swept])
+            sure |= {"seq_len"} if case.model.is_language_model else set()
+            keys = dict.fromkeys(x for x in (*_stated(case), *swept) if x not in chosen)
             dead = [
                 x for x in keys if (path := x.partition(".")[2]) not in sure and path not in chosen
             ]

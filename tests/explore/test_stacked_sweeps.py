@@ -299,3 +299,14 @@ def test_chunks_load_each_model_once_and_keep_the_order(monkeypatch, tmp_path):
     monkeypatch.setitem(space.LOADERS, "model", lambda x: loaded.append(1) or pm.load_model(x))
     plan.whole(None)
     assert len(loaded) == 5
+
+
+def test_a_two_way_pipeline_of_one_replica_is_alike_beside_other_rows():
+    model = {**pm.load_model("mixtral-8x7b").config, "num_hidden_layers": 8}
+    system = {"gpu": "h200-sxm", "num_devices": 32}
+    task = {"global_batch": 96, "seq_len": 1024, "pp_schedule": "dualpipe", "tp": 4, "pp": 8}
+    task |= {"sequence_parallel": True}
+    table = pm.sweep(model, system, task, {"task.tp": [4, 1]})
+    assert table.valid.all()
+    alone = pm.simulate(model, system, task)
+    assert table.step_time_s[0] == pytest.approx(alone.step_time_s, rel=1e-9)

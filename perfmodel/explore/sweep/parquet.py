@@ -66,7 +66,7 @@ def sweep_to_file(
     configs = model, system, task
     plan = plan_sweep(configs, over, best, margin, cost_model, calibration, True, where, breakdown)
     stream(plan, Path(out), write_parquet, executor, progress)
-    return plan.warnings
+    return plan.warnings()
 
 
 def stream(

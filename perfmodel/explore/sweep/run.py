@@ -6,7 +6,6 @@ import os
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice, pairwise
@@ -21,7 +20,6 @@ from perfmodel.explore.batch import Rows
 from perfmodel.explore.figures import (
     bottleneck,
     checked_switch,
-    figures,
     with_bottleneck,
     with_zeros,
 )
@@ -35,19 +33,17 @@ from perfmodel.explore.limits import (
     unknown,
 )
 from perfmodel.explore.search.branch_and_bound import Goal
-from perfmodel.explore.search.run import best_row
 from perfmodel.explore.sweep.best import best_chunks, best_rows
-from perfmodel.explore.sweep.factors import FACTORS, constant_acts, faults
 from perfmodel.explore.sweep.over import Over, unzipped
 from perfmodel.explore.sweep.space import Space, SweptKey, make_space
 from perfmodel.explore.sweep.stacks import can_stack
-from perfmodel.explore.sweep.vectorize import grids, predict
+from perfmodel.explore.sweep.trials import Trials
+from perfmodel.explore.sweep.vectorize import predict
 from perfmodel.files import Source
 from perfmodel.models.structure import Model
-from perfmodel.results.diagnosis import MARGIN, no_effect
+from perfmodel.results.diagnosis import MARGIN
 from perfmodel.systems.cluster import System
-from perfmodel.tasks.case import AnyTask, Case, Costs
-from perfmodel.tasks.effects import without_effect
+from perfmodel.tasks.case import AnyTask, Costs
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -62,8 +58,6 @@ MAX_SEARCHES = 10_000
 CHUNK_POINTS = 2**19
 _CHUNK_PASSES = 256
 _USUAL_STACK = 16  # configs that take as long to load as a pass takes
-_SAMPLED = 30  # points among which some legal ones are looked for, to try keys for their effect
-_TRIED = 6  # of those, where each try is slow
 IN_FLIGHT = 2 * (os.cpu_count() or 1)  # chunks, where the caller does not say
 
 
@@ -109,62 +103,21 @@ class SweepPlan:
         return looped * stacks > _CHUNK_PASSES or not self._stacks
 
     @cached_property
-    def _stacks(self) -> bool:
-        return all(map(can_stack, islice(self._loaded_cases(), 1)))
+    def _trials(self) -> Trials:
+        return Trials(self.space, self.cost_model, self.constants, self.goal)
 
     @cached_property
-    def warnings(self) -> list[str]:
-        keys = [key for key in self.space.keys if key.path and len(key) > 1]
-        ends = {
-            f"{x.kind}.{x.path}": [x.values.item(0), x.values.item(-1)]
-            for x in keys
-            if x.kind not in FACTORS
-        }
+    def _stacks(self) -> bool:
+        return all(map(can_stack, islice(self._trials.loaded_cases(), 1)))
+
+    def warnings(self, table: "pd.DataFrame | None" = None) -> list[str]:
         idle = ["margin has no effect without best"] * (not self.goal and self.margin != MARGIN)
-        idle += [no_effect(x.key) for x in keys if x.kind == "calibration" and self._is_idle(x)]
-        return idle + without_effect(self._some_cases(), ends)
-
-    def _is_idle(self, constant: SweptKey) -> bool:
-        """A search may choose a layout on which it acts, so only a plain sweep can tell."""
-        refused = faults(constant.kind, constant.path, constant.values)
-        values = np.delete(constant.values, list(refused))
-        cases = [] if self.goal or len(values) < 2 else list(islice(self._some_cases(), _TRIED))
-        ends = [float(end(values)) for end in (np.min, np.max) if cases]
-        return bool(cases) and not any(constant_acts(x, constant.path, ends) for x in cases)
-
-    def _loaded_cases(self) -> Iterator[Case]:
-        """Those that load of its last and first points, and of some between."""
-        axes, draw = self.space.axes, np.random.default_rng(0)
-        places = [np.ones(len(axes)), np.zeros(len(axes)), *draw.random((_SAMPLED, len(axes)))]
-        sizes = np.array([len(axis) for axis in axes])
-        for point in dict.fromkeys(tuple((x * (sizes - 1)).round().astype(int)) for x in places):
-            one = self.space.part([slice(index, index + 1) for index in point])
-            with suppress(ConfigError):
-                for grid in grids(one, self.cost_model, self.constants, Rows(1), arrays=False):
-                    yield grid.spread()
-
-    def _some_cases(self) -> Iterator[Case]:
-        for case in self._loaded_cases():
-            with suppress(ConfigError):
-                case.checked()
-                yield case
-
-    def _some_rows(self) -> Iterator[dict[str, Any]]:
-        """The columns of a few legal points."""
-        if self.goal:
-            free = replace(self.goal, limits=())
-            rows = (best_row(case, free) for case in self._loaded_cases())
-            yield from islice((row for row in rows if "valid" in row), _TRIED)
-            return
-        for case in self._some_cases():
-            with suppress(ConfigError):
-                shared = {"params": case.model.params, "cost_model": case.cost_model.name}
-                yield figures(case.evaluation, self.breakdown) | shared
+        return idle + self._trials.warnings(table)
 
     def check_limits(self) -> bool:
         """Refuse a limit that suits no column of a few points. False if none of them is legal."""
         columns, tried = dict(self.labels), False
-        rows = self._some_rows()
+        rows = self._trials.rows(self.breakdown)
         while unknown(self.limits, columns) and (row := next(rows, None)):
             columns, tried = columns | row | bottleneck(row), True
         if unknown(self.limits, columns) and not tried:
@@ -348,7 +301,7 @@ def collect(
         table = completed(table, blank_row([table.dtypes.to_dict()]))
     else:
         table = _gathered(plan, executor, progress, in_flight)
-    table.attrs["warnings"] = plan.warnings
+    table.attrs["warnings"] = plan.warnings(table)
     return table
 
 

@@ -94,23 +94,32 @@ class Job:
         return one_each * self.replicas(self.main_group)
 
     @cached_property
+    def _fixed_micro_batch(self) -> Num | None:
+        """Where there is one, kernels are priced once for all global batches."""
+        task = self.task
+        if task.micro_batch is not None:
+            return task.micro_batch * 1.0
+        return 1.0 if self.model.is_llm and task.trains and not task.has_strategies else None
+
+    @cached_property
     def microbatches(self) -> Num:
         task = self.task
         local = self.global_batch / self.replicas(self.main_group)
-        if task.micro_batch is not None:
-            return local / task.micro_batch
-        one_at_a_time = self.model.is_llm and task.trains and not task.has_strategies
+        if self._fixed_micro_batch is not None:
+            return local / self._fixed_micro_batch
         filling = where(task.pp > 1, 2 * task.pp, 1) if self.schedule.pairs_passes else task.pp
-        return local if one_at_a_time else minimum(local, filling)
+        return minimum(local, filling)
 
     @cached_property
     def layout(self) -> Layout:
         task, world = self.task, self.system.num_devices
         # An illegal row of a batch is still priced, so keep its degrees positive.
         microbatches = maximum(self.microbatches, 1)
-        batch = self.global_batch / microbatches
-        dp = self.replicas(self.main_group)
-        base = Plan(batch / dp, zero=task.zero, sequence_parallel=task.sequence_parallel)
+        dp, micro_batch = self.replicas(self.main_group), self._fixed_micro_batch
+        if micro_batch is None:
+            micro_batch = self.global_batch / microbatches / dp
+        batch = micro_batch * dp
+        base = Plan(micro_batch, zero=task.zero, sequence_parallel=task.sequence_parallel)
         plan, pipeline = from_degrees(self.degrees, parse_order(task.order), world, base)
         plans = dict.fromkeys(LAYER_GROUPS, plan)
         if self.model.has_tables:
