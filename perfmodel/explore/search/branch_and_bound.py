@@ -1,282 +1,300 @@
-"""Find the best of some candidates by branch and bound, and count why the others lost."""
+"""Find the best of some candidates by branch and bound, and count why the others lost.
 
-import math
-from collections import Counter
+A table's `bound` has a row for each point, and is NaN at those where a candidate is out. The
+candidate stays in the table for as long as it is in at any point.
+"""
+
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from perfmodel.arrays import Array, Num, scalar
-from perfmodel.config import MAX_COUNT
+from perfmodel.arrays import Array, Mask, Num
 from perfmodel.engine.estimate import full_power_s
 from perfmodel.engine.lower_bound import bound_parts, lower_bound_s
 from perfmodel.engine.pipeline_schedules import SCHEDULES
-from perfmodel.errors import ConfigError, suggest
-from perfmodel.explore.batch import BATCH_ROWS, batch_rows, blocks, broken
+from perfmodel.errors import ConfigError
+from perfmodel.explore.batch import blocks, broken
 from perfmodel.explore.figures import bottleneck, figures
-from perfmodel.explore.limits import OF_MACHINE, Limit, check_columns
-from perfmodel.explore.search import serving_candidates, training_candidates
-from perfmodel.explore.search.candidates import CandidateGroup, Keys, Table, length, taken
+from perfmodel.explore.limits import OF_MACHINE, check_columns
+from perfmodel.explore.search.candidates import (
+    CandidateGroup,
+    Keys,
+    Rules,
+    Table,
+    joined,
+    length,
+    screened,
+    taken,
+)
+from perfmodel.explore.search.ranking import SPACES, Priced, Ranking, rounded, table_row
 from perfmodel.lowering.constraints import Rule
 from perfmodel.results.bill import bill
-from perfmodel.results.diagnosis import MARGIN
 from perfmodel.results.evaluation import Evaluation
-from perfmodel.tasks.case import Case
-from perfmodel.tasks.serving.config import ServingTask
-from perfmodel.tasks.training.config import Task
 
-# For each kind of task: its `groups` of candidates, their `score`, and a winner's `layout`.
-SPACES = {Task: training_candidates, ServingTask: serving_candidates}
-CRITERIA = ("time", "cost", "energy")
 TOO_LARGE = "does not fit in memory"
 HOST_TOO_SMALL = "does not fit in host memory"
 TOO_CLOSE = "fits, but not with the margin"
-PRUNED = "cannot be among the best"
-_FIRST_BATCH = 64  # bases; a few good ones set an incumbent that spares most of the rest
-# Switches are tried on the best layouts without them: at most this many, and this much slower.
-# Recomputing every layer adds a third to a step.
-_SEEDS, _SEED_SLACK = 1000, 1.4
+_PARTS = ("slowest_s", "all_stages_s", "kernels_s", "microbatches", "layers")
 _Question: TypeAlias = Callable[[Table], dict[str, Num]]
 
 
-@dataclass(frozen=True)
-class Goal:
-    by: str = "time"
-    margin: float = MARGIN  # the share of memory to leave free
-    top: int | None = None
-    limits: tuple[Limit, ...] = ()
-    breakdown: bool = False  # rows carry the parts of their step
-
-    def __post_init__(self) -> None:
-        if self.by not in CRITERIA:
-            raise ConfigError(f"cannot rank by '{self.by}'; {suggest(self.by, CRITERIA)}")
-        if not (isinstance(self.margin, int | float) and 0 <= self.margin < 1):
-            raise ConfigError(f"margin = {self.margin!r}: must be a share below 1, such as 0.1")
-        whole = isinstance(self.top, int | np.integer) and 1 <= self.top <= MAX_COUNT
-        if self.top is not None and not whole:
-            raise ConfigError(f"top = {self.top!r}: must be a whole number from 1, or None for all")
+def add(ranking: Ranking, group: CandidateGroup, at: Mask = True) -> None:
+    """Try a group's candidates `at` some points: for all its rows of `dense`, or for each."""
+    for reason, rows in group.illegal.items():
+        ranking.rejected[reason] += group.count(rows)
+    if group.least_bytes > max(ranking.least_bytes, ranking.points.capacity_bytes.max()):
+        ranking.reject(TOO_LARGE, len(group.variants))
+        return
+    bases = _Bases(ranking, group, at)
+    for variant in group.variants:
+        ranking.precedence(variant)
+        _Trial(bases, variant).run()
 
 
-@dataclass(frozen=True, eq=False)
-class Priced:
-    """Candidates that fit."""
-
-    variant: Keys
-    keys: Table
-    columns: Table
-    scores: Array
-
-
-def table_row(case: Case, keys: Keys, columns: Keys) -> dict[str, Any]:
-    """Some candidates, as a table shows them."""
-    shared = {"params": case.model.params, "cost_model": case.cost_model.name}
-    layout = SPACES[type(case.task)].layout(case.having(keys), keys)
-    return {**layout, "valid": True, **columns, **shared}
+def fits_any(ranking: Ranking, group: CandidateGroup, at: Mask = True) -> Array:
+    """At which points some candidate fits. The last policy recomputes most, so needs least."""
+    points, policy = ranking.points, group.variants[-1].get("recompute")
+    found = np.zeros((len(points), 1), bool)
+    if group.least_bytes > points.capacity_bytes.max():
+        return found
+    variant = next(each for each in group.variants if each.get("recompute") == policy)
+    apart = Ranking(points, ranking.goal)  # so that nothing is counted twice
+    for rows in _Trial(_Bases(apart, group, at), variant).fitting_bases():
+        found |= ~np.isnan(rows["bound"]).all(axis=1, keepdims=True)
+        if np.all(found == at):
+            break
+    return found
 
 
 @dataclass(eq=False)
-class Ranking:
-    """One search's progress. Each candidate ends in `kept` or is counted in `rejected`."""
+class _Bounds:
+    """What is known of each base's time under one recompute policy, at any stage of ZeRO."""
 
-    case: Case
-    goal: Goal
-    keeps_seeds: bool = False
-    kept: list[Priced] = field(default_factory=list)
-    rejected: Counter[str] = field(default_factory=Counter)
-    least_memory: dict[str, Any] = field(default_factory=dict)  # the keys of the least memory seen
-    least_bytes: float = math.inf
-    incumbent: float = math.inf  # the score that a candidate must reach to be among the best
-    pruned: str = PRUNED  # why those that cannot reach it lose
-    _best: Array = field(default_factory=lambda: np.empty(0))
+    least_s: Array
+    parts: Table = field(default_factory=dict)  # of the bases that are `known`
 
-    @cached_property
-    def outside(self) -> "Ranking":
-        """The best that fit but break a limit, which a switch may yet bring within it."""
-        return Ranking(self.case, Goal(self.goal.by, self.goal.margin))
+    def __post_init__(self) -> None:
+        self.known = np.zeros(self.least_s.shape[-1], bool)
 
-    @property
-    def some_fit(self) -> bool:
-        return bool(self.kept or self.outside.kept)
-
-    def set_aside(self, variant: Keys, keys: Table, scores: Array) -> None:
-        outside = self.outside
-        outside.update_incumbent(scores)
-        if (near := scores <= outside._worst_seed).any():
-            outside.kept.append(Priced(variant, taken(keys, near), {}, scores[near]))
-
-    def add(self, group: CandidateGroup) -> None:
-        if group.least_bytes > max(self.least_bytes, self._capacity_bytes):
-            self.rejected[TOO_LARGE] += len(group.variants)
-            return
-        # The bound found so far for each base, by recompute policy. The first's holds for all.
-        bounds: dict[str, Array] = {}
-        for variant in group.variants:
-            trial = _Trial(self, group, variant, self.case.having(variant))
-            first = next(iter(bounds.values())) if bounds else trial.first_bounds()
-            trial.run(bounds.setdefault(variant.get("recompute", ""), first.copy()))
-
-    def fits_any(self, group: CandidateGroup) -> bool:
-        """Whether some candidate fits. The last policy recomputes most, so needs least."""
-        if group.least_bytes > self._capacity_bytes:
-            return False
-        policy = group.variants[-1].get("recompute")
-        variant = next(each for each in group.variants if each.get("recompute") == policy)
-        apart = Ranking(self.case, self.goal)  # so that nothing is counted twice
-        trial = _Trial(apart, group, variant, self.case.having(variant))
-        batches = trial.batches(trial.legal(group.bases), trial.memory, BATCH_ROWS)
-        return any(length(trial.fitting(rows)) for rows in batches)
-
-    @property
-    def _capacity_bytes(self) -> float:
-        return scalar(self.case.system.gpu.memory_bytes)
-
-    @property
-    def room_bytes(self) -> float:
-        return (1 - self.goal.margin) * self._capacity_bytes
-
-    def update_incumbent(self, scores: Array) -> None:
-        top = self.goal.top
-        self._best = np.sort(np.concatenate([self._best, scores]))[: max(top or 0, _SEEDS)]
-        if top is not None and len(self._best) >= top:
-            self.incumbent = max(self._best[top - 1], self._worst_seed * self.keeps_seeds)
-
-    @property
-    def _worst_seed(self) -> float:
-        if not len(self._best):
-            return math.inf
-        last = self._best[_SEEDS - 1] if len(self._best) >= _SEEDS else math.inf
-        return float(min(last, self._best[0] * _SEED_SLACK))
-
-    def seed_sets(self) -> list[list[tuple[Keys, Table]]]:
-        """Those within the limits and those outside, apart: neither crowds the other out."""
-        worst, outside = self._worst_seed, self.outside
-        return [self._seeds(worst), outside._seeds(min(worst, outside._worst_seed))]
-
-    def _seeds(self, worst: float) -> list[tuple[Keys, Table]]:
-        """The variants with their rows, both best first. They do not depend on the goal's `top`."""
-        found: dict[tuple[Any, ...], list[Table]] = {}
-        for each in self.kept:
-            rows = taken(each.keys | {"score": each.scores}, each.scores <= worst)
-            if length(rows):
-                found.setdefault(tuple(each.variant.items()), []).append(rows)
-        seeds = []
-        for variant, parts in found.items():
-            rows = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-            seeds.append((dict(variant), taken(rows, np.lexsort(list(rows.values())))))
-        return sorted(seeds, key=lambda each: each[1]["score"][0])
+    def learn(self, bases: Array, least_s: Array, parts: Table) -> None:
+        self.least_s[:, bases], self.known[bases] = least_s, True
+        for name, values in parts.items():
+            self.parts.setdefault(name, np.empty(self.least_s.shape))[:, bases] = values
 
 
-@dataclass(frozen=True, eq=False)
-class _Trial:
-    """One variant of a group."""
+@dataclass(eq=False)
+class _Bases:
+    """Those of a group, and what its variants find out about them."""
 
     ranking: Ranking
     group: CandidateGroup
-    variant: Keys
-    case: Case
+    at: Mask
+    _policies: dict[str, _Bounds] = field(default_factory=dict)
 
-    def first_bounds(self) -> Array:
-        """Bases that differ only in their expert degrees share a bound, found once for all."""
-        group = self.group
-        if group.dense is None:
-            return np.zeros(length(group.bases))
-        dense = group.dense | {"dense": np.arange(length(group.dense))}
-        bounds = np.zeros(length(dense))
-        for rows in self.batches(dense, self._dense_bounds, BATCH_ROWS):
-            bounds[rows["dense"]] = np.nan_to_num(rows["bound"])  # some rows are illegal
-        return bounds[group.bases["dense"]]
+    @cached_property
+    def pairs(self) -> Table:
+        return self.group.pairs()
 
-    def run(self, bounds: Array) -> None:
-        """Try the bases from the lowest bound up, and raise the `bounds` of those tried."""
-        bases = self.group.bases | {"base": np.arange(len(bounds)), "bound": bounds.copy()}
-        bases = self.legal(self._not_pruned(bases))
+    @cached_property
+    def no_bound(self) -> Array:
+        """For each row of `dense`."""
+        shape = len(self.ranking.points), length(self.group.dense)
+        return np.broadcast_to(np.where(self.at, 0.0, np.nan), shape)
+
+    def rows(self, chosen: Array) -> Table:
+        return self.group.bases(taken(self.pairs, chosen)) | {"base": chosen}
+
+    def bounds(self, variant: Keys) -> _Bounds:
+        """The first policy's hold for all, so each of the others starts from them."""
+        if not self._policies:
+            first = _Trial(self, self.group.variants[0])
+            least_s = first.dense_bounds()[:, self.pairs["dense"]]
+            self._policies[first.variant.get("recompute", "")] = _Bounds(least_s)
+        if (policy := variant.get("recompute", "")) not in self._policies:
+            name, bounds = next(iter(self._policies.items()))
+            self._policies = {name: _Bounds(bounds.least_s), policy: _Bounds(bounds.least_s.copy())}
+        return self._policies[policy]
+
+
+class _Trial:
+    """One variant of a group."""
+
+    def __init__(self, bases: _Bases, variant: Keys) -> None:
+        self.bases, self.ranking, self.group = bases, bases.ranking, bases.group
+        self.variant, self.points = variant, bases.ranking.points.having(variant)
+
+    def run(self) -> None:
         if not self.group.bounded:  # too few to screen
-            self._price(self._launchable(bases))
+            rows = self.group.dense | {"bound": self.bases.no_bound}
+            self._price(self._launchable(self._not_pruned(rows)))
             return
-        for batch in self._best_first(bases, BATCH_ROWS // 8, BATCH_ROWS):
-            for rows in self.batches(batch, self._bounds, BATCH_ROWS):
-                bounds[rows["base"]] = rows["bound"]
-                few = min(_FIRST_BATCH, batch_rows(self.case))
-                for best in self._best_first(self.fitting(rows), few, few * _FIRST_BATCH):
-                    self._price(self._launchable(self.legal(self._completed(best))))
+        # A pass costs as much for few candidates as for thousands, so they wait for each other.
+        waiting: list[Table] = []
+        for rows in self._promising_bases():
+            waiting.append(self._with_vpp(self.fitting(rows)))
+            if sum(self._counts(each).sum() for each in waiting) >= self.points.batch_rows / 4:
+                self._price_best(joined(waiting))
+                waiting = []
+        if waiting:
+            self._price_best(joined(waiting))
 
-    def _best_first(self, bases: Table, count: int, most: int) -> Iterator[Table]:
-        """Growing batches, until the incumbent that they set rules out the rest."""
-        order = np.argsort(bases["bound"])
-        while len(order) and bases["bound"][order[0]] <= self.ranking.incumbent:
-            yield self._not_pruned(taken(bases, order[:count]))
-            order, count = order[count:], min(count * 8, most)
-        self._reject(bases, order, self.ranking.pruned)
+    def fitting_bases(self) -> Iterator[Table]:
+        bases, dense = self.bases, self.bases.pairs["dense"]
+        chosen = np.flatnonzero(self._may_launch()[dense])
+        for (cut,) in blocks([len(chosen)], self.points.batch_rows):
+            rows = bases.rows(chosen[cut]) | {"bound": bases.no_bound[:, dense[chosen[cut]]]}
+            for part, found in self._asked(self._legal(rows), self._memory):
+                yield self.fitting(part | self._by_point(part, found))
 
-    def _completed(self, bases: Table) -> Table:
+    def dense_bounds(self) -> Array:
+        """Bases that differ only in their expert degrees share a bound, found once for all."""
+        bounds, dense = self.bases.no_bound.copy(), self.group.dense
+        if self.group.experts is not None:
+            rows = dense | {"dense": np.arange(length(dense))}
+            for part, found in self._asked(rows, self._dense_parts):
+                bound = self._bound(self._by_point(part, found), part["most_vpp"])
+                bounds[:, part["dense"]] += np.nan_to_num(bound)  # some rows are illegal
+        return bounds
+
+    def _may_launch(self) -> Array:
+        """The rows of `dense` that the framework does not refuse whatever the other degrees."""
+        group, keys = self.group, self.group.keys(self.group.dense)
+        if not (group.bounded and length(group.dense)):
+            return np.ones(length(group.dense), bool)
+        unchosen = [key for key in group.free if key not in keys]
+        unchosen += ["vpp"] * bool(group.vpps) + ["shard_degree"] * bool(group.shard_degrees)
+        legal, faults = screened(self.points.first, keys, unchosen, self._launch_rules)
+        for reason, where in faults:
+            self.ranking.reject(reason, (self._counts(group.dense) * where).sum())
+        return np.broadcast_to(legal, length(group.dense))
+
+    def _promising_bases(self) -> Iterator[Table]:
+        """From the lowest bound up, with their memory and the parts of their bound."""
+        if not (launches := self._may_launch()).any():
+            return
+        bounds, dense = self.bases.bounds(self.variant), self.bases.pairs["dense"]
+        chosen = np.flatnonzero(launches[dense])
+        counts = self._counts(self.group.dense) / self.group.dense.get("expert_options", 1)
+        least_s, most = bounds.least_s[:, chosen], self.points.batch_rows
+        for batch in self._best_first(least_s, counts[dense[chosen]], np.ones(len(chosen)), most):
+            rows = self.bases.rows(chosen[batch]) | {"bound": least_s[:, batch]}
+            rows = self._legal(rows)
+            known = bounds.known[rows["base"]].all()
+            for part, found in self._asked(rows, self._memory if known else self._parts):
+                part |= taken(bounds.parts, part["base"]) if known else {}
+                part |= self._by_point(part, found)
+                if not known:
+                    part["bound"] = self._raised(part, part["most_vpp"])
+                    bounds.learn(part["base"], part["bound"], {x: part[x] for x in _PARTS})
+                yield self._not_pruned(part)
+
+    def _best_first(self, bound: Array, counts: Array, work: Array, most: int) -> Iterator[Array]:
+        """Batches of rows that take `most` work, until the incumbent rules out the rest."""
+        left = np.arange(len(counts))
+        if work.sum() > most:
+            lowest = np.fmin.reduce(bound, axis=1, keepdims=True)
+            left = np.argsort(np.fmin.reduce(bound / np.maximum(lowest, 1e-30)), kind="stable")
+        while len(left):
+            hopeful = (bound[:, left] <= self.ranking.incumbent).any(axis=0)
+            self.ranking.reject(self.ranking.pruned, counts[left[~hopeful]].sum())
+            left = left[hopeful]
+            size = max(int(np.searchsorted(np.cumsum(work[left[:most]]), most, "right")), 1)
+            if len(left):
+                yield left[:size]
+            left = left[size:]
+
+    def _with_vpp(self, bases: Table) -> Table:
         rows = self.group.with_vpp(bases)
         if "vpp" in rows:
-            rows = self._not_pruned(rows | {"bound": self._bound(rows, rows["vpp"])})
-        rows = {key: column for key, column in rows.items() if key != "peak_memory_bytes"}
-        return self.group.with_shards(rows, self.variant)
+            rows = self._not_pruned(rows | {"bound": self._raised(rows, rows["vpp"])})
+        return {
+            key: each for key, each in rows.items() if key not in (*_PARTS, "peak_memory_bytes")
+        }
+
+    def _price_best(self, rows: Table) -> None:
+        counts = self._counts(rows)
+        most = self.points.batch_rows // 2 if self.points.first.batchable else 1
+        for batch in self._best_first(rows["bound"], counts, counts, most):
+            self._price(self._launchable(self.group.with_shards(taken(rows, batch), self.variant)))
 
     def _price(self, candidates: Table) -> None:
-        score, system = SPACES[type(self.case.task)].score, self.case.system
-        full_power_w = bill(system).chips_w or 1.0
-        for rows in self.batches(candidates, self._columns, batch_rows(self.case)):
-            names = [name for name in rows if name not in candidates]
-            rows = self.fitting(rows)
-            rows["bound"] = score(rows, self.ranking.goal.by, full_power_w)  # now exact
-            rows = self._within_limits(rows, names)  # only these may set the incumbent
-            self.ranking.update_incumbent(rows["bound"])
+        points, ranking = self.points, self.ranking
+        score, chips_w = SPACES[type(points.case.task)].score, bill(points.case.system).chips_w
+        for rows, found in self._asked(candidates, self._columns, points.first.batchable):
+            scores = score(found, ranking.goal.by, 1.0 if chips_w is None else _or_one(chips_w))
+            rows |= self._by_point(rows, {x: found[x] for x in ("peak_memory_bytes", "fits")})
+            rows["bound"] = 0 * rows["bound"] + points.each(rounded(scores), length(rows))  # exact
+            rows = self.fitting(rows | {"row": np.arange(length(rows))})
+            rows = self._within_limits(rows, found)  # only these may set the incumbent
+            ranking.update_incumbent(rows["bound"])
             if length(rows := self._not_pruned(rows)):
-                keys, columns = self.group.keys(rows), {name: rows[name] for name in names}
-                self.ranking.kept.append(Priced(self.variant, keys, columns, rows["bound"]))
+                columns = {name: points.column(x, rows["row"]) for name, x in found.items()}
+                ranking.keep(Priced(self.variant, self.group.keys(rows), columns, rows["bound"]))
 
     # Ways to narrow a table. Each counts the candidates that it drops.
 
-    def legal(self, rows: Table) -> Table:
+    def _legal(self, rows: Table) -> Table:
         return self._obeying(rows, lambda evaluation: evaluation.rules())
 
     def _launchable(self, rows: Table) -> Table:
-        given = self.ranking.case.task.model_fields_set
-        return self._obeying(rows, lambda evaluation: evaluation.launch_rules(given))
+        """And legal."""
+        return self._obeying(rows, self._all_rules)
 
-    def _obeying(self, rows: Table, rules: Callable[[Evaluation[Any]], Iterable[Rule]]) -> Table:
-        if not length(rows):
+    def _all_rules(self, evaluation: Evaluation[Any]) -> Iterator[Rule]:
+        yield from evaluation.rules()
+        yield from self._launch_rules(evaluation)
+
+    def _launch_rules(self, evaluation: Evaluation[Any]) -> Iterable[Rule]:
+        return evaluation.launch_rules(self.ranking.points.first.task.model_fields_set)
+
+    def _obeying(self, rows: Table, rules: Rules) -> Table:
+        if not (count := length(rows)):
             return rows
         legal, faults = broken(rules(self._evaluation(rows)))
+        if not faults:
+            return rows
+        counts = self._counts(rows)
         for reason, where in faults:
-            self._reject(rows, np.broadcast_to(where, length(rows)), reason)
-        return taken(rows, np.broadcast_to(legal, length(rows))) if faults else rows
+            self.ranking.reject(reason, counts[self.points.each(where, count)[0]].sum())
+        return self._narrowed(rows, self.points.each(legal, count))[0]
 
     def fitting(self, rows: Table) -> Table:
-        ranking, peak_bytes = self.ranking, rows["peak_memory_bytes"]
+        if not length(rows):
+            return rows
+        ranking, peak_bytes = self.ranking, rows["peak_memory_bytes"][0]
         if peak_bytes[least := peak_bytes.argmin()] < ranking.least_bytes:
             keys = {key: int(column[least]) for key, column in self.group.keys(rows).items()}
             ranking.least_memory, ranking.least_bytes = {**keys, **self.variant}, peak_bytes[least]
-        if self.case.evaluation.keeps_margin:
+        if self.points.case.evaluation.keeps_margin:
             return self._keep(rows, rows["fits"], TOO_LARGE)
-        rows = self._keep(rows, peak_bytes <= self.case.system.gpu.memory_bytes, TOO_LARGE)
+        capacity_bytes = ranking.points.capacity_bytes
+        rows = self._keep(rows, rows["peak_memory_bytes"] <= capacity_bytes, TOO_LARGE)
         if "fits" in rows:
             rows = self._keep(rows, rows["fits"], HOST_TOO_SMALL)
         return self._keep(rows, rows["peak_memory_bytes"] <= ranking.room_bytes, TOO_CLOSE)
 
-    def _within_limits(self, rows: Table, names: Iterable[str]) -> Table:
-        ranking, count = self.ranking, length(rows)
-        if not (ranking.goal.limits and count):
+    def _within_limits(self, rows: Table, found: Mapping[str, Num]) -> Table:
+        ranking = self.ranking
+        if not (ranking.goal.limits and length(rows)):
             return rows
-        keys, columns = self.group.keys(rows), {name: rows[name] for name in names}
-        shown = table_row(ranking.case, {**self.variant, **keys}, columns | bottleneck(columns))
+        keys, scores = self.group.keys(rows), rows["bound"]
+        columns = {name: self.points.column(x, rows["row"]) for name, x in found.items()}
+        chosen = {**self.variant, **keys}
+        shown = table_row(ranking.points.first, chosen, columns | bottleneck(columns))
         check_columns(ranking.goal.limits, shown)
-        within = np.ones(count, bool)
+        within = ~np.isnan(scores)
         for limit in ranking.goal.limits:
             holds = limit.holds(shown)
-            self._reject(rows, within & ~holds, limit.reason)
-            within &= holds
+            breaks, within = within & ~holds, within & holds
+            ranking.reject(limit.reason, (breaks.any(axis=0) & ~within.any(axis=0)).sum())
+            ranking.broken[limit] = ranking.broken.get(limit, False) | breaks.any(axis=1)
             if limit.column in OF_MACHINE and not holds.any():  # so no other layout meets it either
-                ranking.incumbent, ranking.pruned = -math.inf, limit.reason
-        if not within.all():
-            ranking.set_aside(self.variant, taken(keys, ~within), rows["bound"][~within])
-        return taken(rows, within)
+                ranking.incumbent[:], ranking.pruned = -np.inf, limit.reason
+        ranking.set_aside(self.variant, keys, np.where(within, np.nan, scores))
+        return self._narrowed(rows, within)[0]
 
     def _not_pruned(self, rows: Table) -> Table:
         return self._keep(rows, rows["bound"] <= self.ranking.incumbent, self.ranking.pruned)
@@ -284,58 +302,78 @@ class _Trial:
     def _keep(self, rows: Table, chosen: Array, reason: str) -> Table:
         if chosen.all():
             return rows
-        self._reject(rows, ~chosen, reason)
-        return taken(rows, np.flatnonzero(chosen))
+        left, stays = self._narrowed(rows, chosen)
+        self.ranking.reject(reason, self._counts(rows)[~stays].sum())
+        return left
 
-    def _reject(self, rows: Table, chosen: Array | slice, reason: str) -> None:
-        self.ranking.rejected[reason] += int(self.group.counts(rows, self.variant)[chosen].sum())
+    def _narrowed(self, rows: Table, chosen: Array) -> tuple[Table, Array]:
+        """Those that are still in at some point, and which they are."""
+        bound = np.where(chosen, rows["bound"], np.nan)
+        stays = ~np.isnan(bound).all(axis=0)
+        return taken(rows | {"bound": bound}, np.flatnonzero(stays)), stays
+
+    def _counts(self, rows: Table) -> Array:
+        return self.group.counts(rows, self.variant)
 
     # Ways to ask the engine for more columns.
 
-    def batches(self, rows: Table, ask: _Question, most: int) -> Iterator[Table]:
-        for (cut,) in blocks([length(rows)], most):
-            part = taken(rows, cut)
-            try:
-                found = ask(part)
-            except ConfigError as error:  # such as a failed link that cuts some layouts in two
-                if length(part) > 1:
-                    yield from self.batches(part, ask, length(part) // 2)
-                elif ask != self._dense_bounds:  # whose rows are tried again in full
-                    self._reject(part, slice(None), str(error))
-            else:
-                yield part | {k: np.broadcast_to(v, length(part)) for k, v in found.items()}
+    def _asked(
+        self, rows: Table, ask: _Question, together: bool = True
+    ) -> Iterator[tuple[Table, dict[str, Num]]]:
+        for (cut,) in blocks([length(rows)], self.points.batch_rows if together else 1):
+            yield from self._answered(taken(rows, cut), ask)
 
-    def _evaluation(self, rows: Table) -> Evaluation[Any]:
+    def _answered(self, rows: Table, ask: _Question) -> Iterator[tuple[Table, dict[str, Num]]]:
+        try:
+            found = ask(rows)
+        except ConfigError as error:  # such as a failed link that cuts some layouts in two
+            if len(self.points) > 1:  # it may be true of only some of them
+                raise
+            if half := length(rows) // 2:
+                for cut in (slice(half), slice(half, None)):
+                    yield from self._answered(taken(rows, cut), ask)
+            elif ask != self._dense_parts:  # whose rows are tried again in full
+                self.ranking.reject(str(error), self._counts(rows).sum())
+        else:
+            yield rows, found
+
+    def _by_point(self, rows: Table, found: Mapping[str, Num]) -> Table:
+        return {name: self.points.each(value, length(rows)) for name, value in found.items()}
+
+    def _evaluation(self, rows: Table, **more: bool) -> Evaluation[Any]:
         keys, alone = self.group.keys(rows), length(rows) == 1
-        return self.case.having({k: int(v[0]) if alone else v for k, v in keys.items()}).evaluation
+        plain = {key: int(column[0]) if alone else column for key, column in keys.items()}
+        return self.points.case.having(plain | more).evaluation
 
     def _columns(self, rows: Table) -> dict[str, Num]:
         return figures(self._evaluation(rows), self.ranking.goal.breakdown)
 
-    def memory(self, rows: Table) -> dict[str, Num]:
-        evaluation = self._evaluation(rows)
+    def _memory(self, rows: Table, evaluation: Evaluation[Any] | None = None) -> dict[str, Num]:
+        """Memory too has a bound: that with no interleaving, and ZeRO over all replicas."""
+        evaluation = evaluation or self._evaluation(rows)
         if evaluation.keeps_margin:
             return evaluation.columns()
+        if evaluation.task.ep_overlap and self.group.vpps:  # its extra chunk shrinks with vpp
+            evaluation = self._evaluation(rows, ep_overlap=False)
         return {"peak_memory_bytes": evaluation.peak_memory_bytes}
 
-    def _bounds(self, rows: Table) -> dict[str, Num]:
-        """Memory too has a bound: that with no interleaving, and ZeRO over all replicas."""
+    def _parts(self, rows: Table) -> dict[str, Num]:
         evaluation = self._evaluation(rows)
-        parts = bound_parts(evaluation.plain_steps[0].estimate)
-        if evaluation.task.ep_overlap and self.group.vpps:  # its extra chunk shrinks with vpp
-            evaluation = replace(self, case=self.case.having({"ep_overlap": False}))._evaluation(
-                rows
-            )
-        bound = self._bound(parts, rows["most_vpp"])
-        return parts | {"bound": bound, "peak_memory_bytes": evaluation.peak_memory_bytes}
+        return bound_parts(evaluation.plain_steps[0].estimate) | self._memory(rows, evaluation)
 
-    def _dense_bounds(self, rows: Table) -> dict[str, Num]:
-        parts = bound_parts(self._evaluation(rows).plain_steps[0].estimate, experts=False)
-        return {"bound": self._bound(parts, rows["most_vpp"])}
+    def _dense_parts(self, rows: Table) -> dict[str, Num]:
+        return bound_parts(self._evaluation(rows).plain_steps[0].estimate, experts=False)
+
+    def _raised(self, rows: Table, vpp: Array) -> Array:
+        """The rows' bound from their parts, at the points where they are in."""
+        return np.asarray(0 * rows["bound"] + self._bound(rows, vpp))
 
     def _bound(self, parts: Mapping[str, Num], vpp: Num) -> Array:
-        bound = lower_bound_s(SCHEDULES[self.case.evaluation.task.pp_schedule], parts, vpp)
-        bound = (
-            full_power_s(bound, parts["kernels_s"]) if self.ranking.goal.by == "energy" else bound
-        )
+        bound = lower_bound_s(SCHEDULES[self.points.first.evaluation.task.pp_schedule], parts, vpp)
+        if self.ranking.goal.by == "energy":
+            bound = full_power_s(bound, parts["kernels_s"])
         return np.asarray(bound * (1 - 1e-9))  # rounding must not cost a tie
+
+
+def _or_one(value: Num) -> Num:
+    return np.where(value > 0, value, 1.0)

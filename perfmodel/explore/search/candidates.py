@@ -1,34 +1,74 @@
 """Candidates as tables: every value of the layout keys that a task leaves out."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from perfmodel.arrays import Array
+from perfmodel.arrays import Array, Mask
+from perfmodel.errors import ConfigError
+from perfmodel.explore.batch import broken
+from perfmodel.lowering.constraints import Rule
+from perfmodel.results.evaluation import Evaluation
 from perfmodel.tasks.case import Case
 
-Table: TypeAlias = dict[str, Array]  # columns of equal length
+# Columns of equal length. One that differs between a search's points has an axis for them first.
+Table: TypeAlias = dict[str, Array]
 Keys: TypeAlias = Mapping[str, Any]
+Rules: TypeAlias = Callable[[Evaluation[Any]], Iterable[Rule]]
+
+MAX_BASES = 2_000_000  # of one group: about 0.5 GB, and half a minute
+
+
+class TooManyCandidatesError(ConfigError):
+    """A search that is past its size."""
 
 
 @dataclass(frozen=True, eq=False)
 class CandidateGroup:
-    """Candidates: each variant, with each row of `bases`, with each of its `vpp` and shard groups.
+    """Candidates: each variant, with each base, with each of its `vpp` and shard groups. A base is
+    a row of `dense` with one of the rows of `experts` that have its pp, joined a batch at a time.
 
     The variants differ only in `zero` and `recompute`, and the first recomputes least. So they
     share a lower bound on their time, as they do with any `vpp` and `shard_degree`.
     """
 
     variants: Sequence[Keys]
-    bases: Table = field(default_factory=lambda: {"only": np.ones(1)})
-    free: tuple[str, ...] = ()  # the task keys among the columns of `bases`; and these two:
+    dense: Table = field(default_factory=lambda: {"only": np.ones(1)})
+    free: tuple[str, ...] = ()  # the task keys among the columns of a base; and these two:
     vpps: Sequence[int] = ()
     shard_degrees: Sequence[int] = ()
-    dense: Table | None = None  # the bases without ep and etp; their column `dense` indexes it
+    experts: Table | None = None  # those of a dense row start at its `first_expert`
+    illegal: Mapping[str, Table] = field(default_factory=dict)  # left out already, by reason
     bounded: bool = False  # a lower bound screens its rows
     least_bytes: float = 0.0  # that any of them needs
+
+    @property
+    def size(self) -> int:
+        """Its bases."""
+        return (
+            length(self.dense) if self.experts is None else int(self.dense["expert_options"].sum())
+        )
+
+    def pairs(self) -> Table:
+        """Each base, as its rows of `dense` and `experts`."""
+        rows = np.arange(length(self.dense))
+        if self.experts is None:
+            return {"dense": rows}
+        counts = self.dense["expert_options"].astype(int)
+        ahead = self.dense["first_expert"] - (np.cumsum(counts) - counts)
+        return {
+            "dense": rows.repeat(counts),
+            "expert": np.arange(counts.sum()) + ahead.repeat(counts),
+        }
+
+    def bases(self, pairs: Table) -> Table:
+        rows = taken(self.dense, pairs["dense"])
+        if self.experts is None:
+            return rows
+        del rows["expert_options"], rows["first_expert"]
+        return rows | taken(self.experts, pairs["expert"])
 
     def keys(self, rows: Table) -> Table:
         return {key: rows[key] for key in (*self.free, "vpp", "shard_degree") if key in rows}
@@ -46,20 +86,50 @@ class CandidateGroup:
 
     def counts(self, rows: Table, variant: Keys) -> Array:
         """The candidates that each row stands for."""
-        each = np.ones(length(rows))
+        each = np.ones(length(rows)) * rows.get("expert_options", 1)
         if self.vpps and "vpp" not in rows:
             each *= rows["vpp_options"]
         if self.shard_degrees and variant["zero"] and "shard_degree" not in rows:
             each *= rows["shard_options"]
         return each
 
+    def count(self, rows: Table) -> int:
+        """Those that some rows stand for, in all the variants."""
+        by_zero = {each.get("zero"): each for each in self.variants}
+        sums = {zero: int(self.counts(rows, each).sum()) for zero, each in by_zero.items()}
+        return sum(sums[each.get("zero")] for each in self.variants)
+
+
+def check_size(bases: float) -> None:
+    if bases > MAX_BASES:
+        raise TooManyCandidatesError(
+            f"the search has {bases:,.0f} combinations of tp, cp, pp, ep, etp and micro_batch, "
+            f"past {MAX_BASES:,}; give some of them in the task, such as micro_batch 1 and etp 1"
+        )
+
+
+def screened(
+    case: Case, keys: Table, unchosen: Sequence[str], rules: Rules
+) -> tuple[Array, list[tuple[str, Mask]]]:
+    """The rows that keep each rule which no `unchosen` key bears on, and those that break one, by
+    reason. Such keys are given an axis of their own, which shows in the rules that read them."""
+    probes = {key: np.array([[1.0], [2.0 + index]]) for index, key in enumerate(unchosen)}
+    found = rules(case.having(keys | probes).evaluation)
+    return broken(rule for rule in found if np.ndim(rule.holds) < 2)
+
 
 def length(table: Table) -> int:
-    return len(next(iter(table.values())))
+    return int(next(iter(table.values())).shape[-1])
 
 
 def taken(table: Table, rows: Array | slice) -> Table:
-    return {key: column[rows] for key, column in table.items()}
+    return {key: each[rows] if each.ndim == 1 else each[:, rows] for key, each in table.items()}
+
+
+def joined(tables: Sequence[Table]) -> Table:
+    if len(tables) == 1:
+        return tables[0]
+    return {key: np.concatenate([each[key] for each in tables], axis=-1) for key in tables[0]}
 
 
 def extended(table: Table, key: str, options: Sequence[int], allowed: Array) -> Table:
@@ -72,6 +142,12 @@ def dividing(options: Sequence[int], values: Array) -> Array:
     """Which options divide each value."""
     distinct, index = np.unique(values, return_inverse=True)
     return np.asarray((distinct[:, None] % np.array(options, float) == 0)[index])
+
+
+def count_dividing(options: Sequence[int], values: Array) -> Array:
+    """How many do, and at least 1."""
+    distinct, index = np.unique(values, return_inverse=True)
+    return np.asarray(dividing(options, distinct).sum(axis=1).clip(1)[index])
 
 
 def thinner(vpps: Sequence[int], layers: Array) -> Array:

@@ -10,8 +10,8 @@ import numpy as np
 from perfmodel.arrays import Array
 from perfmodel.constants import Constants, priors
 from perfmodel.explore.batch import batch_rows, batching
-from perfmodel.explore.search.branch_and_bound import SPACES
 from perfmodel.explore.search.candidates import Keys
+from perfmodel.explore.search.ranking import SPACES
 from perfmodel.tasks.case import Case
 
 CLOSE = 0.03  # of the best: one layout varies by as much from run to run

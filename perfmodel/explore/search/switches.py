@@ -5,16 +5,20 @@ from typing import Any
 
 import numpy as np
 
+from perfmodel.arrays import Array
 from perfmodel.engine.pipeline_schedules import SCHEDULES
 from perfmodel.explore.search.candidates import (
     CandidateGroup,
     Keys,
     Table,
     extended,
+    joined,
     left_out,
     length,
     taken,
 )
+from perfmodel.explore.search.points import Points
+from perfmodel.explore.search.ranking import Ranking, Seeds
 from perfmodel.explore.search.training_candidates import OFFLOAD_KEYS, job_of, options
 from perfmodel.parallel.stages import total_layers
 from perfmodel.tasks.case import Case
@@ -55,50 +59,76 @@ def _values(case: Case, key: str) -> Sequence[Any]:
     return [value for value in options(case, key, every) if value != getattr(job.task, key)]
 
 
-def switched(
-    case: Case, key: str, seeds: Sequence[tuple[Keys, Table]], room_bytes: float
-) -> Iterator[CandidateGroup]:
-    """Each other value of a switch, on the best of the `seeds` that it acts on. They come best
-    first, and so do their rows."""
-    acted = [(variant, _acted_on(case.having(variant), key, rows)) for variant, rows in seeds]
-    for variant, rows in [each for each in acted if length(each[1])][:_MOST_VARIANTS]:
-        own, rows = case.having(variant), taken(rows, slice(_MOST_ROWS))
+def switched(ranking: Ranking, key: str) -> Iterator[tuple[CandidateGroup, Array]]:
+    """Each other value of a switch, on the best seeds that it acts on; and for each of a group's
+    rows, the points at which it is one of those."""
+    case = ranking.points.first
+    if not (seeds := ranking.seeds()):
+        return
+    acted = [_acted_on(case.having(each.variant), key, each) for each in seeds]
+    best = [
+        np.where(np.isnan(some.scores).all(axis=-1), np.nan, np.fmin.reduce(every.scores, axis=-1))
+        for some, every in zip(acted, seeds, strict=True)
+    ]
+    leading = np.moveaxis(_among_best(np.stack(best, axis=-1), _MOST_VARIANTS), -1, 0)
+    for (variant, keys, scores), leads in zip(acted, leading, strict=True):
+        if not leads.any():
+            continue
         values = _values(case.having({k: v for k, v in variant.items() if k == "zero"}), key)
+        if not values:
+            continue
+        at = (_among_best(scores, _MOST_ROWS) & leads[..., None]).any(axis=0)
+        rows = taken(keys | {"at": at}, at.any(axis=0))
         variants = [{**variant, key: value} for value in values]
-        if key == "recompute_layers" and values:
+        if key == "recompute_layers":
+            own, room_bytes = ranking.points.having(variant), ranking.room_bytes
             variants, rows = [dict(variant)], _fewest_recomputed(own, rows, values, room_bytes)
         elif key == "pp_schedule" and "vpp" in rows:
             rows = _with_few_chunks(rows)
-        if variants and length(rows):
-            yield CandidateGroup(variants, rows, tuple(name for name in rows if name != "score"))
+        if length(rows):
+            yield CandidateGroup(variants, rows, tuple(x for x in rows if x != "at")), rows["at"]
 
 
-def _acted_on(case: Case, key: str, rows: Table) -> Table:
+def _among_best(scores: Array, count: int) -> Array:
+    """Along the last axis. Of equals, the first are taken."""
+    chosen = ~np.isnan(scores)
+    np.put_along_axis(chosen, np.argsort(scores, kind="stable")[..., count:], False, -1)
+    return np.asarray(chosen)
+
+
+def _acted_on(case: Case, key: str, seeds: Seeds) -> Seeds:
     task, degree = job_of(case).task, _ACTS_ON[key]
-    acts = rows.get(degree, getattr(task, degree)) > 1 if degree else task.recompute == "full"
-    return taken(rows, np.broadcast_to(acts, length(rows)))
+    acts = seeds.keys.get(degree, getattr(task, degree)) > 1 if degree else task.recompute == "full"
+    rows = np.broadcast_to(acts, seeds.scores.shape[-1])
+    return Seeds(seeds.variant, taken(seeds.keys, rows), seeds.scores[..., rows])
 
 
 def _with_few_chunks(rows: Table) -> Table:
     """Some schedules take one chunk alone, and some two."""
-    names = [name for name in rows if name != "score"]
-    each = [rows | {"vpp": np.full(length(rows), vpp)} for vpp in (1.0, 2.0)]
-    cells = np.hstack([[table[name] for name in names] for table in (rows, *each)])
-    return dict(zip(names, np.unique(cells, axis=1), strict=True))
+    every = joined([rows, *(rows | {"vpp": np.full(length(rows), vpp)} for vpp in (1.0, 2.0))])
+    tried = every.pop("at")
+    cells, index = np.unique(list(every.values()), axis=1, return_inverse=True)
+    at = np.zeros((len(tried), cells.shape[1]), bool)
+    points, columns = np.nonzero(tried)
+    at[points, index.ravel()[columns]] = True
+    return dict(zip(every, cells, strict=True)) | {"at": at}
 
 
-def _fewest_recomputed(case: Case, rows: Table, counts: Sequence[int], room_bytes: float) -> Table:
+def _fewest_recomputed(
+    points: Points, rows: Table, counts: Sequence[int], room_bytes: Array
+) -> Table:
     """Each row with the fewest layers at which it fits, if that is some but not all of them."""
-    job = job_of(case)
+    job = job_of(points.first)
     chunks = rows.get("pp", job.task.pp) * rows.get("vpp", job.task.vpp)
     most = np.broadcast_to(np.ceil(total_layers(job.blocks) / chunks), length(rows))
-    rows = rows | {"score": np.arange(length(rows))}
+    rows = rows | {"seed": np.arange(length(rows))}
     rows = extended(rows, "recompute_layers", counts, np.array(counts) < most[:, None])
-    keys = {name: column for name, column in rows.items() if name != "score"}
-    fits = case.having(keys).evaluation.peak_memory_bytes <= room_bytes
-    rows = taken(rows, np.broadcast_to(fits, length(rows)))
-    rows = taken(rows, np.unique(rows["score"], return_index=True)[1])
-    return taken(rows, rows["recompute_layers"] > 0)
+    seed, at = rows.pop("seed"), rows.pop("at")
+    peak_bytes = points.each(points.case.having(rows).evaluation.peak_memory_bytes, len(seed))
+    fits = at & (peak_bytes <= room_bytes)
+    earlier = np.cumsum(fits, axis=1) - fits
+    at = fits & (earlier == earlier[:, np.searchsorted(seed, seed)])
+    return taken(rows | {"at": at}, at.any(axis=0) & (rows["recompute_layers"] > 0))
 
 
 def offloads(case: Case) -> Iterator[Keys]:

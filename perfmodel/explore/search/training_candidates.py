@@ -1,6 +1,7 @@
 """The layouts that a search tries for a task that runs in steps."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import permutations, product
 from typing import Any, get_args
 
@@ -12,10 +13,13 @@ from perfmodel.explore.search.candidates import (
     CandidateGroup,
     Keys,
     Table,
+    check_size,
+    count_dividing,
     dividing,
     extended,
     left_out,
     length,
+    screened,
     taken,
     thinner,
 )
@@ -122,17 +126,18 @@ def _degree_groups(case: Case, tables: Keys) -> Iterator[CandidateGroup]:
             continue
         own = case.having({**fixed, "zero": zeros[0]})
         vpps = _left_to_vary(own, "vpp", range(1, total_layers(job_of(own).blocks) // 2 + 2))
-        dense = _bases(own, vpps) if case.model.experts else None
-        bases = _bases(own, vpps) if dense is None else _with_experts(own, dense)
+        dense, experts = _dense(own, vpps), _experts(own) if case.model.experts else None
         free = tuple(key for key in _BASE_KEYS if left_out(own, key))
         shards = _left_to_vary(own, "shard_degree", divisors(integer(case.system.num_devices)))
-        for switch, rows in _sequence_parallel(own, bases):
+        for switch, rows in _sequence_parallel(own, dense):
             variants = [
                 {**fixed, "zero": zero, **switch, **recompute}
                 for recompute in _recomputes(own)
                 for zero in zeros
             ]
-            yield CandidateGroup(variants, rows, free, vpps, shards, dense, bounded=True)
+            group = CandidateGroup(variants, rows, free, vpps, shards, bounded=True)
+            if length(rows):
+                yield group if experts is None else _with_experts(case, group, experts)
 
 
 def _left_to_vary(case: Case, key: str, every: Sequence[int]) -> list[int]:
@@ -159,13 +164,15 @@ def _sequence_parallel(case: Case, bases: Table) -> Iterator[tuple[Keys, Table]]
     """Each setting of the switch. Where tp is 1 it does nothing, and keeps its default."""
     job = job_of(case)
     default = job.task.sequence_parallel
-    yield {"sequence_parallel": default}, bases
+    settings = {default: bases}
     needed = bool(job.model.experts) and job.conventions.experts_need_sequence_parallel
     if left_out(case, "sequence_parallel") and not needed:
-        yield {"sequence_parallel": not default}, taken(bases, bases["tp"] > 1)
+        settings[not default] = taken(bases, bases["tp"] > 1)
+    for on in sorted(settings, reverse=True):  # the likelier winner first, to prune the other
+        yield {"sequence_parallel": on}, settings[on]
 
 
-def _bases(case: Case, vpps: Sequence[int]) -> Table:
+def _dense(case: Case, vpps: Sequence[int]) -> Table:
     """The degrees that tile the GPUs, each with the micro-batches that divide its share."""
     job, world = job_of(case), integer(case.system.num_devices)
     degrees, batch = divisors(world), int(job.global_batch)
@@ -174,7 +181,7 @@ def _bases(case: Case, vpps: Sequence[int]) -> Table:
     table["stage"] = world / table["pp"]
     table = _varied(case, table, "tp", table["stage"], degrees)
     table["replicas"] = table["stage"] / table["tp"]
-    table["shard_options"] = dividing(degrees, table["replicas"]).sum(axis=1).clip(1)
+    table["shard_options"] = count_dividing(degrees, table["replicas"])
     most = np.ceil(total_layers(job.blocks) / table["pp"]).clip(1)  # a layer to a chunk
     table["most_vpp"] = np.where(table["pp"] > 1, most if vpps else job.task.vpp, 1)
     table["vpp_options"] = thinner(vpps, table["most_vpp"]).sum(axis=1)
@@ -184,17 +191,69 @@ def _bases(case: Case, vpps: Sequence[int]) -> Table:
     return _varied(case, table, "micro_batch", share, divisors(batch))
 
 
-def _with_experts(case: Case, dense: Table) -> Table:
-    degrees = divisors(integer(case.system.num_devices))
-    table = dense | {"dense": np.arange(length(dense))}
-    table = _varied(case, table, "ep", table["stage"], degrees)
-    return _varied(case, table, "etp", table["stage"] / table["ep"], degrees)
+def _experts(case: Case) -> Table:
+    """The degrees of the experts that tile a stage, in order of pp."""
+    world = integer(case.system.num_devices)
+    degrees, table = divisors(world), {"stage": np.array([float(world)])}
+    table = _varied(case, table, "pp", table["stage"], degrees)
+    table = _varied(case, table, "ep", world / table["pp"], degrees)
+    table = _varied(case, table, "etp", world / table["pp"] / table["ep"], degrees)
+    return {key: table[key] for key in ("pp", "ep", "etp")}
+
+
+def _with_experts(case: Case, group: CandidateGroup, experts: Table) -> CandidateGroup:
+    """The two tables are screened apart, since nearly all of their product can be illegal."""
+
+    def beside(dense: Table, chosen: Array | slice) -> Table:
+        pp = experts["pp"][chosen]
+        first, last = (np.searchsorted(pp, dense["pp"], side) for side in ("left", "right"))
+        return dense | {"expert_options": last - first, "first_expert": first}
+
+    illegal: dict[str, list[Table]] = {}
+    legal, faults = _screened(case, group, group.dense)
+    for reason, rows in faults:
+        illegal.setdefault(reason, []).append(beside(taken(group.dense, rows), slice(None)))
+    dense = taken(group.dense, legal)
+    legal, faults = _screened(case, group, experts)
+    for reason, rows in faults:
+        illegal.setdefault(reason, []).append(beside(dense, rows))
+    dense = beside(dense, legal)
+    check_size(dense["expert_options"].sum())
+    return replace(
+        group,
+        dense=taken(dense, dense["expert_options"] > 0),
+        experts=taken(experts, legal),
+        illegal={reason: _tally(tables) for reason, tables in illegal.items()},
+    )
+
+
+def _screened(
+    case: Case, group: CandidateGroup, rows: Table
+) -> tuple[Array, list[tuple[str, Array]]]:
+    """The rows that may be legal at some stage of ZeRO, and why the others are not."""
+    keys, count = group.keys(rows), length(rows)
+    unchosen = [key for key in group.free if key not in keys]
+    first = group.variants[0].get("recompute")
+    found = [
+        screened(case.having(each), keys, unchosen, lambda evaluation: evaluation.rules())
+        for each in group.variants
+        if each.get("recompute") == first
+    ]
+    legal = np.any([np.broadcast_to(each, count) for each, _ in found], axis=0)
+    return legal, [(reason, where & ~legal) for reason, where in found[0][1]]
+
+
+def _tally(tables: Sequence[Table]) -> Table:
+    """Only what it takes to count their candidates."""
+    names = "expert_options", "vpp_options", "shard_options"
+    return {name: np.concatenate([x[name] for x in tables], dtype=np.int32) for name in names}
 
 
 def _varied(case: Case, table: Table, key: str, within: Array, every: Sequence[int]) -> Table:
     """Each row with the values that divide its `within`. A row with none, as a given value may
     leave, stays in for the rules to say why."""
     values = options(case, key, every)
+    check_size(count_dividing(values, within).sum())
     allowed = dividing(values, within)
     allowed[:, 0] |= ~allowed.any(axis=1)
     return extended(table, key, values, allowed)

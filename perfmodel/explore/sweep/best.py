@@ -1,21 +1,91 @@
-"""A sweep with the best layout at each point."""
+"""A sweep with the best layout at each point. Points with the same candidates share one search."""
+
+from collections.abc import Iterator
+from itertools import product
+from typing import Any
+
+import numpy as np
 
 from perfmodel.constants import Constants
-from perfmodel.explore.batch import Rows
-from perfmodel.explore.search.branch_and_bound import Goal
-from perfmodel.explore.search.run import best_row
-from perfmodel.explore.sweep.space import Space
-from perfmodel.explore.sweep.vectorize import grids
+from perfmodel.errors import ConfigError
+from perfmodel.explore.batch import Rows, blocks
+from perfmodel.explore.search.found import candidates, find
+from perfmodel.explore.search.points import Points
+from perfmodel.explore.search.ranking import Goal
+from perfmodel.explore.sweep.factors import FACTORS
+from perfmodel.explore.sweep.space import Axis, Space, SweptKey
+from perfmodel.explore.sweep.vectorize import Dimension, PointGrid, grids
 from perfmodel.tasks.case import Costs
+
+_MOST_POINTS = 64  # of one search
+_MOST_CELLS = 2**21  # its points times the bases of a group, each of which holds a bound
+_SHAPE_LAYOUTS = ("num_devices", "gpus_per_node", "gpu.scaleup_domain")
 
 
 def best_chunks(space: Space) -> list[tuple[slice, ...]]:
-    """Runs of consecutive points that are searched together."""
-    return list(space.chunks(1))
+    """Runs of consecutive points, each long enough to hold those that are searched together."""
+    most = shared = inner = 1
+    for axis in reversed(space.axes):
+        if _is_shared(axis) and (side := min(len(axis), _MOST_POINTS // shared)) > 1:
+            most, shared = inner * side, shared * side
+        inner *= len(axis)
+    return list(space.chunks(most))
+
+
+def _is_shared(axis: Axis) -> bool:
+    return all(map(_leaves_layouts, axis.keys))
+
+
+def _leaves_layouts(key: SweptKey) -> bool:
+    """Whether it is a number that the candidates do not depend on."""
+    of_system = key.kind == "system" and key.path not in _SHAPE_LAYOUTS
+    return key.kind in FACTORS or (of_system and key.values.dtype != object and key.may_be_array)
 
 
 def best_rows(space: Space, cost_model: Costs, constants: Constants, goal: Goal) -> Rows:
     table = Rows(len(space))
-    for grid in grids(space, cost_model, constants, table, arrays=False):
-        table.put(grid.rows, best_row(grid.spread(), goal))
+    choices = [
+        [axis] if _is_shared(axis) else [axis.only([index]) for index in range(len(axis))]
+        for axis in space.axes
+    ]
+    for axes in product(*choices):
+        for grid in grids(Space(space.bases, axes), cost_model, constants, table):
+            for row, values in _searched(grid, goal) if grid.rows.size else ():
+                table.put(row, values)
     return table
+
+
+def _searched(grid: PointGrid, goal: Goal) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """Each point's row of the table, and its values."""
+    first = next(_parts(grid, 1)).spread()
+    try:
+        groups = candidates(first, goal)
+    except ConfigError as error:
+        yield grid.rows, {"reason": str(error)}
+        return
+    bases = max([1, *(group.size for group in groups)])
+    most = max(min(_MOST_POINTS, _MOST_CELLS // bases), 1) if first.batchable else 1
+    parts = list(_parts(grid, most))
+    for part in parts:
+        try:
+            found = find(_points(part), goal, groups)
+        except ConfigError as error:
+            if part.rows.size == 1:
+                yield part.rows, {"reason": str(error)}
+            else:  # it may be true of only some points, or of some layouts
+                parts.extend(_parts(part, 1))
+        else:
+            yield from zip(part.rows.flat, (each.best_row() for each in found), strict=True)
+
+
+def _parts(grid: PointGrid, most: int) -> Iterator[PointGrid]:
+    for block in blocks(grid.rows.shape, most):
+        yield grid._replace(dimensions=list(map(Dimension.only, grid.dimensions, block)))
+
+
+def _points(grid: PointGrid) -> Points:
+    if grid.rows.size == 1:
+        return Points.alone(grid.spread())
+    of_candidates = Dimension({}, np.zeros(1, int))
+    case = grid._replace(dimensions=[*grid.dimensions, of_candidates]).spread()
+    return Points(case, next(_parts(grid, 1)).spread(), grid.rows.shape)

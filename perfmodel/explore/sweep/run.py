@@ -34,7 +34,7 @@ from perfmodel.explore.limits import (
     parse_limits,
     unknown,
 )
-from perfmodel.explore.search.branch_and_bound import Goal
+from perfmodel.explore.search.ranking import Goal
 from perfmodel.explore.search.run import best_row
 from perfmodel.explore.sweep.best import best_chunks, best_rows
 from perfmodel.explore.sweep.factors import FACTORS, constant_acts, faults
