@@ -33,11 +33,13 @@ from perfmodel.explore.search.ranking import SPACES, Priced, Ranking, rounded, t
 from perfmodel.lowering.constraints import Rule
 from perfmodel.results.bill import bill
 from perfmodel.results.evaluation import Evaluation
+from perfmodel.tasks.training.metrics import Training
 
 TOO_LARGE = "does not fit in memory"
 HOST_TOO_SMALL = "does not fit in host memory"
 TOO_CLOSE = "fits, but not with the margin"
 _PARTS = ("slowest_s", "all_stages_s", "kernels_s", "microbatches", "layers")
+_MEMORY = ("peak_memory_bytes", "fits")
 _Question: TypeAlias = Callable[[Table], dict[str, Num]]
 
 
@@ -146,8 +148,11 @@ class _Trial:
         chosen = np.flatnonzero(self._may_launch()[dense])
         for (cut,) in blocks([len(chosen)], self.points.batch_rows):
             rows = bases.rows(chosen[cut]) | {"bound": bases.no_bound[:, dense[chosen[cut]]]}
-            for part, found in self._asked(self._legal(rows), self._memory):
-                yield self.fitting(part | self._by_point(part, found))
+            yield from self._that_fit(self._legal(rows))
+
+    def _that_fit(self, bases: Table) -> Iterator[Table]:
+        for part, found in self._asked(bases, self._memory):
+            yield self.fitting(part | self._by_point(part, found))
 
     def dense_bounds(self) -> Array:
         """Bases that differ only in their expert degrees share a bound, found once for all."""
@@ -182,6 +187,9 @@ class _Trial:
         for batch in self._best_first(least_s, counts[dense[chosen]], np.ones(len(chosen)), most):
             rows = self.bases.rows(chosen[batch]) | {"bound": least_s[:, batch]}
             rows = self._legal(rows)
+            if self.ranking.rejected[TOO_LARGE] and not self.ranking.some_fit.any():
+                # Perhaps nothing will, and memory is quicker to find than time.
+                rows = joined([*self._that_fit(rows)] or [taken(rows, slice(0))])
             known = bounds.known[rows["base"]].all()
             for part, found in self._asked(rows, self._memory if known else self._parts):
                 part |= taken(bounds.parts, part["base"]) if known else {}
@@ -211,7 +219,7 @@ class _Trial:
         if "vpp" in rows:
             rows = self._not_pruned(rows | {"bound": self._raised(rows, rows["vpp"])})
         return {
-            key: each for key, each in rows.items() if key not in (*_PARTS, "peak_memory_bytes")
+            key: each for key, each in rows.items() if key not in (*_PARTS, *_MEMORY)
         }
 
     def _price_best(self, rows: Table) -> None:
@@ -225,7 +233,7 @@ class _Trial:
         score, chips_w = SPACES[type(points.case.task)].score, bill(points.case.system).chips_w
         for rows, found in self._asked(candidates, self._columns, points.first.batchable):
             scores = score(found, ranking.goal.by, 1.0 if chips_w is None else _or_one(chips_w))
-            rows |= self._by_point(rows, {x: found[x] for x in ("peak_memory_bytes", "fits")})
+            rows |= self._by_point(rows, {x: found[x] for x in _MEMORY})
             rows["bound"] = 0 * rows["bound"] + points.each(rounded(scores), length(rows))  # exact
             rows = self.fitting(rows | {"row": np.arange(length(rows))})
             rows = self._within_limits(rows, found)  # only these may set the incumbent
@@ -272,8 +280,7 @@ class _Trial:
             return self._keep(rows, rows["fits"], TOO_LARGE)
         capacity_bytes = ranking.points.capacity_bytes
         rows = self._keep(rows, rows["peak_memory_bytes"] <= capacity_bytes, TOO_LARGE)
-        if "fits" in rows:
-            rows = self._keep(rows, rows["fits"], HOST_TOO_SMALL)
+        rows = self._keep(rows, rows["fits"], HOST_TOO_SMALL)
         return self._keep(rows, rows["peak_memory_bytes"] <= ranking.room_bytes, TOO_CLOSE)
 
     def _within_limits(self, rows: Table, found: Mapping[str, Num]) -> Table:
@@ -290,7 +297,7 @@ class _Trial:
             holds = limit.holds(shown)
             breaks, within = within & ~holds, within & holds
             ranking.reject(limit.reason, (breaks.any(axis=0) & ~within.any(axis=0)).sum())
-            ranking.broken[limit] = ranking.broken.get(limit, False) | breaks.any(axis=1)
+            ranking.broken[limit] = breaks.any(axis=1) | ranking.broken.get(limit, np.array(False))
             if limit.column in OF_MACHINE and not holds.any():  # so no other layout meets it either
                 ranking.incumbent[:], ranking.pruned = -np.inf, limit.reason
         ranking.set_aside(self.variant, keys, np.where(within, np.nan, scores))
@@ -309,7 +316,7 @@ class _Trial:
     def _narrowed(self, rows: Table, chosen: Array) -> tuple[Table, Array]:
         """Those that are still in at some point, and which they are."""
         bound = np.where(chosen, rows["bound"], np.nan)
-        stays = ~np.isnan(bound).all(axis=0)
+        stays = np.asarray(~np.isnan(bound).all(axis=0))
         return taken(rows | {"bound": bound}, np.flatnonzero(stays)), stays
 
     def _counts(self, rows: Table) -> Array:
@@ -351,11 +358,14 @@ class _Trial:
     def _memory(self, rows: Table, evaluation: Evaluation[Any] | None = None) -> dict[str, Num]:
         """Memory too has a bound: that with no interleaving, and ZeRO over all replicas."""
         evaluation = evaluation or self._evaluation(rows)
-        if evaluation.keeps_margin:
+        if not isinstance(evaluation, Training):
             return evaluation.columns()
         if evaluation.task.ep_overlap and self.group.vpps:  # its extra chunk shrinks with vpp
             evaluation = self._evaluation(rows, ep_overlap=False)
-        return {"peak_memory_bytes": evaluation.peak_memory_bytes}
+        assert isinstance(evaluation, Training)
+        planned = self.group.bounded and evaluation.model.has_tables  # anew for each candidate
+        fits = planned or evaluation.fits_host
+        return {"peak_memory_bytes": evaluation.peak_memory_bytes, "fits": fits}
 
     def _parts(self, rows: Table) -> dict[str, Num]:
         evaluation = self._evaluation(rows)

@@ -53,15 +53,10 @@ class CandidateGroup:
 
     def pairs(self) -> Table:
         """Each base, as its rows of `dense` and `experts`."""
-        rows = np.arange(length(self.dense))
         if self.experts is None:
-            return {"dense": rows}
-        counts = self.dense["expert_options"].astype(int)
-        ahead = self.dense["first_expert"] - (np.cumsum(counts) - counts)
-        return {
-            "dense": rows.repeat(counts),
-            "expert": np.arange(counts.sum()) + ahead.repeat(counts),
-        }
+            return {"dense": np.arange(length(self.dense))}
+        dense, expert = _runs(self.dense["first_expert"], self.dense["expert_options"])
+        return {"dense": dense, "expert": expert}
 
     def bases(self, pairs: Table) -> Table:
         rows = taken(self.dense, pairs["dense"])
@@ -81,8 +76,7 @@ class CandidateGroup:
     def with_shards(self, rows: Table, variant: Keys) -> Table:
         if not (self.shard_degrees and variant["zero"]):
             return rows
-        options = self.shard_degrees
-        return extended(rows, "shard_degree", options, dividing(options, rows["replicas"]))
+        return with_divisors(rows, "shard_degree", self.shard_degrees, rows["replicas"])
 
     def counts(self, rows: Table, variant: Keys) -> Array:
         """The candidates that each row stands for."""
@@ -122,7 +116,7 @@ def length(table: Table) -> int:
     return int(next(iter(table.values())).shape[-1])
 
 
-def taken(table: Table, rows: Array | slice) -> Table:
+def taken(table: Table, rows: Any) -> Table:
     return {key: each[rows] if each.ndim == 1 else each[:, rows] for key, each in table.items()}
 
 
@@ -138,16 +132,32 @@ def extended(table: Table, key: str, options: Sequence[int], allowed: Array) -> 
     return {**taken(table, rows), key: np.array(options, float)[chosen]}
 
 
-def dividing(options: Sequence[int], values: Array) -> Array:
-    """Which options divide each value."""
-    distinct, index = np.unique(values, return_inverse=True)
-    return np.asarray((distinct[:, None] % np.array(options, float) == 0)[index])
+def with_divisors(table: Table, key: str, options: Sequence[int], values: Array) -> Table:
+    """Each row, once for each of the options that divide its value. A row with none, as a given
+    key may leave, stays in with the first, for the rules to say why."""
+    allowed, index = _dividing(options, values)
+    sizes = allowed.sum(axis=1)
+    rows, places = _runs((np.cumsum(sizes) - sizes)[index], sizes[index])
+    return {**taken(table, rows), key: np.array(options, float)[allowed.nonzero()[1][places]]}
 
 
-def count_dividing(options: Sequence[int], values: Array) -> Array:
-    """How many do, and at least 1."""
+def count_divisors(options: Sequence[int], values: Array) -> Array:
+    allowed, index = _dividing(options, values)
+    return np.asarray(allowed.sum(axis=1)[index])
+
+
+def _dividing(options: Sequence[int], values: Array) -> tuple[Array, Array]:
+    """Which options divide each distinct value, and each value's place among those."""
     distinct, index = np.unique(values, return_inverse=True)
-    return np.asarray(dividing(options, distinct).sum(axis=1).clip(1)[index])
+    allowed = distinct[:, None] % np.array(options, float) == 0
+    allowed[:, 0] |= ~allowed.any(axis=1)
+    return allowed, index
+
+
+def _runs(starts: Array, sizes: Array) -> tuple[Array, Array]:
+    """Runs of consecutive numbers, end to end: the run that each is in, and the number."""
+    runs = np.arange(len(sizes)).repeat(sizes)
+    return runs, np.arange(len(runs)) + (starts - (np.cumsum(sizes) - sizes))[runs]
 
 
 def thinner(vpps: Sequence[int], layers: Array) -> Array:

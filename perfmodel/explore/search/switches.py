@@ -126,7 +126,7 @@ def _fewest_recomputed(
     seed, at = rows.pop("seed"), rows.pop("at")
     peak_bytes = points.each(points.case.having(rows).evaluation.peak_memory_bytes, len(seed))
     fits = at & (peak_bytes <= room_bytes)
-    earlier = np.cumsum(fits, axis=1) - fits
+    earlier: Array = np.cumsum(fits, axis=1) - fits
     at = fits & (earlier == earlier[:, np.searchsorted(seed, seed)])
     return taken(rows | {"at": at}, at.any(axis=0) & (rows["recompute_layers"] > 0))
 

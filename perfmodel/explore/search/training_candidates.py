@@ -14,14 +14,13 @@ from perfmodel.explore.search.candidates import (
     Keys,
     Table,
     check_size,
-    count_dividing,
-    dividing,
-    extended,
+    count_divisors,
     left_out,
     length,
     screened,
     taken,
     thinner,
+    with_divisors,
 )
 from perfmodel.parallel.stages import Stage, total_layers
 from perfmodel.tasks.case import Case
@@ -181,7 +180,7 @@ def _dense(case: Case, vpps: Sequence[int]) -> Table:
     table["stage"] = world / table["pp"]
     table = _varied(case, table, "tp", table["stage"], degrees)
     table["replicas"] = table["stage"] / table["tp"]
-    table["shard_options"] = count_dividing(degrees, table["replicas"])
+    table["shard_options"] = count_divisors(degrees, table["replicas"])
     most = np.ceil(total_layers(job.blocks) / table["pp"]).clip(1)  # a layer to a chunk
     table["most_vpp"] = np.where(table["pp"] > 1, most if vpps else job.task.vpp, 1)
     table["vpp_options"] = thinner(vpps, table["most_vpp"]).sum(axis=1)
@@ -250,13 +249,9 @@ def _tally(tables: Sequence[Table]) -> Table:
 
 
 def _varied(case: Case, table: Table, key: str, within: Array, every: Sequence[int]) -> Table:
-    """Each row with the values that divide its `within`. A row with none, as a given value may
-    leave, stays in for the rules to say why."""
     values = options(case, key, every)
-    check_size(count_dividing(values, within).sum())
-    allowed = dividing(values, within)
-    allowed[:, 0] |= ~allowed.any(axis=1)
-    return extended(table, key, values, allowed)
+    check_size(count_divisors(values, within).sum())
+    return with_divisors(table, key, values, within)
 
 
 def _table_bytes(case: Case) -> float:

@@ -7,7 +7,7 @@ from itertools import zip_longest
 from math import nan
 from typing import Any
 
-from perfmodel.arrays import Num, integer, largest, scale, some, total, where
+from perfmodel.arrays import Mask, Num, integer, largest, scale, some, total, where
 from perfmodel.constants import Constants, shipped
 from perfmodel.costs.calibrated import Calibrated, Software
 from perfmodel.engine.estimate import Estimate
@@ -123,6 +123,10 @@ class Training(Evaluation[Task]):
 
     def memory(self, stage: Stage) -> dict[str, Num]:
         return self._memory.parts(stage)
+
+    @property
+    def fits_host(self) -> Mask:
+        return self._memory.fits_host
 
     def params(self, stage: Stage) -> Num:
         def held(work: BlockWork) -> Num:
