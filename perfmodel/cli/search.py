@@ -9,6 +9,7 @@ from typer import Option
 from perfmodel.arrays import GIB, integer
 from perfmodel.cli import options
 from perfmodel.cli.output import note, print_frame, print_json, show, warn, write_table, writing
+from perfmodel.cli.progress import search_progress
 from perfmodel.errors import ConfigError
 from perfmodel.explore.limits import parse_limits
 from perfmodel.explore.search import run as searching
@@ -92,9 +93,9 @@ def search(
         warn(["--preferred has no effect without --save"])
     configs = options.load_configs(model, system, task, settings)
     engine: dict[str, Any] = {"cost_model": cost_model, "calibration": calibration}
-    table = searching.search(
-        *configs, by=by, margin=margin, top=top or None, where=where, breakdown=breakdown, **engine
-    )
+    goal: dict[str, Any] = {"by": by, "margin": margin, "top": top or None, "where": where}
+    with search_progress() as progress:
+        table = searching.search(*configs, **goal, breakdown=breakdown, progress=progress, **engine)
     if out:
         write_table(table, out)
     if save and len(table):

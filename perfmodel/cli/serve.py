@@ -8,6 +8,7 @@ from typer import Option
 
 from perfmodel.cli import options
 from perfmodel.cli.output import print_frame, print_json, show, warn, write_figure, write_table
+from perfmodel.cli.progress import search_progress
 from perfmodel.errors import ConfigError
 from perfmodel.explore.search import serving as planning
 from perfmodel.explore.search.batches import BatchPlan
@@ -69,6 +70,8 @@ def serve(
     own = {"input_len": input_len, "output_len": output_len, "ttft_ms": ttft_ms, "tpot_ms": tpot_ms}
     tails = {"ttft_p99_ms": ttft_p99_ms, "tpot_p99_ms": tpot_p99_ms, "latency_ms": latency_ms}
     arguments: dict[str, Any] = {**own, **tails, "by": by, "top": top, "calibration": calibration}
+    if "progress" in changes["task"]:
+        raise ConfigError("--set task.progress: a serving task has no such key")
     for key in changes["task"].keys() & {*arguments, "model", "system"}:
         raise ConfigError(f"--set task.{key}: it has an option of its own; see serve --help")
     load = {"request_rate": request_rate, "length_spread": length_spread, "requests": requests}
@@ -78,12 +81,11 @@ def serve(
         if flags.get(name := ALIASES.get(key, key), value) != value:
             flag = f"--{name.replace('_', '-')} {flags[name]}"
             raise ConfigError(f"{flag} and --set task.{key}={value} differ; give one")
-    plan = planning.serve(
-        options.load_changed(load_model, "model", model, changes["model"]),
-        [options.load_changed(load_system, "system", each, changes["system"]) for each in systems],
-        **arguments,
-        **(flags | changes["task"]),
-    )
+    served = options.load_changed(load_model, "model", model, changes["model"])
+    offered = [options.load_changed(load_system, "system", x, changes["system"]) for x in systems]
+    with search_progress() as progress:
+        keys = flags | changes["task"]
+        plan = planning.serve(served, offered, progress=progress, **arguments, **keys)
     if as_json:
         names = ("best", "front", "nearest_miss")
         tables = {name: json.loads(getattr(plan, name).to_json(orient="records")) for name in names}

@@ -34,8 +34,13 @@ def pareto(
     for flag in table.columns.intersection(["valid", "fits"]):
         usable &= table[flag].to_numpy(bool, na_value=False)
     rows = np.flatnonzero(usable)
-    rows = rows[np.lexsort(costs[rows].T[::-1])]
-    return table.iloc[rows[_unbeaten(costs[rows])]]
+    return table.iloc[rows[unbeaten(costs[rows])]]
+
+
+def unbeaten(costs: Array) -> Array:
+    """The rows on the front of some columns that are all to be least, in order of the first."""
+    order = np.lexsort(costs.T[::-1])
+    return np.asarray(order[_unbeaten(costs[order])])
 
 
 def _unbeaten(costs: Array) -> Array:

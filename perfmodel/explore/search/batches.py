@@ -11,6 +11,8 @@ from perfmodel.config import Config, Count, Positive, parse
 from perfmodel.constants import Constants
 from perfmodel.errors import ConfigError
 from perfmodel.explore.batch import batching, broken
+from perfmodel.explore.search.candidates import TooManyCandidatesError
+from perfmodel.explore.search.progress import Meter
 from perfmodel.explore.search.sizing import resized
 from perfmodel.models.structure import Model
 from perfmodel.systems.cluster import System
@@ -22,6 +24,7 @@ from perfmodel.tasks.training.config import Task
 if TYPE_CHECKING:
     import pandas as pd
 
+MAX_REPLICA_GPUS = 2**16
 _LOCAL_BATCHES = np.unique(np.round(2 ** (np.arange(81) / 4)))  # on each GPU, up to a million
 _REFINEMENTS = 32  # batches that are tried between two of those
 _COLUMNS = (
@@ -70,6 +73,7 @@ def plan_batches(
     keys: Mapping[str, Any],
     constants: Constants,
     by_cost: bool,
+    meter: Meter,
 ) -> BatchPlan:
     import pandas as pd
 
@@ -79,13 +83,17 @@ def plan_batches(
     if not isinstance(task := load_task(keys), Task) or task.trains:
         raise ConfigError(f"serve: with latency_ms, the keys are those of a forward pass: {keys}")
     fronts, errors = [], []
+    sizes = {name: _replica_sizes(system) for name, system in systems.items()}
+    meter.total = sum(map(len, sizes.values()))
     for name, system in systems.items():
-        for gpus in divisors(integer(system.num_devices)):
+        for gpus in sizes[name]:
             try:
                 case = Case(model, resized(system, gpus), task, constants=constants)
                 fronts.append(_front(case, targets).assign(system=name))
             except ConfigError as error:
                 errors.append(error)
+            meter.add()
+    meter.finish()
     if not fronts:
         raise errors[-1]
     front = pd.concat(fronts, ignore_index=True)
@@ -115,6 +123,15 @@ def plan_batches(
             simulate(model, plan.system(row), plan.task(row), calibration=constants).warnings
         )
     return plan
+
+
+def _replica_sizes(system: System) -> list[int]:
+    if (gpus := integer(system.num_devices)) > MAX_REPLICA_GPUS:
+        raise TooManyCandidatesError(
+            f"serve: with latency_ms, a system is the largest replica to try, and {gpus:,} GPUs "
+            f"are past {MAX_REPLICA_GPUS:,}; give fewer, and a request_rate to count replicas"
+        )
+    return divisors(gpus)
 
 
 def _front(case: Case, targets: BatchTargets) -> "pd.DataFrame":

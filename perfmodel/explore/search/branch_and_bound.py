@@ -218,9 +218,7 @@ class _Trial:
         rows = self.group.with_vpp(bases)
         if "vpp" in rows:
             rows = self._not_pruned(rows | {"bound": self._raised(rows, rows["vpp"])})
-        return {
-            key: each for key, each in rows.items() if key not in (*_PARTS, *_MEMORY)
-        }
+        return {key: each for key, each in rows.items() if key not in (*_PARTS, *_MEMORY)}
 
     def _price_best(self, rows: Table) -> None:
         counts = self._counts(rows)

@@ -22,7 +22,7 @@ MAX_BASES = 2_000_000  # of one group: about 0.5 GB, and half a minute
 
 
 class TooManyCandidatesError(ConfigError):
-    """A search that is past its size."""
+    """A search that is past its stated size."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,9 +1,9 @@
 """A search from start to finish, at one point or several, and what it found at each."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -15,14 +15,13 @@ from perfmodel.explore.search.branch_and_bound import add, fits_any
 from perfmodel.explore.search.candidates import CandidateGroup, Keys, TooManyCandidatesError, taken
 from perfmodel.explore.search.close_calls import Layout
 from perfmodel.explore.search.points import Points
+from perfmodel.explore.search.progress import Meter, Progress
 from perfmodel.explore.search.ranking import PRUNED, SPACES, Goal, Ranking, rounded, table_row
 from perfmodel.explore.search.training_candidates import LAYOUT_KEYS
 from perfmodel.results.bill import bill
 from perfmodel.results.diagnosis import MARGIN
 from perfmodel.systems.cluster import USUAL_HOST_GIB
 from perfmodel.tasks.case import Case
-
-Progress: TypeAlias = Callable[[int, int], object]  # how much is done, and how much there is
 
 MAX_RANKED = 5_000_000  # rows of one table: about 3 GB while it is made
 
@@ -159,12 +158,12 @@ def find(
 ) -> list[Found]:
     """What each point finds does not depend on the others."""
     free = switches.free_switches(points.first)
-    meter = _Meter(progress, sum(group.count(group.dense) for group in groups))
-    plain = Ranking(points, goal, bool(free), meter.add if progress else None)
+    meter = Meter(progress, sum(group.count(group.dense) for group in groups))
+    plain = Ranking(points, goal, bool(free), meter)
     with batching():
         for group in groups:
             add(plain, group)
-        rankings = [plain, *_offloaded(plain, groups, meter)]
+        rankings = [plain, *_offloaded(plain, groups)]
         miss = plain.least_memory
         for ranking in rankings:
             for key in free:
@@ -176,7 +175,7 @@ def find(
     return [Found(rankings[index], point) for point, index in enumerate(chosen)]
 
 
-def _offloaded(plain: Ranking, groups: Sequence[CandidateGroup], meter: "_Meter") -> list[Ranking]:
+def _offloaded(plain: Ranking, groups: Sequence[CandidateGroup]) -> list[Ranking]:
     """For the points where nothing fits, searches with as little in host memory as will do."""
     points, left, found = plain.points, ~plain.some_fit[:, None], []
     if points.first.system.host_memory_gib is None:
@@ -184,32 +183,14 @@ def _offloaded(plain: Ranking, groups: Sequence[CandidateGroup], meter: "_Meter"
     for keys in switches.offloads(points.first) if np.isfinite(plain.least_bytes) else ():
         if not left.any():
             break
-        ranking = Ranking(points, plain.goal, plain.keeps_seeds, plain.report)
+        ranking = Ranking(points, plain.goal, plain.keeps_seeds, plain.meter)
         ranking.rejected = plain.rejected.copy()
         for group in groups:
             able = [x for x in group.variants if switches.can_offload(points.first, x, keys)]
             moved = replace(group, variants=[{**x, **keys} for x in able])
             if able and (at := fits_any(ranking, moved, left)).any():
-                meter.total += moved.count(moved.dense)
+                plain.meter.total += moved.count(moved.dense)
                 add(ranking, moved, at)
         found.append(ranking)
         left = left & ~ranking.some_fit[:, None]
     return found
-
-
-@dataclass
-class _Meter:
-    """Counts candidates for a `Progress`. Switches add a few that cannot be foreseen."""
-
-    progress: Progress | None
-    total: int
-    done: int = 0
-
-    def add(self, count: int) -> None:
-        self.done += count
-        if self.progress and self.done < self.total:
-            self.progress(self.done, self.total)
-
-    def finish(self) -> None:
-        if self.progress:
-            self.progress(self.total, self.total)

@@ -2,39 +2,41 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import product
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from perfmodel.arrays import Array, integer
+from perfmodel.arrays import integer, largest, masked
 from perfmodel.config import with_arrays
 from perfmodel.constants import Constants
 from perfmodel.costs.base import CostModel
-from perfmodel.explore.batch import broken
-from perfmodel.explore.pareto import pareto
+from perfmodel.explore.batch import blocks, broken
+from perfmodel.explore.search.candidates import (
+    Table,
+    TooManyCandidatesError,
+    joined,
+    length,
+    taken,
+)
+from perfmodel.explore.search.pairs import separate
+from perfmodel.explore.search.progress import Meter
 from perfmodel.explore.search.targets import Targets
 from perfmodel.lowering.constraints import enforce
 from perfmodel.tasks.serving.constraints import rules
 from perfmodel.tasks.serving.deployment import Deployment
-from perfmodel.tasks.serving.disaggregated import (
-    pool_figures,
-    queue_wait_ms,
-    split_gpus,
-    usable_rate,
-)
+from perfmodel.tasks.serving.disaggregated import pool_figures
+from perfmodel.tasks.serving.kv_cache import KVCache
 from perfmodel.tasks.serving.layouts import LAYOUT_KEYS, candidates, legal
 from perfmodel.tasks.serving.metrics import Serving
 
-if TYPE_CHECKING:
-    import pandas as pd
-
+MAX_LAYOUTS = 4000  # of a replica, on one system
 SWITCHES = ("enable_microbatch", "enable_eplb")
 POOL_KEYS = (*LAYOUT_KEYS, *SWITCHES, "replicas", "batch")
 
 # Requests on each attention rank: a step of 9% at most, up to 2048.
 _RUNNING = np.unique(np.round(2 ** (np.arange(89) / 8))).astype(int)
 _PROMPTS = 2 ** np.arange(8)
+_BATCH_LAYOUTS = 256  # each at all of those batches
 
 
 @dataclass(eq=False)
@@ -45,10 +47,11 @@ class Pools:
     base: Deployment
     constants: Constants
     targets: Targets
+    meter: Meter = field(default_factory=Meter)  # of its `passes`
     refused: set[str] = field(default_factory=set)  # why layouts that fit were left out
 
     @cached_property
-    def _degrees(self) -> dict[str, Array]:
+    def _degrees(self) -> Table:
         """Those that the task gives are kept."""
         base, system, task = self.base, self.base.system, self.base.task
         tried = candidates(base.model, integer(system.num_devices), integer(system.node_size))
@@ -58,41 +61,69 @@ class Pools:
         batch = replace(base, task=with_arrays(task, tried))
         if not (usable := legal(batch) & (batch.replica_gpus <= system.num_devices)).any():
             enforce(rules(base))  # the degrees that were given are at fault
-        return {key: degrees[usable] for key, degrees in tried.items()}
+        if (count := int(usable.sum())) > MAX_LAYOUTS:
+            raise TooManyCandidatesError(
+                f"serve: {system.num_devices:,} GPUs have {count:,} layouts of a replica, past "
+                f"{MAX_LAYOUTS:,}; give one of tp, dp, ep and pp, such as pp 1"
+            )
+        return self._holding_weights(taken(tried, usable))
+
+    def _holding_weights(self, degrees: Table) -> Table:
+        """No switch makes the weights smaller. If none holds them, one stays to give the tables
+        their columns."""
+        layouts = replace(self.base, task=with_arrays(self.base.task, degrees))
+        cache, stages = KVCache(layouts, self.constants), layouts.partition.representatives
+        most_bytes = largest(masked(cache.weights(x).stored_bytes, x.weight > 0) for x in stages)
+        holds = np.broadcast_to(most_bytes < layouts.system.gpu.memory_bytes, length(degrees))
+        return taken(degrees, holds if holds.any() else slice(1))
 
     @cached_property
-    def both(self) -> "pd.DataFrame":
+    def _batches(self) -> list[dict[str, Any]]:
+        """The keys of each pass. Of the switches, only `enable_microbatch` changes the operations
+        of a step, and so needs passes of its own."""
+        task, degrees, found = self.base.task, self._degrees, []
+        given = task.model_fields_set
+        options = [[getattr(task, key)] if key in given else [False, True] for key in SWITCHES]
+        for microbatch in options[0]:
+            tables = []
+            for eplb in options[1]:
+                switches = zip(SWITCHES, (microbatch, eplb), strict=True)
+                optional = any(on and key not in given for key, on in switches)
+                rows = degrees | {"enable_eplb": np.full(length(degrees), eplb)}
+                tables.append(taken(rows, (degrees["ep"] > 1) | (not optional)))
+            rows = joined(tables)
+            for (cut,) in blocks([length(rows)], _BATCH_LAYOUTS):
+                keys = {key: column[cut, None] for key, column in rows.items()}
+                found.append(keys | {"enable_microbatch": microbatch})
+        return found
+
+    @property
+    def passes(self) -> int:
+        """Through the engine, for all three tables."""
+        return 3 * len(self._batches)
+
+    @cached_property
+    def both(self) -> Table:
         return self._table("concurrency")
 
     @cached_property
-    def prefill(self) -> "pd.DataFrame":
+    def prefill(self) -> Table:
         return self._table("prefill")
 
     @cached_property
-    def decode(self) -> "pd.DataFrame":
+    def decode(self) -> Table:
         return self._table("decode")
 
-    def _table(self, mode: str) -> "pd.DataFrame":
-        import pandas as pd
+    def _table(self, mode: str) -> Table:
+        return joined([self._priced(keys, mode) for keys in self._batches])
 
-        task, frames = self.base.task, []
-        given = task.model_fields_set
-        options = [[getattr(task, key)] if key in given else [False, True] for key in SWITCHES]
-        for values in product(*options):
-            switches = dict(zip(SWITCHES, values, strict=True))
-            optional = any(on and key not in given for key, on in switches.items())
-            if (rows := (self._degrees["ep"] > 1) | (not optional)).any():
-                chosen = {key: each[rows, None] for key, each in self._degrees.items()}
-                frames.append(pd.DataFrame(self._priced({**chosen, **switches}, mode)))
-        return pd.concat(frames, ignore_index=True)
-
-    def _priced(self, keys: dict[str, Any], mode: str) -> dict[str, Array]:
+    def _priced(self, keys: dict[str, Any], mode: str) -> Table:
         base = self.base
         layouts = replace(base, task=with_arrays(base.task, {**keys, "mode": mode}))
         batch = keys["dp"] * (_PROMPTS if mode == "prefill" else _RUNNING)
         loaded = with_arrays(layouts.task, {"batch": batch * layouts.replicas})
         pool = Serving(base.model, base.system, loaded, CostModel(), self.constants)
-        found = pool.columns() if mode == "concurrency" else pool_figures(pool)
+        found = pool.traffic() if mode == "concurrency" else pool_figures(pool)
         found.setdefault("requests_per_s", found["samples_per_s"] / layouts.replicas)
         table = {**keys, "gpus": layouts.replica_gpus, "replicas": layouts.replicas, "batch": batch}
         figures = ("ttft_ms", "tpot_ms", "kv_transfer_ms", "requests_per_s")
@@ -106,51 +137,18 @@ class Pools:
         self.refused.update(reason for reason, where in faults if np.any(where & held))
         held = held & launchable
         usable, *cells = np.broadcast_arrays(held, *table.values())
+        self.meter.add()
         return {key: each[usable] for key, each in zip(table, cells, strict=True)}
 
-    def filling(self) -> "pd.DataFrame":
-        """Deployments that fill the system, with counts and rates over all its GPUs."""
-        import pandas as pd
-
-        pool = self.both
+    def filling(self, grows: bool) -> Table:
+        """Deployments that fill the system, with counts and rates over all its GPUs. A column
+        that only separate pools have is NaN for the others."""
+        pool, base = self.both, self.base
         totals = {key: pool[key] * pool["replicas"] for key in ("gpus", "batch", "requests_per_s")}
-        tables = [pool.assign(pools="together", **totals)]
-        tables += [self._separate()] if len(self.prefill) and len(self.decode) else []
-        return pd.concat(tables, ignore_index=True)
-
-    def senders(self) -> "pd.DataFrame":
-        """Prefill replicas, with the rate that leaves their queue the headroom that TTFT needs."""
-        pool, spread = self.prefill, self.base.task.length_spread
-        own_ms = pool["ttft_ms"] + pool["kv_transfer_ms"]
-        spare_ms = (self.targets.least_ms("ttft") - own_ms).to_numpy()
-        usable = usable_rate(pool["requests_per_s"].to_numpy(), spare_ms, spread)
-        return pool.assign(own_ms=own_ms, timely=spare_ms > 0, usable_per_s=usable)
-
-    def _separate(self) -> "pd.DataFrame":
-        """A prefill pool beside a decode pool, with the GPUs split so that their rates match."""
-        prefill, decode, gpus = self.senders(), self.decode, integer(self.base.system.num_devices)
-        rows = set(prefill.groupby("gpus")["own_ms"].idxmin())
-        rows |= set(prefill[prefill["timely"]].groupby("gpus")["usable_per_s"].idxmax())
-        fronts = (pareto(each, "tpot_ms", "requests_per_s") for _, each in decode.groupby("gpus"))
-        receivers = decode.loc[[row for front in fronts for row in front.index]]
-        pairs = receivers.merge(prefill.loc[sorted(rows)].add_prefix("prefill_"), how="cross")
-        pairs = pairs[pairs["gpus"] + pairs["prefill_gpus"] <= gpus]
-
-        sizes = pairs[["prefill_gpus", "gpus"]].to_numpy(float).T
-        rates = pairs[["prefill_usable_per_s", "requests_per_s"]].to_numpy(float).T
-        counts = split_gpus(sizes, rates, gpus)
-        rate, most = (counts * rates).min(axis=0), pairs["prefill_requests_per_s"].to_numpy()
-        wait_ms = queue_wait_ms(most, rate / counts[0], self.base.task.length_spread)
-        transfer_ms = pairs[["kv_transfer_ms", "prefill_kv_transfer_ms"]].max(axis=1)
-        return pairs.assign(
-            pools="separate",
-            prefill_replicas=counts[0],
-            replicas=counts[1],
-            prefill_batch=pairs["prefill_batch"] * counts[0],
-            batch=pairs["batch"] * counts[1],
-            gpus=(counts * sizes).sum(axis=0),
-            prefill_gpus=counts[0] * sizes[0],
-            requests_per_s=rate,
-            kv_transfer_ms=transfer_ms,
-            ttft_ms=pairs["prefill_ttft_ms"] + transfer_ms + wait_ms,
-        )
+        together = pool | totals | {"separate": np.zeros(length(pool), bool)}
+        if not (length(self.prefill) and length(self.decode)):
+            return together
+        gpus, spread = integer(base.system.num_devices), base.task.length_spread
+        pairs = separate(self.prefill, self.decode, gpus, self.targets, spread, grows)
+        pairs["separate"] = np.ones(length(pairs), bool)
+        return joined([dict.fromkeys(pairs, np.full(length(pool), np.nan)) | together, pairs])

@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ from perfmodel.explore.limits import Limit
 from perfmodel.explore.search import serving_candidates, training_candidates
 from perfmodel.explore.search.candidates import Keys, Table, joined, taken
 from perfmodel.explore.search.points import Points
+from perfmodel.explore.search.progress import Meter
 from perfmodel.explore.search.training_candidates import SWITCH_KEYS
 from perfmodel.results.diagnosis import MARGIN
 from perfmodel.tasks.case import Case
@@ -88,7 +88,7 @@ class Ranking:
     points: Points
     goal: Goal
     keeps_seeds: bool = False
-    report: Callable[[int], object] | None = None  # takes the number of candidates just settled
+    meter: Meter = field(default_factory=Meter)  # of the candidates that are kept or rejected
     kept: list[Priced] = field(default_factory=list)
     rejected: Counter[str] = field(default_factory=Counter)
     broken: dict[Limit, Array] = field(default_factory=dict)  # the points where some layout did
@@ -118,13 +118,11 @@ class Ranking:
 
     def keep(self, priced: Priced) -> None:
         self.kept.append(priced)
-        if self.report:
-            self.report(priced.scores.shape[1])
+        self.meter.add(priced.scores.shape[1])
 
     def reject(self, reason: str, count: float) -> None:
         self.rejected[reason] += int(count)
-        if self.report and count:
-            self.report(int(count))
+        self.meter.add(int(count))
 
     def set_aside(self, variant: Keys, keys: Table, scores: Array) -> None:
         outside = self.outside

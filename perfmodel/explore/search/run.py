@@ -15,8 +15,9 @@ from perfmodel.explore.limits import Where, parse_limits
 from perfmodel.explore.search.branch_and_bound import fits_any
 from perfmodel.explore.search.candidates import TooManyCandidatesError, left_out
 from perfmodel.explore.search.close_calls import MOST_CLOSE, close_calls
-from perfmodel.explore.search.found import Progress, candidates, find
+from perfmodel.explore.search.found import candidates, find
 from perfmodel.explore.search.points import Points
+from perfmodel.explore.search.progress import Progress
 from perfmodel.explore.search.ranking import SPACES, Goal, Ranking
 from perfmodel.explore.search.training_candidates import LAYOUT_KEYS, OFFLOAD_KEYS, WHOLE_KEYS
 from perfmodel.files import Source

@@ -7,15 +7,17 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, cast
 
 import numpy as np
 
-from perfmodel.arrays import integer
+from perfmodel.arrays import Array, integer
 from perfmodel.config import parse
 from perfmodel.constants import Calibration, Constants, load_calibration
 from perfmodel.costs.base import CostModel
 from perfmodel.errors import ConfigError
 from perfmodel.explore.batch import batching
-from perfmodel.explore.pareto import pareto
+from perfmodel.explore.pareto import unbeaten
 from perfmodel.explore.search.batches import BatchPlan, plan_batches
+from perfmodel.explore.search.candidates import Table, length, taken
 from perfmodel.explore.search.pools import POOL_KEYS, SWITCHES, Pools
+from perfmodel.explore.search.progress import Meter, Progress
 from perfmodel.explore.search.sizing import Sizing, deployment_keys, layout_keys, resized
 from perfmodel.explore.search.targets import Targets
 from perfmodel.files import Source
@@ -44,6 +46,8 @@ _PREFILL_COLUMNS = tuple(f"prefill_{key}" for key in (*POOL_KEYS, "gpus"))
 _COLUMNS = ("pools", "gpus", *POOL_KEYS, *_PREFILL_COLUMNS, "kv_transfer_ms", "ttft_ms", "tpot_ms")
 _REPLAYED = ("ttft_p99_ms", "tpot_p99_ms", "max_request_rate")
 _RATES = ("output_tokens_per_s", "tokens_per_s_per_gpu", "tokens_per_s_per_user")
+_COSTS = ("dollars_per_million_tokens", "dollars_per_hour")
+_LATER_COLUMNS = (*_REPLAYED, "excess", "requests_per_s", *_RATES, *_COSTS)
 _LARGEST_REPLICA = 144  # GPUs, where a system may grow: DeepSeek's own decode pool
 
 
@@ -115,6 +119,7 @@ def serve(
     tpot_p99_ms: float | None = None,
     by: str | None = None,
     latency_ms: float | None = None,
+    progress: Progress | None = None,
     **keys: Any,
 ) -> ServingPlan | BatchPlan:
     """Search layouts, with prefill and decode together and on separate pools, on each system.
@@ -125,22 +130,23 @@ def serve(
     `keys` are those of a serving task; a degree or switch given there is not searched.
 
     A model that answers in one pass, such as a recommender, takes `latency_ms` for its target.
+    `progress` is called with the steps that are done, and the steps in all.
     """
     limits = {"ttft_p99_ms": ttft_p99_ms, "tpot_p99_ms": tpot_p99_ms}
     wanted = {"ttft_ms": ttft_ms, "tpot_ms": tpot_ms, **limits, "top": top, "by": by}
     targets, systems = parse(Targets, wanted, "serve"), _named(system)
     load = {"input_len": input_len, "output_len": output_len, "length_spread": length_spread}
     loaded, constants = load_model(model), load_calibration(calibration)
-    by_cost = _by_cost(targets, systems)
+    by_cost, meter = _by_cost(targets, systems), Meter(progress)
     if latency_ms is None and loaded.has_tables:
         raise ConfigError(f"serve: {loaded.name} is a recommender; give its target as latency_ms")
     if latency_ms is None:
         task = _task({**keys, **load, "request_rate": request_rate}, targets)
-        return _plan_requests(loaded, systems, task, targets, constants, by_cost)
+        return _plan_requests(loaded, systems, task, targets, constants, by_cost, meter)
     for key in (*targets.limits(), *(key for key in load if load[key] is not None)):
         raise ConfigError(f"serve: latency_ms is for one pass, and {key} for generation; keep one")
     own = {"latency_ms": latency_ms, "request_rate": request_rate, "top": top}
-    return plan_batches(loaded, systems, own, keys, constants, by_cost)
+    return plan_batches(loaded, systems, own, keys, constants, by_cost, meter)
 
 
 def _plan_requests(
@@ -150,17 +156,21 @@ def _plan_requests(
     targets: Targets,
     constants: Constants,
     by_cost: bool,
+    meter: Meter,
 ) -> ServingPlan:
     first = ReplayedServing(loaded, next(iter(systems.values())), task, CostModel(), constants)
     rate, steady = first.offered_rate, steady_task(first.deployment.task, mode="concurrency")
     if rate == 0:
         raise ConfigError(f"serve: all of {task.requests} arrives at once, so it has no rate")
+    roomy = {name: _roomy(each) if rate else each for name, each in systems.items()}
     pools = {
-        name: Pools(Deployment(loaded, _roomy(each) if rate else each, steady), constants, targets)
-        for name, each in systems.items()
+        name: Pools(Deployment(loaded, each, steady), constants, targets, meter)
+        for name, each in roomy.items()
     }
     with batching():
+        meter.total = sum(each.passes + 1 for each in pools.values())  # 1 to pair and size them
         closed, table = _tables(pools, first, by_cost)
+    meter.finish()
     best = _best(table[table["excess"] <= 1], targets.top)
     miss = table.loc[[table["excess"].idxmin()]] if best.empty and len(table) else table[:0]
     timely = closed[closed["ttft_ms"] <= targets.least_ms("ttft")]
@@ -237,17 +247,15 @@ def _tables(
 
     closed, replayed, rate = [], [], load.offered_rate
     for name, each in pools.items():
-        table = _finished(each.filling(), name, each, grows=bool(rate))
-        limits = each.targets.limits().items()
-        ratios = [table[f"{key[:4]}_ms"] / ms for key, ms in limits]
-        table["excess"] = np.max([np.zeros(len(table)), *ratios], axis=0)
-        closed.append(table := _ranked(table, _RATES[1], False))
+        closed.append(table := _closed_form(name, each, grows=bool(rate)))
         if (rate or each.targets.has_tails) and len(table):
             near = table[table["excess"] <= max(1, table["excess"].min())]
             rows = Sizing(each, load.given, rate, load.tail_len).run(
                 near.drop_duplicates(["pools", *LAYOUT_KEYS])
             )
-            replayed.append(_finished(pd.DataFrame(rows), name, each, grows=bool(rate)))
+            found = {str(key): x.to_numpy() for key, x in pd.DataFrame(rows).items()}
+            replayed.append(_frame(_with_rates(found, each, grows=bool(rate)), name))
+        each.meter.add()
     every = pd.concat(closed, ignore_index=True)
     table = pd.concat(replayed, ignore_index=True) if replayed else every
     if by_cost:
@@ -255,22 +263,69 @@ def _tables(
     return every, _ranked(table, _RATES[1], False)
 
 
-def _finished(found: "pd.DataFrame", name: str, pools: Pools, grows: bool) -> "pd.DataFrame":
-    """A table's columns, in order. GPUs that a budget leaves idle count against a deployment."""
-    system = pools.base.system
-    paid = found["gpus"] if grows else system.num_devices
-    table = found.reindex(columns=[*_COLUMNS, *found.columns.intersection([*_REPLAYED, "excess"])])
-    table["requests_per_s"] = found["requests_per_s"]
-    table[_RATES[0]] = found["requests_per_s"] * pools.base.task.output_len
-    table[_RATES[1]] = table[_RATES[0]] / paid
-    table[_RATES[2]] = 1e3 / table["tpot_ms"]
+def _closed_form(name: str, pools: Pools, grows: bool) -> "pd.DataFrame":
+    table = _with_rates(pools.filling(grows), pools, grows)
+    table["excess"] = pools.targets.mean_excess(table)
+    table = taken(table, _of_use(table, pools.targets))
+    return _frame(table | {"pools": np.where(table["separate"], "separate", "together")}, name)
+
+
+def _of_use(table: Table, targets: Targets) -> Array:
+    """The rows that may be shown or tried, the best first: those on a front, each layout at its
+    best batch of those nearest the targets, and the best of each kind of layout."""
+    order = np.lexsort([table["ttft_ms"], table["tpot_ms"], -table[_RATES[1]]])
+    apart, excess = table["separate"][order], table["excess"][order]
+    degrees = [table[key][order] for key in LAYOUT_KEYS]
+    near = np.flatnonzero(excess <= max(1, excess.min(initial=np.inf)))
+    chosen = np.zeros(len(order), bool)
+    chosen[near[_firsts([each[near] for each in (apart, *degrees)])]] = True
+    chosen[_firsts([apart, *(each > 1 for each in degrees[1:])])] = True
+    speeds = np.stack([table[name][order] for name in _RATES[1:]], axis=1)
+    timely = table["ttft_ms"][order] <= targets.least_ms("ttft")
+    for pools in (apart, ~apart):
+        rows = np.flatnonzero(pools & timely if timely.any() else pools)
+        chosen[rows[unbeaten(-speeds[rows])]] = True
+    return np.asarray(order[chosen])
+
+
+def _firsts(columns: Sequence[Array]) -> Array:
+    """The first row with each combination of some whole numbers."""
+    codes = np.ravel_multi_index(
+        [each.astype(int) for each in columns], [int(x.max(initial=0)) + 1 for x in columns]
+    )
+    return np.asarray(np.unique(codes, return_index=True)[1])
+
+
+def _with_rates(found: Table, pools: Pools, grows: bool) -> Table:
+    """GPUs that a budget leaves idle count against a deployment."""
+    system, output_per_s = pools.base.system, found["requests_per_s"] * pools.base.task.output_len
+    paid = found["gpus"] if grows else np.full(length(found), system.num_devices)
+    rates = output_per_s, output_per_s / paid, 1e3 / found["tpot_ms"]
+    table = found | dict(zip(_RATES, rates, strict=True))
     if (hourly := bill(system).dollars_per_hour) is not None:
         price = hourly / system.num_devices
         table["dollars_per_million_tokens"] = price / 3600 * 1e6 / table[_RATES[1]]
         table["dollars_per_hour"] = price * paid
-    types = {key: "boolean" if key.endswith(SWITCHES) else "Int64" for key in _PREFILL_COLUMNS}
-    counts = dict.fromkeys(("gpus", "replicas", "batch"), "int64")
-    return table.astype(types | counts).assign(system=name)
+    return table
+
+
+def _frame(table: Table, system: str) -> "pd.DataFrame":
+    """Its columns in order, each with its type."""
+    import pandas as pd
+
+    blank = np.full(length(table), np.nan)
+    columns: dict[str, Any] = {name: table.get(name, blank) for name in _COLUMNS}
+    columns |= {name: table[name] for name in _LATER_COLUMNS if name in table}
+    columns |= {name: columns[name].astype(int) for name in ("gpus", "replicas", "batch")}
+    for name in _PREFILL_COLUMNS:
+        absent = np.isnan(values := columns[name].astype(float))
+        values = np.where(absent, 0, values)
+        columns[name] = (
+            pd.arrays.BooleanArray(values > 0, absent)
+            if name.endswith(SWITCHES)
+            else pd.arrays.IntegerArray(values.astype(int), absent)
+        )
+    return pd.DataFrame(columns | {"system": system})
 
 
 def _ranked(table: "pd.DataFrame", column: str, ascending: bool) -> "pd.DataFrame":
@@ -286,8 +341,13 @@ def _best(table: "pd.DataFrame", top: int) -> "pd.DataFrame":
 
 
 def _front(table: "pd.DataFrame") -> "pd.DataFrame":
-    groups = table.groupby(["system", "pools"], sort=False)
-    return table.loc[[row for _, each in groups for row in pareto(each, maximize=_RATES[1:]).index]]
+    speeds = np.stack([table[name].to_numpy() for name in _RATES[1:]], axis=1)
+    groups: dict[tuple[str, str], list[int]] = {}
+    for row, group in enumerate(
+        zip(table["system"].tolist(), table["pools"].tolist(), strict=True)
+    ):
+        groups.setdefault(group, []).append(row)
+    return table.iloc[[rows[x] for rows in groups.values() for x in unbeaten(-speeds[rows])]]
 
 
 def _case(plan: ServingPlan, row: Row, pool: Any, constants: Constants) -> Case:

@@ -12,6 +12,7 @@ import numpy as np
 from perfmodel.arrays import integer, scalar
 from perfmodel.errors import ConfigError
 from perfmodel.explore.search.pools import POOL_KEYS, SWITCHES, Pools
+from perfmodel.explore.search.progress import Meter
 from perfmodel.explore.search.targets import LATENCIES
 from perfmodel.systems.cluster import System, load_system
 from perfmodel.tasks.case import Case
@@ -149,19 +150,24 @@ class Sizing:
         """The same layouts, with the prompt that is the tail of TTFT."""
         base = self.pools.base
         keys = {"input_len": self.tail_len, "length_spread": 0.0, "max_model_len": None}
-        return replace(self.pools, base=replace(base, task=steady_task(base.task, **keys)))
+        longest = replace(base, task=steady_task(base.task, **keys))
+        return replace(self.pools, base=longest, meter=Meter())
 
     def _sized(self, phases: str, *kinds: str) -> list[Row]:
         """Each layout with its `fewest` possible `replicas`, and its likely ones: their queue may
         need more. If none can meet the targets, the nearest alone."""
-        table, targets = getattr(self.pools, phases), self.pools.targets
+        import pandas as pd
+
+        table, targets = pd.DataFrame(getattr(self.pools, phases)), self.pools.targets
         if table.empty:
             return []
         limits = [each for kind in kinds for each in targets.limits(kind).items()]
         alone = dict.fromkeys(LATENCIES, table["tpot_ms"])
         alone["ttft_ms"] = alone["ttft_p99_ms"] = _lone_ttft_ms(table, table)
         if "ttft_p99_ms" in dict(limits):
-            alone["ttft_p99_ms"] = _lone_ttft_ms(getattr(self._longest, phases), table)
+            alone["ttft_p99_ms"] = _lone_ttft_ms(
+                pd.DataFrame(getattr(self._longest, phases)), table
+            )
         # Under a rate, arrivals wait about half as long as those of a closed loop.
         waits_ms = (table["ttft_ms"] - table.groupby(_LAYOUT)["ttft_ms"].transform("min")) / 2
         loaded = {x: ms + waits_ms * x.startswith("ttft") for x, ms in alone.items()}

@@ -2,8 +2,12 @@
 
 import math
 from collections.abc import Mapping
+from functools import reduce
 from typing import Annotated, Any, Literal
 
+import numpy as np
+
+from perfmodel.arrays import Array
 from perfmodel.config import Config, Count, Positive, Word
 
 LATENCIES = ("ttft_ms", "ttft_p99_ms", "tpot_ms", "tpot_p99_ms")
@@ -32,3 +36,8 @@ class Targets(Config):
     def excess(self, figures: Mapping[str, Any], kind: str = "") -> float:
         """The worst figure over its target."""
         return max((float(figures[x]) / ms for x, ms in self.limits(kind).items()), default=0.0)
+
+    def mean_excess(self, means: Mapping[str, Array]) -> Array:
+        """The same for many rows, where each mean stands for its tail too."""
+        ratios = (means[f"{key[:4]}_ms"] / ms for key, ms in self.limits().items())
+        return np.asarray(reduce(np.maximum, ratios, np.zeros(means["ttft_ms"].shape)))

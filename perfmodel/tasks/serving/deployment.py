@@ -291,5 +291,5 @@ class Deployment:
             dispatcher="deepep",
             dispatch_dtype=formats["experts"].compute,
             all_reduce="custom",
-            redundant_experts=task.redundant_experts * (task.ep > 1) if task.enable_eplb else 0,
+            redundant_experts=where(task.enable_eplb, task.redundant_experts * (task.ep > 1), 0),
         )

@@ -13,7 +13,7 @@ MOST_UTILISATION = 0.9  # past this, a queue turns on errors of a few percent in
 def pool_figures(pool: Serving) -> dict[str, Num]:
     """One replica's rate and latencies, where its task's mode is prefill or decode. Each attention
     rank's links carry one request's cache at a time."""
-    found, transfer_s = pool.columns(), kv_transfer_s(pool, pool.given.input_len)
+    found, transfer_s = pool.traffic(), kv_transfer_s(pool, pool.given.input_len)
     requests_per_s = found["samples_per_s"] / pool.deployment.replicas
     found["requests_per_s"] = minimum(requests_per_s, pool.given.dp / maximum(transfer_s, 1e-30))
     if pool.given.mode == "prefill":

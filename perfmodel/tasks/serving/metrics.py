@@ -75,9 +75,7 @@ class Serving(Evaluation[ServingTask]):
             load = where(task.ep > 1, task.expert_load, 1.0)
         elif task.routing == "real":
             excess = self.constants("serving.imbalance") * log2(task.ep) ** 0.5
-            load = 1 + excess * (
-                self.constants("serving.eplb_imbalance") if task.enable_eplb else 1
-            )
+            load = 1 + excess * where(task.enable_eplb, self.constants("serving.eplb_imbalance"), 1)
         costs = ServingCosts(
             deployment.effective_system,
             with_engine_floors(self.constants, self.system.gpu, engine.runtime),
