@@ -93,9 +93,9 @@ def search(
         warn(["--preferred has no effect without --save"])
     configs = options.load_configs(model, system, task, settings)
     engine: dict[str, Any] = {"cost_model": cost_model, "calibration": calibration}
-    goal: dict[str, Any] = {"by": by, "margin": margin, "top": top or None, "where": where}
+    goal = {"by": by, "margin": margin, "top": top or None, "where": where, "breakdown": breakdown}
     with search_progress() as progress:
-        table = searching.search(*configs, **goal, breakdown=breakdown, progress=progress, **engine)
+        table = searching.search(*configs, progress=progress, **(engine | goal))
     if out:
         write_table(table, out)
     if save and len(table):

@@ -16,7 +16,7 @@ from perfmodel.engine.estimate import full_power_s
 from perfmodel.engine.lower_bound import bound_parts, lower_bound_s
 from perfmodel.engine.pipeline_schedules import SCHEDULES
 from perfmodel.errors import ConfigError
-from perfmodel.explore.batch import blocks, broken
+from perfmodel.explore.batch import BATCH_ROWS, blocks, broken
 from perfmodel.explore.figures import bottleneck, figures
 from perfmodel.explore.limits import OF_MACHINE, check_columns
 from perfmodel.explore.search.candidates import (
@@ -95,6 +95,7 @@ class _Bases:
     group: CandidateGroup
     at: Mask
     _policies: dict[str, _Bounds] = field(default_factory=dict)
+    _legal: dict[int | None, Array] = field(default_factory=dict)
 
     @cached_property
     def pairs(self) -> Table:
@@ -108,6 +109,10 @@ class _Bases:
 
     def rows(self, chosen: Array) -> Table:
         return self.group.bases(taken(self.pairs, chosen)) | {"base": chosen}
+
+    def legal(self, variant: Keys) -> Array:
+        """The bases that are known to be, at its stage of ZeRO."""
+        return self._legal.setdefault(variant.get("zero"), np.zeros(self.group.size, bool))
 
     def bounds(self, variant: Keys) -> _Bounds:
         """The first policy's hold for all, so each of the others starts from them."""
@@ -145,9 +150,9 @@ class _Trial:
 
     def fitting_bases(self) -> Iterator[Table]:
         bases, dense = self.bases, self.bases.pairs["dense"]
-        chosen = np.flatnonzero(self._may_launch()[dense])
-        for (cut,) in blocks([len(chosen)], self.points.batch_rows):
-            rows = bases.rows(chosen[cut]) | {"bound": bases.no_bound[:, dense[chosen[cut]]]}
+        every = np.arange(len(dense))
+        for (cut,) in blocks([len(dense)], self.points.batch_rows):
+            rows = bases.rows(every[cut]) | {"bound": bases.no_bound[:, dense[cut]]}
             yield from self._that_fit(self._legal(rows))
 
     def _that_fit(self, bases: Table) -> Iterator[Table]:
@@ -167,8 +172,8 @@ class _Trial:
     def _may_launch(self) -> Array:
         """The rows of `dense` that the framework does not refuse whatever the other degrees."""
         group, keys = self.group, self.group.keys(self.group.dense)
-        if not (group.bounded and length(group.dense)):
-            return np.ones(length(group.dense), bool)
+        if not length(group.dense):
+            return np.zeros(0, bool)
         unchosen = [key for key in group.free if key not in keys]
         unchosen += ["vpp"] * bool(group.vpps) + ["shard_degree"] * bool(group.shard_degrees)
         legal, faults = screened(self.points.first, keys, unchosen, self._launch_rules)
@@ -222,7 +227,7 @@ class _Trial:
 
     def _price_best(self, rows: Table) -> None:
         counts = self._counts(rows)
-        most = self.points.batch_rows // 2 if self.points.first.batchable else 1
+        most = min(self.points.batch_rows, BATCH_ROWS) if self.points.first.batchable else 1
         for batch in self._best_first(rows["bound"], counts, counts, most):
             self._price(self._launchable(self.group.with_shards(taken(rows, batch), self.variant)))
 
@@ -243,7 +248,12 @@ class _Trial:
     # Ways to narrow a table. Each counts the candidates that it drops.
 
     def _legal(self, rows: Table) -> Table:
-        return self._obeying(rows, lambda evaluation: evaluation.rules())
+        """Of some bases. Those that another policy found legal are not asked about again."""
+        passed = self.bases.legal(self.variant)
+        if not passed[rows["base"]].all():
+            rows = self._obeying(rows, lambda evaluation: evaluation.rules())
+            passed[rows["base"]] = True
+        return rows
 
     def _launchable(self, rows: Table) -> Table:
         """And legal."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from perfmodel.arrays import integer, largest, masked
+from perfmodel.arrays import integer
 from perfmodel.config import with_arrays
 from perfmodel.constants import Constants
 from perfmodel.costs.base import CostModel
@@ -25,11 +25,10 @@ from perfmodel.lowering.constraints import enforce
 from perfmodel.tasks.serving.constraints import rules
 from perfmodel.tasks.serving.deployment import Deployment
 from perfmodel.tasks.serving.disaggregated import pool_figures
-from perfmodel.tasks.serving.kv_cache import KVCache
 from perfmodel.tasks.serving.layouts import LAYOUT_KEYS, candidates, legal
 from perfmodel.tasks.serving.metrics import Serving
 
-MAX_LAYOUTS = 4000  # of a replica, on one system
+MAX_LAYOUTS = 2000  # of a replica, on one system
 SWITCHES = ("enable_microbatch", "enable_eplb")
 POOL_KEYS = (*LAYOUT_KEYS, *SWITCHES, "replicas", "batch")
 
@@ -66,16 +65,7 @@ class Pools:
                 f"serve: {system.num_devices:,} GPUs have {count:,} layouts of a replica, past "
                 f"{MAX_LAYOUTS:,}; give one of tp, dp, ep and pp, such as pp 1"
             )
-        return self._holding_weights(taken(tried, usable))
-
-    def _holding_weights(self, degrees: Table) -> Table:
-        """No switch makes the weights smaller. If none holds them, one stays to give the tables
-        their columns."""
-        layouts = replace(self.base, task=with_arrays(self.base.task, degrees))
-        cache, stages = KVCache(layouts, self.constants), layouts.partition.representatives
-        most_bytes = largest(masked(cache.weights(x).stored_bytes, x.weight > 0) for x in stages)
-        holds = np.broadcast_to(most_bytes < layouts.system.gpu.memory_bytes, length(degrees))
-        return taken(degrees, holds if holds.any() else slice(1))
+        return taken(tried, usable)
 
     @cached_property
     def _batches(self) -> list[dict[str, Any]]:
