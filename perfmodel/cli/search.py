@@ -93,9 +93,18 @@ def search(
         warn(["--preferred has no effect without --save"])
     configs = options.load_configs(model, system, task, settings)
     engine: dict[str, Any] = {"cost_model": cost_model, "calibration": calibration}
-    goal = {"by": by, "margin": margin, "top": top or None, "where": where, "breakdown": breakdown}
     with search_progress() as progress:
-        table = searching.search(*configs, progress=progress, **(engine | goal))
+        table = searching.search(
+            *configs,
+            by=by,
+            margin=margin,
+            top=top or None,
+            where=where,
+            breakdown=breakdown,
+            cost_model=cost_model,
+            calibration=calibration,
+            progress=progress,
+        )
     if out:
         write_table(table, out)
     if save and len(table):

@@ -171,15 +171,13 @@ class _Trial:
 
     def _may_launch(self) -> Array:
         """The rows of `dense` that the framework does not refuse whatever the other degrees."""
-        group, keys = self.group, self.group.keys(self.group.dense)
-        if not length(group.dense):
-            return np.zeros(0, bool)
+        group, keys, count = self.group, self.group.keys(self.group.dense), length(self.group.dense)
         unchosen = [key for key in group.free if key not in keys]
         unchosen += ["vpp"] * bool(group.vpps) + ["shard_degree"] * bool(group.shard_degrees)
-        legal, faults = screened(self.points.first, keys, unchosen, self._launch_rules)
-        for reason, where in faults:
+        legal, faults = screened(self.points.first, keys, count, unchosen, self._launch_rules)
+        for reason, where in faults.items():
             self.ranking.reject(reason, (self._counts(group.dense) * where).sum())
-        return np.broadcast_to(legal, length(group.dense))
+        return legal
 
     def _promising_bases(self) -> Iterator[Table]:
         """From the lowest bound up, with their memory and the parts of their bound."""

@@ -6,9 +6,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from perfmodel.arrays import Array, Mask
+from perfmodel.arrays import Array
 from perfmodel.errors import ConfigError
-from perfmodel.explore.batch import broken
+from perfmodel.explore.batch import BATCH_ROWS, blocks, broken
 from perfmodel.lowering.constraints import Rule
 from perfmodel.results.evaluation import Evaluation
 from perfmodel.tasks.case import Case
@@ -18,7 +18,7 @@ Table: TypeAlias = dict[str, Array]
 Keys: TypeAlias = Mapping[str, Any]
 Rules: TypeAlias = Callable[[Evaluation[Any]], Iterable[Rule]]
 
-MAX_BASES = 2_000_000  # of one group: about 0.5 GB, and half a minute
+MAX_BASES = 2_000_000  # of one group: up to 1 GB, and about half a minute
 
 
 class TooManyCandidatesError(ConfigError):
@@ -103,13 +103,18 @@ def check_size(bases: float) -> None:
 
 
 def screened(
-    case: Case, keys: Table, unchosen: Sequence[str], rules: Rules
-) -> tuple[Array, list[tuple[str, Mask]]]:
-    """The rows that keep each rule which no `unchosen` key bears on, and those that break one, by
-    reason. Such keys are given an axis of their own, which shows in the rules that read them."""
+    case: Case, keys: Table, count: int, unchosen: Sequence[str], rules: Rules
+) -> tuple[Array, dict[str, Array]]:
+    """Of `count` rows, those that keep each rule which no `unchosen` key bears on; and the others,
+    by reason. Such keys are given an axis of their own, which shows in the rules that read them."""
     probes = {key: np.array([[1.0], [2.0 + index]]) for index, key in enumerate(unchosen)}
-    found = rules(case.having(keys | probes).evaluation)
-    return broken(rule for rule in found if np.ndim(rule.holds) < 2)
+    legal, faults = np.ones(count, bool), dict[str, Array]()
+    for (cut,) in blocks([count], 4 * BATCH_ROWS):
+        found = rules(case.having(taken(keys, cut) | probes).evaluation)
+        legal[cut], reasons = broken(rule for rule in found if np.ndim(rule.holds) < 2)
+        for reason, rows in reasons:
+            faults.setdefault(reason, np.zeros(count, bool))[cut] |= rows
+    return legal, faults
 
 
 def length(table: Table) -> int:

@@ -187,6 +187,7 @@ def _dense(case: Case, vpps: Sequence[int]) -> Table:
     table = _varied(case, table, "cp", table["replicas"], degrees)
     dp = table["replicas"] / table["cp"]
     share = np.where(batch % dp == 0, batch / dp, 1)
+    del table["stage"]
     return _varied(case, table, "micro_batch", share, divisors(batch))
 
 
@@ -234,12 +235,12 @@ def _screened(
     unchosen = [key for key in group.free if key not in keys]
     first = group.variants[0].get("recompute")
     found = [
-        screened(case.having(each), keys, unchosen, lambda evaluation: evaluation.rules())
+        screened(case.having(each), keys, count, unchosen, lambda evaluation: evaluation.rules())
         for each in group.variants
         if each.get("recompute") == first
     ]
-    legal = np.any([np.broadcast_to(each, count) for each, _ in found], axis=0)
-    return legal, [(reason, where & ~legal) for reason, where in found[0][1]]
+    legal = np.any([each for each, _ in found], axis=0)
+    return legal, [(reason, where & ~legal) for reason, where in found[0][1].items()]
 
 
 def _tally(tables: Sequence[Table]) -> Table:
