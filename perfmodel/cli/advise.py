@@ -4,8 +4,6 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from perfmodel.advice import changes
-from perfmodel.arrays import GIB
 from perfmodel.cli import options
 from perfmodel.cli.output import print_frame, print_json, show
 from perfmodel.report.formatting import duration, gib, number
@@ -29,8 +27,12 @@ def advise(
     calibration: options.CalibrationOption = None,
     as_json: options.JsonOption = False,
 ) -> None:
-    """Rank the changes that help a job most, and the explanations of a slow run."""
-    configs, logged = options.load_job(model, system, task, files, settings)
+    """Rank what to change in a job, and why a run was slow."""
+    from perfmodel.advice import changes
+    from perfmodel.arrays import GIB
+    from perfmodel.cli.configs import load_job
+
+    configs, logged = load_job(model, system, task, files, settings)
     asked: dict[str, Any] = {"experiment": experiment, "top": top, "calibration": calibration}
     real = measured if measured is not None else logged or None
     table = changes.advise(*configs, measured=real, cost_model=cost_model, **asked)
@@ -46,8 +48,8 @@ def advise(
         show(f"No {what}; try `perfmodel search`.")
     else:
         short = table[["change"]].assign(
-            time=(-table["time_gain"]).map("{:+.1%}".format),
-            GiB=(-table["memory_gain_bytes"] / GIB).map("{:+.1f}".format),
+            time=(-table["time_gain"]).map("{:+z.1%}".format),
+            GiB=(-table["memory_gain_bytes"] / GIB).map("{:+z.1f}".format),
             numerics=table["changes_numerics"].map({True: "differ", False: ""}),
             flag=table["flag"],
         )

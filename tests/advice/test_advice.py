@@ -5,7 +5,9 @@ import pandas as pd
 import pytest
 
 import perfmodel as pm
+from perfmodel.advice import causes
 from perfmodel.advice.causes import explanations
+from perfmodel.launch import TARGETS
 from perfmodel.tasks.case import load_case
 
 H100 = {"gpu": "h100-sxm", "num_devices": 64}
@@ -79,6 +81,7 @@ def ranks(seed, jobs):
     """The place of each fault that slows its job by 5%: before the experiment, and after."""
     rng = np.random.default_rng(seed)
     for model, task in jobs:
+        case = load_case(model, H100, task)
         for cause in (
             "nic_rate",
             "no_overlap",
@@ -89,7 +92,6 @@ def ranks(seed, jobs):
         ):
             time_s = planted(cause, rng, model, task)
             if (measured := time_s({})) > 1.05 * pm.simulate(model, H100, task).step_time_s:
-                case = load_case(model, H100, task)
                 first = explanations(case, measured, None)
                 second = explanations(case, measured, time_s(first["experiment"]))
                 yield [
@@ -98,7 +100,15 @@ def ranks(seed, jobs):
                 ]
 
 
-def test_a_planted_fault_is_among_the_first_two_explanations():
+def test_a_planted_fault_is_among_the_first_two_explanations(monkeypatch):
+    curves, price = {}, causes._Hypothesis.curve
+
+    def priced_once(self, case):  # a cause's curve for a job is the same whatever was measured
+        key = self.cause.name, case.model.name, str(case.system.given()), str(case.task.given())
+        key += (str(self.job.task.given()),)
+        return curves[key] if key in curves else curves.setdefault(key, price(self, case))
+
+    monkeypatch.setattr(causes._Hypothesis, "curve", priced_once)
     places = np.array(list(ranks(0, JOBS)))
     assert len(places) > 12
     assert ((places < 2).mean(axis=0) >= 0.9).all()
@@ -129,3 +139,17 @@ def test_calibrate_says_when_its_runs_cannot_separate_causes():
     assert not any(
         "the kernels from the network" in x for x in pm.calibrate(pd.DataFrame(rows)).warnings
     )
+
+
+@pytest.mark.parametrize("framework", ["megatron", "torchtitan"])
+def test_no_change_is_advised_that_the_framework_cannot_launch(framework):
+    task = {"seq_len": 8192, "global_batch": 64, "zero": 1 if framework == "megatron" else 3}
+    task |= {"framework": framework, "tp": 2}
+    changes = pm.advise("llama3-8b", H100, task, top=50).change
+    assert len(changes) > 1
+    assert not changes.str.contains("fused_loss").any()
+
+
+def test_a_dense_model_is_launched_without_flags_for_experts():
+    result = pm.simulate("llama3-70b", H100, TIGHT | {"sequence_parallel": True})
+    assert not [word for word in TARGETS["megatron"].write(result).args if "moe" in word]

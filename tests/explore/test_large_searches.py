@@ -1,5 +1,6 @@
 """A search stays small in memory, says how far it has come, and is refused past its size."""
 
+import sys
 import tracemalloc
 
 import pytest
@@ -56,7 +57,7 @@ def test_progress_rises_to_its_total(run):
 @pytest.mark.parametrize("terminal", [False, True])
 def test_the_command_shows_a_bar_only_on_a_terminal(terminal, monkeypatch, cli):
     monkeypatch.setattr(progress, "_PATIENCE_S", 0)
-    monkeypatch.setattr(progress.Console, "is_terminal", terminal)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
     monkeypatch.setenv("TERM", "xterm")
     keys = "--set", "task.global_batch=8", "--set", "task.zero=0", "--json"
     printed = cli("search", "-m", "gpt2", "-s", "h100-8", *keys)
