@@ -8,6 +8,7 @@ from typer import Option
 
 from perfmodel.cli import options
 from perfmodel.cli.output import note, print_json, warn, write_table, writing
+from perfmodel.cli.progress import search_progress
 from perfmodel.errors import ConfigError
 from perfmodel.files import replacing
 
@@ -56,9 +57,18 @@ def search(
         warn(["--preferred has no effect without --save"])
     configs = load_configs(model, system, task, settings)
     engine: dict[str, Any] = {"cost_model": cost_model, "calibration": calibration}
-    table = searching.search(
-        *configs, by=by, margin=margin, top=top or None, where=where, breakdown=breakdown, **engine
-    )
+    with search_progress() as progress:
+        table = searching.search(
+            *configs,
+            by=by,
+            margin=margin,
+            top=top or None,
+            where=where,
+            breakdown=breakdown,
+            cost_model=cost_model,
+            calibration=calibration,
+            progress=progress,
+        )
     if out:
         write_table(table, out)
     if save and len(table):

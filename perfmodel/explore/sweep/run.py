@@ -32,7 +32,7 @@ from perfmodel.explore.limits import (
     parse_limits,
     unknown,
 )
-from perfmodel.explore.search.branch_and_bound import Goal
+from perfmodel.explore.search.ranking import Goal
 from perfmodel.explore.sweep.best import best_chunks, best_rows
 from perfmodel.explore.sweep.over import Over, unzipped
 from perfmodel.explore.sweep.space import Space, SweptKey, make_space

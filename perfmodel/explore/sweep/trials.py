@@ -12,7 +12,7 @@ from perfmodel.constants import Constants
 from perfmodel.errors import ConfigError
 from perfmodel.explore.batch import Rows
 from perfmodel.explore.figures import figures
-from perfmodel.explore.search.branch_and_bound import Goal
+from perfmodel.explore.search.ranking import Goal
 from perfmodel.explore.search.run import best_row
 from perfmodel.explore.sweep.factors import FACTORS, constant_acts, faults
 from perfmodel.explore.sweep.space import Space, SweptKey
