@@ -100,7 +100,7 @@ def check(configs, over, monkeypatch, **keys):
     """Every row against the sweep that loops, and some against `simulate`. Returns the passes."""
     passes, figures = [], vectorize.figures
     with monkeypatch.context() as patch:
-        patch.setattr(sweeping.SweepPlan, "warnings", [])
+        patch.setattr(sweeping.SweepPlan, "warnings", lambda *_: [])
         patch.setattr(vectorize, "figures", lambda *x: passes.append(1) or figures(*x))
         table, count = pm.sweep(*configs, over, **keys), len(passes)
         patch.setattr(vectorize, "can_stack", lambda case: False)
