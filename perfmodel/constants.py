@@ -8,7 +8,7 @@ import json
 import os
 import tomllib
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -40,9 +40,15 @@ class Constants:
     """Values by name. A value may be an array, so that one batch tries many settings."""
 
     values: Mapping[str, Num]
+    _found: dict[object, Num] = field(default_factory=dict, init=False, repr=False)
 
     def __call__(self, name: str, *keys: str) -> Num:
         """`name.key` for the first key that has its own value, else plain `name`."""
+        if (value := self._found.get((name, keys))) is None:
+            value = self._found[name, keys] = self._look_up(name, *keys)
+        return value
+
+    def _look_up(self, name: str, *keys: str) -> Num:
         for key in keys:
             if (value := self.values.get(f"{name}.{key}")) is not None:
                 return value

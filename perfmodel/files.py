@@ -95,7 +95,8 @@ def read_text(path: Path, most_bytes: int = MAX_FILE_BYTES) -> str:
     """A file's text, in whichever Unicode encoding it was saved."""
     try:
         with path.open("rb") as file:
-            data = file.read(most_bytes + 1)
+            # Room for all that may come is slow to reserve; but a pipe has no size.
+            data = file.read(min(os.fstat(file.fileno()).st_size or most_bytes, most_bytes) + 1)
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}") from None
     if len(data) > most_bytes:

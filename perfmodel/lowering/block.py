@@ -1,6 +1,6 @@
 """A block's work on one device. Nothing is lowered until it is asked for."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from perfmodel.arrays import Num, some
@@ -13,7 +13,7 @@ from perfmodel.lowering.tables.lookups import lower_tables
 from perfmodel.lowering.tables.planner import TableSet, table_set
 from perfmodel.lowering.tables.shards import TableShards, even_shards
 from perfmodel.models.parts import Embedding, Table, Tables
-from perfmodel.models.structure import Block
+from perfmodel.models.structure import Block, Layer
 from perfmodel.parallel.layout import Plan
 
 
@@ -27,6 +27,8 @@ class BlockWork:
     gradients: Gradients
     launching: Launching
     planned: TableShards | None = None  # its tables' shards; by default they are exactly even
+    # Shared by the blocks that have this plan, batch and options, as layers often recur in them.
+    lowered: dict[Layer, LoweredLayer] = field(default_factory=dict)
 
     @cached_property
     def _sparse_tables(self) -> tuple[Table, ...]:
@@ -56,9 +58,12 @@ class BlockWork:
             whole = replace(plan, micro_batch=batch.tokens)
             return [lower_tables(self._sparse_tables, self.tables, whole, options, self.gradients)]
         lower = lower_layer if batch.mean_tokens is None else lower_uneven_layer
-        distinct = dict.fromkeys(self.block.layers)
-        lowered = {layer: lower(layer, plan, options, self.gradients, batch) for layer in distinct}
-        return [lowered[layer] for layer in self.block.layers]
+        found = []
+        for layer in self.block.layers:
+            if (each := self.lowered.get(layer)) is None:
+                each = self.lowered[layer] = lower(layer, plan, options, self.gradients, batch)
+            found.append(each)
+        return found
 
     @cached_property
     def units(self) -> list[Unit]:

@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache, lru_cache, reduce
+from functools import cache, lru_cache, partial, reduce
 from itertools import chain, islice
 from typing import Any, Literal, get_args, get_origin
 
@@ -73,7 +73,7 @@ def _stated(case: Case) -> Iterator[str]:
 class _Trial:
     def __init__(self, case: Case) -> None:
         self.case, self.evaluation = case, case.evaluation
-        self._columns = cache(lambda: _central(self.evaluation))
+        self._columns = cache(partial(_central, self.evaluation))
 
     def acts(self, key: str, values: Sequence[Any]) -> bool:
         """A switch that only waits for a degree above 1, as in a sweep, counts as acting."""

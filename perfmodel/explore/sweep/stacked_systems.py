@@ -85,17 +85,11 @@ class StackedConstants(Constants):
 
     words: Sequence[tuple[str | None, ...]]  # each distinct setting of the placeholders
     place: Array  # of each row's, among them
-    _found: dict[tuple[str, ...], Num] = field(default_factory=dict, init=False)
     _spelled: dict[str, list[str]] = field(default_factory=dict, init=False)
 
-    def __call__(self, name: str, *keys: str) -> Num:
-        if (value := self._found.get(asked := (name, *keys))) is None:
-            value = self._found[asked] = self._look_up(name, keys)
-        return value
-
-    def _look_up(self, name: str, keys: Sequence[str]) -> Num:
+    def _look_up(self, name: str, *keys: str) -> Num:
         if "<" not in name and not any("<" in key for key in keys):
-            return super().__call__(name, *keys)
+            return super()._look_up(name, *keys)
         if keys and (own := self.values.get(f"{name}.{keys[0]}")) is not None:
             return own
         found = [self._first(*each) for each in zip(*map(self._spell, (name, *keys)), strict=True)]
@@ -105,7 +99,7 @@ class StackedConstants(Constants):
 
     def _first(self, name: str, *keys: str) -> Num | None:
         try:
-            return super().__call__(name, *keys)
+            return super()._look_up(name, *keys)
         except KeyError:
             return None
 

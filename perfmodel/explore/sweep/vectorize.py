@@ -212,7 +212,7 @@ def _price_legal(grid: PointGrid, table: Rows, breakdown: bool) -> None:
 def _cells(grid: PointGrid) -> int:
     """How many points to price at once. With several dimensions, few arrays have them all."""
     rows = batch_rows(grid.case)
-    return 8 * rows if rows > 1 and len(grid.dimensions) > 1 else rows
+    return 16 * rows if rows > 1 and len(grid.dimensions) > 1 else rows
 
 
 def _legal_points(grid: PointGrid, table: Rows) -> PointGrid | None:

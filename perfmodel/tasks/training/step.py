@@ -1,12 +1,12 @@
 """A job's one kind of step, as the engine sees it."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from perfmodel.arrays import Num, ceil, maximum, minimum, scale, where
 from perfmodel.engine.workload import Workload
 from perfmodel.lowering.block import BlockWork
 from perfmodel.lowering.data_parallel import POLICIES
-from perfmodel.lowering.launch import Launching
 from perfmodel.lowering.optimizer import OPTIMIZERS
 from perfmodel.lowering.options import (
     Batch,
@@ -36,7 +36,7 @@ def workload(job: Job) -> Workload:
         input_s = job.global_batch / (loaders.global_num_workers * task.loader_samples_per_s)
     return Workload(
         "forward",
-        [_work(job, block, gradients, options) for block, gradients in job.gradients],
+        list(_works(job, options)),
         job.layout,
         job.partition,
         options.policy,
@@ -105,6 +105,24 @@ def _recomputed_share(job: Job) -> Num:
     return minimum(job.task.recompute_layers / layers, 1.0)
 
 
+def _works(job: Job, options: Options) -> Iterator[BlockWork]:
+    """Blocks that are placed and fed alike differ only in their layers."""
+    alike: dict[tuple[object, ...], BlockWork] = {}
+    for block, gradients in job.gradients:
+        decodes = generates(job, block)
+        lengths = block.tokens, block.source_tokens, block.sequences, block.inference_passes
+        placed = block.group, block.name in job.conventions.centralised, block.is_tower
+        key = *map(id, lengths), *placed, _recomputes(block), decodes, gradients
+        work = alike[key] = alike.get(key) or _work(job, block, gradients, options)
+        # The host can run ahead of the device, but gains nothing by that in a stack of like layers.
+        ahead = not block.repeats and not decodes
+        yield replace(work, block=block, launching="ahead" if ahead else "paced")
+
+
+def _recomputes(block: Block) -> bool:
+    return bool(block.depth) or (block.is_tower and block.repeats)
+
+
 def _work(job: Job, block: Block, gradients: Gradients, options: Options) -> BlockWork:
     task, layout = job.task, job.layout
     plan = layout.plans.get(block.group, layout.plans["transformer"])
@@ -121,13 +139,10 @@ def _work(job: Job, block: Block, gradients: Gradients, options: Options) -> Blo
     options = replace(
         options,
         accumulation_bytes=adds * ((1 + reads) * options.policy.gradient_bytes + own),
-        recompute=task.recompute if block.depth or (block.is_tower and block.repeats) else "none",
+        recompute=task.recompute if _recomputes(block) else "none",
     )
-    decodes = generates(job, block)
-    # The host can run ahead of the device, but gains nothing by that in a stack of like layers.
-    launching: Launching = "ahead" if not (block.repeats or decodes) else "paced"
-    batch, passes = _batch(job, block, plan, decodes)
-    return BlockWork(block, plan, options, batch, passes, gradients, launching)
+    batch, passes = _batch(job, block, plan, generates(job, block))
+    return BlockWork(block, plan, options, batch, passes, gradients, "paced")
 
 
 def generates(job: Job, block: Block) -> bool:
