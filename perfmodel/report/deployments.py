@@ -113,8 +113,9 @@ def plot_front(plan: ServingPlan | BatchPlan, ax: "Axes | None" = None) -> "Axes
     if len(chosen):
         row = chosen.iloc[0]
         ax.scatter(row[_X], row[_Y], label=f"{name}: {number(row[_Y], 3)} per GPU", **style.RING)
-    ax.set_xlim(0, 1.15 * plan.front[_X].max())
-    ax.set_ylim(0, 1.1 * plan.front[_Y].max())
+    # The front is in closed form, so a replayed deployment may lie a little outside it.
+    ax.set_xlim(0, 1.15 * max([*plan.front[_X], *chosen[_X][:1]]))
+    ax.set_ylim(0, 1.1 * max([*plan.front[_Y], *chosen[_Y][:1]]))
     style.legend_below(ax)
     timely = plan.ttft_ms is not None and plan.front["ttft_ms"].max() <= plan.ttft_ms
     title = f"TTFT within {plan.ttft_ms:g} ms (good to a factor of two)" if timely else ""

@@ -112,4 +112,4 @@ def test_layouts_that_a_fault_cuts_in_two_leave_a_reason():
     system = SYSTEM | {"network": {"failed": ["nic0", "nic1", "nic2", "nic3"]}}
     job = JOB | {"zero": 0, "recompute": "none", "tp": 4, "pp": 1, "micro_batch": 1}
     table = pm.sweep(DENSE, system, job, {NIC: [10, 800]}, best="time")
-    assert not table.valid.any() and table.reason.str.len().all()
+    assert not table.valid.any() and table.reason.str.contains("disconnected").all()

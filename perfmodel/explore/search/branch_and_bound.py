@@ -347,6 +347,7 @@ class _Trial:
                     yield from self._answered(taken(rows, cut), ask)
             elif ask != self._dense_parts:  # whose rows are tried again in full
                 self.ranking.reject(str(error), self._counts(rows).sum())
+                self.ranking.failure = str(error)
         else:
             yield rows, found
 

@@ -103,7 +103,8 @@ class Found:
         if self.some_fit:
             return {"reason": self.unmet()}
         legal = np.isfinite(self.ranking.least_bytes)
-        return {"reason": "no layout fits" if legal else "no layout is legal"}
+        plain = "no layout fits" if legal else "no layout is legal"
+        return {"reason": self.ranking.failure or plain}
 
     def unmet(self) -> str:
         """Why there is no winner, though some layouts fit."""

@@ -94,6 +94,7 @@ class Ranking:
     broken: dict[Limit, Array] = field(default_factory=dict)  # the points where some layout did
     least_memory: dict[str, Any] = field(default_factory=dict)  # the keys of the least memory seen
     least_bytes: float = math.inf
+    failure: str = ""  # why a legal candidate could not be priced
     pruned: str = PRUNED  # why those that cannot reach the incumbent lose
     places: dict[frozenset[Any], int] = field(default_factory=dict)  # of the variants, as tried
 
