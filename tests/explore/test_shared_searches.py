@@ -113,3 +113,26 @@ def test_layouts_that_a_fault_cuts_in_two_leave_a_reason():
     job = JOB | {"zero": 0, "recompute": "none", "tp": 4, "pp": 1, "micro_batch": 1}
     table = pm.sweep(DENSE, system, job, {NIC: [10, 800]}, best="time")
     assert not table.valid.any() and table.reason.str.contains("disconnected").all()
+
+
+def test_each_search_is_a_chunk_whatever_the_order_of_the_keys(tmp_path):
+    job = JOB | {"zero": 0, "tp": 1, "pp": 1, "recompute": "none"}
+    over = {MEMORY: [40, 80], "system.num_devices": [4, 8, 16]}
+    tables = []
+    for keys in (over, dict(reversed(over.items()))):
+        done, out = [], tmp_path / "best.parquet"
+        report = lambda count, _: done.append(count)  # noqa: E731, B023
+        pm.sweep_to_file(DENSE, SYSTEM, job, keys, out, best="time", progress=report)
+        assert done == [0, 2, 4, 6]
+        tables.append(pd.read_parquet(out))
+        assert list(zip(*(tables[-1][key] for key in keys), strict=True)) == [
+            *product(*keys.values())
+        ]
+    assert sorted(tables[0].step_time_s) == sorted(tables[1].step_time_s)
+
+
+def test_host_memory_acts_where_the_search_offloads():
+    system = SYSTEM | {"gpu": {"base": "h100-sxm", "hbm_gib": 80}, "num_devices": 1}
+    over = {"system.host_memory_gib": [16, 512]}
+    table = pm.sweep("llama3-8b", system, {"global_batch": 1, "seq_len": 2048}, over, best="time")
+    assert (table.valid.tolist(), table.attrs["warnings"]) == ([False, True], [])

@@ -23,13 +23,9 @@ _SHAPE_LAYOUTS = ("num_devices", "gpus_per_node", "gpu.scaleup_domain")
 
 
 def best_chunks(space: Space) -> list[tuple[slice, ...]]:
-    """Runs of consecutive points, each long enough to hold those that are searched together."""
-    most = shared = inner = 1
-    for axis in reversed(space.axes):
-        if _is_shared(axis) and (side := min(len(axis), _MOST_POINTS // shared)) > 1:
-            most, shared = inner * side, shared * side
-        inner *= len(axis)
-    return list(space.chunks(most))
+    """Boxes of the points that are searched together."""
+    shared = [index for index, axis in enumerate(space.axes) if _is_shared(axis)]
+    return list(space.boxes(space.sides(_MOST_POINTS, reversed(shared))))
 
 
 def _is_shared(axis: Axis) -> bool:

@@ -186,8 +186,8 @@ def _read(part: Path, start: int = 0, count: int | None = None) -> "pd.DataFrame
 
 
 def _runs(plan: SweepPlan) -> Iterator[Chunk]:
-    """Consecutive points, as many at a time as a chunk has."""
-    return plan.space.chunks(len(plan.space.only(plan.chunks[0])))
+    """Consecutive points, as many at a time as a chunk has, or more if those are few."""
+    return plan.space.chunks(max(len(plan.space.only(plan.chunks[0])), _FEWEST_ROWS))
 
 
 def _piece_rows(plan: SweepPlan) -> int:

@@ -70,6 +70,8 @@ class Trials:
         """A key that moves the step in the finished `table` needs no trial."""
         varied = [key for key in self.space.keys if key.path and len(key) > 1]
         acting = {_name(key) for key in varied if table is not None and self._moves(key, table)}
+        if self.goal:  # a search may offload, where the task as given does not
+            acting |= {_name(key) for key in varied if _name(key).startswith("system.host_")}
         keys = [key for key in varied if _name(key) not in acting]
         ends = {
             _name(x): [x.values.item(0), x.values.item(-1)] for x in keys if x.kind not in FACTORS
