@@ -145,7 +145,8 @@ def duration(time_s: float) -> str:
 
 
 def beside(what: str, now_s: float, first_s: float, rate: str = "") -> Row:
-    return what, duration(now_s), duration(first_s), f"{first_s / now_s:,.2f}", rate
+    ratio = first_s / now_s
+    return what, duration(now_s), duration(first_s), f"{ratio:,.{2 * (ratio < 100)}f}", rate
 
 
 def releases(first: Path) -> Iterator[Row]:
