@@ -12,9 +12,7 @@ from functools import reduce
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy import (
-    ndarray,
-)  # by name: np.ndarray is slow to look up, and these run thousands of times
+from numpy import ndarray  # np.ndarray is slow to look up, and these run thousands of times
 from numpy.typing import NDArray
 
 from perfmodel.errors import ConfigError

@@ -65,9 +65,8 @@ def search(
             top=top or None,
             where=where,
             breakdown=breakdown,
-            cost_model=cost_model,
-            calibration=calibration,
             progress=progress,
+            **engine,
         )
     if out:
         write_table(table, out)

@@ -16,9 +16,10 @@ from typer import Exit
 from perfmodel.arrays import GIB
 from perfmodel.cli.output import note, print_frame, warn, writing
 from perfmodel.errors import ConfigError
+from perfmodel.explore.search.progress import Progress
 from perfmodel.explore.search.training_candidates import LAYOUT_KEYS
 from perfmodel.explore.sweep.parquet import stream, write_parquet
-from perfmodel.explore.sweep.run import Progress, SweepPlan, collect
+from perfmodel.explore.sweep.run import SweepPlan, collect
 from perfmodel.report.tables import spreadsheet_safe
 
 if TYPE_CHECKING:

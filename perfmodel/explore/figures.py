@@ -9,6 +9,7 @@ from perfmodel.arrays import Array, Num
 from perfmodel.errors import ConfigError
 from perfmodel.results.evaluation import Evaluation
 from perfmodel.results.step_parts import parts_s
+from perfmodel.tasks.case import Case
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -25,6 +26,11 @@ def checked_switch(breakdown: object) -> bool:
 def figures(evaluation: Evaluation[Any], breakdown: bool) -> dict[str, Num]:
     parts = parts_s(evaluation.steps) if breakdown else {}
     return evaluation.columns() | {PART + name: time_s for name, time_s in parts.items()}
+
+
+def case_columns(case: Case) -> dict[str, Any]:
+    """Those that no layout changes."""
+    return {"params": case.model.params, "cost_model": case.cost_model.name}
 
 
 def bottleneck(columns: Mapping[str, Any]) -> dict[str, Array]:

@@ -11,6 +11,7 @@ import numpy as np
 from perfmodel.arrays import Array
 from perfmodel.config import MAX_COUNT
 from perfmodel.errors import ConfigError, suggest
+from perfmodel.explore.figures import case_columns
 from perfmodel.explore.limits import Limit
 from perfmodel.explore.search import serving_candidates, training_candidates
 from perfmodel.explore.search.candidates import Keys, Table, joined, taken
@@ -70,9 +71,8 @@ class Seeds(NamedTuple):
 
 def table_row(case: Case, keys: Keys, columns: Keys) -> dict[str, Any]:
     """Some candidates, as a table shows them."""
-    shared = {"params": case.model.params, "cost_model": case.cost_model.name}
     layout = SPACES[type(case.task)].layout(case.having(keys), keys)
-    return {**layout, "valid": True, **columns, **shared}
+    return {**layout, "valid": True, **columns, **case_columns(case)}
 
 
 def rounded(values: Array) -> Array:

@@ -19,7 +19,12 @@ from perfmodel.explore.search.found import candidates, find
 from perfmodel.explore.search.points import Points
 from perfmodel.explore.search.progress import Progress
 from perfmodel.explore.search.ranking import SPACES, Goal, Ranking
-from perfmodel.explore.search.training_candidates import LAYOUT_KEYS, OFFLOAD_KEYS, WHOLE_KEYS
+from perfmodel.explore.search.training_candidates import (
+    LAYOUT_KEYS,
+    OFFLOAD_KEYS,
+    WHOLE_KEYS,
+    job_of,
+)
 from perfmodel.files import Source
 from perfmodel.models.structure import Model
 from perfmodel.results.diagnosis import MARGIN
@@ -112,8 +117,7 @@ def best_row(case: Case, goal: Goal) -> dict[str, Any]:
 
 def fewest_gpus(case: Case, goal: Goal) -> int | None:
     """Double the GPUs until a layout fits, then try the whole nodes between the last two counts."""
-    task = case.task
-    if isinstance(task, Task) and case.model.is_llm and task.trains and not task.has_strategies:
+    if isinstance(case.task, Task) and job_of(case).one_at_a_time:
         case = case.having({"micro_batch": 1} if left_out(case, "micro_batch") else {})
     start, node = integer(case.system.num_devices), integer(case.system.node_size)
     for enough in _doublings(start):

@@ -1,7 +1,6 @@
 """A sweep with the best layout at each point. Points with the same candidates share one search."""
 
 from collections.abc import Iterator
-from itertools import product
 from typing import Any
 
 import numpy as np
@@ -39,15 +38,11 @@ def _leaves_layouts(key: SweptKey) -> bool:
 
 
 def best_rows(space: Space, cost_model: Costs, constants: Constants, goal: Goal) -> Rows:
+    """Those of one of `best_chunks`."""
     table = Rows(len(space))
-    choices = [
-        [axis] if _is_shared(axis) else [axis.only([index]) for index in range(len(axis))]
-        for axis in space.axes
-    ]
-    for axes in product(*choices):
-        for grid in grids(Space(space.bases, axes), cost_model, constants, table):
-            for row, values in _searched(grid, goal) if grid.rows.size else ():
-                table.put(row, values)
+    for grid in grids(space, cost_model, constants, table):
+        for row, values in _searched(grid, goal) if grid.rows.size else ():
+            table.put(row, values)
     return table
 
 

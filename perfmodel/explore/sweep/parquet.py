@@ -14,12 +14,12 @@ from perfmodel.arrays import Array
 from perfmodel.constants import Calibration
 from perfmodel.errors import ConfigError
 from perfmodel.explore.limits import Where
+from perfmodel.explore.search.progress import Progress
 from perfmodel.explore.sweep.fingerprint import digest, fingerprint
 from perfmodel.explore.sweep.over import Over
 from perfmodel.explore.sweep.run import (
     IN_FLIGHT,
     Chunk,
-    Progress,
     SweepPlan,
     blank_row,
     completed,

@@ -4,7 +4,7 @@ import json
 import math
 import os
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -32,6 +32,7 @@ from perfmodel.explore.limits import (
     parse_limits,
     unknown,
 )
+from perfmodel.explore.search.progress import Progress
 from perfmodel.explore.search.ranking import Goal
 from perfmodel.explore.sweep.best import best_chunks, best_rows
 from perfmodel.explore.sweep.over import Over, unzipped
@@ -48,7 +49,6 @@ from perfmodel.tasks.case import AnyTask, Costs
 if TYPE_CHECKING:
     import pandas as pd
 
-Progress: TypeAlias = Callable[[int, int], object]  # points done, and points in all
 Chunk: TypeAlias = tuple[slice, ...]
 
 MAX_POINTS = 20_000_000  # in one DataFrame: about 4 GB
@@ -287,7 +287,9 @@ def sweep(
     """
     configs = model, system, task
     plan = plan_sweep(configs, over, best, margin, cost_model, calibration, False, where, breakdown)
-    return collect(plan, executor, progress)
+    table = collect(plan, executor, progress)
+    table.attrs["warnings"] = plan.warnings(table)
+    return table
 
 
 def collect(
@@ -298,16 +300,7 @@ def collect(
 ) -> "pd.DataFrame":
     if executor is None and not plan.goal:
         table = plan.whole(progress)
-        table = completed(table, blank_row([table.dtypes.to_dict()]))
-    else:
-        table = _gathered(plan, executor, progress, in_flight)
-    table.attrs["warnings"] = plan.warnings(table)
-    return table
-
-
-def _gathered(
-    plan: SweepPlan, executor: Executor | None, progress: Progress | None, in_flight: int
-) -> "pd.DataFrame":
+        return completed(table, blank_row([table.dtypes.to_dict()]))
     frames, done = [], 0
     for frame in plan.frames(plan.chunks, executor, in_flight):
         frames.append(frame)

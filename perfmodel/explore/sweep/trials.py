@@ -11,7 +11,7 @@ import numpy as np
 from perfmodel.constants import Constants
 from perfmodel.errors import ConfigError
 from perfmodel.explore.batch import Rows
-from perfmodel.explore.figures import figures
+from perfmodel.explore.figures import case_columns, figures
 from perfmodel.explore.search.ranking import Goal
 from perfmodel.explore.search.run import best_row
 from perfmodel.explore.sweep.factors import FACTORS, constant_acts, faults
@@ -63,8 +63,7 @@ class Trials:
             return
         for case in self._legal_cases():
             with suppress(ConfigError):
-                shared = {"params": case.model.params, "cost_model": case.cost_model.name}
-                yield figures(case.evaluation, breakdown) | shared
+                yield figures(case.evaluation, breakdown) | case_columns(case)
 
     def warnings(self, table: "pd.DataFrame | None") -> list[str]:
         """A key that moves the step in the finished `table` needs no trial."""

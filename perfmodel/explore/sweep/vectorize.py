@@ -11,7 +11,7 @@ from perfmodel.arrays import Array, Mask, Num
 from perfmodel.constants import Constants
 from perfmodel.errors import ConfigError
 from perfmodel.explore.batch import Rows, batch_rows, batching, blocks, broken
-from perfmodel.explore.figures import figures
+from perfmodel.explore.figures import case_columns, figures
 from perfmodel.explore.sweep.factors import FACTORS, with_factors
 from perfmodel.explore.sweep.space import LOADERS, Space, Variant
 from perfmodel.explore.sweep.stacked_systems import UnlikeGpusError
@@ -259,8 +259,7 @@ def _price(grid: PointGrid, table: Rows, breakdown: bool) -> None:
             raise
         _blame(grid, str(error), table, breakdown)
         return
-    shared = {"params": case.model.params, "cost_model": case.cost_model.name}
-    table.put(grid.rows, {"valid": True, **columns, **shared})
+    table.put(grid.rows, {"valid": True, **columns, **case_columns(case)})
 
 
 def _blame(grid: PointGrid, reason: str, table: Rows, breakdown: bool) -> None:

@@ -93,13 +93,17 @@ class Job:
         one_each = 1 if self.task.micro_batch is None else self.task.micro_batch
         return one_each * self.replicas(self.main_group)
 
+    @property
+    def one_at_a_time(self) -> bool:
+        """Whether a micro-batch is one sample, where the task does not say."""
+        return self.model.is_llm and self.task.trains and not self.task.has_strategies
+
     @cached_property
     def _fixed_micro_batch(self) -> Num | None:
         """Where there is one, kernels are priced once for all global batches."""
-        task = self.task
-        if task.micro_batch is not None:
-            return task.micro_batch * 1.0
-        return 1.0 if self.model.is_llm and task.trains and not task.has_strategies else None
+        if self.task.micro_batch is not None:
+            return self.task.micro_batch * 1.0
+        return 1.0 if self.one_at_a_time else None
 
     @cached_property
     def microbatches(self) -> Num:

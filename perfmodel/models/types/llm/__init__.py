@@ -1,6 +1,7 @@
 """Decoder-only language models: dense, with experts, hybrid, and with towers."""
 
 from dataclasses import replace
+from functools import cache
 from itertools import chain
 
 from perfmodel.errors import ConfigError
@@ -20,13 +21,11 @@ DEFAULT_SEQ_LEN = 4096
 def llm(config: LLMConfig) -> Model:
     hidden, positions, vision = config.hidden_size, config.max_position_embeddings, config.vision
     specs = layer_specs(config)
-    made: dict[LayerSpec, tuple[Layer, ...]] = {}
 
+    @cache
     def built(spec: LayerSpec) -> tuple[Layer, ...]:
-        if spec not in made:
-            own = config.model_copy(update=dict(spec.sizes)) if spec.sizes else config
-            made[spec] = transformer_layer(own, spec)
-        return made[spec]
+        own = config.model_copy(update=dict(spec.sizes)) if spec.sizes else config
+        return transformer_layer(own, spec)
 
     # A layer that predicts later tokens has attention, whatever the one before it has.
     attending = next((x for x in specs[::-1] if x.mixer not in ("linear_attention", "none")), None)
