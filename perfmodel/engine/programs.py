@@ -164,7 +164,7 @@ class Programs:
     def _branches(self, index: int) -> list[BlockWork]:
         """The earlier blocks whose exchange this one waits for."""
         senders = [(i, x) for i, x in enumerate(self.blocks) if x.tables and x.layers[0].sends]
-        if self.policy.conventions.pipelines_batches:
+        if self.policy.conventions.tables.pipelines_batches:
             return [work for _, work in senders if index == len(self.blocks) - 1]
         return [
             work
@@ -178,7 +178,7 @@ class Programs:
 
     def _exchange(self, work: BlockWork, alone: bool = False) -> list[Step]:
         stream, signal = self.policy.stream("emb"), self._arrived[work.block.name]
-        overlaps = self.policy.conventions.overlaps_exchange
+        overlaps = self.policy.conventions.tables.overlaps_exchange
         sends = (replace(op, alone=True) if alone else op for op in work.layers[0].sends)
         return [Launch(op, stream, signal=signal) if overlaps else Run(op) for op in sends]
 

@@ -17,7 +17,7 @@ from perfmodel.program import Run, is_collective, overlapped, present, scaled
 
 def dispatches(plan: Plan, conventions: Conventions) -> Mask:
     """Whether tokens travel to their experts. If not, every rank sees them all."""
-    return (plan.ep.size > 1) & ((plan.dp.size > 1) | conventions.always_dispatches)
+    return (plan.ep.size > 1) & ((plan.dp.size > 1) | conventions.serving.always_dispatches)
 
 
 def lower_uneven_layer(
@@ -54,7 +54,7 @@ def _experts(layer: Layer, plan: Plan, options: Options, batch: Batch) -> Lowere
     batch = replace(batch, tokens=where(sent, _mean(batch) / tp, _gathered(batch, groups)))
     apart = replace(plan, tp=_alone(plan.tp, sent)) if some(sent) else plan
     lowered = lower_layer(layer, apart, options, Gradients(), batch)
-    if (limit := options.conventions.gather_round_tokens) and some(groups > 1):
+    if (limit := options.conventions.serving.gather_round_tokens) and some(groups > 1):
         hidden = 1 - 1 / maximum(where(groups > 1, ceil(own * groups / limit), 1), 1)
         sends = [step for step in lowered.forward if is_collective(step, "tp")]
         rest = [*(step for step in lowered.forward if step not in sends), *scaled(sends, hidden)]

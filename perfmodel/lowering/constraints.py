@@ -44,14 +44,14 @@ def shardable(layers: list[Layer], ranks: Num, conventions: Conventions) -> Mask
     for layer in layers:
         units = shard_units(layer)
         whole = not (layer.scores or layer.scan) and units == 1
-        if conventions.shards == "fractional" or not some(whole ^ True):
+        if conventions.sharding.shards == "fractional" or not some(whole ^ True):
             continue
-        cut = divides(ranks, units) if conventions.shards == "even" else ranks <= units
+        cut = divides(ranks, units) if conventions.sharding.shards == "even" else ranks <= units
         legal = legal & (cut | whole)
-        if some(shared := _shared_heads(layer)) and conventions.shards == "even":
+        if some(shared := _shared_heads(layer)) and conventions.sharding.shards == "even":
             # Megatron gathers KV heads that it has cut too finely, but not a scan's groups.
             copies = ("replicate",) if layer.scan else ("replicate", "gather")
-            spare = conventions.spare_kv_ranks in copies and divides(shared, ranks)
+            spare = conventions.sharding.spare_kv_ranks in copies and divides(shared, ranks)
             legal = legal & (divides(ranks, shared) | spare)
     return legal
 
@@ -70,7 +70,7 @@ def shard_rule(key: str, ranks: Num, model: Model, kind: str, conventions: Conve
     """The rule that `ranks`, the task's `key`, must be able to shard the layers of one kind."""
     layers = [layer for layer in model.main_layers if layer.kind == kind]
     what = "attention heads" if kind == "attention" else f"{kind} width"
-    verb = "divide" if conventions.shards == "even" else "not exceed"
+    verb = "divide" if conventions.sharding.shards == "even" else "not exceed"
 
     def explain() -> str:
         headed = [layer for layer in layers if layer.scores or layer.scan]
@@ -86,7 +86,7 @@ def shard_rule(key: str, ranks: Num, model: Model, kind: str, conventions: Conve
             + (f" and {either(kv_heads)} KV heads" if kv_heads else "")
             + (f" and {either(groups)} groups of scan heads" if groups else "")
             + f"; {conventions.name} can run {key} {either(legal)}"
-            + (" (`other` allows uneven shards)" if conventions.shards == "even" else "")
+            + (" (`other` allows uneven shards)" if conventions.sharding.shards == "even" else "")
         )
 
     return Rule(f"{key} must {verb} the {what}", shardable(layers, ranks, conventions), explain)

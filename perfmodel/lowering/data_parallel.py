@@ -128,7 +128,9 @@ class CommPolicy:
             backward = [step for layer in layers[::-1] for step in layer.backward]
             forward, backward = with_copies(work, layers, forward, backward)
             hooks = (
-                _hooks(work.block.layers[cut], work.plan) if self.conventions.hooks_modules else 0
+                _hooks(work.block.layers[cut], work.plan)
+                if self.conventions.data_parallel.hooks_modules
+                else 0
             )
             how = (
                 "ahead" if work.tables else work.launching,
@@ -221,10 +223,10 @@ class CommPolicy:
         return (self.layout.pp.size == 1) * 1.0
 
     def _regathers(self, zero: int) -> bool:
-        return zero == 3 or (zero == 2 and self.conventions.shards_are_master)
+        return zero == 3 or (zero == 2 and self.conventions.data_parallel.shards_are_master)
 
     def _scatters(self, params: ParamGroup) -> bool:
-        return not (params.zero == 1 and self.conventions.zero1_all_reduces)
+        return not (params.zero == 1 and self.conventions.data_parallel.zero1_all_reduces)
 
     def _is_due(self, recurs: bool, edge: bool) -> bool:
         return edge or (recurs and some(self._every_microbatch))
@@ -249,14 +251,16 @@ class CommPolicy:
         for group in (level.group for level in params.levels if level.strategy == "fsdp"):
             if self._regathers(params.zero):
                 runs = _run("gather weights", "all_gather", group, weights.stored_bytes)
-                if runs and self.conventions.shards_are_master:  # cast in, and copied out
+                if (
+                    runs and self.conventions.data_parallel.shards_are_master
+                ):  # cast in, and copied out
                     size = 2 * weights.stored_bytes * (group.size > 1)
                     runs.append(Run(MemoryPass("unpack weights", size, "cast", 2)))
                 unit.gathers += runs
                 unit.regathers += runs if params.zero == 3 else []
             else:
                 runs = self._bucketed("gather weights", "all_gather", group, weights.trained, width)
-                hidden = self.overlap and self.conventions.overlaps_gather
+                hidden = self.overlap and self.conventions.data_parallel.overlaps_gather
                 (unit.gathers if hidden else unit.after_update).extend(runs)
 
     def _add_reductions(self, unit: Unit, params: ParamGroup) -> None:
@@ -275,7 +279,12 @@ class CommPolicy:
                 shards = group
             elif runs and shards:
                 unit.apart[runs[0].op] = Routes(shards, self.system).crosses_nodes ^ True
-            if runs and scatters and params.zero >= 2 and self.conventions.shards_are_master:
+            if (
+                runs
+                and scatters
+                and params.zero >= 2
+                and self.conventions.data_parallel.shards_are_master
+            ):
                 size = count * (width + self.activation_bytes) * (group.size > 1)
                 runs.insert(0, Run(MemoryPass("pack gradients", size, "cast", 2)))
             unit.reductions += runs
@@ -287,9 +296,9 @@ class CommPolicy:
         rules = self.conventions
         if not some(params) or not some(group.size > 1):
             return []
-        grown = rules.bucket_params * maximum(group.size / _REPLICAS_PER_BUCKET, 1)
+        grown = rules.data_parallel.bucket_params * maximum(group.size / _REPLICAS_PER_BUCKET, 1)
         most = self.model.params / (self.layout.world / group.size)
-        full = maximum(maximum(grown, rules.bucket_bytes / width), 1)
+        full = maximum(maximum(grown, rules.data_parallel.bucket_bytes / width), 1)
         # Seldom is a model smaller than a bucket, so buckets seldom vary with its depth.
         bucket = maximum(params, minimum(full, most) if some(full > most) else full)
         return [Run(Collective(name, kind, "dp", group, bucket * width), params / bucket)]

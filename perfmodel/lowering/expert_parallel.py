@@ -85,7 +85,7 @@ def _routed(
 def permutation(layer: Layer, route: LayerCollectives, context: Context) -> LoweredPart:
     fused = "fused" if context.options.dispatcher == "nccl" else "deepep"
     traffic = hbm_traffic(
-        "permute", fused if context.options.conventions.fused_permute else "unfused"
+        "permute", fused if context.options.conventions.kernels.fused_permute else "unfused"
     )
     size_bytes = route.tokens * layer.inputs * context.options.activation_bytes
     passes = [

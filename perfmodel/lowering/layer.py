@@ -126,12 +126,15 @@ def _core_context(layer: Layer, plan: Plan, route: LayerCollectives, outside: Co
     )
     if scores := layer.scores:
         held = _held(scores.kv_heads, scores.kv_heads == scores.heads, context.share, ranks)
-        split = conventions.spare_kv_ranks == "gather" or conventions.shards == "fractional"
+        split = (
+            conventions.sharding.spare_kv_ranks == "gather"
+            or conventions.sharding.shards == "fractional"
+        )
         return replace(
             context, kv_heads=held, kv_share=context.share if split else held / scores.kv_heads
         )
     if scan := layer.scan:
-        even = (scan.groups == scan.heads) | (conventions.shards == "fractional")
+        even = (scan.groups == scan.heads) | (conventions.sharding.shards == "fractional")
         held = _held(scan.groups, even, context.share, ranks)
         return replace(context, kv_heads=held, kv_share=held / scan.groups)
     if layer.kind == "experts":
@@ -154,14 +157,14 @@ def _held(shared_heads: Num, even: Mask, share: Num, ranks: Num) -> Num:
 def _share(layer: Layer, group: Group, options: Options) -> Num:
     ranks, conventions = group.size, options.conventions
     matrix = next((part for part in layer.core if isinstance(part, Linear | Embedding)), None)
-    if conventions.shards == "fractional" or matrix is None:
+    if conventions.sharding.shards == "fractional" or matrix is None:
         return 1 / ranks
     if layer.kind in ("embedding", "head"):
         rows = matrix.rows if isinstance(matrix, Embedding) else matrix.outputs
-        multiple = conventions.vocab_multiple
+        multiple = conventions.sharding.vocab_multiple
         return ceil(rows / (multiple * ranks)) * multiple / rows
     units: Num = shard_units(layer)
-    if conventions.shards == "uneven" and not (layer.scores or layer.scan):
+    if conventions.sharding.shards == "uneven" and not (layer.scores or layer.scan):
         units = where(units % _GRANULARITY == 0, units // _GRANULARITY, units)
     return largest_shard(units, ranks) / units
 
@@ -190,7 +193,11 @@ def _sum_inner_rows(layer: Layer, core: list[LoweredPart], group: Group, options
 def _kv_regather(layer: Layer, plan: Plan, context: Context) -> list[Step]:
     """Megatron shards Q, K and V evenly even past the KV heads, then gathers them again."""
     scores = layer.scores
-    if not scores or scores.is_latent or context.options.conventions.spare_kv_ranks != "gather":
+    if (
+        not scores
+        or scores.is_latent
+        or context.options.conventions.sharding.spare_kv_ranks != "gather"
+    ):
         return []
     if not some(spare := plan.tp.size > scores.kv_heads):
         return []
@@ -276,7 +283,7 @@ def _backward(
 ) -> list[Step]:
     overlap = options.tp_overlap
     first = route.leave_back, overlap
-    last = route.enter_back, overlap or options.conventions.overlaps_input_gradient
+    last = route.enter_back, overlap or options.conventions.sharding.overlaps_input_gradient
     pieces = [each.input_gradient + each.weight_gradient for each in core[::-1]]
     return [
         *(step for each in outer for step in each.input_gradient + each.weight_gradient),
@@ -315,7 +322,7 @@ def _saved(
     def keep(tag: str, size_bytes: Num) -> None:
         saved[tag] = saved[tag] + size_bytes if tag in saved else size_bytes
 
-    sharded = plan.sequence_parallel and options.conventions.regathers_input
+    sharded = plan.sequence_parallel and options.conventions.sharding.regathers_input
     mixes = layer.scan or (layer.scores and layer.scores.is_sparse)
     previous: Part | None = None
     for part, lowered in zip(layer.core, core, strict=True):

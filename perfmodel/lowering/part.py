@@ -77,7 +77,7 @@ def lower_part(part: Part, context: Context) -> LoweredPart:
         if not some(lowered.params):
             lowered.params = part.params * context.share
             lowered.stored_bytes = lowered.params * context.options.activation_bytes
-    if not (context.gradients.weights or context.options.conventions.frozen_backward):
+    if not (context.gradients.weights or context.options.conventions.update.frozen_backward):
         lowered.weight_gradient = []
     return lowered
 

@@ -54,7 +54,7 @@ def tensor_collectives(
     if plan.sequence_parallel:
         enter = present(Collective(f"{name} input", "all_gather", "tp", group, inward))
         leave = present(Collective(f"{name} output", "reduce_scatter", "tp", group, outward))
-        again = enter if options.conventions.regathers_input else ()
+        again = enter if options.conventions.sharding.regathers_input else ()
         return LayerCollectives(
             group, tokens, enter, leave, mirrored(leave), again + mirrored(enter)
         )

@@ -47,7 +47,7 @@ class Update:
         state = self.optimizer.state_bytes(self.master_bytes, work.block.depth > 0)
         state += self.master_bytes * (1 + self.optimizer.row_states)
         rules = work.options.conventions
-        passes = 1 + 3 * rules.clips_gradients + (not rules.frees_gradients)
+        passes = 1 + 3 * rules.update.clips_gradients + (not rules.kernels.frees_gradients)
         copy = 2 * (work.options.activation_bytes == 2)
         return 2 * state + passes * work.options.policy.gradient_bytes + copy
 

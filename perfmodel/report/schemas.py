@@ -16,7 +16,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import core_schema
 
 from perfmodel.files import Kind
-from perfmodel.frameworks.conventions import Conventions, frameworks
+from perfmodel.frameworks.conventions import CONCERNS, Conventions, frameworks
 from perfmodel.madmax import system as madmax
 from perfmodel.models import registry
 from perfmodel.models.huggingface import NAMING_KEYS
@@ -133,6 +133,10 @@ def _task(definitions: Schema) -> Schema:
     stepped, serving = (_keys(config, definitions) for config in (Task, ServingTask))
     for role, schema in ("framework", stepped), ("engine", serving):
         keys, inline = schema["properties"], _keys(Conventions, definitions)
+        del inline["required"]
+        for concern in CONCERNS.values():  # a task writes their keys flat
+            inline["properties"] |= definitions.pop(concern.__name__)["properties"]
+        inline["properties"] = {k: v for k, v in inline["properties"].items() if k not in CONCERNS}
         inline["properties"]["base"] = {"enum": sorted(frameworks(role))}
         keys[role]["anyOf"] = [inline["properties"]["base"], inline]
         keys["qos"]["anyOf"].append({"type": "object", "additionalProperties": _TEXT})

@@ -31,7 +31,7 @@ class TaskKeys(Config):
 
 def _software(role: str, given: Any) -> Any:
     if given and isinstance(given, dict):
-        _ = POLICIES[conventions(given, None, role).comm_policy]
+        _ = POLICIES[conventions(given, None, role).data_parallel.comm_policy]
         return given
     name = str(given).strip().lower()
     name = "trtllm" if name in ("tensorrt-llm", "trt-llm") else name

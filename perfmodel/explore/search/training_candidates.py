@@ -57,7 +57,7 @@ def groups(case: Case) -> Iterator[CandidateGroup]:
         raise ConfigError("task: a search needs 'global_batch', in samples per step")
     in_degrees = not job.given_keys.isdisjoint({*DEGREE_KEYS, "zero", "order"})
     by_group = task.has_strategies or (case.model.has_tables and not in_degrees)
-    planned = case.model.has_tables and job.conventions.shards != "fractional"
+    planned = case.model.has_tables and job.conventions.sharding.shards != "fractional"
     for tables in _choices(case, "sharding", get_args(Sharding)) if planned else [{}]:
         yield from (_strategy_groups if by_group else _degree_groups)(case, tables)
 
@@ -164,7 +164,7 @@ def _sequence_parallel(case: Case, bases: Table) -> Iterator[tuple[Keys, Table]]
     job = job_of(case)
     default = job.task.sequence_parallel
     settings = {default: bases}
-    needed = bool(job.model.experts) and job.conventions.experts_need_sequence_parallel
+    needed = bool(job.model.experts) and job.conventions.sharding.experts_need_sequence_parallel
     if left_out(case, "sequence_parallel") and not needed:
         settings[not default] = taken(bases, bases["tp"] > 1)
     for on in sorted(settings, reverse=True):  # the likelier winner first, to prune the other
@@ -258,7 +258,7 @@ def _varied(case: Case, table: Table, key: str, within: Array, every: Sequence[i
 def _table_bytes(case: Case) -> float:
     """A lower bound on memory: that of the embedding tables, whatever the other layers do."""
     evaluation = case.evaluation
-    even = case.model.has_tables and evaluation.conventions.shards == "fractional"
+    even = case.model.has_tables and evaluation.conventions.sharding.shards == "fractional"
     if not even or evaluation.task.micro_batch is not None:
         return 0.0  # a plan, or a given micro-batch, ties the tables to the dense layers
     repeats = tuple(each.block.repeat if each.tables else 0 for each in evaluation.workload.blocks)

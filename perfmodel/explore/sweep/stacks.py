@@ -175,7 +175,7 @@ def can_stack(case: Case) -> bool:
     if type(case.cost_model) is not CostModel or stacked_models.has_own_lowerings():
         return False
     try:
-        return POLICIES[case.evaluation.conventions.comm_policy] is CommPolicy
+        return POLICIES[case.evaluation.conventions.data_parallel.comm_policy] is CommPolicy
     except ConfigError:
         return False
 

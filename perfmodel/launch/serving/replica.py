@@ -30,7 +30,9 @@ class Replica:
     def _cache(self) -> KVCache:
         """The prediction's, unless its engine sizes the cache by the other kind of fraction."""
         own, target = self.pool.state.cache, self.on_engine.deployment
-        alike = (self.deployment.engine.kv_fraction < 1) == (target.engine.kv_fraction < 1)
+        alike = (self.deployment.engine.serving.kv_fraction < 1) == (
+            target.engine.serving.kv_fraction < 1
+        )
         return own if alike else replace(own, deployment=target)
 
     @property
@@ -39,7 +41,9 @@ class Replica:
 
     @property
     def kv_fraction(self) -> float:
-        return scalar(self.deployment.task.kv_fraction or self._cache.deployment.engine.kv_fraction)
+        return scalar(
+            self.deployment.task.kv_fraction or self._cache.deployment.engine.serving.kv_fraction
+        )
 
     @property
     def requests(self) -> int:

@@ -67,9 +67,9 @@ def _kernels(job: Job) -> Settings:
     task, rules = job.task, job.conventions
     spread = task.ep * job.degrees.etp > 1
     fusions = ("fused_permute", "loss", "fused_accumulation", "overlaps_gather")
-    dropouts = () if rules.dropout else ("model.attention_dropout", "model.hidden_dropout")
+    dropouts = () if rules.kernels.dropout else ("model.attention_dropout", "model.hidden_dropout")
     return {
-        **{f"conventions.{key}": getattr(rules, key) for key in fusions},
+        **{f"conventions.{key}": rules.flat()[key] for key in fusions},
         **dict.fromkeys(dropouts, 0.0),
         "own.experts": bool(job.model.experts),
         "own.dispatcher": "flex" if task.dispatcher == "deepep" and spread else "alltoall",

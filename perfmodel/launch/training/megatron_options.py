@@ -220,6 +220,6 @@ def _read_framework(reading: Reading) -> None:
         "overlaps_gather": gathers,
     }
     found = {key: get(f"conventions.{key}") for key in acts if acts[key]}
-    changed = {key: x for key, x in found.items() if x not in (None, getattr(tuned, key))}
+    changed = {key: x for key, x in found.items() if x not in (None, tuned.flat()[key])}
     inline = {"base": "megatron", "name": "megatron", **changed}
     reading.set("task.framework", inline if changed else "megatron")

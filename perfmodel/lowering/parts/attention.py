@@ -62,7 +62,11 @@ def _scores(part: Scores, context: Context) -> LoweredPart:
             lowered.forward.append(Run(op, masked(1.0, op.batch > 0)))
             gradient = {**vars(op), "name": "attention backward", "phase": "backward"}
             lowered.input_gradient.append(Run(Attention(**gradient)))
-    copies = part.heads * context.share / context.kv_heads if options.conventions.repeats_kv else 1
+    copies = (
+        part.heads * context.share / context.kv_heads
+        if options.conventions.kernels.repeats_kv
+        else 1
+    )
     own_bytes = query_bytes if part.shares_cache else query_bytes + kv_bytes * copies
     lowered.saved["latent qkv" if part.is_latent else "qkv"] = own_bytes
     if some(cp > 1):
@@ -106,7 +110,7 @@ def _add_unfused(op: Attention, part: Scores, context: Context, lowered: Lowered
         Gemm("values", op.queries, op.v_dim, op.keys, dtype, count=count, role="scores"),
     ]
     passes = [hbm_traffic(options.fusion, "softmax")]
-    if part.dropout and options.loss and options.conventions.dropout:
+    if part.dropout and options.loss and options.conventions.kernels.dropout:
         passes.append(hbm_traffic("eager", "dropout")._replace(saved=1.5))  # its mask and output
     if part.position_products:
         passes.append(hbm_traffic(options.fusion, "residual"))

@@ -18,7 +18,7 @@ def hbm_traffic(table: str, kind: str) -> HbmTraffic:
 @lower.register
 def _pointwise(part: Pointwise, context: Context) -> LoweredPart:
     options = context.options
-    if part.kind == "dropout" and not (options.loss and options.conventions.dropout):
+    if part.kind == "dropout" and not (options.loss and options.conventions.kernels.dropout):
         return LoweredPart()
     row = (
         ("loss", options.loss or "sampling") if part.kind == "loss" else (options.fusion, part.kind)

@@ -61,10 +61,10 @@ def _linear(part: Linear, context: Context) -> LoweredPart:
         kind = "dense" if context.experts is None else "expert"
         lowered.traffic, lowered.unit_bytes = hbm_traffic("bias", kind), lowered.output_bytes
     adapted = gradients.adapters and _add_adapters(part, context, gemm, lowered)
-    if adapted and options.conventions.fp32_adapters:
+    if adapted and options.conventions.update.fp32_adapters:
         lowered.saved["pointwise"] = inputs * (adapted * width)
     elif gradients.weights or adapted:
-        narrow = compute in ("fp8", "fp4") and options.conventions.keeps_fp8_inputs
+        narrow = compute in ("fp8", "fp4") and options.conventions.kernels.keeps_fp8_inputs
         lowered.saved["input"] = inputs * (DTYPE_BYTES[compute] if narrow else width)
     return lowered
 
@@ -98,7 +98,7 @@ def _add_adapters(part: Linear, context: Context, base: Gemm, lowered: LoweredPa
         lowered.forward += [Run(down), Run(up), Run(ahead)]
         lowered.input_gradient += [*gradient_gemms(up), *gradient_gemms(down), Run(back)]
         lowered.adapter_params = lowered.adapter_params + rank * (k + n)
-        if context.options.conventions.fp32_adapters:
+        if context.options.conventions.update.fp32_adapters:
             # The input is widened for the adapter, and autocast narrows it again. A quantised
             # matrix's output is cloned before the adapter's is added to it.
             cast = MemoryPass("lora cast", moved * (6 * k), "cast", 4)

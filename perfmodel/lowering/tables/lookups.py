@@ -32,7 +32,7 @@ def lower_tables(
     widening = 1.0 if fused else max(DTYPE_BYTES[tables[0].dtype] / width, 1)
     written = maximum(pooled * held.node_ranks, received) * widening
     moved = (written + written / widening) * (widening > 1) + 2 * (pooled + received) * (ranks > 1)
-    sent, partial = pooled * (widening if rules.sends_table_dtype else 1), pooled
+    sent, partial = pooled * (widening if rules.tables.sends_table_dtype else 1), pooled
     if (
         dtype := options.tables.exchange_dtype
     ):  # the lookup writes that type, and the receiver widens it
@@ -58,7 +58,7 @@ def lower_tables(
         backward.append(Run(Collective("share gradients", "all_gather", "emb", inside, partial)))
     backward += [*_shared_rows(held, plan, options), Run(_update(lookup, held, batch, options))]
 
-    ids = held.received_ids * batch * _ID_BYTES * rules.distributes_ids
+    ids = held.received_ids * batch * _ID_BYTES * rules.tables.distributes_ids
     sent, peers = (
         options.policy.exchange_bytes(sent, looked_up / ranks),
         replace(plan.mp, axes=across.axes),
@@ -79,7 +79,7 @@ def _update(lookup: Lookup, held: TableShards, batch: Num, options: Options) -> 
     other = lookup.other_bytes + 2 * held.touched_state_bytes * batch
     update = replace(lookup, name="update tables", other_bytes=other, update=True)
     update = replace(update, distinct=held.distinct_bytes / held.looked_up_bytes)
-    if options.conventions.fuses_table_update or options.tables.optimizer == "sgd":
+    if options.conventions.tables.fuses_table_update or options.tables.optimizer == "sgd":
         return update
     return replace(update, merged_ids=held.lookups * batch)
 

@@ -161,19 +161,23 @@ class Deployment:
     @property
     def chunked(self) -> bool:
         given = self.task.chunked_prefill
-        return (self.engine.chunked_prefill if given is None else given) and not self.bidirectional
+        return (
+            self.engine.serving.chunked_prefill if given is None else given
+        ) and not self.bidirectional
 
     @cached_property
     def _engine_limits(self) -> tuple[Num, Num]:
         """Its default tokens and sequences in a step, on this GPU."""
         rules, gpu = self.engine, self.system.gpu
-        tokens: Num = rules.max_num_tokens
-        sequences: Num = rules.max_num_seqs
-        size_gib = where(gpu.is_of(rules.small_architectures), 0, gpu.memory_bytes / GIB)
-        for from_gib, *limits in rules.limits_by_memory:
+        tokens: Num = rules.serving.max_num_tokens
+        sequences: Num = rules.serving.max_num_seqs
+        size_gib = where(gpu.is_of(rules.serving.small_architectures), 0, gpu.memory_bytes / GIB)
+        for from_gib, *limits in rules.serving.limits_by_memory:
             pairs = zip(limits, (tokens, sequences), strict=True)
             tokens, sequences = (where(size_gib >= from_gib, *pair) for pair in pairs)
-        return ceil(tokens / self.task.dp) if rules.shares_token_budget else tokens, sequences
+        return ceil(
+            tokens / self.task.dp
+        ) if rules.serving.shares_token_budget else tokens, sequences
 
     @cached_property
     def token_budget(self) -> Num:
@@ -253,7 +257,7 @@ class Deployment:
             native = not stored.weight_only and self.system.gpu.supports(stored.dtype)
             return Format(stored.dtype if native else self.plain_dtype, *stored[:2])
         native = self.system.gpu.supports(stored)
-        native = native and (stored != "int8" or self.engine.int8_arithmetic)
+        native = native and (stored != "int8" or self.engine.serving.int8_arithmetic)
         return Format(stored if native else self.plain_dtype, stored)
 
     @property
@@ -279,13 +283,13 @@ class Deployment:
         own = task.attention_weights, task.mlp_weights, task.expert_weights
         stored = {kind: given or stored[kind] for kind, given in zip(stored, own, strict=True)}
         formats = {kind: self.format(dtype) for kind, dtype in stored.items()}
-        policy, width = POLICIES[self.engine.comm_policy], DTYPE_BYTES[plain]
+        policy, width = POLICIES[self.engine.data_parallel.comm_policy], DTYPE_BYTES[plain]
         return Options(
             policy(self.model, self.effective_system, self.engine, self.layout, width),
             Format(plain, plain),
             plain,
             "flash3",
-            self.engine.fusion,
+            self.engine.kernels.fusion,
             formats=formats,
             kv_dtype=self.kv_dtype,
             dispatcher="deepep",

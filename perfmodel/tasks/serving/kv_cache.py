@@ -95,7 +95,7 @@ class KVCache:
         capacity = self.deployment.system.gpu.memory_bytes
         if task.memory_fraction is not None:
             return (1 - task.memory_fraction) * capacity
-        usual = (1 - engine.memory_fraction) * capacity
+        usual = (1 - engine.serving.memory_fraction) * capacity
         return minimum(usual, _MOST_UNUSED * self._free_bytes(stage))
 
     @property
@@ -108,11 +108,13 @@ class KVCache:
         """The room for the cache, and what the engine leaves unused."""
         task, engine = self.deployment.task, self.deployment.engine
         free, unused = self._free_bytes(stage), self._withheld_bytes(stage)
-        if not engine.counts_context:  # it and the graphs come out of what the fraction leaves
+        if (
+            not engine.serving.counts_context
+        ):  # it and the graphs come out of what the fraction leaves
             context_gib = self.constants("context_gib", self.deployment.system.gpu.family)
             uncounted_gib = context_gib + self.constants("serving.graphs_gib")
             unused = maximum(unused - uncounted_gib * GIB, 0)
-        share = engine.kv_fraction if task.kv_fraction is None else task.kv_fraction
+        share = engine.serving.kv_fraction if task.kv_fraction is None else task.kv_fraction
         room = maximum(free - unused, 0) * share
         return room, maximum(free - room, unused)
 
@@ -122,7 +124,7 @@ class KVCache:
         their mean length."""
         task = self.deployment.task
         staggered = task.mode not in ("static", "prefill")
-        if staggered and not self.deployment.engine.reserves_output:
+        if staggered and not self.deployment.engine.serving.reserves_output:
             return task.input_len + self.deployment.mean_generated
         return self.deployment.full_len
 

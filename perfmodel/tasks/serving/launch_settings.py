@@ -1,4 +1,4 @@
-"""A deployment in the terms that engines' refusals are written in: see data/frameworks.toml."""
+"""A deployment in the terms that engines' refusals are written in: see data/frameworks/."""
 
 from typing import Any
 

@@ -79,11 +79,11 @@ class Serving(Evaluation[ServingTask]):
         costs = ServingCosts(
             deployment.effective_system,
             with_engine_floors(self.constants, self.system.gpu, engine.runtime),
-            Software("serving", engine.runtime, engine.fusion, compiled=False),
+            Software("serving", engine.runtime, engine.kernels.fusion, compiled=False),
             deployment.degrees.world_size,
             load,
-            engine.splits_context,
-            engine.steps_ahead > 0,
+            engine.serving.splits_context,
+            engine.serving.steps_ahead > 0,
             task.dp,
         )
         return OpTimes(self.cost_model.bound(costs))

@@ -101,7 +101,7 @@ class SteadyState:
 
     @property
     def mixes(self) -> bool:
-        return self.mode in ("concurrency", "offline") and self.deployment.engine.mixes
+        return self.mode in ("concurrency", "offline") and self.deployment.engine.serving.mixes
 
     @cached_property
     def decoded(self) -> Num:
@@ -165,12 +165,12 @@ class SteadyState:
         deployment, engine, task = self.deployment, self.deployment.engine, self.deployment.task
         if (
             self.mode not in ("concurrency", "offline")
-            or engine.reserves_output
+            or engine.serving.reserves_output
             or task.length_spread
         ):
             return 0.0
         wanted = self._limit if self.endless and self._limit is not None else self.scheduled
-        unreserved = deployment.mean_generated * (1 - engine.output_reserve[0])
+        unreserved = deployment.mean_generated * (1 - engine.serving.output_reserve[0])
         return masked(
             unreserved / deployment.new_tokens, (wanted > self.admitted) & (self.admitted > 1)
         )
@@ -218,9 +218,9 @@ class SteadyState:
         # By Little's law, a request spends decoding whatever it does not spend waiting.
         tpot_s, queued_s = (cycle_s - wait_s) / self.decoded, (self.waves - 1) * cycle_s
         if self.mode == "concurrency":  # it also waits for the step in progress, and the server
-            held = (self.deployment.task.dp > 1) & self.deployment.engine.holds_prompts
+            held = (self.deployment.task.dp > 1) & self.deployment.engine.serving.holds_prompts
             steps = where(held, self.constants("serving.balance_steps"), 1)
-            steps = steps + self.deployment.engine.steps_ahead * (self.running > 1)
+            steps = steps + self.deployment.engine.serving.steps_ahead * (self.running > 1)
             ttft_s = queued_s + wait_s + steps * steps_s[-1] + self.front_s
             return Latencies(ttft_s, tpot_s, ttft_s + tpot_s * self.decoded)
         queued_s = queued_s / 2 if self.mode == "offline" else queued_s  # the mean over the queue

@@ -73,7 +73,10 @@ class Load:
             load = replace(self, requests=0.0)
         halves = load._halves(block)
         dispatcher = options.dispatcher if prompts else "deepep_low_latency"
-        small = self.decodes * self.queries + self.prompt_tokens <= deployment.engine.graph_tokens
+        small = (
+            self.decodes * self.queries + self.prompt_tokens
+            <= deployment.engine.serving.graph_tokens
+        )
         share = where(small, self.constants("serving.piecewise_launch"), 1.0)
         options = replace(
             options, dispatcher=dispatcher, ep_overlap=halves - 1, launched_share=share

@@ -245,7 +245,7 @@ class Task(TaskKeys):
         fixed = ["pp", "vpp"] if data.get("pp_layers") is not None else []
         with suppress(ConfigError):  # the loader will name the fault
             framework = parse(cls, {"framework": data.get("framework")}, "task").framework
-            if framework and conventions(framework, None, "framework").longest_fused:
+            if framework and conventions(framework, None, "framework").kernels.longest_fused:
                 fixed += SAMPLE_KEYS.values()  # the length picks the attention kernel
         return fixed
 

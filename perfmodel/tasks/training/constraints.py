@@ -217,7 +217,7 @@ def _tensor_rules(job: Job) -> Iterator[Rule]:
         by_queries = any(task.cp_kind != "all_to_all" or each.is_sparse for each in scores)
         pieces = task.cp * (1 + (task.cp > 1) * by_queries)
         length = job.sample.seq_len
-        if task.sequence_parallel and job.conventions.shards == "even":
+        if task.sequence_parallel and job.conventions.sharding.shards == "even":
             ranks = plan.tp.size * task.cp
             yield Rule(
                 "sequence_parallel needs tp x cp to divide seq_len",
@@ -279,7 +279,9 @@ def _expert_rules(job: Job) -> Iterator[Rule]:
 
     yield Rule(
         "ep must divide the experts",
-        divides(task.ep, experts) if job.conventions.shards == "even" else task.ep <= experts,
+        divides(task.ep, experts)
+        if job.conventions.sharding.shards == "even"
+        else task.ep <= experts,
         lambda: f"ep is {task.ep} and there are {experts}; {legal_ep()}",
     )
     plan = job.layout.main
@@ -294,7 +296,7 @@ def _expert_rules(job: Job) -> Iterator[Rule]:
         lambda: f"use a multiple of {shown(task.ep * degrees.etp / task.tp)}, or leave it out",
     )
     yield shard_rule("etp", degrees.etp, job.model, "experts", job.conventions)
-    if job.conventions.experts_need_sequence_parallel and not task.sequence_parallel:
+    if job.conventions.sharding.experts_need_sequence_parallel and not task.sequence_parallel:
         yield Rule(
             "experts with tp above 1 need sequence_parallel",
             task.tp == 1,

@@ -39,7 +39,7 @@ def with_gradients(
         path = block.name if block.name in branches else "main"
         fed = any(flows.get(name) for name in (path, *block.waits_for))
         flows[path] = fed or weights or adapters
-        always = rules.frozen_backward and block.name not in rules.skipped_if_frozen
+        always = rules.update.frozen_backward and block.name not in rules.update.skipped_if_frozen
         tuned.append((block, Gradients(flows[path] or always, weights, adapters)))
     return tuned
 

@@ -134,7 +134,9 @@ class Job:
                 own = replace(
                     base, micro_batch=batch / self.replicas(group), zero=self._zero(group)
                 )
-                plans[group] = POLICIES[self.conventions.comm_policy].plan(strategies, sizes, own)
+                plans[group] = POLICIES[self.conventions.data_parallel.comm_policy].plan(
+                    strategies, sizes, own
+                )
         vpp = where(task.pp > 1, task.vpp, 1)
         return Layout(plans, plans[self.main_group], world, dp, microbatches, pipeline, vpp)
 
@@ -202,10 +204,10 @@ def make_job(model: Model, system: System, task: Task, framework: str | None = N
             and not (weight_only or task.trains)
         ):
             defaults["precision"] = dtype
-    if model.has_experts and rules.experts_need_sequence_parallel:
+    if model.has_experts and rules.sharding.experts_need_sequence_parallel:
         defaults["sequence_parallel"] = True
     precision = task.precision if "precision" in task.model_fields_set else model.precision
-    if precision == "fp16" and not rules.shards_are_master:
+    if precision == "fp16" and not rules.data_parallel.shards_are_master:
         defaults["grad_dtype"] = "fp16"
     if precision in ("fp32", "tf32", "fp64"):  # the fused kernels are 16-bit
         defaults["attention"] = "unfused"
@@ -225,8 +227,8 @@ def make_job(model: Model, system: System, task: Task, framework: str | None = N
         defaults["dispatcher"] = "nccl"
     unset = {key: value for key, value in defaults.items() if key not in task.model_fields_set}
     job = Job(model, system, task.model_copy(update=unset), rules, task.model_fields_set)
-    if rules.longest_fused and "attention" not in task.model_fields_set:
+    if rules.kernels.longest_fused and "attention" not in task.model_fields_set:
         lengths = (block.tokens(job.sample) for block in model.blocks if block.depth)
-        if any(some(length > rules.longest_fused) for length in lengths):
+        if any(some(length > rules.kernels.longest_fused) for length in lengths):
             return replace(job, task=job.task.model_copy(update={"attention": "unfused"}))
     return job

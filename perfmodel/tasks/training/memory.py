@@ -50,7 +50,7 @@ class Memory:
         """What the allocator holds beyond the tensors, when it has room. Blocks whose sizes repeat
         are used again, which bounds their cache; routed tokens ask for new sizes in every pass."""
         rules, tensors = self.job.conventions, self.tensors(stage)
-        if rules.plans_memory:
+        if rules.kernels.plans_memory:
             return 0.0
         freed = self.constants("allocator_cache", *rules.runtime) * tensors.short_lived
         routed = masked(tensors.device["activations"], self.job.model.has_experts)
@@ -61,11 +61,13 @@ class Memory:
     def _base_bytes(self) -> Num:
         """What the allocator holds whatever the batch: workspaces, and buckets for collectives."""
         rules = self.job.conventions
-        if rules.plans_memory:
+        if rules.kernels.plans_memory:
             return 0.0
         layout = self.job.layout
         reduces = (layout.dp * layout.main.cp.size > 1) & self.job.task.trains
-        bucket = masked(rules.bucket_params * self.workload.policy.activation_bytes, reduces)
+        bucket = masked(
+            rules.data_parallel.bucket_params * self.workload.policy.activation_bytes, reduces
+        )
         base = self.constants("allocator_base_gib", *rules.runtime) * GIB
         return base + self.constants("allocator_buckets") * bucket
 

@@ -81,9 +81,9 @@ class Training(Evaluation[Task]):
             task.compiled,
             task.ep if task.routing == "real" else 1,
             (task.pp > 1) & (system.num_devices > system.node_ranks),
-            self.job.conventions.negotiates_collectives,
+            self.job.conventions.data_parallel.negotiates_collectives,
             self.model.experts,
-            self.job.conventions.bare_kernels,
+            self.job.conventions.data_parallel.bare_kernels,
         )
         cost = self.cost_model.bound(Calibrated(system, constants, software))
         return Estimate(Programs(step), OpTimes(cost))
@@ -94,7 +94,7 @@ class Training(Evaluation[Task]):
         system, choices = self.placed_system, []
         job = self.job if system is self.system else replace(self.job, system=system)
         step = workload(job)
-        if not self.model.has_tables or job.conventions.shards == "fractional":
+        if not self.model.has_tables or job.conventions.sharding.shards == "fractional":
             return step, []
         constants = shipped() if self.constants.is_batch else self.constants
 

@@ -36,7 +36,7 @@ def pipeline_rules(job: Job) -> Iterator[Rule]:
             + " or less"
         ),
     )
-    if job.conventions.whole_groups and task.trains and not job.schedule.fixed_vpp:
+    if job.conventions.sharding.whole_groups and task.trains and not job.schedule.fixed_vpp:
         per_group = task.pp * job.global_batch / job.microbatches
         yield Rule(
             "interleaving needs micro-batches in multiples of pp",

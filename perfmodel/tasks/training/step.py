@@ -50,14 +50,22 @@ def workload(job: Job) -> Workload:
 def _options(job: Job) -> Options:
     task, rules, precision = job.task, job.conventions, job.task.precision
     activations = (
-        "bf16" if DTYPE_BYTES[precision] < 2 and not rules.uniform_precision else precision
+        "bf16" if DTYPE_BYTES[precision] < 2 and not rules.kernels.uniform_precision else precision
     )
     width = DTYPE_BYTES[activations]
-    gradient = width if rules.uniform_precision else max(DTYPE_BYTES[task.grad_dtype], width)
-    compiles = task.compiled and rules.fusion == "eager"
-    loss = "compiled" if compiles and rules.compiles_loss and rules.loss == "eager" else rules.loss
-    policy = POLICIES[rules.comm_policy]
-    widened = rules.widens_quantised and task.trains and bool(task.quantize or job.checkpoint)
+    gradient = (
+        width if rules.kernels.uniform_precision else max(DTYPE_BYTES[task.grad_dtype], width)
+    )
+    compiles = task.compiled and rules.kernels.fusion == "eager"
+    loss = (
+        "compiled"
+        if compiles and rules.kernels.compiles_loss and rules.kernels.loss == "eager"
+        else rules.kernels.loss
+    )
+    policy = POLICIES[rules.data_parallel.comm_policy]
+    widened = (
+        rules.update.widens_quantised and task.trains and bool(task.quantize or job.checkpoint)
+    )
     words = "fp32" if widened else job.model.embedding_dtype or activations
     formats = {"embedding": Format(activations, words)}
     if job.checkpoint:
@@ -68,7 +76,7 @@ def _options(job: Job) -> Options:
         Format(precision, task.quantize or (activations if task.trains else precision)),
         activations,
         task.attention,
-        fusion="fused" if compiles else rules.fusion,
+        fusion="fused" if compiles else rules.kernels.fusion,
         loss=("chunked" if task.fused_loss else loss) if task.trains else None,
         formats=formats,
         recompute=task.recompute,
@@ -111,7 +119,7 @@ def _works(job: Job, options: Options) -> Iterator[BlockWork]:
     for block, gradients in job.gradients:
         decodes = generates(job, block)
         lengths = block.tokens, block.source_tokens, block.sequences, block.inference_passes
-        placed = block.group, block.name in job.conventions.centralised, block.is_tower
+        placed = block.group, block.name in job.conventions.tables.centralised, block.is_tower
         key = *map(id, lengths), *placed, _recomputes(block), decodes, gradients
         work = alike[key] = alike.get(key) or _work(job, block, gradients, options)
         # The host can run ahead of the device, but gains nothing by that in a stack of like layers.
@@ -126,16 +134,16 @@ def _recomputes(block: Block) -> bool:
 def _work(job: Job, block: Block, gradients: Gradients, options: Options) -> BlockWork:
     task, layout = job.task, job.layout
     plan = layout.plans.get(block.group, layout.plans["transformer"])
-    if block.name in job.conventions.centralised and not task.has_strategies:
+    if block.name in job.conventions.tables.centralised and not task.has_strategies:
         plan = Plan(plan.micro_batch * layout.dp)
     if block.is_tower:  # the ranks that share a sequence share out its images
         plan = replace(plan, micro_batch=plan.micro_batch / plan.cp.size, cp=ALONE)
     # Sharded gradients are added as they are reduced; but a pipeline reduces only once a step.
     adds = task.trains and (plan.zero < 2 or layout.pp.size > 1)
     # Fused, the GEMM reads the sum and writes it back, in place of writing its own result.
-    own = options.activation_bytes * (-1 if job.conventions.fused_accumulation else 1)
+    own = options.activation_bytes * (-1 if job.conventions.kernels.fused_accumulation else 1)
     # Where gradients are freed, a step's first pass has no sum to read.
-    reads = 1 - 1 / layout.microbatches if job.conventions.frees_gradients else 1
+    reads = 1 - 1 / layout.microbatches if job.conventions.kernels.frees_gradients else 1
     options = replace(
         options,
         accumulation_bytes=adds * ((1 + reads) * options.policy.gradient_bytes + own),

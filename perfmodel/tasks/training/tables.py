@@ -71,7 +71,7 @@ class Planner:
         """For each case. None keeps every table in HBM."""
         tables, sharding, menus = self.tables, self.job.task.sharding, []
         masks = [coldest(tables, np.inf if x is None else x) for x in kept_shares]
-        any_rows = self.job.conventions.rows_on_some_ranks
+        any_rows = self.job.conventions.tables.rows_on_some_ranks
         tiers = list({mask.tobytes(): mask for mask in masks}.values())
         for ranks, node, batch in self._cases[0]:
             traffic = Traffic(tables, batch)

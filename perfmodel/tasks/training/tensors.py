@@ -114,18 +114,18 @@ def _state(
     mixed = width < 4 and task.master_weights
     state = OPTIMIZERS[task.optimizer].state_bytes(4.0 if task.master_weights else 2.0, in_layers)
     extra_weights = 0.0
-    if mixed and rules.shards_are_master:
+    if mixed and rules.data_parallel.shards_are_master:
         # The weights themselves are fp32. Unsharded, autocast keeps a 16-bit copy beside them.
         gradient = 4.0
         apart = zero < 3 or task.offload_optimizer
         extra_weights, state = (0.0, state + 4) if apart else (4.0 - width, state)
     elif mixed:
         state += 4
-        if gradient == 2 and rules.both_gradients:
+        if gradient == 2 and rules.data_parallel.both_gradients:
             state += 4  # the optimizer's own fp32 copy of the gradient
-        elif rules.both_gradients:
+        elif rules.data_parallel.both_gradients:
             gradient += width
-    always_shards = rules.shards_bf16_state and task.precision == "bf16" and mixed
+    always_shards = rules.data_parallel.shards_bf16_state and task.precision == "bf16" and mixed
     return (
         (weights.stored_bytes + extra_weights * weights.trained) / (shards if zero == 3 else 1),
         weights.trained * gradient / (shards if zero >= 2 else 1),
@@ -161,7 +161,7 @@ def stage_tensors(
         **_buffers(workload, footprints, stage, maximum(logits - working, 0)),
     }
     rules = job.conventions
-    if rules.frees_gradients and job.task.trains:
+    if rules.kernels.frees_gradients and job.task.trains:
         last_buffers = _buffers(workload, footprints, stage, 0.0)["buffers"]
         tensors = _without_accumulation(tensors, working, last_buffers, job)
     if (copies := _update_copies(job, workload.policy)) and job.task.trains:
@@ -173,8 +173,10 @@ def _update_copies(job: Job, policy: CommPolicy) -> int:
     """Temporaries as wide as the master weights. fp16 gradients are widened to be unscaled."""
     task, rules = job.task, job.conventions
     scaled = task.precision == "fp16" and task.master_weights and policy.gradient_bytes == 2
-    unscales = scaled and not (rules.both_gradients or rules.shards_are_master)
-    return rules.foreach_update + (rules.widens_gradients or unscales)
+    unscales = scaled and not (
+        rules.data_parallel.both_gradients or rules.data_parallel.shards_are_master
+    )
+    return rules.update.foreach_update + (rules.update.widens_gradients or unscales)
 
 
 def _with_update(
@@ -182,8 +184,8 @@ def _with_update(
 ) -> dict[str, Num]:
     """The update's temporaries come when the activations have gone, and may set the peak."""
     rules, width = job.conventions, 4.0 if job.task.master_weights else 2.0
-    if rules.update_group_params:
-        params = minimum(params, rules.update_group_params)
+    if rules.update.update_group_params:
+        params = minimum(params, rules.update.update_group_params)
     scratch = params * (copies * width)
     passes = total(tensors[name] for name in ("gradients", "activations", "logits", "buffers"))
     later = gradients + scratch > passes
@@ -218,7 +220,7 @@ def _buffers(
     comes after the loss, so it first fills the `freed_bytes` that the logits have left."""
     blocks, policy = workload.blocks, workload.policy
     width, pipelined = policy.activation_bytes, workload.layout.pp.size > 1
-    if policy.conventions.plans_memory:
+    if policy.conventions.kernels.plans_memory:
         return _planned_buffers(footprints, stage, width)
     gathered: list[Num] = [0.0]
     layer_gradient: Num = 0.0
@@ -239,7 +241,7 @@ def _buffers(
                 head_gradient, masked(each.unit_gradient, here & work.block.is_head)
             )
     whole = total(map(scale, (x.gathered * x.units for x in footprints), stage.held))
-    live = minimum(policy.conventions.live_params * width, whole)
+    live = minimum(policy.conventions.data_parallel.live_params * width, whole)
     staging = width + policy.gradient_bytes * (workload.layout.main.zero >= 2)
     return {
         "gathered": total(stays) + maximum(largest(gathered), live),

@@ -55,9 +55,9 @@ def scheduler_rules(pool: Serving, most_running: float, prefills: bool) -> Sched
         state_tokens=state_tokens,
         cached=cached,
         chunks=deployment.chunked,
-        mixes=engine.mixes and not together,
+        mixes=engine.serving.mixes and not together,
         reserve=_reserve(pool, together),
-        steps_ahead=engine.steps_ahead * (task.mode in ("concurrency", "rate")),
+        steps_ahead=engine.serving.steps_ahead * (task.mode in ("concurrency", "rate")),
         queries=queries,
         gain=scalar(deployment.tokens_per_step),
         stages=integer(task.pp),
@@ -70,7 +70,11 @@ def _reserve(pool: Serving, together: bool) -> tuple[float, float, int]:
     engine = pool.deployment.engine
     if pool.deployment.task.mode == "prefill":
         return 0.0, 0.0, 1
-    return (1.0, 1.0, 1) if together or engine.reserves_output else engine.output_reserve
+    return (
+        (1.0, 1.0, 1)
+        if together or engine.serving.reserves_output
+        else engine.serving.output_reserve
+    )
 
 
 def _room_tokens(cache: KVCache) -> tuple[float, float]:

@@ -80,7 +80,7 @@ def step_times(empty: Load, most_requests: int, price: Callable[[Load], Estimate
     decode_s = times_s(decoding, len(counts), len(contexts))
     at_mean_s = decode_s[:, contexts == context]
 
-    beside = np.array([0, *counts]) if deployment.engine.mixes else np.array([0.0, 1.0])
+    beside = np.array([0, *counts]) if deployment.engine.serving.mixes else np.array([0.0, 1.0])
     cells = np.meshgrid(np.unique([1, ranks]), beside, tokens, position, indexing="ij")
     others = np.meshgrid(1, 0, tokens, positions, indexing="ij")
     busy, requests, sizes, places = (np.append(*x) * 1.0 for x in zip(cells, others, strict=True))
