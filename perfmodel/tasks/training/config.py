@@ -155,8 +155,8 @@ class Task(TaskKeys):
     ep_overlap: bool = False
     dispatcher: Annotated[Literal["nccl", "deepep"], Word] = "nccl"
     """What carries tokens to their experts; deepep also stands for HybridEP."""
-    routing: Annotated[Literal["balanced", "real"], Word] = "balanced"
-    """Benchmarks force balance; real routing makes all wait for the busiest rank."""
+    routing: Annotated[Literal["balanced", "real"], Word] = "real"
+    """Real routing makes all ranks wait for the busiest; benchmarks may force balance."""
     sharding: Annotated[Sharding, Word] = "auto"
     """DLRM: how the tables are spread. table_row_wise assigns them to nodes, and shards them by
     row inside each."""
