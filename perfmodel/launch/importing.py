@@ -77,7 +77,8 @@ def import_job(*files: "str | os.PathLike[str] | Iterable[str | os.PathLike[str]
         raise ConfigError("import: give at least one file")
     reading, notes = Reading("job"), []
     for path in (as_path(each, "a job's file is a path") for each in paths):
-        own = _read(JobFile.read(path))
+        own = _read(file := JobFile.read(path))
+        notes += file.notes
         for key, value in own.stated.items():
             if reading.stated.get(key, value) != value:
                 notes.append(f"{key} is {value} in {path}, which wins over {reading.stated[key]}")

@@ -1,7 +1,7 @@
 """A file that describes a job, before its format is known."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ class JobFile:
     path: Path
     text: str
     depth: int = 0
+    notes: list[str] = field(default_factory=list)  # for the user, on how it was read
 
     @classmethod
     def read(cls, path: Path, depth: int = 0) -> "JobFile":

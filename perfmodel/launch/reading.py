@@ -10,9 +10,25 @@ CHECKPOINT = "model.name"  # as the job names it
 
 
 class Unknown(str):
-    """A word of a command whose value a script computes, or takes from its environment."""
+    """A word, as it is written, whose value the file does not settle; `why` ends that sentence."""
 
-    __slots__ = ()
+    why = "the file does not settle"
+
+    def part(self, text: str) -> "Unknown":
+        """Return some of the word, which is unknown for the same reason."""
+        return type(self).because(text, self.why)
+
+    @classmethod
+    def because(cls, text: str, why: str) -> "Unknown":
+        word = cls(text)
+        word.why = why
+        return word
+
+
+class Unset(Unknown):
+    """A variable that nothing sets. It is empty, unless the user's environment fills it."""
+
+    why = "the file does not set"
 
 
 @dataclass
@@ -25,11 +41,11 @@ class Reading:
     missing: dict[str, str] = field(
         default_factory=dict
     )  # keys that it sets to who knows what: why
-    ignored: list[str] = field(default_factory=list)  # settings that bear on speed, and have no key
+    ignored: list[str] = field(default_factory=list)  # settings that may bear on speed, with no key
 
     def set(self, key: str, value: Any) -> None:
         if isinstance(value, Unknown):
-            self.missing[key] = f"it is {value}, which the file does not settle"
+            self.missing[key] = f"it is {value}, which {value.why}"
         elif value is not None:
             self.stated[key] = value
 
@@ -42,6 +58,16 @@ class Reading:
         if unknown := [each for each in others if each in self.missing]:
             self.missing[key] = f"it follows from {', '.join(unknown)}"
         return not unknown
+
+    def doubt(self, strays: Sequence[Unknown]) -> None:
+        """Account for words that may hold any flags: no default is safe beside one."""
+        for word in strays:
+            if isinstance(word, Unset):
+                self.ignored.append(f"{word}, which is taken as empty")
+                continue
+            self.ignored.append(f"whatever {word} holds")
+            for key in [key for key in self.defaults if key not in self.stated]:
+                self.missing.setdefault(key, f"it may be set in {word}, which {word.why}")
 
     def include(self, other: "Reading") -> None:
         """Take in a file that this one links to. This one's own settings win."""

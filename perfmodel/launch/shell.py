@@ -2,11 +2,12 @@
 
 import operator
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
 from perfmodel.launch import shell_words as sh
+from perfmodel.launch.programs import Command as Command
 from perfmodel.launch.shell_words import Statement
 
 _MOST_TEXT, _MOST_WORK = 1 << 18, 1 << 22  # characters read, and made in one pass
@@ -16,13 +17,6 @@ _DECLARES = ("export", "local", "declare", "readonly")
 _COMPARISONS = {
     f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")
 }
-
-
-@dataclass(frozen=True)
-class Command:
-    words: list[str]  # with variables put in; one that is not known is an `Unknown`
-    env: Mapping[str, str] = field(default_factory=dict)  # exported, or set in front of it
-    files: Mapping[str, str] = field(default_factory=dict)  # written by here-documents before it
 
 
 def commands(text: str) -> list[Command]:

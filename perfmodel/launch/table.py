@@ -1,18 +1,30 @@
-"""A framework's settings beside our keys: one table in data/flags, read in both directions."""
+"""A framework's settings beside our keys: one table in data/flags, read in both directions.
+
+An import accounts for every setting in a file. A row of the table or the reader's own code takes
+it, or the table says that it has no bearing, or `unread` names it to the user.
+"""
 
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, Literal
 
 from perfmodel.files import read_data
 from perfmodel.frameworks.refusals import matches
 from perfmodel.launch.flags import LaunchFlags
+from perfmodel.launch.programs import Command
 from perfmodel.launch.reading import Reading, Unknown
+from perfmodel.redaction import shown
 
 Options = dict[str, list[Any]]  # by `spelled` name, the values that follow it
+
+_OFF = ("false", "none", "null", "no", "0", "0.0", "[]", "{}", "")
+_LEAST_KNOWN = 0.6  # share of a script's flags; a fork adds some, and another program has its own
+_MOST_SHOWN = 8  # values of one setting
+_WHOLE_VARIABLE = re.compile(r"\$\{.*\}|\$\(.*\)|`.*`|\$[\w@*]+", re.DOTALL)
+_HOLDS_FLAGS = re.compile(r"args|opts|options|flags|extra|[@*]", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -31,9 +43,58 @@ class Flag:
 
 @dataclass(frozen=True)
 class FlagTable:
+    """Patterns match whole names, as `spelled` gives them."""
+
     release: str
     flags: Sequence[Flag]
-    slows: Sequence[str]  # patterns of the settings that bear on speed
+    programs: Sequence[str] = ()  # patterns of its programs, each with any subcommand
+    marks: Sequence[str] = ()  # of flags that tell a script with another name for one of them
+    inert: Sequence[str] = ()  # of settings with no bearing on time or memory
+    inert_when_off: Sequence[str] = ()  # of features that are off unless they are asked for
+    assumed: Mapping[str, Any] = field(default_factory=dict)  # the values that we predict for
+    environment: Sequence[str] = ()  # patterns of the variables that bear on speed
+    slows: Sequence[str] = ()
+
+    def owns(self, command: Command) -> bool:
+        """Say whether a command runs this framework. Sharing some flags with it is not enough."""
+        if self.arguments(command) is not None:
+            return True
+        if command.program and not (command.is_script or isinstance(command.program, Unknown)):
+            return False
+        names = command_options(command.arguments).keys() - {""}
+        is_marked = any(_is_among(name, self.marks) for name in names)
+        return is_marked and sum(map(self.knows, names)) >= _LEAST_KNOWN * len(names)
+
+    def arguments(self, command: Command) -> list[str] | None:
+        """Return the words after the program and its subcommand; None unless `programs` has it."""
+        for length in (2, 1, 0):
+            name = " ".join([command.program, *command.arguments[:length]])
+            if _is_among(name, [rf"(\S*/)?(?:{program})" for program in self.programs]):
+                return command.arguments[length:]
+        return None
+
+    def knows(self, name: str) -> bool:
+        listed = (*self.inert, *self.inert_when_off, *self.marks)
+        return name in self._kinds or name in self.assumed or _is_among(name, listed)
+
+    @cached_property
+    def _kinds(self) -> dict[str, str]:
+        return {spelled(x): flag.kind for flag in self.flags for x in (flag.name, *flag.aliases)}
+
+    def take_strays(self, options: Options) -> list[Unknown]:
+        """Remove the variables that stand where a flag may, for `Reading.doubt`."""
+        strays: list[Unknown] = []
+        for name, values in options.items():
+            kind, kept = self._kinds.get(name), []
+            for place, word in enumerate(values):
+                is_variable = isinstance(word, Unknown) and _WHOLE_VARIABLE.fullmatch(word)
+                is_value = place == 0 and kind != "switch"
+                if is_variable and not (is_value and (kind or not _HOLDS_FLAGS.search(word))):
+                    strays.append(word)
+                else:
+                    kept.append(word)
+            values[:] = kept
+        return strays
 
     def write(self, settings: Mapping[str, Any], launch: LaunchFlags) -> None:
         """`settings` are by dotted key. One that is absent or None is not written."""
@@ -61,18 +122,66 @@ class FlagTable:
             elif (on := typed(given[0], "bool") if given else True) is not False:
                 reading.set(flag.key, flag.sets if on is True else on)
 
-    def unread(self, options: Options) -> Iterator[str]:
-        """Of the options that nothing took, those that bear on speed."""
+    def unread(self, options: Options, *, dumped: bool = False) -> Iterator[str]:
+        """Name the options that nothing took, but for those that are known to have no bearing.
+
+        In a log's dump of all arguments, a feature that is off is passed over too.
+        """
         for name, values in options.items():
-            off = len(values) == 1 and str(values[0]).lower() in ("false", "none", "0", "[]", "")
-            if not off and any(re.search(each, name) for each in self.slows):
-                yield " ".join([name, *map(str, values)])
+            text = " ".join(map(str, values)).lower()
+            is_off = bool(values) and text in _OFF
+            if not name or _is_among(name, self.inert):
+                continue
+            if self.slows and (is_off or not any(re.search(x, name) for x in self.slows)):
+                continue
+            if is_off and (dumped or _is_among(name, self.inert_when_off)):
+                continue
+            if not (name in self.assumed and _is_same(text or "true", self.assumed[name])):
+                yield named(name, values)
+
+    def unread_environment(self, command: Command) -> Iterator[str]:
+        """Name the variables of a command that bear on speed."""
+        for name, value in command.env.items():
+            if _is_among(name, self.environment):
+                yield f"{name}={shown(name, value)}"
 
 
 @cache
 def flag_table(name: str) -> FlagTable:
+    """Load a table. One that `inherits` from others has their lists of settings too."""
     data = read_data(f"flags/{name}.toml")
-    return FlagTable(data["release"], [Flag(**each) for each in data["flag"]], data["slows"])
+    bases = [flag_table(base) for base in data.get("inherits", ())]
+    lists: dict[str, Any] = {
+        key: (*data.get(key, ()), *(x for base in bases for x in getattr(base, key)))
+        for key in ("inert", "inert_when_off", "environment")
+    }
+    lists |= {key: tuple(data.get(key, ())) for key in ("programs", "marks", "slows")}
+    assumed = {key: x for base in bases for key, x in base.assumed.items()}
+    assumed |= {spelled(key): x for key, x in data.get("assumed", {}).items()}
+    rows = [Flag(**row) for row in data["flag"]]
+    return FlagTable(data["release"], rows, assumed=assumed, **lists)
+
+
+def named(name: str, values: Sequence[Any]) -> str:
+    """Return a setting as the user is told of it, with no value that could be a secret."""
+    return " ".join([name, *(shown(name, value) for value in values[:_MOST_SHOWN])])
+
+
+def _is_among(name: str, patterns: Sequence[str]) -> bool:
+    return bool(patterns) and len(name) < 300 and bool(_any_of(tuple(patterns)).fullmatch(name))
+
+
+@cache
+def _any_of(patterns: tuple[str, ...]) -> re.Pattern[str]:
+    return re.compile("|".join(f"(?:{pattern})" for pattern in patterns))
+
+
+def _is_same(text: str, assumed: Any) -> bool:
+    """Say whether a value is the assumed one, or one of a list of them."""
+    return any(
+        text == str(value).lower() or typed(text, "float") == value
+        for value in (assumed if isinstance(assumed, list) else [assumed])
+    )
 
 
 def spelled(name: str) -> str:
@@ -91,7 +200,8 @@ def command_options(words: Iterable[str]) -> Options:
     for word in words:
         if re.match(r"--?[A-Za-z]", word):
             name, equals, value = word.partition("=")
-            values = options[spelled(name)] = [type(word)(value)] if equals else []
+            value = word.part(value) if isinstance(word, Unknown) else value
+            values = options[spelled(name)] = [value] if equals else []
         else:
             values.append(word)
     return options

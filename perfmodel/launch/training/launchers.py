@@ -4,6 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from perfmodel.launch.job_file import JobFile
+from perfmodel.launch.programs import Command
 from perfmodel.launch.reading import Reading, Unknown
 from perfmodel.launch.table import Options, command_options, take, typed
 
@@ -28,6 +30,11 @@ def read_gpus(words: Sequence[str], script: str, reading: Reading) -> None:
     reading.set("system.num_devices", nodes * each if unknown is None else unknown)
     if not isinstance(each, Unknown) and nodes != 1:
         reading.set("system.gpus_per_node", each)
+
+
+def read_devices(command: Command, file: JobFile, reading: Reading) -> None:
+    """Read how many GPUs a command starts on."""
+    read_gpus(command.words, file.text, reading)
 
 
 def check_gpus(reading: Reading) -> None:
