@@ -10,13 +10,17 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+import pynvml
 import torch
 
 Case = TypeVar("Case")
 Row = dict[str, object]
 Step = Callable[[], object]
 
-CARD = torch.cuda.get_device_name().split()[1].lower()  # "NVIDIA H200" is h200
+pynvml.nvmlInit()  # unlike CUDA, it leaves the process free to fork
+DEVICE = pynvml.nvmlDeviceGetHandleByIndex(0)
+DEVICE_NAME = pynvml.nvmlDeviceGetName(DEVICE)
+CARD = DEVICE_NAME.split()[1].lower()  # "NVIDIA H200" is h200
 GPU = f"{CARD}-sxm"
 DTYPES = {
     "bf16": torch.bfloat16,
@@ -101,21 +105,27 @@ def cell(value: object) -> object:
     return value
 
 
-def run(
-    subject: str, columns: str, cases: Sequence[Case], measure: Callable[[Case], Iterable[Row]]
-) -> None:
-    """Write the rows of every case to <card>_<subject>.csv; report and skip a case that fails."""
-    parser = argparse.ArgumentParser(description=f"Measure {CARD}_{subject}.csv on one GPU.")
-    parser.add_argument("--out", type=Path, required=True, help="folder for the CSV")
+def command_line(subject: str, cases: Sequence[Case]) -> tuple[Path, Sequence[Case]]:
+    """Return the folder to write to, and the cases to run."""
+    parser = argparse.ArgumentParser(description=f"Measure {CARD}_{subject} on one GPU.")
+    parser.add_argument("--out", type=Path, required=True, help="folder for the results")
     parser.add_argument("--smoke", action="store_true", help="run at most three cases")
     args = parser.parse_args()
     if args.smoke:
         cases = [cases[i] for i in sorted({0, len(cases) // 2, len(cases) - 1})]
     args.out.mkdir(parents=True, exist_ok=True)
+    return args.out, cases
+
+
+def run(
+    subject: str, columns: str, cases: Sequence[Case], measure: Callable[[Case], Iterable[Row]]
+) -> None:
+    """Write the rows of every case to <card>_<subject>.csv; report and skip a case that fails."""
+    out, cases = command_line(subject, cases)
     torch.manual_seed(0)
     names = columns.split()
     written = 0
-    with (args.out / f"{CARD}_{subject}.csv").open("w", newline="", buffering=1) as file:
+    with (out / f"{CARD}_{subject}.csv").open("w", newline="", buffering=1) as file:
         writer = csv.DictWriter(file, names, lineterminator="\n")
         writer.writeheader()
         for case in cases:
@@ -129,4 +139,4 @@ def run(
                 print(f"skipped {case}\n{traceback.format_exc(limit=-2)}", flush=True)
             gc.collect()
             torch.cuda.empty_cache()
-    print(f"{subject}: {written} rows on {torch.cuda.get_device_name()}")
+    print(f"{subject}: {written} rows on {DEVICE_NAME}")

@@ -7,7 +7,7 @@ from functools import partial
 
 import pynvml
 import torch
-from harness import GPU, Row, Step, device_time, graphed, run, wall_time
+from harness import DEVICE, GPU, Row, Step, device_time, graphed, run, wall_time
 from torch.nn import functional as F
 
 COLUMNS = "gpu test variant dtype size duration_s value unit sm_clock_mhz power_w power_limit_w"
@@ -40,7 +40,7 @@ def gemm(dtype: str, data: str) -> Iterator[Row]:
         end.synchronize()
         return 2 * SIZE**3 * calls / start.elapsed_time(end) / 1e9, clock, watts
 
-    limit = pynvml.nvmlDeviceGetEnforcedPowerLimit(pynvml.nvmlDeviceGetHandleByIndex(0)) / 1e3
+    limit = pynvml.nvmlDeviceGetEnforcedPowerLimit(DEVICE) / 1e3
     row = {"dtype": dtype, "size": SIZE, "unit": "TFLOP/s", "power_limit_w": limit, "variant": data}
     window(3)
     time.sleep(REST_S)
@@ -108,5 +108,4 @@ CASES = [
 ]
 
 if __name__ == "__main__":
-    pynvml.nvmlInit()
     run("sustained", COLUMNS, CASES, lambda case: (row | {"gpu": GPU} for row in case()))
