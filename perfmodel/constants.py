@@ -33,6 +33,7 @@ class Prior:
     meaning: str
     source: str
     set: str  # the fit that owns it
+    least_fitted: float = 0.0  # a fit stays above this too, though a stored file may hold less
 
 
 @dataclass(frozen=True, eq=False)

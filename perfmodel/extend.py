@@ -3,6 +3,7 @@
 import perfmodel.madmax  # noqa: F401 (so that the name of its policy is taken)
 from perfmodel.costs.base import CostModel
 from perfmodel.costs.collectives import Transfer
+from perfmodel.costs.kernel_source import KernelSource, KernelTime, MeasuredGemms
 from perfmodel.engine.pipeline_schedules import (
     Pass,
     PipelineSchedule,
@@ -23,9 +24,12 @@ __all__ = [
     "CostModel",
     "Gemm",
     "Host",
+    "KernelSource",
+    "KernelTime",
     "Lengths",
     "Lookup",
     "LoweredPart",
+    "MeasuredGemms",
     "MemoryPass",
     "Offload",
     "Part",

@@ -24,9 +24,16 @@ class Curve(NamedTuple):
     slope: Num
     scale_up: Num  # seconds that a byte of the buffer keeps the busiest link busy
     scale_out: Num
+    sent: tuple[Num, Num]  # bytes of its pattern for each of the buffer: in nodes, and between them
 
     def only(self, allowed: Mask) -> "Curve":
         return self._replace(latency_s=where(allowed, self.latency_s, _NEVER_S))
+
+    def wire_s_per_byte(self, route: Routes) -> Num:
+        """Return what a byte of the buffer takes on the busiest link, at its datasheet rate."""
+        (inside, between), busy = self.sent, route.busy(self.pattern)
+        wire_s = maximum(busy.scale_up * inside, busy.scale_out * between)
+        return where(self.latency_s < _NEVER_S, wire_s, _NEVER_S)
 
     def absent_unless(self, allowed: Mask) -> "Curve":
         """As `only`, for one that would load the links less than the others do."""
@@ -230,7 +237,9 @@ class Algorithms:
                 filling, slope = filling + nic_filling, _slower(slope, scale_out)
         latency_s = latency_us * 1e-6
         ramp = (latency_s * filling) ** 0.5
-        return Curve(algorithm, pattern, latency_s, ramp, slope, scale_up, scale_out)
+        return Curve(
+            algorithm, pattern, latency_s, ramp, slope, scale_up, scale_out, (inside, between)
+        )
 
 
 def reached(targets: Num, copies: Num, groups: tuple[int, int] = (1, 1)) -> Num:

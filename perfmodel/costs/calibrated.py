@@ -1,12 +1,17 @@
-"""The calibrated costs: benchmarks' curves, times what whole runs add to them."""
+"""The calibrated costs: each operation's time alone, times what whole runs add to it.
 
-from dataclasses import dataclass, replace
+Whatever the constants, no time goes below the datasheet's.
+"""
+
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from perfmodel.arrays import Mask, Num, log2, maximum, scale, some, total, where
 from perfmodel.constants import Constants
-from perfmodel.costs import kernels, mixers
+from perfmodel.costs import kernels
 from perfmodel.costs.collectives import Collectives, Transfer
+from perfmodel.costs.datasheet import roofline_s
+from perfmodel.costs.kernel_source import Curves, KernelSource, KernelTime
 from perfmodel.operations import (
     DTYPE_BYTES,
     Attention,
@@ -43,6 +48,11 @@ class Calibrated:
     system: System
     constants: Constants
     software: Software
+    source: KernelSource = field(default_factory=KernelSource, kw_only=True)
+
+    @cached_property
+    def curves(self) -> Curves:
+        return Curves(self.system.gpu, self.constants)
 
     @cached_property
     def collectives(self) -> Collectives:
@@ -71,11 +81,7 @@ class Calibrated:
         """A matmul's time in a run over that in a burst."""
         gpu, constants = self.system.gpu, self.constants
         usual = self._factor("matmul", *gpu.curve_keys)
-        return kernels.throttling(gpu, constants, usual) / self._throttled
-
-    @cached_property
-    def _throttled(self) -> Num:
-        return kernels.throttling(self.system.gpu, self.constants)
+        return kernels.throttling(gpu, constants, usual) / self.curves.throttling
 
     @cached_property
     def _busiest_expert_rank(self) -> Num:
@@ -85,33 +91,41 @@ class Calibrated:
         )
         return 1 + self._factor("imbalance") * growth * log2(self.software.expert_ranks) ** 0.5
 
+    def alone(self, op: Kernel) -> KernelTime:
+        return self.source.time(op, self.curves)
+
     def kernel_s(self, op: Kernel) -> Num:
-        gpu, constants = self.system.gpu, self.constants
+        return maximum(self._in_run_s(op), roofline_s(op, self.system.gpu))
+
+    def _in_run_s(self, op: Kernel) -> Num:
+        time_s = self.alone(op).time_s * self._slowdown(op)
+        if isinstance(op, Lookup):
+            merge_s = scale(op.merged_ids, self.constants("id_merge_s"))
+            return time_s + merge_s * self._slowest_rank
+        return time_s
+
+    def _slowdown(self, op: Kernel) -> Num:
+        """Return a kernel's time in a whole run over its time alone."""
+        gpu = self.system.gpu
         if isinstance(op, Gemm):
             precision = self._factor("precision", f"{op.dtype}-{gpu.architecture}", op.dtype)
             factor = scale(self._sustained, precision)
             if op.role == "expert":
-                factor = factor * (self._factor("experts") * self._busiest_expert_rank)
-            elif op.role == "scores":
-                factor = factor * self._scores(op)
-            return kernels.gemm_s(op, gpu, constants, self._throttled) * factor
+                return factor * (self._factor("experts") * self._busiest_expert_rank)
+            return factor * self._scores(op) if op.role == "scores" else factor
         if isinstance(op, Mixer):
-            return mixers.mixer_s(op, gpu, constants) * self._sustained
+            return self._sustained
         if isinstance(op, Attention):
             kernel = "decode" if op.phase == "decode" else op.kernel
-            factor = self._factor(
-                "attention", f"{kernel}-{gpu.architecture}", *["ported"] * gpu.runs_ports, kernel
-            )
-            return kernels.attention_s(op, gpu, constants) * (factor * self._sustained)
+            ported = ["ported"] if gpu.runs_ports else []
+            keys = f"{kernel}-{gpu.architecture}", *ported, kernel
+            return self._factor("attention", *keys) * self._sustained
         if isinstance(op, Lookup):
-            factor = constants("lookup_factor", "update" if op.update else "read")
-            merge_s = scale(op.merged_ids, constants("id_merge_s"))
-            return (kernels.lookup_s(op, gpu, constants) * factor + merge_s) * self._slowest_rank
+            factor = self.constants("lookup_factor", "update" if op.update else "read")
+            return factor * self._slowest_rank
         key = self.software.fusion if op.kind == "elementwise" else op.kind
         factor = self._factor("memory", key) * self._slowest_rank
-        if op.kind == "permute":
-            factor = factor * self._busiest_expert_rank
-        return kernels.memory_pass_s(op, gpu, constants) * factor
+        return factor * self._busiest_expert_rank if op.kind == "permute" else factor
 
     def _scores(self, op: Gemm) -> Num:
         """A sequence that is not a multiple of 8, as with a class token, rules out the aligned
@@ -163,6 +177,8 @@ class Calibrated:
         if op.domain == "ep":
             factor = factor * self._busiest_expert_rank
         time_s = alone.time_s * factor
+        if some(factor < 1):  # the curves themselves never beat the wire
+            time_s = maximum(time_s, self.collectives.wire_s(op))
         if op.domain == "pp" and self.software.workload == "training":
             time_s = time_s + self._factor("send_s") * (time_s > 0)
         if self.software.negotiates:

@@ -1,6 +1,7 @@
 """The time of a collective: that of the quickest algorithm its library may choose."""
 
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 
@@ -51,6 +52,14 @@ class Collectives:
             up, out = minimum(up, curve.scale_up), minimum(out, curve.scale_out)
         busy_s = scale(up, size), scale(out, size)
         return Transfer(masked(time_s, present), route.crosses_nodes, *busy_s)
+
+    def wire_s(self, op: Collective) -> Num:
+        """Return the least time that the links' datasheet rates allow any of its algorithms."""
+        route = self.routes(op.group)
+        if not some(present := (op.size_bytes > 0) & (route.spread.ranks > 1)):
+            return 0.0
+        per_byte_s = reduce(minimum, (x.wire_s_per_byte(route) for x in self._curves_of(op)))
+        return masked(op.size_bytes, present) * per_byte_s
 
     def describe(self, op: Collective) -> tuple[str, str]:
         """For a batch of one: the algorithm and the limiting link. Empty if nothing is sent."""

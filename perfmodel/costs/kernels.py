@@ -6,6 +6,7 @@ time beats the roofline. docs/kernels.md gives the formulas and their measured e
 
 from perfmodel.arrays import Num, ceil, masked, maximum, minimum, scale, some, where
 from perfmodel.constants import Constants
+from perfmodel.costs.datasheet import arithmetic
 from perfmodel.operations import DTYPE_BYTES, Attention, Gemm, Lookup, MemoryPass, mean_context
 from perfmodel.systems.accelerators import Accelerator
 
@@ -140,9 +141,9 @@ def _tiled_s(op: Attention, gpu: Accelerator, constants: Constants) -> Num:
 def _decode_s(op: Attention, gpu: Accelerator, constants: Constants) -> Num:
     """Decode streams the cache once, whatever the number of query heads that share it."""
     keys = gpu.curve_keys
-    name, dtype = "latent_efficiency" if op.latent else "decode_efficiency", op.dtype
-    if op.latent and op.kv_dtype == "fp8" and gpu.supports("fp8"):
-        name, dtype = "latent_fp8_efficiency", "fp8"  # MLA's kernels compute in the cache's type
+    dtype = arithmetic(op, gpu)
+    name = "latent_efficiency" if dtype == op.dtype else "latent_fp8_efficiency"
+    name = name if op.latent else "decode_efficiency"
     compute_s = op.flops / (gpu.peak_flops(dtype) * constants(name, *keys))
     cache = "latent_kv_efficiency" if op.latent else "kv_efficiency"
     rate = gpu.memory_bytes_per_s * constants(cache, *keys)

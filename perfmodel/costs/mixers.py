@@ -2,6 +2,7 @@
 
 from perfmodel.arrays import Num, ceil, masked, maximum
 from perfmodel.constants import Constants
+from perfmodel.costs.datasheet import arithmetic
 from perfmodel.costs.kernels import overlapped
 from perfmodel.operations import Mixer, Recurrence, Selection, SparseAttention
 from perfmodel.systems.accelerators import Accelerator
@@ -48,7 +49,7 @@ def _scan_s(op: Recurrence, gpu: Accelerator, constants: Constants) -> Num:
 def _selection_s(op: Selection, gpu: Accelerator, constants: Constants) -> Num:
     """Rotate and quantise the queries, score the keys, then select by several passes."""
     keys, bandwidth = gpu.curve_keys, gpu.memory_bytes_per_s
-    dtype = "fp8" if op.kv_dtype == "fp8" and gpu.supports("fp8") else op.dtype
+    dtype = arithmetic(op, gpu)
     compute_s = op.flops / (gpu.peak_flops(dtype) * constants("indexer_efficiency", *keys))
     memory_s = op.moved_bytes / (bandwidth * constants("indexer_read_efficiency"))
     queries_s = op.query_bytes * constants("indexer_query_passes") / bandwidth

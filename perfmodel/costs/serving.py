@@ -45,12 +45,12 @@ class ServingCosts(Calibrated):
         """Replicas do not wait for each other, so only one's GPUs count."""
         return self.stage_gpus
 
-    def kernel_s(self, op: Kernel) -> Num:
+    def _in_run_s(self, op: Kernel) -> Num:
         if isinstance(op, Gemm):
             return self._less_hidden_s(op, self._gemm_s(op))
         if isinstance(op, MemoryPass):
             op = replace(op, kernels=op.kernels * self._factor("pass_kernels", op.kind))
-        time_s = super().kernel_s(op)
+        time_s = super()._in_run_s(op)
         if isinstance(op, Mixer):
             return time_s * self._factor("mixer", op.phase)
         if isinstance(op, Attention):
@@ -68,7 +68,7 @@ class ServingCosts(Calibrated):
     def _decode_s(self, op: Attention, time_s: Num) -> Num:
         """Power bears on the arithmetic alone, and the kernel's curve knows nothing of it."""
         gpu = self.system.gpu
-        reading, computing = 1 / self._long_run, self._throttled
+        reading, computing = 1 / self._long_run, self.curves.throttling
         time_s = time_s * (reading + (computing - reading) * compute_share(op, gpu))
         if self.splits_context:
             return time_s
@@ -86,7 +86,7 @@ class ServingCosts(Calibrated):
         if op.role == "expert":
             computing = computing * self._factor("expert_compute")
         factor = reading + (computing - reading) * compute_share(op, gpu)
-        return super().kernel_s(op) * factor * self._fused_cast(op)
+        return super()._in_run_s(op) * factor * self._fused_cast(op)
 
     @cached_property
     def _exposed_overhead(self) -> Num:
@@ -102,7 +102,7 @@ class ServingCosts(Calibrated):
         """What is left of a narrow GEMM's time once the kernel before it quantises its input."""
         if DTYPE_BYTES[op.dtype] >= 2:
             return 1.0
-        priced = op, self.system.gpu, self.constants, self._throttled
+        priced = op, self.system.gpu, self.constants, self.curves.throttling
         bare = matmul_s(*priced) / maximum(gemm_s(*priced), 1e-30)
         return bare + (1 - bare) * self._factor("unfused_casts")
 

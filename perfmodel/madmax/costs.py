@@ -12,6 +12,8 @@ from perfmodel.systems.cluster import System, Utilisation
 
 class MadMax(CostModel):
     framework = "madmax"
+    has_range = False
+    reads_fabric = False
 
     @cached_property
     def _rates(self) -> Utilisation:

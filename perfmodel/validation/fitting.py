@@ -45,7 +45,7 @@ class Unknowns:
         known = [priors()[name] for name in names]
         start = np.log([scalar(centre(name)) for name in names])
         sigma = np.array([each.sigma for each in known])
-        low, high = np.log([(each.low, each.high) for each in known]).T
+        low, high = np.log([(max(x.low, x.least_fitted), x.high) for x in known]).T
         return cls(names, start, sigma, low, high, np.array([x.set == "site" for x in known]))
 
     def best(self, logs: Array, error: Array, slopes: Array, weights: Array, reach: float) -> Array:
