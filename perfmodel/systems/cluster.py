@@ -11,7 +11,18 @@ import numpy as np
 from pydantic import Field, field_serializer, model_validator
 
 from perfmodel.arrays import Num, maximum, minimum
-from perfmodel.config import Amount, Batched, Config, Degree, Fraction, Positive, Share, Word, parse
+from perfmodel.config import (
+    Amount,
+    Batched,
+    Config,
+    Degree,
+    Fraction,
+    Positive,
+    Share,
+    Word,
+    parse,
+    with_key,
+)
 from perfmodel.errors import ConfigError
 from perfmodel.files import Source, mark_input, read_config
 from perfmodel.loading import load_plugin
@@ -35,6 +46,9 @@ class Utilisation(Config):
     ar_perc_intra: Batched[Share] = 0.2746
     default_nic_gbps: Batched[Positive] | None = None
     """The rate that ibroce_util is a share of, where the system has no nic_gbps_per_gpu."""
+    nic_share: Batched[Positive] = 1.0
+    """The share of nic_gbps_per_gpu that ibroce_util applies to: 0.5 where MAD-Max halves a rate
+    that was one way already."""
 
 
 class System(Config):
@@ -53,7 +67,7 @@ class System(Config):
     """Gbit/s, one way. Default: the GPU's `default_nic_gbps`."""
     network: Network = Field(default_factory=Network)
     price_per_gpu_hour: Batched[Amount] | None = None
-    """Dollars."""
+    """Dollars, for this GPU: it lapses when a sweep or --set puts another in its place."""
     utilisation: Utilisation | None = None
     """For the `madmax` cost model. A MAD-Max file brings its own."""
     madmax_format: bool = False
@@ -260,6 +274,31 @@ def load_system(source: Source | System) -> System:
     if system.network.graph is not None:
         mark_input(Path(system.network.graph))  # its reading may have been cached
     return system
+
+
+def with_system_keys(data: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a system's keys with some (dotted) ones changed. A price belongs to a GPU, so it is
+    dropped if the changes put another GPU in its place and give no price."""
+    changed = dict(data)
+    for path, value in changes.items():
+        changed = with_key(changed, path, value)
+    replaces_gpu = not changes.keys().isdisjoint(("gpu", "gpu.base"))
+    if replaces_gpu and "price_per_gpu_hour" in data.keys() - changes.keys():
+        swapped = dict(data)
+        for path in sorted(changes.keys() & {"gpu", "gpu.base"}):
+            swapped = with_key(swapped, path, changes[path])
+        if _datasheet(data) not in (None, _datasheet(swapped)):
+            del changed["price_per_gpu_hour"]
+    return changed
+
+
+def _datasheet(data: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Return the figures of the GPU in a system's keys, however it is spelled; None without one."""
+    try:
+        gpu = load_system(data).gpu if "gpu" not in data else parse(Accelerator, data["gpu"], "gpu")
+    except ConfigError:
+        return None
+    return gpu.model_dump(exclude={"name", "note", "source"})
 
 
 def _without_nulls(data: Mapping[str, Any]) -> dict[str, Any]:
