@@ -1,7 +1,7 @@
 """What lowering a layer needs to know of a job, whichever kind of task it came from."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from perfmodel.arrays import Num, ceil
@@ -12,6 +12,8 @@ from perfmodel.parallel.layout import Plan
 
 if TYPE_CHECKING:
     from perfmodel.lowering.data_parallel import CommPolicy
+
+Dispatcher = Literal["nccl", "deepep", "deepep_low_latency"]
 
 
 class Format(NamedTuple):
@@ -56,7 +58,7 @@ class Options:
     cp_kind: str = "ring"
     tp_overlap: bool = False
     ep_overlap: Num = 0.0  # the share of expert traffic that has another micro-batch to run under
-    dispatcher: Literal["nccl", "deepep", "deepep_low_latency"] = "nccl"
+    dispatcher: Dispatcher = "nccl"
     dispatch_dtype: str | None = None
     all_reduce: Literal["nccl", "custom"] = "nccl"
     accumulation_bytes: Num = 0.0  # traffic per trained parameter to add up micro-batches
@@ -80,6 +82,35 @@ class Options:
     @property
     def activation_bytes(self) -> float:
         return DTYPE_BYTES[self.activation_dtype]
+
+    def in_step(self, dispatcher: Dispatcher, ep_overlap: Num, launched_share: Num) -> "Options":
+        """Return the options with what a serving engine chooses anew for each step."""
+        return replace(
+            self, dispatcher=dispatcher, ep_overlap=ep_overlap, launched_share=launched_share
+        )
+
+
+def serving_options(
+    policy: "CommPolicy",
+    dtype: str,
+    formats: Mapping[str, Format],
+    kv_dtype: str,
+    redundant_experts: Num = 0,
+) -> Options:
+    """Return a serving engine's options. `dtype` is that of all that `formats` does not name."""
+    return Options(
+        policy,
+        Format(dtype, dtype),
+        dtype,
+        "flash3",
+        policy.conventions.kernels.fusion,
+        formats=formats,
+        kv_dtype=kv_dtype,
+        dispatcher="deepep",
+        dispatch_dtype=formats["experts"].compute,
+        all_reduce="custom",
+        redundant_experts=redundant_experts,
+    )
 
 
 class Gradients(NamedTuple):
