@@ -44,13 +44,22 @@ JOBS = [
     Job("phi3-mini", "lora", 4096, 1),
     Job("gpt2", "amp", 1024, 16, passes=2, recompute=True),
     Job("bert-base", "amp", 512, 64, recompute=True),
-    # These lie on both sides of the memory's limit.
-    *(Job("llama3.2-1b", "bf16", 2048, batch) for batch in (10, 11, 12)),
-    *(Job("llama3.1-8b", "bf16", seq_len, 1) for seq_len in (3584, 4096)),
-    Job("llama3.1-8b", "bf16", 2048, 1, passes=2),
-    *(Job("llama3.1-8b", "lora", 1024, batch) for batch in (6, 7)),
-    Job("qwen3-0.6b", "amp", 4096, 9, recompute=True),
 ]
+NEAR_THE_LIMIT = {  # of each card's memory, on both sides
+    "h100": [
+        *(Job("llama3.2-1b", "bf16", 2048, batch) for batch in (10, 11, 12)),
+        *(Job("llama3.1-8b", "bf16", seq_len, 1) for seq_len in (3584, 4096)),
+        Job("llama3.1-8b", "bf16", 2048, 1, passes=2),
+        *(Job("llama3.1-8b", "lora", 1024, batch) for batch in (6, 7, 8)),
+        *(Job("qwen3-0.6b", "amp", 4096, batch, recompute=True) for batch in (8, 9)),
+    ],
+    "h200": [
+        *(Job("llama3.2-1b", "bf16", 2048, batch) for batch in (19, 20, 21)),
+        *(Job("llama3.1-8b", "amp", seq_len, 1) for seq_len in (2048, 3584)),
+        *(Job("llama3.1-8b", "lora", 1024, batch) for batch in (13, 14, 15)),
+        *(Job("qwen3-0.6b", "amp", 4096, batch, recompute=True) for batch in (15, 17)),
+    ],
+}
 
 
 def memory(training: Training) -> Row:
@@ -96,5 +105,5 @@ def measure(job: Job) -> Row:
 
 
 if __name__ == "__main__":
-    out, jobs = command_line("steps", JOBS)
+    out, jobs = command_line("steps", JOBS + NEAR_THE_LIMIT.get(CARD, []))
     write_runs(out / f"{CARD}_steps.jsonl", jobs, measure)
