@@ -8,8 +8,8 @@ from perfmodel.launch.flags import LaunchFlags
 from perfmodel.parallel.ranks import AXES
 from perfmodel.results.result import Result
 from perfmodel.tasks.training.config import Task
-from perfmodel.tasks.training.constraints import launch_settings
 from perfmodel.tasks.training.job import Job, make_job
+from perfmodel.tasks.training.launch_settings import launch_settings
 
 Settings = dict[str, Any]  # by the keys of a flag table
 

@@ -7,8 +7,8 @@ from perfmodel.launch.table import flag_table
 from perfmodel.launch.training.emitting import Settings, obey, ranks_as, start, task_settings
 from perfmodel.parallel.ranks import DEFAULT_ORDER
 from perfmodel.results.result import Result
-from perfmodel.tasks.training.constraints import launch_settings
 from perfmodel.tasks.training.job import Job
+from perfmodel.tasks.training.launch_settings import launch_settings
 
 SHARDING = ("no_shard", "optim", "optim_grads", "optim_grads_params")  # by ZeRO's stage
 BACKENDS = {"unfused": "unfused", "flash1": "flash", "flash2": "flash", "flash3": "auto"}
