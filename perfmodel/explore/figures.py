@@ -25,7 +25,7 @@ def checked_switch(breakdown: object) -> bool:
 
 def figures(evaluation: Evaluation[Any], breakdown: bool) -> dict[str, Num]:
     parts = parts_s(evaluation.steps) if breakdown else {}
-    return evaluation.columns() | {PART + name: time_s for name, time_s in parts.items()}
+    return evaluation.reported() | {PART + name: time_s for name, time_s in parts.items()}
 
 
 def case_columns(case: Case) -> dict[str, Any]:

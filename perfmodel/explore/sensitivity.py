@@ -26,7 +26,7 @@ def sensitivity(
     cost_model: Costs = None,
     calibration: Calibration = None,
 ) -> "pd.DataFrame":
-    """The step's time with each rate divided and multiplied by `factor`; in serving, a request's.
+    """Return the time of a step, or a request, with each rate divided and multiplied by `factor`.
 
     `elasticity` is the percent of time saved by one percent more of the rate: 1 for a job that it
     alone limits, and 0 for a job that never waits for it.
@@ -51,7 +51,7 @@ def sensitivity(
 
 
 def _rates(case: Case) -> dict[str, dict[str, float]]:
-    """The keys behind each resource, with their values."""
+    """Return the keys behind each resource, with their values."""
     system = case.system
     sheet = {f"gpu.{key}": value for key, value in system.gpu if value is not None}
 
@@ -62,5 +62,5 @@ def _rates(case: Case) -> dict[str, dict[str, float]]:
         "flop_rate": ending("_tflops", "_tops"),
         "memory_bandwidth": ending("hbm_gbytes_per_s"),
         "scale_up": ending("scaleup_gbytes_per_s"),
-        "scale_out": {"nic_gbps_per_gpu": float(case.cost_model.nic_bytes_per_s(system)) * 8 / 1e9},
+        "scale_out": {"nic_gbps_per_gpu": float(system.nic_bytes_per_s) * 8 / 1e9},
     }

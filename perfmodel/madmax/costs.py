@@ -31,10 +31,7 @@ class MadMax(CostModel):
         return 0.0
 
     def nic_bytes_per_s(self, system: System) -> Num:
-        own = (system.utilisation or Utilisation()).default_nic_gbps
-        if own is None or system.nic_gbps_per_gpu is not None:
-            return system.nic_bytes_per_s
-        return own * 1e9 / 8
+        return system.nic_bytes_per_s * (system.utilisation or Utilisation()).nic_share
 
     def crosses_nodes(self, op: Collective) -> Mask:
         if isinstance(op.group, LevelGroup):

@@ -107,8 +107,8 @@ def _values(file: MadMaxSystem, origin: str) -> dict[str, Any]:
             values[path] = one_way * 8 / values["gpus_per_node"] if rest else one_way
         elif needed:
             raise ConfigError(f"{origin}: {keys[0]} x {keys[1]} = 0: must be above 0")
-    if file.ibroce_one_way and (half := values.pop("nic_gbps_per_gpu", None)):
-        values |= {"gpu.default_nic_gbps": 2 * half, "utilisation.default_nic_gbps": half}
+    if file.ibroce_one_way and "nic_gbps_per_gpu" in values:
+        values |= {"nic_gbps_per_gpu": 2 * values["nic_gbps_per_gpu"], "utilisation.nic_share": 0.5}
     return values
 
 

@@ -181,6 +181,8 @@ class Checkpoint(NamedTuple):
     method: str
     formats: Mapping[str, Stored]  # by layer kind; none if the method is not known
     kv_dtype: str | None = None
+    scale_block: tuple[int, int] | None = None  # the outputs and inputs that share an fp8 scale
+    inference_only: bool = False  # training starts from 16-bit weights, even under LoRA
 
     @property
     def headline(self) -> Stored:

@@ -83,13 +83,18 @@ def _size(result: Result) -> str:
 
 
 def _stepping(result: Result) -> dict[str, str]:
-    rates = [f"{amount(result.samples_per_s)} samples/s", f"MFU {result.mfu:.1%}"]
+    rates = [f"{amount(result.samples_per_s)} samples/s"]
     if result.tokens_per_s is not None:
         rates.insert(0, f"{amount(result.tokens_per_s)} tokens/s")
     if result.real_time_factor is not None:
         rates.append(f"real-time factor {number(result.real_time_factor, 3)}")
     step = duration(result.step_time_s) + _likely(result.step_time_range_s)
-    return {"Step": step, "Rate": ", ".join(rates)}
+    return {"Step": step, "Rate": ", ".join(rates), "MFU": _mfu(result)}
+
+
+def _mfu(result: Result) -> str:
+    peak = f"{number(result.mfu_peak_flops / 1e12, 3)} TFLOP/s a GPU"
+    return f"{result.mfu:.1%} of the {result.mfu_precision} peak, {peak}"
 
 
 def _serving(result: ServingResult) -> dict[str, str]:
@@ -106,8 +111,9 @@ def _serving(result: ServingResult) -> dict[str, str]:
     lines["Rate"] = (
         f"{amount(result.output_tokens_per_s)} output tokens/s, "
         f"{amount(result.tokens_per_s_per_gpu)} a GPU, "
-        f"{amount(result.tokens_per_s_per_user)} a user, MFU {result.mfu:.1%}"
+        f"{amount(result.tokens_per_s_per_user)} a user"
     )
+    lines["MFU"] = _mfu(result)
     # Matrix multiplication may be most of a step and yet wait for memory.
     lines["Bound"] = ", ".join(f"{name} by {each.bound}" for name, each in result.phases.items())
     return lines
@@ -168,7 +174,8 @@ def _idle(result: Result) -> str:
         return ""
     system, world = result.details.placed_system, integer(result.details.workload.layout.world)
     unused, ranks = min(result.num_devices - world, result.idle_gpus), integer(system.node_ranks)
-    parts = [f"{unused:,} of the job's GPUs, too few for another replica"] * (unused > 0)
+    why = "too few for another replica" if isinstance(result, ServingResult) else "past world_size"
+    parts = [f"{unused:,} of the job's GPUs, {why}; they count in the cost"] if unused else []
     if spare := result.idle_gpus - unused:
         filled = f"{math.ceil(world / ranks):,} nodes of {system.node_size} hold {ranks} ranks each"
         parts.append(f"{spare:,} more GPUs, not in the cost: {filled}")
@@ -193,6 +200,8 @@ def _machine(result: Result) -> str:
 
 
 def _cost(result: Result) -> str:
+    if not result.fits:
+        return "none, since the job does not fit" if result.energy_per_step_j is not None else ""
     line = ", ".join(_costs(result))
     if not line or result.task == "inference":
         return line

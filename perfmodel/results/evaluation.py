@@ -20,6 +20,7 @@ from perfmodel.arrays import (
     scalar,
     scale,
     total,
+    where,
 )
 from perfmodel.config import Config
 from perfmodel.constants import Constants
@@ -47,6 +48,11 @@ from perfmodel.systems.cluster import System
 TaskT = TypeVar("TaskT", bound=Config)
 SERVING_RANGED = ("ttft_ms", "tpot_ms", "e2e_s", "output_tokens_per_s")
 RANGED = ("step_time_s", "samples_per_s", "tokens_per_s", *SERVING_RANGED)
+# What a job would cost. One that does not fit never runs, so it has none of these.
+_OF_A_RUN = (
+    *("dollars_per_step", "days", "gpu_hours", "dollars", "energy_kwh"),
+    *("dollars_per_million_tokens", "energy_per_token_j"),
+)
 
 
 class Switch(NamedTuple):
@@ -87,7 +93,7 @@ class Evaluation(ABC, Generic[TaskT]):
     @property
     @abstractmethod
     def plain_steps(self) -> Sequence[WeightedStep]:
-        """Without QoS."""
+        """The job's steps and their shares, priced without QoS."""
 
     @abstractmethod
     def columns(self) -> dict[str, Num]:
@@ -108,6 +114,18 @@ class Evaluation(ABC, Generic[TaskT]):
     def finish(self, shared: dict[str, Any]) -> Result:
         """The result, from the fields that `result` found and those of this kind of task."""
 
+    def reported(self) -> dict[str, Num]:
+        """Return the columns as users see them: NaN for the costs of a job that does not fit."""
+        columns = self.columns()
+        if np.all(fits := columns["fits"]):
+            return columns
+        return columns | {x: where(fits, columns[x], np.nan) for x in _OF_A_RUN if x in columns}
+
+    @property
+    def mfu_precision(self) -> str:
+        """The format of the peak that MFU is a share of."""
+        return str(self.settings().get("precision", "bf16"))
+
     @property
     def stand_in(self) -> TaskT:
         """A task that is quick to evaluate, and on which this one's keys act alike."""
@@ -115,7 +133,7 @@ class Evaluation(ABC, Generic[TaskT]):
 
     @property
     def quick(self) -> "Evaluation[TaskT]":
-        """That of the stand-in."""
+        """The evaluation of the job with `stand_in` for its task."""
         return self
 
     def switches(self) -> Iterator[Switch]:
@@ -153,7 +171,9 @@ class Evaluation(ABC, Generic[TaskT]):
 
     @property
     def idle_gpus(self) -> Num:
-        return racks.idle_gpus(self.placed_system, self.workload.layout.world)
+        system = self.placed_system  # it lacks the GPUs that a task's world_size leaves out
+        left_out = self.system.num_devices - system.num_devices
+        return racks.idle_gpus(system, self.workload.layout.world) + left_out
 
     @property
     def workload(self) -> Workload:
@@ -221,7 +241,7 @@ class Evaluation(ABC, Generic[TaskT]):
 
     def ranged(self, kind: str, columns: Mapping[str, Num]) -> dict[str, Num]:
         """The ends of the 80% range, for each time and rate among some columns."""
-        if self.cost_model.name != "calibrated":
+        if not self.cost_model.has_range:
             return {}
         doubt = ranges.doubt(kind, self._reliance(), self.constants)
         low, high = ranges.likely_ratios(kind, doubt, self.system, self.constants)
@@ -240,7 +260,8 @@ class Evaluation(ABC, Generic[TaskT]):
 
     def result(self, later: Callable[[], list[str]] = list) -> Result:
         """`later` gives more warnings, once they are read."""
-        figures: dict[str, Any] = {name: scalar(value) for name, value in self.columns().items()}
+        figures: dict[str, Any] = {name: scalar(value) for name, value in self.reported().items()}
+        figures = {k: x for k, x in figures.items() if not (k in _OF_A_RUN and np.isnan(x))}
         figures |= {"fits": bool(figures["fits"]), "global_batch": round(figures["global_batch"])}
         figures["idle_gpus"] = integer(self.idle_gpus)
         serialized_s, idle_s = breakdown.serialized_s(self._entries), breakdown.idle_s(self.steps)
@@ -254,6 +275,8 @@ class Evaluation(ABC, Generic[TaskT]):
             "cost_model": self.cost_model.name,
             "framework": self.workload.policy.conventions.name,
             "num_devices": self.system.num_devices,
+            "mfu_precision": self.mfu_precision,
+            "mfu_peak_flops": scalar(self.system.gpu.peak_flops(self.mfu_precision)),
             "params": self.model.params,
             "active_params": self.model.active_params,
             "params_per_device": scalar(self.params(fullest)),

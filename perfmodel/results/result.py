@@ -71,7 +71,9 @@ class Result:
     step_time_range_s: tuple[float, float] | None  # holds 80% of runs like it
     samples_per_s: float
     tokens_per_s: float | None = None
-    mfu: float  # of the peak at `precision`
+    mfu: float  # over all of `num_devices`, as a share of this peak:
+    mfu_precision: str
+    mfu_peak_flops: float  # one GPU's, dense
     flop_convention: str = FLOP_CONVENTION
     bottleneck: str
 
@@ -95,6 +97,7 @@ class Result:
     capacity_bytes: float
     host_memory_bytes: float = 0.0  # what each GPU keeps in the second tier
 
+    # A job that does not fit has no dollars, days or GPU-hours.
     dollars_per_step: float | None = None
     energy_per_step_j: float | None = None
     days: float | None = None

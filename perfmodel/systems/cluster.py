@@ -22,6 +22,7 @@ from perfmodel.config import (
     Word,
     parse,
     with_key,
+    without_key,
 )
 from perfmodel.errors import ConfigError
 from perfmodel.files import Source, mark_input, read_config
@@ -44,8 +45,6 @@ class Utilisation(Config):
     nvlink_util: Batched[Fraction] = 0.6667
     ibroce_util: Batched[Fraction] = 0.56
     ar_perc_intra: Batched[Share] = 0.2746
-    default_nic_gbps: Batched[Positive] | None = None
-    """The rate that ibroce_util is a share of, where the system has no nic_gbps_per_gpu."""
     nic_share: Batched[Positive] = 1.0
     """The share of nic_gbps_per_gpu that ibroce_util applies to: 0.5 where MAD-Max halves a rate
     that was one way already."""
@@ -266,6 +265,7 @@ def load_system(source: Source | System) -> System:
     load_plugin("madmax")
     for keys, translate in SYSTEM_FORMATS.items():
         data = data if keys.isdisjoint(data) else translate(data, origin)
+    data = _with_nic_share(data, origin)
     network = data.get("network")
     if isinstance(network, Mapping) and isinstance(network.get("graph"), str | os.PathLike):
         folder = Path() if isinstance(source, Mapping) else Path(origin).parent
@@ -274,6 +274,23 @@ def load_system(source: Source | System) -> System:
     if system.network.graph is not None:
         mark_input(Path(system.network.graph))  # its reading may have been cached
     return system
+
+
+class _OlderRate(Config):
+    default_nic_gbps: Positive | None
+
+
+def _with_nic_share(data: dict[str, Any], origin: str) -> dict[str, Any]:
+    """Migrate a stored system whose `utilisation` has a NIC rate of its own for MAD-Max's costs."""
+    shares = data.get("utilisation")
+    if not (isinstance(shares, dict) and "default_nic_gbps" in shares):
+        return data
+    older = parse(_OlderRate, {"default_nic_gbps": shares["default_nic_gbps"]}, origin)
+    data = without_key(data, "utilisation.default_nic_gbps")
+    if older.default_nic_gbps is None or "nic_gbps_per_gpu" in data:
+        return data
+    gbps = parse(System, data, origin).gpu.default_nic_gbps
+    return with_key(data, "utilisation.nic_share", older.default_nic_gbps / gbps)
 
 
 def with_system_keys(data: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

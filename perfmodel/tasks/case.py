@@ -3,11 +3,11 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from pathlib import Path
 from typing import Any
 
-from perfmodel.config import Config, parse, with_arrays
+from perfmodel.config import Config, parse, with_arrays, without_key
 from perfmodel.constants import Calibration, Constants, load_calibration, shipped
 from perfmodel.costs.base import CostModel
 from perfmodel.errors import ConfigError, suggest
@@ -17,7 +17,7 @@ from perfmodel.madmax.costs import MadMax
 from perfmodel.models.registry import load_model
 from perfmodel.models.structure import Model
 from perfmodel.results.evaluation import Evaluation
-from perfmodel.systems.cluster import System, load_system
+from perfmodel.systems.cluster import System, load_system, with_system_keys
 from perfmodel.tasks.serving.config import ALIASES, SERVING_KEYS, ServingTask
 from perfmodel.tasks.serving.metrics import Serving
 from perfmodel.tasks.serving.replay.evaluation import ReplayedServing
@@ -95,9 +95,24 @@ class Case:
     constants: Constants = field(default_factory=shipped)
 
     def having(self, task: Mapping[str, Any], system: Mapping[str, Any] | None = None) -> "Case":
-        """The case with other values, or arrays of values, that have been checked already."""
+        """Return the case with other values, or arrays of them, that were checked already."""
         changed = with_arrays(self.system, system) if system else self.system
         return replace(self, system=changed, task=with_arrays(self.task, task))
+
+    def changed(self, changes: Mapping[str, Any]) -> "Case":
+        """Return the case as if its files had been edited and loaded again. The keys are written
+        as in a sweep, such as task.tp or calibration.NAME, and None leaves a key out."""
+        case = self
+        if task := _of_kind(changes, "task"):
+            case = replace(case, task=load_task(self.task.given() | task))
+        if system := _of_kind(changes, "system"):
+            keys = with_system_keys(self.system.given(), system)
+            left_out = (path for path, value in system.items() if value is None)
+            case = replace(case, system=load_system(reduce(without_key, left_out, keys)))
+        if constants := _of_kind(changes, "calibration"):
+            given = {name: value for name, value in constants.items() if value is not None}
+            case = replace(case, constants=self.constants.updated(given))
+        return case
 
     @property
     def batchable(self) -> bool:
@@ -120,6 +135,11 @@ class Case:
         """The evaluation of a batch of one, which must be legal."""
         enforce(self.evaluation.rules())
         return self.evaluation
+
+
+def _of_kind(changes: Mapping[str, Any], kind: str) -> dict[str, Any]:
+    start = f"{kind}."
+    return {key.removeprefix(start): x for key, x in changes.items() if key.startswith(start)}
 
 
 def load_case(

@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache, lru_cache, partial, reduce
+from functools import cached_property, lru_cache, reduce
 from itertools import chain, islice
 from typing import Any, Literal, get_args, get_origin
 
@@ -15,40 +15,37 @@ from perfmodel.models.registry import load_model, own_config
 from perfmodel.models.structure import Model, Sample
 from perfmodel.results.diagnosis import no_effect
 from perfmodel.results.evaluation import Evaluation
-from perfmodel.systems.cluster import load_system
-from perfmodel.tasks.case import Case, load_task
+from perfmodel.tasks.case import Case
 from perfmodel.tasks.config import TaskKeys
 from perfmodel.tasks.serving.config import PREFILL_KEYS, TRAFFIC_KEYS
 
 _MOST_CASES = 6  # of a sweep or a plan, in which a key is tried before it is given up
 _SPOKEN = {"source": "text", "target": "speech"}  # it runs the modules that the default does not
-_LOADERS: dict[str, Callable[[Any], Any]] = {"system": load_system, "task": load_task}
+_SHAPE_KEYS = ("topology", "gpus_per_board", "groups", "switches_per_group", "endpoints_per_switch")
 
 
 def without_effect(
     cases: Iterable[Case], swept: Mapping[str, Sequence[Any]], chosen: Container[str] = ()
 ) -> list[str]:
-    """A warning for each key that acts in none of some legal cases. `swept` gives further keys,
-    such as task.year, with their values; `chosen` those to leave untried, by path or in full."""
-    dead: list[str] | None = None
-    for full in islice(cases, _MOST_CASES):
-        case = full if not full.replayed else replace(full, task=full.evaluation.stand_in)
-        if dead is None:
-            sure = {"", *TaskKeys.untried, "num_devices"}
-            sure |= {*TRAFFIC_KEYS, *PREFILL_KEYS, "length_spread"} if full.replayed else set()
-            sure |= {"seq_len"} if case.model.is_language_model else set()
-            keys = dict.fromkeys(x for x in (*_stated(case), *swept) if x not in chosen)
-            dead = [
-                x for x in keys if (path := x.partition(".")[2]) not in sure and path not in chosen
-            ]
-        trial = _Trial(case)
-        if not (dead := [key for key in dead if not trial.acts(key, swept.get(key, ()))]):
+    """Return a warning for each key that was given, and acts in none of some legal cases.
+
+    `swept` adds keys, such as task.year or calibration.NAME, with their values. `chosen` names
+    keys to leave untried, with or without their kind.
+    """
+    idle: list[str] | None = None
+    for case in islice(cases, _MOST_CASES):
+        if idle is None:
+            keys, sure = dict.fromkeys((*_stated(case), *swept)), _sure_to_act(case)
+            paths = {key: key.partition(".")[2] for key in keys if key not in chosen}
+            idle = [key for key, path in paths.items() if path not in sure and path not in chosen]
+        trial = _Trial(replace(case, task=case.evaluation.stand_in) if case.replayed else case)
+        if not (idle := [key for key in idle if not trial.acts(key, swept.get(key, ()))]):
             break
-    return [no_effect(key.removeprefix("task.")) for key in dead or ()]
+    return [no_effect(key.removeprefix("task.")) for key in idle or ()]
 
 
 def changed_keys(config: Config) -> Iterator[str]:
-    """The (dotted) keys that a config gives, other than at their declared defaults."""
+    """Yield the (dotted) keys that a config gives, other than at their declared defaults."""
     for key, info in type(config).model_fields.items():
         value = getattr(config, key)
         if key in config.untried or key not in config.model_fields_set or info.is_required():
@@ -60,20 +57,34 @@ def changed_keys(config: Config) -> Iterator[str]:
 
 
 def _stated(case: Case) -> Iterator[str]:
+    """Yield the keys that the user gave, and that are worth a trial."""
     if "type" in case.model.config:
         yield from _idle_model_keys(json.dumps(case.model.config, default=str))
     # A MAD-Max file must bring its utilisations, and a fabric has its shape whatever the job uses.
-    facts = ("utilisation.",) * case.system.madmax_format
-    shape = "topology", "gpus_per_board", "groups", "switches_per_group", "endpoints_per_switch"
-    facts += tuple(f"network.{key}" for key in shape if case.cost_model.name == "calibrated")
-    yield from (f"system.{key}" for key in changed_keys(case.system) if not key.startswith(facts))
+    facts = ["utilisation."] if case.system.madmax_format else []
+    facts += [f"network.{key}" for key in _SHAPE_KEYS if case.cost_model.reads_fabric]
+    yield from (f"system.{x}" for x in changed_keys(case.system) if not x.startswith(tuple(facts)))
     yield from (f"task.{key}" for key in changed_keys(case.task))
 
 
+def _sure_to_act(case: Case) -> set[str]:
+    sure = {"", *TaskKeys.untried, "num_devices"}
+    if case.replayed:  # the quick task that stands in for a replay cannot show what these do
+        sure |= {*TRAFFIC_KEYS, *PREFILL_KEYS, "length_spread"}
+        quick = dict(case.evaluation.stand_in)
+        sure |= {key for key, value in case.task if value != quick[key]}
+    return sure | {"seq_len"} if case.model.is_language_model else sure
+
+
 class _Trial:
+    """One legal case, on which keys are tried."""
+
     def __init__(self, case: Case) -> None:
-        self.case, self.evaluation = case, case.evaluation
-        self._columns = cache(partial(_central, self.evaluation))
+        self.case = case
+
+    @cached_property
+    def _figures(self) -> dict[str, Any]:
+        return _central(self.case.evaluation)
 
     def acts(self, key: str, values: Sequence[Any]) -> bool:
         """A switch that only waits for a degree above 1, as in a sweep, counts as acting."""
@@ -81,36 +92,33 @@ class _Trial:
         if kind == "model":
             return _shapes(self.case.model, path, values)
         wider = map(_Trial, _wider(self.case) if kind == "task" else ())
-        return any(trial._acts_here(kind, path, values) for trial in chain([self], wider))
+        return any(trial._acts_here(key, values) for trial in chain([self], wider))
 
-    def _acts_here(self, kind: str, path: str, values: Sequence[Any]) -> bool:
-        def differs(keys: dict[str, Any]) -> bool:
-            other = replace(self.case, **{kind: _LOADERS[kind](keys)}).checked()
-            if (
-                kind == "task"
-                and path not in keys
-                and not values
-                and dict(other.task) == dict(own.task)
-            ):
+    def _acts_here(self, key: str, values: Sequence[Any]) -> bool:
+        (kind, _, path), given = key.partition("."), self.case.evaluation
+
+        def differs(value: Any) -> bool:
+            other = self.case.changed({key: value}).checked()
+            left_out = kind == "task" and value is None and not values
+            if left_out and dict(other.task) == dict(given.task):
                 return True  # it states its framework's default
-            same = other.peak_memory_bytes == own.peak_memory_bytes
-            return not (same and _central(other) == columns())
+            same_memory = other.peak_memory_bytes == given.peak_memory_bytes
+            return not (same_memory and _central(other) == self._figures)
 
-        config, own, columns = getattr(self.case, kind), self.evaluation, self._columns
-        return _matters(_variants(config, config.given(), path, values), differs)
+        return _matters(_values_to_try(getattr(self.case, kind, None), path, values), differs)
 
 
 def _central(evaluation: Evaluation[Any]) -> dict[str, Any]:
-    """Stating a switch narrows the range, even where it changes nothing."""
+    """Return the figures without their ranges, which a stated switch narrows whatever it does."""
     return {k: x for k, x in evaluation.columns().items() if not k.endswith(("_low", "_high"))}
 
 
-def _matters(variants: Iterable[dict[str, Any]], differs: Callable[[dict[str, Any]], bool]) -> bool:
+def _matters(values: Iterable[Any], differs: Callable[[Any], bool]) -> bool:
     """A key that can take no other legal value is a check on the others, and matters too."""
     legal = []
-    for keys in variants:
+    for value in values:
         try:
-            if differs(keys):
+            if differs(value):
                 return True
             legal.append(True)
         except ConfigError:
@@ -119,15 +127,16 @@ def _matters(variants: Iterable[dict[str, Any]], differs: Callable[[dict[str, An
 
 
 def _wider(case: Case) -> Iterator[Case]:
-    """The job on twice the GPUs, with each degree that is 1 doubled in turn."""
-    given = without_key(case.task.given(), "dp")
-    given |= {key: 4 * given[key] for key in given.keys() & {"global_batch"}}
+    """Yield the job on twice the GPUs, with each degree that is 1 doubled in turn."""
+    larger = {"system.num_devices": 2 * case.system.num_devices, "task.dp": None}
+    for key, factor in (("global_batch", 4), ("world_size", 2)):
+        if given := getattr(case.task, key, None):
+            larger[f"task.{key}"] = factor * given
     for degree in case.evaluation.waits_for:
         if degree == "dp" or getattr(case.task, degree) == 1:
             with suppress(ConfigError):
-                system = case.system.given() | {"num_devices": 2 * case.system.num_devices}
-                task = load_task(given if degree == "dp" else given | {degree: 2})
-                (wide := replace(case, system=load_system(system), task=task)).checked()
+                wide = case.changed(larger if degree == "dp" else larger | {f"task.{degree}": 2})
+                wide.checked()
                 yield wide
 
 
@@ -140,33 +149,36 @@ def _idle_model_keys(text: str) -> list[str]:
 
 
 def _shapes(model: Model, path: str, values: Sequence[Any]) -> bool:
-    """Whether a key changes a model's blocks."""
-    variants = _variants(own_config(model), model.config, path, values)
-    return _matters(variants, lambda keys: _outline(load_model(keys)) != _outline(model))
+    """Return whether a key changes a model's blocks."""
+
+    def differs(value: Any) -> bool:
+        keys = with_key(model.config, path, value)
+        other = load_model(without_key(keys, path) if value is None else keys)
+        return _outline(other) != _outline(model)
+
+    return _matters(_values_to_try(own_config(model), path, values), differs)
 
 
 def _outline(model: Model) -> list[Any]:
     samples = [Sample(**{**model.sample, **keys}) for keys in ({}, _SPOKEN)]
     blocks = [(x.layers, x.repeat, [*map(x.lengths, samples)]) for x in model.blocks]
-    return [blocks, model.sample, model.max_positions, model.precision, model.embedding_dtype]
+    formats = model.precision, model.embedding_dtype, model.checkpoint
+    return [blocks, model.sample, model.max_positions, formats]
 
 
-def _variants(
-    config: Config | None, keys: Mapping[str, Any], path: str, values: Sequence[Any]
-) -> Iterator[dict[str, Any]]:
-    """The keys without one, and then with other values of it."""
-    yield without_key(keys, path)
+def _values_to_try(config: Config | None, path: str, values: Sequence[Any]) -> Iterator[Any]:
+    """Yield None, which leaves a key out, then `values`, then others that it may take."""
+    yield from (None, *values)
     *outer, last = path.split(".")
     config = reduce(lambda inner, key: getattr(inner, key, None), outer, config)
     if isinstance(config, Config) and last in type(config).model_fields:
         marks = list(declared(type(config).model_fields[last]))
         # A torus would change the nodes too, and so make any topology seem to act.
-        values = [*values, *(x for x in _others(getattr(config, last), marks) if x != "torus")]
-    yield from (with_key(keys, path, value) for value in values)
+        yield from (x for x in _others(getattr(config, last), marks) if x != "torus")
 
 
 def _others(value: Any, marks: list[Any]) -> list[Any]:
-    """A few values far from `value`, of those that its declaration allows."""
+    """Return a few values far from `value`, of those that its declaration allows."""
     words = [word for mark in marks if get_origin(mark) is Literal for word in get_args(mark)]
     if isinstance(value, tuple):  # a list of words restates no default, so leaving it out tells
         numbers = value and not isinstance(value[0], str)

@@ -38,7 +38,7 @@ def test_madmax_rates_are_one_way_and_per_gpu():
     assert system.madmax_format
     assert system.node_size == 8
     assert system.scaleup_bytes_per_s == pytest.approx(12 * 50e9 / 2)
-    assert system.utilisation.default_nic_gbps == pytest.approx(8 * 25 / 2)
+    assert system.nic_gbps_per_gpu * system.utilisation.nic_share == pytest.approx(8 * 25 / 2)
     assert system.gpu.memory_bytes == pytest.approx(40e9)
     peaks = [system.gpu.peak_flops(dtype) for dtype in ("fp32", "tf32", "fp16", "fp8", "int8")]
     assert peaks == pytest.approx([156e12, 156e12, 312e12, 624e12, 624e12])

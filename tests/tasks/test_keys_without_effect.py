@@ -24,7 +24,7 @@ def idle(warnings):
         (DLRM | {"cross_layers": 9}, {}, TRAIN, "model.cross_layers"),
         (LLAMA, {"flops_util": 0.1}, TRAIN, "system.utilisation.flops_util"),
         (LLAMA, {"network": {"cluster_nodes": 64}}, TRAIN, "system.network.cluster_nodes"),
-        (LLAMA, {}, TRAIN | {"routing": "real"}, "routing"),
+        (LLAMA, {}, TRAIN | {"routing": "balanced"}, "routing"),
         (DLRM, {}, TRAIN | {"attention": "flash1"}, "attention"),
         ("mixtral-8x7b", {}, SERVE | {"mlp_weights": "fp8"}, "mlp_weights"),
         (LLAMA, {}, SERVE | {"mode": "decode", "prefix_hit_rate": 0.5}, "prefix_hit_rate"),

@@ -1,10 +1,8 @@
 """Swept keys that no config holds: the constants, and one factor on all of a GPU's peaks."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Literal, TypeAlias
-
-import numpy as np
 
 from perfmodel.arrays import Array, Num
 from perfmodel.constants import out_of_bounds, prior_of
@@ -19,7 +17,7 @@ _SCALES = 1e-6, 1e6
 
 
 def factor_named(key: str) -> tuple[Factor, str] | None:
-    """The kind and the name of a key, if it is one of these."""
+    """Return the kind and the name of a key, if it is one of these."""
     if key == PEAK_SCALE:
         return "peaks", "scale"
     kind, _, name = key.partition(".")
@@ -35,7 +33,7 @@ def check_numbers(key: str, values: Array) -> None:
 
 
 def faults(kind: str, name: str, values: Array) -> dict[int, str]:
-    """Why some values are refused, by their places."""
+    """Return why some values are refused, by their places."""
     prior = prior_of(name, "over") if kind == "calibration" else None
     low, high = (prior.low, prior.high) if prior else _SCALES
     refused = (~((low <= values) & (values <= high))).nonzero()[0].tolist()
@@ -58,16 +56,3 @@ def with_factors(case: Case, constants: Mapping[str, Num], peak_scale: Num | Non
         if key.endswith(("_tflops", "_tops")) and peak is not None
     }
     return case.having({}, peaks)
-
-
-def constant_acts(case: Case, name: str, values: Iterable[float]) -> bool:
-    """Whether some of a constant's values give other figures than the first."""
-    try:
-        first, *others = (with_factors(case, {name: x}, None).checked().columns() for x in values)
-    except ConfigError:
-        return True
-    return any(
-        not np.array_equal(first[key], each.get(key, np.nan), equal_nan=True)
-        for each in others
-        for key in first
-    )

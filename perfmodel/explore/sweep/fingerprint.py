@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from perfmodel.costs.base import CostModel
+from perfmodel.costs.kernel_source import KernelSource
 from perfmodel.explore.sweep.run import SweepPlan
 from perfmodel.files import PACKAGE
 
@@ -53,6 +54,6 @@ def _plain(value: Any) -> Any:
         return [(str(key), _plain(each)) for key, each in value.items()]
     if isinstance(value, Collection):
         return [_plain(each) for each in value]
-    if isinstance(value, CostModel):
-        return value.name, _plain(vars(value))
+    if isinstance(value, CostModel | KernelSource):
+        return type(value).__name__, getattr(value, "name", ""), _plain(vars(value))
     return re.sub(r" at 0x[0-9a-f]+", "", repr(value))

@@ -19,7 +19,7 @@ from perfmodel.files import MAX_NESTING, Kind, read_config
 from perfmodel.madmax import system as madmax
 from perfmodel.models.registry import check_read, load_model
 from perfmodel.models.structure import Model
-from perfmodel.systems.cluster import System, load_system
+from perfmodel.systems.cluster import System, load_system, with_system_keys
 from perfmodel.tasks.case import AnyTask, load_task, task_schema
 
 LOADERS: dict[Kind, Callable[[Any], Any]] = {
@@ -277,7 +277,12 @@ def _with(data: Any, axes: Sequence[SweptKey], values: Sequence[Any]) -> Any:
     for axis, value in zip(axes, values, strict=True):
         if isinstance(data, Model) and axis.path:
             raise ConfigError(f"over: {axis.key}: this model was not loaded from keys")
-        data = with_key(data, axis.path, value) if axis.path else value
+        if not axis.path:
+            data = value
+        elif axis.kind == "system":
+            data = with_system_keys(data, {axis.path: value})
+        else:
+            data = with_key(data, axis.path, value)
     return data
 
 

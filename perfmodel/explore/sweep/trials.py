@@ -14,10 +14,10 @@ from perfmodel.explore.batch import Rows
 from perfmodel.explore.figures import case_columns, figures
 from perfmodel.explore.search.ranking import Goal
 from perfmodel.explore.search.run import best_row
-from perfmodel.explore.sweep.factors import FACTORS, constant_acts, faults
+from perfmodel.explore.sweep.factors import faults
 from perfmodel.explore.sweep.space import Space, SweptKey
 from perfmodel.explore.sweep.vectorize import grids
-from perfmodel.results.diagnosis import no_effect
+from perfmodel.systems.cluster import with_system_keys
 from perfmodel.tasks.case import Case, Costs
 from perfmodel.tasks.effects import without_effect
 
@@ -28,6 +28,7 @@ _SAMPLED = 30  # points among which some legal ones are looked for
 _TRIED = 6  # of those, where each try is slow
 _COMPARED = 256  # pairs of a table's rows, for each key
 _ROUNDING = 1e-9
+_PRICE = "price_per_gpu_hour"
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +39,7 @@ class Trials:
     goal: Goal | None
 
     def loaded_cases(self) -> Iterator[Case]:
-        """Those that load of its last and first points, and of some between."""
+        """Yield the cases of the last point, the first and some between, if they load."""
         axes, draw = self.space.axes, np.random.default_rng(0)
         places = [np.ones(len(axes)), np.zeros(len(axes)), *draw.random((_SAMPLED, len(axes)))]
         sizes = np.array([len(axis) for axis in axes])
@@ -55,7 +56,7 @@ class Trials:
                 yield case
 
     def rows(self, breakdown: bool) -> Iterator[dict[str, Any]]:
-        """The columns of a few legal points."""
+        """Yield the columns of a few legal points."""
         if self.goal:
             free = replace(self.goal, limits=())
             rows = (best_row(case, free) for case in self.loaded_cases())
@@ -66,17 +67,27 @@ class Trials:
                 yield figures(case.evaluation, breakdown) | case_columns(case)
 
     def warnings(self, table: "pd.DataFrame | None") -> list[str]:
-        """A key that moves the step in the finished `table` needs no trial."""
+        """Name the keys without effect. One that moves the step in `table` needs no trial."""
         varied = [key for key in self.space.keys if key.path and len(key) > 1]
         acting = {_name(key) for key in varied if table is not None and self._moves(key, table)}
-        if self.goal:  # a search may offload, where the task as given does not
-            acting |= {_name(key) for key in varied if _name(key).startswith("system.host_")}
-        keys = [key for key in varied if _name(key) not in acting]
-        ends = {
-            _name(x): [x.values.item(0), x.values.item(-1)] for x in keys if x.kind not in FACTORS
-        }
-        idle = [no_effect(x.key) for x in keys if x.kind == "calibration" and self._is_idle(x)]
-        return idle + without_effect(self._legal_cases(), ends, acting)
+        if self.goal:  # a search may choose a layout on which these act, unlike the task as given
+            prefixes = "system.host_", "calibration."
+            acting |= {_name(key) for key in varied if _name(key).startswith(prefixes)}
+        ends = {_name(key): _ends(key) for key in varied if key.kind != "peaks"}
+        ends = {name: values for name, values in ends.items() if values}
+        return [*self._lapsed_price(), *without_effect(self._legal_cases(), ends, acting)]
+
+    def _lapsed_price(self) -> list[str]:
+        swept = {key.path: key for key in self.space.keys if key.kind == "system"}
+        if _PRICE in swept or _PRICE not in (system := self.space.bases["system"]):
+            return []
+        gpus = ({x: gpu} for x in swept.keys() & {"gpu", "gpu.base"} for gpu in swept[x].values)
+        if all(_PRICE in with_system_keys(system, gpu) for gpu in gpus):
+            return []
+        return [
+            f"{_PRICE} is that of the system's own GPU, so the others have no dollars; sweep "
+            f"system.gpu,system.{_PRICE} together"
+        ]
 
     def _moves(self, key: SweptKey, table: "pd.DataFrame") -> bool:
         if len(self.space.axes[key.axis].keys) > 1:
@@ -87,13 +98,13 @@ class Trials:
         others = rows + stride * ((place + 1) % len(key) - place)
         return bool((abs(times_s[rows] - times_s[others]) > _ROUNDING * times_s[rows]).any())
 
-    def _is_idle(self, constant: SweptKey) -> bool:
-        """A search may choose a layout on which it acts, so only a plain sweep can tell."""
-        refused = faults(constant.kind, constant.path, constant.values)
-        values = np.delete(constant.values, list(refused))
-        cases = [] if self.goal or len(values) < 2 else list(islice(self._legal_cases(), _TRIED))
-        ends = [float(end(values)) for end in (np.min, np.max) if cases]
-        return bool(cases) and not any(constant_acts(x, constant.path, ends) for x in cases)
+
+def _ends(key: SweptKey) -> list[Any]:
+    """Return a key's first and last values; a constant's least and greatest legal ones."""
+    if key.kind != "calibration":
+        return [key.values.item(0), key.values.item(-1)]
+    legal = np.delete(key.values, list(faults(key.kind, key.path, key.values)))
+    return [float(legal.min()), float(legal.max())] if len(legal) > 1 else []
 
 
 def _name(key: SweptKey) -> str:
