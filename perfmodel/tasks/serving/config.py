@@ -152,6 +152,9 @@ class ServingTask(TaskKeys):
     max_model_len: Batched[Count] | None = None
     """The longest request that the engine accepts; it starts only if its cache holds one.
     Default: the load's longest."""
+    untuned: tuple[Literal["max_model_len", "max_num_seqs", "memory_fraction"], ...] = ()
+    """Keys that, if left out, stay at the engine's default whatever the load needs, as in an
+    imported command."""
     ttft_target_ms: Positive | None = None
     """For `within_targets`, the share of requests that meet it."""
     tpot_target_ms: Positive | None = None

@@ -31,6 +31,7 @@ from perfmodel.results.evaluation import (
 )
 from perfmodel.results.result import Phase, ServingResult
 from perfmodel.systems.cluster import System
+from perfmodel.tasks.serving.changes import changes
 from perfmodel.tasks.serving.config import ServingTask
 from perfmodel.tasks.serving.constraints import rules
 from perfmodel.tasks.serving.deployment import Deployment
@@ -91,6 +92,13 @@ class Serving(Evaluation[ServingTask]):
     @property
     def conventions(self) -> Conventions:
         return self.deployment.engine
+
+    @property
+    def mfu_precision(self) -> str:
+        return self.deployment.headline.compute
+
+    def changes(self) -> Iterator[tuple[str, Any]]:
+        return changes(self.deployment)
 
     def settings(self) -> Mapping[str, Any]:
         return launch_settings(self.deployment) | {"kv_cache": self.deployment.kv_dtype}

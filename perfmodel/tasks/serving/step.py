@@ -11,7 +11,7 @@ from perfmodel.engine.workload import Workload
 from perfmodel.lowering.attention_data_parallel import dispatches
 from perfmodel.lowering.block import BlockWork
 from perfmodel.lowering.launch import Launching
-from perfmodel.lowering.options import Batch, Gradients, Sequences
+from perfmodel.lowering.options import Batch, Dispatcher, Gradients, Sequences
 from perfmodel.models.structure import Block
 from perfmodel.operations import Host
 from perfmodel.tasks.serving.deployment import DRAFT, Deployment
@@ -72,15 +72,13 @@ class Load:
         elif not block.runs_in("decode"):
             load = replace(self, requests=0.0)
         halves = load._halves(block)
-        dispatcher = options.dispatcher if prompts else "deepep_low_latency"
+        dispatcher: Dispatcher = "deepep" if prompts else "deepep_low_latency"
         small = (
             self.decodes * self.queries + self.prompt_tokens
             <= deployment.engine.serving.graph_tokens
         )
         share = where(small, self.constants("serving.piecewise_launch"), 1.0)
-        options = replace(
-            options, dispatcher=dispatcher, ep_overlap=halves - 1, launched_share=share
-        )
+        options = options.in_step(dispatcher, halves - 1, share)
         batch = load._batch(block, halves)
         passes = scale(passes if load is self else masked(passes, batch.tokens > 0), halves)
         passes = (
