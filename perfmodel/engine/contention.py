@@ -32,11 +32,12 @@ class _Traffic(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Tally:
+class Tally:
     """The times of a step's operations, each with the device and the fabric to itself."""
 
     alone: OpTimes
     step: Program
+    _traffic: dict[str, _Traffic] = field(default_factory=dict)
     _serial_s: dict[Step, Num] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -53,8 +54,18 @@ class _Tally:
                     self.sent[run.op.domain].append((run.op, scale(run.times, count)))
 
     def traffic(self, domain: str) -> _Traffic:
+        if domain not in self._traffic:
+            self._traffic[domain] = self._summed(domain)
+        return self._traffic[domain]
+
+    def nic_s(self, domain: str) -> Num:
+        """Return how long a domain keeps a NIC busy, at a site that may beat the curves."""
+        time_s, busy_s = self.traffic(domain)
+        return minimum(busy_s.scale_out, time_s) if some(busy_s.scale_out) else 0.0
+
+    def _summed(self, domain: str) -> _Traffic:
         counts: dict[Transfer, list[Num]] = defaultdict(list)
-        for op, times in self.sent[domain]:
+        for op, times in self.sent.get(domain, ()):
             counts[self.alone.transfer(op)].append(times)
         transfers = [(transfer, total(times)) for transfer, times in counts.items()]
         time_s, up_s, out_s = (
@@ -89,11 +100,9 @@ def _is_overlapped_dp(run: Run | Launch) -> bool:
     return isinstance(run, Launch) and run.op.domain == "dp"
 
 
-def contended(
-    alone: OpTimes, step: Program, dp_overlap: bool, priorities: Mapping[str, PerLink]
-) -> OpTimes:
-    """Return the times once the domains of a whole `step` share their links."""
-    tally = _Tally(alone, step)
+def contended(tally: Tally, dp_overlap: bool, priorities: Mapping[str, PerLink]) -> OpTimes:
+    """Return the times once the domains of a whole step share their links."""
+    alone = tally.alone
     rivals = {
         domain: [other for other in tally.sent if overlap_in_time(domain, other, dp_overlap)]
         for domain in tally.sent
@@ -123,7 +132,7 @@ def contended(
         return replace(alone, waits=waits)
 
     dp = traffic["dp"]
-    beside_s = total(scale(tally.beside_s(steps), times) for steps, times in step)
+    beside_s = total(scale(tally.beside_s(steps), times) for steps, times in tally.step)
     beside = beside_s / maximum(dp.time_s, _TINY_S)
     waits["dp"] = PerLink(*(scale(share, beside) for share in waits["dp"]))
     waited_s = largest(map(scale, dp.busy_s, waits["dp"]))

@@ -19,7 +19,8 @@ from perfmodel.arrays import (
     total,
     where,
 )
-from perfmodel.engine.contention import contended
+from perfmodel.engine.contention import Tally, contended
+from perfmodel.engine.interleaved import PassTimes, uneven_pipeline_s
 from perfmodel.engine.op_times import OpTimes, PerLink
 from perfmodel.engine.pipeline_schedules import PipelineTimes
 from perfmodel.engine.programs import Programs
@@ -85,14 +86,19 @@ class Estimate:
                     yield phase, Repeat(steps, repeats)
 
     @cached_property
+    def _tally(self) -> Tally:
+        """Count the operations of the mean stage."""
+        partition = self.workload.partition
+        repeats = tuple(n / self.stages for n in partition.whole.repeats)
+        mean = replace(partition.whole, repeats=repeats, last=False, copies=partition.copies)
+        return Tally(self.uncontended, [repeat for _, repeat in self.repeats(mean)])
+
+    @cached_property
     def op_times(self) -> OpTimes:
-        policy, whole = self.workload.policy, self.workload.partition.whole
+        policy = self.workload.policy
         if not policy.concurrent or not (policy.overlap or some(self.stages > 1)):
             return self.uncontended
-        repeats = tuple(n / self.stages for n in whole.repeats)
-        mean = replace(whole, repeats=repeats, last=False, copies=self.workload.partition.copies)
-        step = [repeat for _, repeat in self.repeats(mean)]
-        return contended(self.uncontended, step, policy.overlap, self.priorities)
+        return contended(self._tally, policy.overlap, self.priorities)
 
     @cached_property
     def scheduler(self) -> Scheduler:
@@ -124,6 +130,26 @@ class Estimate:
         sends = Repeat(programs.sends.steps(whole, True), self.stages - 1)
         return self.scheduler.run([*programs.layers_forward(whole, False), sends]).compute_s
 
+    def _uneven_s(self) -> Num:
+        partition = self.workload.partition
+        if not (self.workload.has_backward and some(rows := partition.has_uneven_chunks)):
+            return 0.0
+        passes = self._pass_times("forward"), self._pass_times("backward")
+        return uneven_pipeline_s(partition, self.microbatches, passes, rows)
+
+    def _pass_times(self, phase: str) -> PassTimes:
+        """Split the slowest stage's forward or backward pass between its blocks and its chunks."""
+        blocks_s = []
+        for work in self.workload.blocks:
+            steps = (step for unit in work.units for step in getattr(unit, phase))
+            blocks_s.append(scale(self.scheduler.walk(steps).compute_s, work.passes))
+
+        def besides_s(index: int) -> Num:
+            held_s = total(map(scale, blocks_s, self.representatives[index].repeats))
+            return getattr(self._clocks[index], phase).compute_s - held_s  # type: ignore[no-any-return]
+
+        return PassTimes(blocks_s, self.on_slowest(besides_s) / self.workload.partition.vpp)
+
     def _part_s(self, phase: str) -> Num:
         if phase == "forward":
             return self.on_slowest(lambda i: self._clocks[i].forward.compute_s)
@@ -139,12 +165,30 @@ class Estimate:
     def pipeline_s(self) -> Num:
         all_s = total(map(scale, self._microbatch_s, (x.weight for x in self.representatives)))
         sizes = self.stages, self.microbatches, self.workload.partition.interleaving
-        times = PipelineTimes(*sizes, self.slowest_s, all_s, self._part_s, self._latency_s)
+        lazily = self._part_s, self._latency_s, self._uneven_s
+        times = PipelineTimes(*sizes, self.slowest_s, all_s, *lazily)
         return checked(self.workload.schedule.time_s(times), "the pipeline schedule's time_s")
 
     @cached_property
     def device_s(self) -> Num:
         """The step, if the input pipeline keeps up."""
+        return add(self._scheduled_s, total(self._backlog_s.values()))
+
+    @cached_property
+    def _backlog_s(self) -> dict[str, Num]:
+        """By domain, what the NICs would still have to send when the schedule ends. Streams that
+        overlap each other can ask more of them than they carry."""
+        if not self.workload.policy.concurrent or len(self.domains) < 2:
+            return {}
+        sending_s = {name: self._tally.nic_s(name) for name in self.domains}
+        all_s = total(sending_s.values())
+        if not some(all_s > self._scheduled_s):
+            return {}
+        late = maximum(1 - self._scheduled_s / maximum(all_s, 1e-30), 0.0)
+        return {name: late * time_s for name, time_s in sending_s.items()}
+
+    @cached_property
+    def _scheduled_s(self) -> Num:
         if not (self.workload.has_backward or self.programs.gathers):
             return self.pipeline_s
         first, vpp = self._clocks[0], self.workload.layout.vpp
@@ -206,7 +250,7 @@ class Estimate:
 
     def exposed_s(self, domain: str) -> Num:
         if domain not in self._exposed_s:
-            self._exposed_s[domain] = self._waited_s(domain)
+            self._exposed_s[domain] = add(self._waited_s(domain), self._backlog_s.get(domain, 0.0))
         return self._exposed_s[domain]
 
     def _waited_s(self, domain: str) -> Num:
@@ -218,7 +262,7 @@ class Estimate:
 
     @cached_property
     def _idle_s(self) -> Num:
-        return self.device_s - self._over_a_step(lambda clocks: [clocks.compute_s])
+        return self._scheduled_s - self._over_a_step(lambda clocks: [clocks.compute_s])
 
     @cached_property
     def domains(self) -> list[str]:

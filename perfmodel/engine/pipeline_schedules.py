@@ -4,7 +4,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import ClassVar, NamedTuple
 
-from perfmodel.arrays import Num, ceil, divides, floor, integer, largest, maximum, minimum, where
+from perfmodel.arrays import (
+    Num,
+    ceil,
+    divides,
+    floor,
+    integer,
+    largest,
+    maximum,
+    minimum,
+    some,
+    where,
+)
 from perfmodel.engine import pass_orders
 from perfmodel.engine.pass_orders import Pass
 from perfmodel.errors import ConfigError
@@ -21,6 +32,8 @@ __all__ = [
     "register_schedule",
 ]
 
+_LEAST_INTERLEAVED_BUBBLE = 0.5  # of the bubble of even chunks: the estimate never goes below this
+
 
 class PipelineTimes(NamedTuple):
     """A pipeline's times for one micro-batch, forward and backward together."""
@@ -32,6 +45,7 @@ class PipelineTimes(NamedTuple):
     all_stages_s: Num
     part_s: Callable[[str], Num]  # the slowest stage's forward, input_gradient or weight_gradient
     latency_s: Callable[[], Num]  # forward through all stages, with no other micro-batch in the way
+    uneven_s: Callable[[], Num]  # interleaved 1F1B, replayed in the rows with uneven chunks; else 0
 
 
 class PipelineSchedule(ABC):
@@ -75,12 +89,16 @@ class OneForwardOneBackward(PipelineSchedule):
     """1F1B, interleaved if a stage has several chunks."""
 
     def time_s(self, times: PipelineTimes) -> Num:
+        if not some(uneven_s := times.uneven_s()):
+            return _even_s(times)
         sizes = times.microbatches, times.interleaving
-        return self.lower_bound_s(times.slowest_s, times.all_stages_s, *sizes)
+        least_s = self.lower_bound_s(times.slowest_s, times.all_stages_s, *sizes)
+        return where(uneven_s > 0, maximum(uneven_s, least_s), _even_s(times))
 
     def lower_bound_s(self, slowest_s: Num, all_s: Num, microbatches: Num, vpp: Num) -> Num:
-        """The slowest stage runs every micro-batch; the others only fill and drain the pipeline."""
-        return microbatches * slowest_s + (all_s - slowest_s) / vpp
+        """An early stage with thick chunks fills much of its bubble with its long warm-up."""
+        share = where(vpp > 1, _LEAST_INTERLEAVED_BUBBLE, 1.0)
+        return microbatches * slowest_s + share * (all_s - slowest_s) / vpp
 
     def in_flight(self, stage: Num, pp: Num, vpp: Num, microbatches: Num) -> Num:
         later = pp - stage - 1
@@ -92,6 +110,12 @@ class OneForwardOneBackward(PipelineSchedule):
         return pass_orders.alternating(pp, vpp, microbatches, ahead)
 
 
+def _even_s(times: PipelineTimes) -> Num:
+    """The slowest stage runs every micro-batch; the others only fill and drain the pipeline."""
+    others_s = times.all_stages_s - times.slowest_s
+    return times.microbatches * times.slowest_s + others_s / times.interleaving
+
+
 def _group(pp: Num, microbatches: Num) -> Num:
     """The most micro-batches that an interleaved chunk takes in one turn."""
     return maximum(ceil(microbatches / maximum(floor(microbatches / pp), 1)), pp)
@@ -99,6 +123,9 @@ def _group(pp: Num, microbatches: Num) -> Num:
 
 class AllForwardsThenBackwards(OneForwardOneBackward):
     """GPipe: 1F1B's bubble, with every micro-batch alive at once."""
+
+    def time_s(self, times: PipelineTimes) -> Num:
+        return _even_s(times)
 
     def in_flight(self, stage: Num, pp: Num, vpp: Num, microbatches: Num) -> Num:
         return where(pp > 1, microbatches * vpp, 1)

@@ -4,9 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cached_property
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, pairwise
+
+import numpy as np
 
 from perfmodel.arrays import (
+    Array,
     Mask,
     Num,
     ceil,
@@ -210,15 +213,41 @@ class Partition:
                 return [n // 2 for n in self.given] + [n - n // 2 for n in self.given[::-1]]
             cuts = (integer(self._layers_before_place(place)) for place in range(2 * pp + 1))
             return [stop - start for start, stop in pairwise(cuts)]
-        edges = chain((integer(self._layers_before(stage)) for stage in range(pp)), [self.layers])
-        held = self.given or [stop - start for start, stop in pairwise(edges)]
+        return [integer(size) for size in self._looped_layers().ravel()]
+
+    def _looped_layers(self) -> Array:
+        """Return the layers by chunk, stage and row of a batch, whose rows all have one `pp`."""
+        pp, vpp = integer(self.pp), np.atleast_1d(self.vpp)
+        stage, chunk = np.arange(pp)[:, None], np.arange(integer(vpp.max()))[:, None, None]
+        if self.given is None:
+            stop = where(stage < pp - 1, self._layers_before(stage + 1), self.layers)
+            held = np.asarray(stop - self._layers_before(stage))
+        elif len(self.given) == pp:
+            held = np.array(self.given)[:, None]
+        else:
+            return np.reshape(self.given, (-1, pp, 1)) * np.ones_like(vpp)
         # A stage's thin chunks are its last; but a short first stage's is beside the embedding.
-        short = held[0] < max(held)
-        return [
-            (held[stage] + (chunk if stage == 0 and short else vpp - 1 - chunk)) // vpp
-            for chunk in range(vpp)
-            for stage in range(pp)
-        ]
+        thickens = (stage == 0) & (held[0] < held.max(axis=0))
+        return np.asarray((held + where(thickens, chunk, vpp - 1 - chunk)) // vpp * (chunk < vpp))
+
+    def chunk_repeats(self) -> tuple[Num, ...]:
+        """Return each block's repeats by chunk, stage and row, as `_looped_layers` does layers."""
+        layers = self._looped_layers()
+        chunks, pp, rows = layers.shape
+        stop = layers.reshape(-1, rows).cumsum(axis=0).reshape(layers.shape)
+        place = np.arange(chunks * pp).reshape(chunks, pp, 1) + np.zeros(rows)
+        return self._stage(0, stop - layers, stop, (place == 0, place == pp * self.vpp - 1)).repeats
+
+    @cached_property
+    def has_uneven_chunks(self) -> Mask:
+        """Whether interleaved chunks differ by more than the embedding and the head."""
+        places = self.pp * self.vpp
+        if self.given is not None:
+            legal = (len(self.given) == self.pp) | (len(self.given) == places)
+            return (self.pp > 1) & (self.vpp > 1) & legal
+        kinds = sum(1 for block in self.blocks if block.depth)
+        uneven = (self.layers % maximum(places, 1) > 0) | (kinds > 1 or self.work_ratio is not None)
+        return (self.pp > 1) & (self.vpp > 1) & (places <= self.layers + self.pp + 2) & uneven
 
     @cached_property
     def chunks(self) -> list[list[Stage]]:
