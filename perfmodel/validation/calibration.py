@@ -85,6 +85,8 @@ def calibrate(
         _check_benchmark_units(benchmark, before)
     for name, table in runs:
         _check_run_units(name, table, before)
+        if not from_priors:
+            _check_possible(name, table, before)
 
     if runs and not from_priors:
         warnings += confusions([table for _, table in runs], before)
@@ -123,6 +125,22 @@ def _check_run_units(name: str, runs: Runs, constants: Constants) -> None:
             ratios = np.where(queues, np.minimum(ratios, 1), ratios)
             ratios[runs.column("mode") == "rate"] = 1  # and near capacity, the prediction too
         _check_units(name, runs.table, column, ratios, "set scored to false")
+
+
+def _check_possible(name: str, runs: Runs, constants: Constants) -> None:
+    """Refuse a step that is quicker than the datasheet allows, which no fit could reach."""
+    sites = {key: 0.0 for key, prior in priors().items() if prior.set == "site"}
+    least_s = runs.predict(constants.updated(sites), scored(runs)).get("step_time_s")
+    if least_s is None:
+        return
+    measured_s = runs.numbers("step_time_s")
+    if (too_quick := scored(runs) & (measured_s < least_s[0])).any():
+        row = int(too_quick.argmax())
+        raise ConfigError(
+            f"{name}: {places(runs.table)[row]}: step_time_s = {measured_s[row]:g}, but at the "
+            f"datasheet's peak rates this job takes {least_s[0][row]:.3g}; check that the time is "
+            "of a whole optimizer step and that the keys describe it, or set scored to false"
+        )
 
 
 def _check_benchmark_units(benchmark: Benchmark, constants: Constants) -> None:

@@ -1,6 +1,7 @@
 """Pipeline schedules against figures worked by hand, their own orders, and their timelines."""
 
 import json
+import random
 from collections import deque
 from itertools import accumulate, product
 
@@ -189,3 +190,25 @@ def test_a_search_finds_the_best_that_a_sweep_does(name):
 def test_unlike_blocks_and_frozen_weights(name, model, task):
     result = run(name, model, **task)
     assert result.timeline.end_s == pytest.approx(result.step_time_s, rel=0.12)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_uneven_interleaved_chunks_agree_with_their_timeline(seed):
+    rng = random.Random(seed)
+    pp, vpp = rng.choice((2, 3, 4)), rng.choice((2, 3, 5))
+    model = {**pm.load_model("llama3-8b").config, "num_hidden_layers": rng.choice((23, 29, 37))}
+    task = {"pp": pp, "vpp": vpp, "global_batch": pp * rng.choice((1, 2, 3, 7)), "seq_len": 4096}
+    task["pp_balance"] = rng.choice(("layers", "flops"))
+    result = pm.simulate(model, {"gpu": "h100-sxm", "num_devices": pp}, task)
+    assert result.timeline.end_s == pytest.approx(result.step_time_s, rel=0.015)
+
+
+def test_a_sweep_replays_each_row_as_simulate_does():
+    task = {"global_batch": 24, "seq_len": 2048, "pp_balance": "flops"}
+    over = {"task.pp": [2, 4], "task.vpp": [1, 3, 5], "model.num_hidden_layers": [23, 30]}
+    for _, row in pm.sweep("llama3-8b", "h100-8", task, over).iterrows():
+        model = pm.load_model("llama3-8b").config | {
+            "num_hidden_layers": row["model.num_hidden_layers"]
+        }
+        alone = pm.simulate(model, "h100-8", task | {"pp": row["task.pp"], "vpp": row["task.vpp"]})
+        assert row["step_time_s"] == pytest.approx(alone.step_time_s, rel=1e-9)
