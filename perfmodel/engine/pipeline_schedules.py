@@ -45,7 +45,8 @@ class PipelineTimes(NamedTuple):
     all_stages_s: Num
     part_s: Callable[[str], Num]  # the slowest stage's forward, input_gradient or weight_gradient
     latency_s: Callable[[], Num]  # forward through all stages, with no other micro-batch in the way
-    uneven_s: Callable[[], Num]  # interleaved 1F1B, replayed in the rows with uneven chunks; else 0
+    # Interleaved 1F1B, replayed in the rows whose chunks are uneven; zero in the others.
+    uneven_s: Callable[[], Num] = float
 
 
 class PipelineSchedule(ABC):

@@ -8,7 +8,7 @@ import perfmodel as pm
 from perfmodel.constants import priors
 from perfmodel.extend import CostModel, MeasuredGemms
 
-# The quickest that a file may make each constant: efficiencies at their most, and times at their least.
+# The quickest that a file may make each constant.
 QUICKEST = {
     name: prior.high if "efficiency" in name else prior.low
     for name, prior in priors().items()
