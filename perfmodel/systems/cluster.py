@@ -62,6 +62,9 @@ class System(Config):
     gpus_per_node: Batched[Degree] | None = None
     """GPUs that share one scale-up domain. Default: the GPU's `scaleup_domain`; on a torus, the
     slice: `network.shape`, or else as many of the job's chips as one torus holds."""
+    gpus_per_host: Degree | None = None
+    """GPUs of the job under one operating system. It is the node's size, unless the GPU's scale-up
+    domain spans hosts."""
     nic_gbps_per_gpu: Batched[Positive] | None = None
     """Gbit/s, one way. Default: the GPU's `default_nic_gbps`."""
     network: Network = Field(default_factory=Network)
@@ -96,7 +99,7 @@ class System(Config):
     untried = (*Config.untried, "gpu", "num_devices", "gpus_per_node", "nic_gbps_per_gpu")
     untried += ("price_per_gpu_hour", "madmax_format", "host_memory_gib")
     untried += ("host_gbytes_per_s", "host_update_gparams_per_s")
-    untried += ("mtbf_gpu_hours", "checkpoint_gbytes_per_s")
+    untried += ("mtbf_gpu_hours", "checkpoint_gbytes_per_s", "gpus_per_host")
 
     @model_validator(mode="after")
     def _can_be_built(self) -> Self:
@@ -139,7 +142,8 @@ class System(Config):
         if self.gpus_per_node is not None:
             return self.gpus_per_node
         if self.topology != "torus":
-            return self.gpu.scaleup_domain
+            host = self.gpus_per_host if self.gpu.gpus_per_host is None else None
+            return _or(host, self.gpu.scaleup_domain)
         if self.network.shape:
             return math.prod(self.network.shape)
         # The domain of a chip that was built for switches says nothing of its largest torus.
@@ -162,7 +166,7 @@ class System(Config):
     @property
     def ranks_per_host(self) -> Num:
         in_node = minimum(self.num_devices, self.node_ranks)
-        return minimum(in_node, _or(self.gpu.gpus_per_host, in_node))
+        return minimum(in_node, _or(self.gpus_per_host or self.gpu.gpus_per_host, in_node))
 
     @property
     def scaleup_bytes_per_s(self) -> Num:
