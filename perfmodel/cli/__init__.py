@@ -3,8 +3,6 @@
 A command imports the engine inside its function, so that `--help` and `list` never load it.
 """
 
-import atexit
-import gc
 import io
 import sys
 from collections.abc import Sequence
@@ -71,8 +69,6 @@ def _program(
 
 def main(args: Sequence[str] | None = None) -> None:
     """Run one command and exit: with 2 for bad input, or for a file that cannot be written."""
-    if args is None:  # the process is ours, and need not search its modules for garbage as it ends
-        atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name need not be in the locale's alphabet
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -1,8 +1,14 @@
-"""Lists what a program can depend on. `python tests/releases/surface.py` prints a release's."""
+"""Lists what a program can depend on. `python tests/releases/surface.py` prints a release's.
+
+Commands, flags, keys and functions' arguments are all promised. Of a class's members, only those
+that the manual shows are.
+"""
 
 import importlib
 import inspect
 import json
+import re
+from pathlib import Path
 
 import typer.main
 
@@ -30,8 +36,18 @@ def members(thing):
         return []
     own = [base for base in thing.__mro__ if base.__module__.startswith("perfmodel")]
     names = {name for base in own for name in (*vars(base), *inspect.get_annotations(base))}
-    made = arguments(thing) if hasattr(thing, "__dataclass_fields__") else []
-    return sorted({*made, *(name for name in names if not name.startswith(("_", "model_")))})
+    return sorted(name for name in names if not name.startswith(("_", "model_")))
+
+
+def documented(everything):
+    """Leave out the members of classes that no page or notebook names."""
+    root = Path(pm.__file__).parents[1]
+    pages = [root / "README.md", *root.glob("docs/*.md"), *root.glob("notebooks/*.ipynb")]
+    shown = set(re.findall(r"(?<=[.`( ])\w+(?=[`(=.\[),])", "".join(x.read_text() for x in pages)))
+    return {
+        name: [x for x in members if x in shown] if re.search(r"\.[A-Z]", name) else members
+        for name, members in everything.items()
+    }
 
 
 def surface():
@@ -56,5 +72,7 @@ def surface():
 
 
 if __name__ == "__main__":
-    lines = (f" {json.dumps(name)}: {json.dumps(each)}" for name, each in surface().items())
+    lines = (
+        f" {json.dumps(name)}: {json.dumps(each)}" for name, each in documented(surface()).items()
+    )
     print("{\n" + ",\n".join(lines) + "\n}")

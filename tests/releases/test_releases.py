@@ -12,7 +12,7 @@ from perfmodel.constants import shipped
 from perfmodel.files import read_data
 
 HERE = Path(__file__).parent
-FIRST = HERE / "b1f6587"
+FIRST, SECOND = HERE / "b1f6587", HERE / "88150f1"
 
 
 @pytest.mark.parametrize("listed", [*HERE.glob("*/surface.json")], ids=lambda x: x.parent.name)
@@ -69,3 +69,30 @@ def test_a_spec_gives_the_rows_of_its_stored_table_and_that_can_be_drawn(name, c
     assert stored[keys].to_numpy().tolist() == again[keys].to_numpy().tolist()
     assert len(pm.pareto(stored, "step_time_s", "samples_per_s"))
     assert pm.report.plot_heatmap(stored, "task.tp", "task.seq_len").images
+
+
+def test_yaml_and_toml_configs_run():
+    result = pm.simulate(SECOND / "model.yaml", SECOND / "system.toml", SECOND / "task.yaml")
+    assert result.params == 1_235_814_400
+    assert (result.num_devices, result.details.system.network.oversubscription) == (16, 2)
+    assert result.dollars_per_step == pytest.approx(result.step_time_s * 16 * 2.5 / 3600)
+    # All but the 128,256 x 2,048 frozen embedding has Adam's 12 bytes, in 16 shards.
+    trained = result.params - 128_256 * 2048
+    assert result.memory_bytes["optimizer"] == pytest.approx(12 * trained / 16, rel=0.01)
+
+
+@pytest.mark.parametrize("name", ["imported_megatron", "imported_vllm"])
+def test_imported_configs_run(name):
+    saved = {path.stem: json.loads(path.read_text()) for path in (SECOND / name).iterdir()}
+    task = saved["task"] | ({} if "model" in saved else {"input_len": 512})
+    system = saved["system"] | {"gpu": "h100-sxm"}
+    result = pm.simulate(saved.get("model", "llama3-8b"), system, task)
+    assert result.fits
+    assert {key: getattr(result.details.given, key) for key in task} == task
+
+
+def test_json_lines_of_runs_are_scored_and_their_calibration_still_meets_them():
+    """That release fitted the calibration to these runs, one of them host-bound, within 1%."""
+    runs = SECOND / "runs.jsonl"
+    assert pm.validate(runs).scores["error"] > 0.2
+    assert pm.validate(runs, calibration=SECOND / "calibration.json").scores["error"] < 0.1
