@@ -75,7 +75,7 @@ class Accelerator(Config):
     sm_count: Batched[Count] = 108
     """Multiprocessors: how many tiles of a kernel run at once."""
     hbm_gib: Batched[Positive]
-    """Memory, as the device reports it. `hbm_gb`, in decimal GB, may stand in its place."""
+    """Memory, as CUDA reports it. `hbm_gb`, in decimal GB, may stand in its place."""
     hbm_gbytes_per_s: Batched[Positive]
     scaleup_gbytes_per_s: Batched[Positive] | None = None
     """NVLink, xGMI or PCIe. Required once two GPUs share a node."""
@@ -139,6 +139,10 @@ class Accelerator(Config):
 
     def is_of(self, architectures: Collection[str]) -> Mask:
         return self.each(lambda gpu: gpu.architecture in architectures) > 0
+
+    def is_named(self, word: str) -> Mask:
+        """Return whether the driver's name for it holds a word, which is given in lower case."""
+        return self.each(lambda gpu: word in gpu.device_name.lower()) > 0
 
     def runs_deepep(self, needed: bool) -> bool:
         """Where it is not `needed`, the GPUs of a stack may differ in this."""

@@ -9,7 +9,7 @@ from perfmodel.launch.flags import LaunchFlags
 from perfmodel.launch.serving.replica import Replica
 from perfmodel.launch.table import flag_table
 from perfmodel.results.result import Result
-from perfmodel.tasks.serving.launch_settings import dispatches, has_dense_mlp
+from perfmodel.tasks.serving.launch_settings import has_dense_mlp
 from perfmodel.tasks.serving.metrics import Serving
 from perfmodel.tasks.serving.replay.pools import prefill_pool
 
@@ -132,7 +132,7 @@ def _sglang(replica: Replica, launch: LaunchFlags) -> Settings:
     deployment, task = replica.deployment, replica.deployment.task
     launch.refuse("kv_fraction (use memory_fraction)", task.kv_fraction not in (None, 1))
     stage, mlp = integer(deployment.degrees.world_size), integer(deployment.degrees.mlp_tp)
-    budget, deepep = integer(deployment.token_budget), dispatches(deployment)
+    budget, deepep = integer(deployment.token_budget), deployment.dispatches
     requests = _within_deepep(replica, launch) if deepep else replica.requests
     second_cap = not deployment.chunked or budget > _USUAL_PREFILL_TOKENS
     settings: Settings = {

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from perfmodel.arrays import GIB, Num, ceil, floor, maximum, minimum, some, where
+from perfmodel.arrays import Mask, Num, ceil, floor, maximum, minimum, some, where
 from perfmodel.errors import ConfigError
 from perfmodel.frameworks.conventions import Conventions, conventions
 from perfmodel.lowering.data_parallel import POLICIES
-from perfmodel.lowering.options import Format, Options
+from perfmodel.lowering.options import Format, Options, serving_options
 from perfmodel.models.counts import state_bytes
 from perfmodel.models.structure import Block, Checkpoint, Model, Sample, Stored, single
 from perfmodel.operations import DTYPE_BYTES, Axis, Group
@@ -19,6 +19,7 @@ from perfmodel.parallel.stages import Partition, total_layers
 from perfmodel.systems.cluster import System
 from perfmodel.systems.racks import placed
 from perfmodel.tasks.serving.config import ServingTask
+from perfmodel.tasks.serving.engine_defaults import static_fraction, step_limits
 from perfmodel.tasks.serving.lengths import longest_over_mean
 
 DRAFT = "draft"
@@ -165,19 +166,31 @@ class Deployment:
             self.engine.serving.chunked_prefill if given is None else given
         ) and not self.bidirectional
 
+    @property
+    def decodes_only(self) -> bool:
+        """Whether another pool runs the prompts."""
+        task = self.task
+        return task.mode == "decode" or bool(task.prefill_gpus and task.mode != "prefill")
+
+    @property
+    def dispatches(self) -> Mask:
+        """Whether tokens are sent to their experts, in place of an all-reduce."""
+        task = self.task
+        return (task.ep > 1) & ((task.dp > 1) | task.enable_microbatch)
+
     @cached_property
     def _engine_limits(self) -> tuple[Num, Num]:
-        """Its default tokens and sequences in a step, on this GPU."""
-        rules, gpu = self.engine, self.system.gpu
-        tokens: Num = rules.serving.max_num_tokens
-        sequences: Num = rules.serving.max_num_seqs
-        size_gib = where(gpu.is_of(rules.serving.small_architectures), 0, gpu.memory_bytes / GIB)
-        for from_gib, *limits in rules.serving.limits_by_memory:
-            pairs = zip(limits, (tokens, sequences), strict=True)
-            tokens, sequences = (where(size_gib >= from_gib, *pair) for pair in pairs)
-        return ceil(
-            tokens / self.task.dp
-        ) if rules.serving.shares_token_budget else tokens, sequences
+        """Its default tokens and sequences in a step, on one attention rank."""
+        engine, task = self.engine.serving, self.task
+        tokens, sequences = step_limits(engine, self.system.gpu)
+        if engine.shares_token_budget:
+            return ceil(tokens / task.dp), sequences
+        if engine.low_latency_tokens and self.decodes_only:
+            asked = 0 if task.max_num_seqs is None else task.max_num_seqs
+            least = maximum(asked * (1 + task.speculative_tokens), engine.low_latency_tokens)
+            tokens = where(self.dispatches, least, tokens)
+        given = tokens if task.max_num_tokens is None else task.max_num_tokens
+        return tokens, minimum(sequences, given)
 
     @cached_property
     def token_budget(self) -> Num:
@@ -190,9 +203,37 @@ class Deployment:
     def max_seqs(self) -> Num | None:
         """The cap on an attention rank's running requests. Whoever fixes a batch lifts it."""
         task = self.task
-        if task.max_num_seqs is None and task.mode in ("offline", "rate"):
-            return self._engine_limits[1]
+        if task.mode in ("offline", "rate") or "max_num_seqs" in task.untuned:
+            return self.profiled_seqs
         return task.max_num_seqs
+
+    @cached_property
+    def profiled_seqs(self) -> Num:
+        """The requests that the engine samples for as it starts, on one attention rank."""
+        given = self.task.max_num_seqs
+        return self._engine_limits[1] if given is None else given
+
+    @cached_property
+    def profiled_tokens(self) -> Num:
+        """The tokens of the step that it tries as it starts."""
+        return self.chunk_tokens if self.chunked else maximum(self.chunk_tokens, self.start_len)
+
+    @cached_property
+    def usual_fraction(self) -> Num:
+        """The memory fraction that the engine takes if it is given none."""
+        task, engine = self.task, self.engine.serving
+        if engine.static_reserve is None:
+            return engine.memory_fraction
+        return static_fraction(
+            engine.static_reserve,
+            self.system.gpu,
+            self.model,
+            tokens=0 if self.decodes_only else self.token_budget,
+            stage_gpus=self.degrees.world_size,
+            dp=task.dp,
+            pp=task.pp,
+            dispatches=self.dispatches,
+        )
 
     @cached_property
     def full_len(self) -> Num:
@@ -213,6 +254,16 @@ class Deployment:
             return self.full_len
         drawn = minimum(ceil(self.full_len * self._stretch), self.model.max_positions or math.inf)
         return maximum(drawn, self.full_len)
+
+    @cached_property
+    def start_len(self) -> Num:
+        """The tokens that the cache must hold for the engine to start, and to finish a request."""
+        task = self.task
+        if not self.engine.serving.holds_max_len:
+            return self.longest if task.length_spread else self.full_len
+        if task.max_model_len is None and "max_model_len" in task.untuned:
+            return maximum(self.longest, self.model.max_positions or 0)
+        return self.longest
 
     @cached_property
     def mean_generated(self) -> Num:
@@ -268,7 +319,8 @@ class Deployment:
         return rest / self.model.params
 
     @cached_property
-    def options(self) -> Options:
+    def formats(self) -> dict[str, Format]:
+        """Those of each kind of layer's matrices."""
         task, plain = self.task, self.plain_dtype
         # Experts hold nearly all the weights, so 4-bit checkpoints spare the sensitive rest.
         spares = self.model.has_experts and DTYPE_BYTES[task.weights] < 1
@@ -282,18 +334,16 @@ class Deployment:
             stored |= dict.fromkeys(stored, self.checkpoint.headline) | {**self.checkpoint.formats}
         own = task.attention_weights, task.mlp_weights, task.expert_weights
         stored = {kind: given or stored[kind] for kind, given in zip(stored, own, strict=True)}
-        formats = {kind: self.format(dtype) for kind, dtype in stored.items()}
-        policy, width = POLICIES[self.engine.data_parallel.comm_policy], DTYPE_BYTES[plain]
-        return Options(
-            policy(self.model, self.effective_system, self.engine, self.layout, width),
-            Format(plain, plain),
+        return {kind: self.format(dtype) for kind, dtype in stored.items()}
+
+    @cached_property
+    def options(self) -> Options:
+        task, plain = self.task, self.plain_dtype
+        policy = POLICIES[self.engine.data_parallel.comm_policy]
+        return serving_options(
+            policy(self.model, self.effective_system, self.engine, self.layout, DTYPE_BYTES[plain]),
             plain,
-            "flash3",
-            self.engine.kernels.fusion,
-            formats=formats,
-            kv_dtype=self.kv_dtype,
-            dispatcher="deepep",
-            dispatch_dtype=formats["experts"].compute,
-            all_reduce="custom",
-            redundant_experts=where(task.enable_eplb, task.redundant_experts * (task.ep > 1), 0),
+            self.formats,
+            self.kv_dtype,
+            where(task.enable_eplb, task.redundant_experts * (task.ep > 1), 0),
         )

@@ -1,33 +1,39 @@
-"""What a serving GPU holds, and how many requests its KV cache has room for."""
+"""The room that an engine gives its KV cache, and how many requests that holds."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property, reduce
+from typing import NamedTuple
 
-from perfmodel.arrays import (
-    GIB,
-    Num,
-    floor,
-    largest,
-    masked,
-    maximum,
-    minimum,
-    scale,
-    some,
-    total,
-    where,
-)
+from perfmodel.arrays import GIB, Num, clip, floor, largest, maximum, minimum, some, total, where
 from perfmodel.constants import Constants
-from perfmodel.lowering.block import BlockWork
 from perfmodel.lowering.layer import Weights
+from perfmodel.models.parts import Lengths
+from perfmodel.operations import DTYPE_BYTES
 from perfmodel.parallel.stages import Stage
-from perfmodel.systems.runtime import runtime_bytes
-from perfmodel.tasks.serving.deployment import DRAFT, Deployment
-from perfmodel.tasks.serving.step import Load
+from perfmodel.tasks.serving.deployment import Deployment
+from perfmodel.tasks.serving.footprint import Footprint
 
-_LIVE_STREAMS = 2  # tensors of the hidden width beside a layer's own: its input and the residual
-_MOST_UNUSED = 0.5  # of the free memory: past this, whoever launches the job raises the fraction
+_MOST_UNUSED = 0.5  # of the free memory: past this, whoever tunes a job raises the fraction
+_PAST_WINDOWS = 2**24  # tokens, at which only layers without a sliding window still grow
+_STATE_DTYPE_KEYS = {"mamba_ssm_dtype", "mamba_ssm_cache_dtype", "scan"}
+
+
+class Budget(NamedTuple):
+    """One stage's bytes for the cache, as a line in the memory fraction, and their ceiling."""
+
+    slope_bytes: Num
+    taken_bytes: Num
+    free_bytes: Num  # that nothing else needs
+    most_bytes: Num  # of those, what the engine will use
+
+    def offered_bytes(self, fraction: Num) -> Num:
+        """Return what a fraction leaves, which is below 0 where it is too small."""
+        return minimum(fraction * self.slope_bytes - self.taken_bytes, self.most_bytes)
+
+    def fraction(self, room_bytes: Num) -> Num:
+        """Return the fraction that leaves so much room, or as much as there is."""
+        return (minimum(room_bytes, self.most_bytes) + self.taken_bytes) / self.slope_bytes
 
 
 @dataclass(eq=False)
@@ -38,85 +44,126 @@ class KVCache:
     constants: Constants
 
     @cached_property
-    def _blocks(self) -> list[BlockWork]:
-        """The largest step, which is what engines measure before they size the cache."""
-        deployment = self.deployment
-        load = Load(
-            deployment, self.constants, 0.0, 1.0, deployment.chunk_tokens, deployment.task.dp
-        )
-        return [load.work(block, 1) for block in deployment.blocks]
-
-    def _held(self, sizes: Iterable[Num], stage: Stage) -> Num:
-        """The sum over a stage's blocks."""
-        return total(map(scale, sizes, map(scale, stage.repeats, self.deployment.blocks.values())))
-
-    @cached_property
-    def _weights(self) -> list[tuple[Weights, Num]]:
-        """Each block's own, and those it shares. The draft model's head is the served one's."""
-        return [
-            (Weights(), 0.0)
-            if work.block.name == DRAFT and work.block.is_head
-            else (sum((x.dense + x.experts for x in work.layers), Weights()), work.tied_params)
-            for work in self._blocks
-        ]
+    def footprint(self) -> Footprint:
+        return Footprint(self.deployment, self.constants)
 
     def weights(self, stage: Stage) -> Weights:
-        """A head that shares the embedding's weights needs a copy if it is on another stage."""
-        own, tied = zip(*self._weights, strict=True)
-        copied = masked(total(tied), stage.last & (stage.first ^ True))
-        stored = self._held((x.stored_bytes for x in own), stage)
-        width = self.deployment.options.activation_bytes
-        return Weights(self._held((x.params for x in own), stage) + copied, stored + copied * width)
-
-    @cached_property
-    def activation_bytes(self) -> Num:
-        deployment = self.deployment
-        widest = largest(x.widest_bytes + x.logits_bytes for w in self._blocks for x in w.layers)
-        width = deployment.head.layers[-1].inputs * deployment.options.activation_bytes
-        return widest + deployment.chunk_tokens * (_LIVE_STREAMS * width)
-
-    @property
-    def context_bytes(self) -> Num:
-        most_gib, shared = self.constants("serving.runtime_gib"), self.deployment.replica_gpus > 1
-        return runtime_bytes(self.deployment.system.gpu, self.constants, most_gib, 1.0 * shared)
+        return self.footprint.weights(stage)
 
     def sequence_bytes(self, stage: Stage, length: Num) -> Num:
-        """One request's cache on one GPU, once it is `length` tokens long."""
-        deployment = self.deployment
-        return self._held(deployment.state_bytes(length, deployment.degrees.attn_tp), stage)
-
-    def _free_bytes(self, stage: Stage) -> Num:
-        used = self.weights(stage).stored_bytes + self.activation_bytes + self.context_bytes
-        return maximum(self.deployment.system.gpu.memory_bytes - used, 0)
-
-    def _withheld_bytes(self, stage: Stage) -> Num:
-        """What the memory fraction keeps from the engine."""
-        task, engine = self.deployment.task, self.deployment.engine
-        capacity = self.deployment.system.gpu.memory_bytes
-        if task.memory_fraction is not None:
-            return (1 - task.memory_fraction) * capacity
-        usual = (1 - engine.serving.memory_fraction) * capacity
-        return minimum(usual, _MOST_UNUSED * self._free_bytes(stage))
+        """Return one request's cache on one GPU, once it is `length` tokens long."""
+        sizes = self.deployment.state_bytes(length, self.deployment.degrees.attn_tp)
+        return self.footprint.on_stage(sizes, stage)
 
     @property
+    def _stages(self) -> list[Stage]:
+        return list(self.deployment.partition.representatives)
+
+    def _budget(self, stage: Stage) -> Budget:
+        engine, held = self.deployment.engine.serving, self.footprint
+        capacity, weights = self.deployment.system.gpu.memory_bytes, held.weights(stage).stored_bytes
+        peak = held.peak_bytes(stage)
+        free = capacity - weights - held.runtime_bytes - peak
+        most = free - maximum(engine.margin[0] * GIB, engine.margin[1] * peak)
+        if engine.static_reserve:  # its fraction is of what is free before the weights load
+            unloaded = maximum(capacity - held.context_bytes - held.communicator_bytes, 1)
+            return Budget(unloaded, weights, free, most)
+        runtime = held.runtime_bytes - (0 if engine.counts_context else held.context_bytes)
+        return Budget(capacity, weights + runtime + held.measured_bytes(stage), free, most)
+
+    @cached_property
+    def _budgets(self) -> list[Budget]:
+        return list(map(self._budget, self._stages))
+
+    @cached_property
     def memory_fraction(self) -> Num:
-        """The one to launch with: the task's, or the engine's as the fullest stage raises it."""
-        withheld = map(self._withheld_bytes, self.deployment.partition.representatives)
-        return 1 - reduce(minimum, withheld) / self.deployment.system.gpu.memory_bytes
+        """The one to launch with: the task's, or the engine's as a tight model raises it."""
+        deployment, task = self.deployment, self.deployment.task
+        if task.memory_fraction is not None:
+            return task.memory_fraction
+        if "memory_fraction" in task.untuned:
+            return deployment.usual_fraction
+
+        def wanted_bytes(stage: Stage, budget: Budget) -> Num:
+            needed = self._starting_bytes(stage) / self._kv_fraction
+            if task.mode in ("static", "decode"):  # a fixed batch must fit whole
+                return maximum(needed, (1 - _MOST_UNUSED) * budget.free_bytes)
+            return needed
+
+        pairs = zip(self._stages, self._budgets, strict=True)
+        raised = largest(budget.fraction(wanted_bytes(stage, budget)) for stage, budget in pairs)
+        # Whoever raises it gives a whole number of thousandths.
+        return clip((floor(raised * 1000) + 1) / 1000, deployment.usual_fraction, 1)
+
+    @property
+    def _kv_fraction(self) -> Num:
+        given = self.deployment.task.kv_fraction
+        return self.deployment.engine.serving.kv_fraction if given is None else given
 
     def cache_bytes(self, stage: Stage) -> tuple[Num, Num]:
-        """The room for the cache, and what the engine leaves unused."""
-        task, engine = self.deployment.task, self.deployment.engine
-        free, unused = self._free_bytes(stage), self._withheld_bytes(stage)
-        if (
-            not engine.serving.counts_context
-        ):  # it and the graphs come out of what the fraction leaves
-            context_gib = self.constants("context_gib", self.deployment.system.gpu.family)
-            uncounted_gib = context_gib + self.constants("serving.graphs_gib")
-            unused = maximum(unused - uncounted_gib * GIB, 0)
-        share = engine.serving.kv_fraction if task.kv_fraction is None else task.kv_fraction
-        room = maximum(free - unused, 0) * share
-        return room, maximum(free - room, unused)
+        """Return the room for the cache, and what the engine leaves unused."""
+        budget = self._budget(stage)
+        offered = budget.offered_bytes(self.memory_fraction)
+        room = maximum(offered, 0) * self._kv_fraction
+        return room, budget.free_bytes - minimum(room, offered)
+
+    @cached_property
+    def _rooms(self) -> list[Num]:
+        offered = (budget.offered_bytes(self.memory_fraction) for budget in self._budgets)
+        return [maximum(size, 0) * self._kv_fraction for size in offered]
+
+    @cached_property
+    def _state_share(self) -> float:
+        """Of the room, what an engine gives to a separate pool of recurrent states."""
+        ratio = self.deployment.engine.serving.state_pool_ratio
+        recurs = any(layer.scan for layer in self.deployment.model.layers)
+        return ratio / (1 + ratio) if recurs else 0.0
+
+    def _slots_bytes(self, stage: Stage) -> Num:
+        """Return what a running request takes of that pool, which is in fp32 by default."""
+        deployment, config = self.deployment, self.deployment.model.config
+        state = self.sequence_bytes(stage, 0)
+        if _STATE_DTYPE_KEYS.isdisjoint({*config, *config.get("text_config", ())}):
+            ranks, widened = deployment.degrees.attn_tp, []
+            for block in deployment.blocks:
+                states = (x.scan.state(Lengths(0, 0), ranks) for x in block.layers if x.scan)
+                widened.append(total(size * (4 - DTYPE_BYTES[str(kind)]) for size, kind in states))
+            state = state + self.footprint.on_stage(widened, stage)
+        return state * deployment.engine.serving.state_slots
+
+    @cached_property
+    def _window_ratio(self) -> float:
+        """The size of a separate pool for sliding windows, in tokens for each of the others'."""
+        scores = [x.scores for x in self.deployment.model.layers if x.scores]
+        mixed = {some(x.window) for x in scores} == {True, False}
+        plain = not any(x.pooling for x in scores)
+        return self.deployment.engine.serving.window_pool_ratio if mixed and plain else 0.0
+
+    def _growth_bytes(self, stage: Stage, length: Num) -> Num:
+        """Return what a token adds, between `length` and twice that."""
+        longer, shorter = (self.sequence_bytes(stage, n * length) for n in (2, 1))
+        return (longer - shorter) / length
+
+    def _request_bytes(self, stage: Stage, length: Num) -> Num:
+        """Return what a request takes of the pool of tokens."""
+        if self._window_ratio:
+            growth = self._growth_bytes(stage, _PAST_WINDOWS)
+            windows = self._growth_bytes(stage, 1) - growth
+            return length * (growth + self._window_ratio * windows)
+        pooled_apart = self.sequence_bytes(stage, 0) if self._state_share else 0.0
+        return self.sequence_bytes(stage, length) - pooled_apart
+
+    def _starting_bytes(self, stage: Stage) -> Num:
+        """Return the least room with which the engine starts, and can finish a request."""
+        tokens = self._request_bytes(stage, self.deployment.start_len) / (1 - self._state_share)
+        if not self._state_share:
+            return tokens
+        return maximum(tokens, self._slots_bytes(stage) / self._state_share)
+
+    @property
+    def pool_bytes(self) -> Num:
+        """The pool of tokens on the GPU that has the smallest, which engines log as they start."""
+        return reduce(minimum, self._rooms) * (1 - self._state_share)
 
     @cached_property
     def held_len(self) -> Num:
@@ -130,49 +177,69 @@ class KVCache:
 
     def prefix_bytes(self, stage: Stage) -> Num:
         """Of the prefix that requests share. Only layers whose cache keeps growing can share it."""
-        task, length = self.deployment.task, self.deployment.full_len
-        if not some(tokens := task.input_len - self.deployment.new_tokens):
+        if not some(tokens := self.deployment.task.input_len - self.deployment.new_tokens):
             return 0.0
-        growth = self.sequence_bytes(stage, 2 * length) - self.sequence_bytes(stage, length)
-        return growth / length * tokens
+        return self._growth_bytes(stage, self.deployment.full_len) * tokens
 
-    @cached_property
-    def _rooms(self) -> list[Num]:
-        return [self.cache_bytes(stage)[0] for stage in self.deployment.partition.representatives]
+    def _row_bytes(self, stage: Stage) -> Num:
+        """Return what the sampler takes from the cache for each request past the engine's limit,
+        where that limit is lifted to suit the load."""
+        return self.footprint.row_bytes(stage) if self.deployment.max_seqs is None else 0.0
 
-    def requests(self, length: Num, sharing: bool = False) -> Num:
-        """How many requests of one length fit on an attention rank: not a whole number."""
+    def requests(self, length: Num, running: bool = False) -> Num:
+        """Return how many requests of one length an attention rank's pool of tokens holds: not a
+        whole number. Those that are `running` share their prefix, and need the sampler."""
 
         def count(room: Num, stage: Stage) -> Num:
-            shared = self.prefix_bytes(stage) if sharing else 0.0
-            own = self.sequence_bytes(stage, length) - shared
-            return maximum(room - shared, 0) / maximum(own, 1e-9)
+            shared = self.prefix_bytes(stage) if running else 0.0
+            room = maximum(room * (1 - self._state_share) - shared, 0)
+            request = maximum(self._request_bytes(stage, length) - shared, 1e-9)
+            if not (running and some(row := self._row_bytes(stage))):
+                return room / request
+            lifted = (room + self.deployment.profiled_seqs * row) / (request + row)
+            return minimum(room / request, lifted)
 
-        pairs = zip(self._rooms, self.deployment.partition.representatives, strict=True)
-        each = (count(*pair) for pair in pairs)
-        # With no state to hold, the limit is the sequences that a step's activations are sized for.
+        # With no tokens to hold, the limit is the sequences that a step's activations are sized for.
         stateless = total(self.deployment.state_bytes(length, 1)) == 0
-        return minimum(
-            reduce(minimum, each), where(stateless, self.deployment.chunk_tokens, math.inf)
-        )
+        fitting = reduce(minimum, map(count, self._rooms, self._stages))
+        return minimum(fitting, where(stateless, self.deployment.chunk_tokens, math.inf))
+
+    @property
+    def capacity_tokens(self) -> Num:
+        """On one attention rank, for requests of the task's length."""
+        fitting = self.requests(self.held_len)
+        attends = any(layer.scores for layer in self.deployment.model.layers)
+        return (fitting if attends else minimum(fitting, self.most_running)) * self.held_len
+
+    @cached_property
+    def most_running(self) -> Num:
+        """The requests for which an attention rank's separate pool of states has slots."""
+        if not self._state_share:
+            return math.inf
+        slots = (maximum(self._slots_bytes(stage), 1e-9) for stage in self._stages)
+        counts = (room * self._state_share / x for room, x in zip(self._rooms, slots, strict=True))
+        return floor(reduce(minimum, counts))
 
     @cached_property
     def max_requests(self) -> Num:
-        """On one attention rank; none if a single one could not finish."""
-        starts = self.requests(self.deployment.longest) >= 1
-        return where(starts, maximum(floor(self.requests(self.held_len, sharing=True)), 1), 0)
+        """On one attention rank; none if the engine does not start, or one could not finish."""
+        starts = self.requests(self.deployment.start_len) >= 1
+        running = maximum(floor(self.requests(self.held_len, running=True)), 1)
+        return where(starts, minimum(running, self.most_running), 0)
 
     def itemised(self, stage: Stage, requests: Num) -> dict[str, Num]:
-        """A stage's peak, with `requests` on each attention rank."""
-        one, each = (
-            self.sequence_bytes(stage, n) for n in (self.deployment.longest, self.held_len)
-        )
-        shared = self.prefix_bytes(stage)
+        """Return a stage's peak, with `requests` on each attention rank."""
+        deployment, held, shared = self.deployment, self.footprint, self.prefix_bytes(stage)
+        tokens = requests * (self._request_bytes(stage, self.held_len) - shared) + shared
+        cache = tokens / (1 - self._state_share)
+        if self._state_share:  # the two pools keep their ratio, so the fuller one sets the size
+            cache = maximum(cache, requests * self._slots_bytes(stage) / self._state_share)
+        lifted = maximum(requests - deployment.profiled_seqs, 0) * self._row_bytes(stage)
         return {
             "weights": self.weights(stage).stored_bytes,
             "gradients": 0.0,
             "optimizer": 0.0,
-            "kv_cache": maximum(requests * (each - shared) + shared, one),
-            "activations": self.activation_bytes,
-            "runtime": self.context_bytes + self.cache_bytes(stage)[1],
+            "kv_cache": maximum(cache, self._starting_bytes(stage)),
+            "activations": held.peak_bytes(stage) + lifted,
+            "runtime": held.runtime_bytes + self.cache_bytes(stage)[1],
         }

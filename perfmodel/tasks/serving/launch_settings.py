@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from perfmodel.arrays import Mask, Num, ceil, divides
+from perfmodel.arrays import Num, ceil, divides
 from perfmodel.tasks.serving.deployment import Deployment
 
 
@@ -26,18 +26,12 @@ def launch_settings(deployment: Deployment) -> dict[str, Any]:
         "even_experts": no_experts | divides(task.ep, slots),
         "dp_with_ep": (task.dp > 1) & (task.ep > 1),
         "budget_holds_requests": budget is None or budget >= requests,
-        "dispatched_tokens": np.where(dispatches(deployment), decoded / degrees.attn_tp, 0),
+        "dispatched_tokens": np.where(deployment.dispatches, decoded / degrees.attn_tp, 0),
     }
 
 
 def has_dense_mlp(deployment: Deployment) -> bool:
     return any(layer.kind == "mlp" for layer in deployment.model.layers)
-
-
-def dispatches(deployment: Deployment) -> Mask:
-    """Whether tokens are sent to their experts, in place of an all-reduce."""
-    task = deployment.task
-    return (task.ep > 1) & ((task.dp > 1) | task.enable_microbatch)
 
 
 def _requests_asked(deployment: Deployment) -> Num:
