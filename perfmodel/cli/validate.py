@@ -20,6 +20,9 @@ _SCORES = {
     "memory_error": "Peak memory error",
     "oom_caught": "Out of memory, foreseen",
     "completed_fit": "Completed, said to fit",
+    "kv_within_gib": "KV cache within 1 GiB a GPU",
+    "refusals_caught": "Refused to start, foreseen",
+    "started_fit": "Started, said to fit",
     "regret": "Regret over sweeps",
     "ttft_within_2x": "Loaded TTFT within 2x",
     "ttft_p99_within_2x": "p99 TTFT within 2x, unsaturated",
@@ -77,7 +80,7 @@ def validate(
     if figures_dir and "error" not in scores:
         note("no figure: no scored row has a measured time")
     elif figures_dir:
-        unit = "each row's metric" if found.kind == "serving" else "s"
+        unit = "each row's metric" if found.kind in ("serving", "capacity") else "s"
         # Whether the constants saw the user's own runs is not known here.
         fitted = True if accuracy.own_table(table) and calibration is None else None
         in_sample = False if leave_one_family_out or leave_one_source_out else fitted

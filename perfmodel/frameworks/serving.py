@@ -54,6 +54,7 @@ class ServingConventions(Config):
     # How it sizes the cache: see docs/engines.md.
     memory_fraction: Fraction = 0.9
     kv_fraction: Fraction = 1.0
+    sizes_static_cache: bool = False  # a static batch's cache is made to size, whatever that is
     static_reserve: StaticReserve | None = None  # its fraction holds only weights and the cache
     counts_context: bool = True  # memory_fraction must also hold the CUDA context
     counts_graphs: bool = True  # and the graphs, and workspaces that stay beside the sampler

@@ -83,6 +83,8 @@ def validate(
     if leave_one_family_out and leave_one_source_out:
         raise ConfigError("leave one family out, or one source; not both")
     if leave_one_family_out or leave_one_source_out:
+        if not all(runs.kind.constants for runs in tables):
+            raise ConfigError("no constant is fitted to KV capacities, so none can be left out")
         label = families if leave_one_family_out else sources
         predicted = SourceFit(Objective(tables), constants).run().left_out(label)
     else:

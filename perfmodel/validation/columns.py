@@ -88,6 +88,7 @@ ServingMetric = Literal[
     "ttft_p50_ms", "ttft_p99_ms", "tpot_p50_ms", "tpot_p99_ms", "itl_p50_ms", "itl_p99_ms",
     "ttft_ms", "tpot_ms", "e2e_s", "output_tokens_per_s",
 ]  # fmt: skip
+CapacityMetric = Literal["kv_gib", "kv_capacity_tokens"]
 
 
 class RunMeasurements(Config):
@@ -98,6 +99,9 @@ class RunMeasurements(Config):
     samples_per_s: Positive | None = None
     peak_mem_gib: Positive | None = None
     oom: bool | None = None
+    kv_capacity_tokens: Positive | None = None
+    kv_gib: Positive | None = None
+    starts: bool | None = None
     ttft_ms: Positive | None = None
     tpot_ms: Positive | None = None
     e2e_s: Positive | None = None
@@ -132,6 +136,11 @@ class DescribedRun(SteppedRun):
 class ServingRun(Config):
     mode: Mode | None = None
     metric: Annotated[ServingMetric, Word] | None = None
+
+
+class CapacityRun(Config):
+    mode: Mode | None = None
+    metric: Annotated[Literal[CapacityMetric, "none"], Word] | None = None
 
 
 class SourceRow(Config):

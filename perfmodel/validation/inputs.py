@@ -137,6 +137,9 @@ def _measured(tables: list[Runs]) -> list[Runs]:
     def fitted(runs: Runs) -> list[str]:
         return [name for name in runs.kind.measured if name != "samples_per_s"]
 
+    if not (tables := [runs for runs in tables if runs.kind.constants]):
+        raise _NothingToFitError("it holds KV capacities, which validate scores and no fit moves")
+
     def has_some(runs: Runs) -> bool:
         usable = (np.array(runs.reasons) == "") & scored(runs)
         return any(np.isfinite(runs.numbers(name)[usable]).any() for name in fitted(runs))

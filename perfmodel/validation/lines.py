@@ -14,7 +14,7 @@ from perfmodel.tasks.case import Case, load_case
 from perfmodel.tasks.serving.config import ServingTask
 from perfmodel.tasks.training.metrics import Training
 from perfmodel.validation.columns import RunMeasurements
-from perfmodel.validation.runs import KINDS, Runs, TableKind, assembled, in_folder
+from perfmodel.validation.runs import CAPACITY, KINDS, Runs, TableKind, assembled, in_folder
 from perfmodel.validation.tables import LABELS
 
 SUFFIXES = (".jsonl", ".ndjson")
@@ -37,7 +37,7 @@ def read_lines(path: Path, models: Path | None) -> list[Runs]:
     if not lines:
         raise ConfigError(f"{path}: has no runs")
     cases = [_case(line, path.parent, models) for line in lines]
-    kinds = [_kind(case) if isinstance(case, Case) else None for case in cases]
+    kinds = list(map(_kind, lines, cases))
     usual = next(filter(None, kinds), _KINDS["training"])
     found = []
     for kind in dict.fromkeys(each or usual for each in kinds):
@@ -83,7 +83,13 @@ def _case(line: dict[str, Any], folder: Path, models: Path | None) -> Case | Con
         return error
 
 
-def _kind(case: Case) -> TableKind:
+def _kind(line: dict[str, Any], case: Case | ConfigError) -> TableKind | None:
+    """Return None for a line whose job cannot be loaded, unless its measurements tell."""
+    named = {str(line.get("metric")), *line["measured"]}
+    if named.isdisjoint(_KINDS["serving"].measured) and not named.isdisjoint(CAPACITY.measured):
+        return CAPACITY
+    if isinstance(case, ConfigError):
+        return None
     if isinstance(case.task, ServingTask):
         return _KINDS["serving"]
     if case.model.has_tables:
@@ -98,8 +104,8 @@ def _runs(
     path: Path,
     models: Path | None,
 ) -> Runs:
-    described = {*LABELS, "line", "scored", *kind.run.model_fields} - {"system"}
-    taken = {*kind.measured, *(() if kind.name == "serving" else ("samples_per_s",))}
+    described = {*LABELS, "engine_version", "line", "scored", *kind.run.model_fields} - {"system"}
+    taken = {*kind.measured, *(() if kind.name in ("serving", "capacity") else ("samples_per_s",))}
     rows = []
     for line, case in zip(lines, cases, strict=True):
         values = {key: x for key, x in line["measured"].items() if key in taken and x is not None}

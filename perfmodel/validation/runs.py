@@ -22,6 +22,7 @@ from perfmodel.models.structure import Model
 from perfmodel.systems.cluster import load_system
 from perfmodel.tasks.case import Case, load_task
 from perfmodel.tasks.serving.config import ALIASES, ServingTask
+from perfmodel.tasks.serving.metrics import Serving
 from perfmodel.tasks.training.config import Task
 from perfmodel.validation import columns
 from perfmodel.validation.batches import in_batches
@@ -53,7 +54,7 @@ _TABLE_WORDS = {
 
 
 class TableKind(NamedTuple):
-    """One of the four tables."""
+    """One kind of table."""
 
     name: str
     marker: str  # the describing column that only this table has
@@ -71,6 +72,10 @@ KINDS = (
     TableKind("vit", "patch", _RATES, ("general",), columns.DescribedRun, _VIT_KEYS),
     TableKind("serving", "input_len", _LATENCIES, ("serving",), columns.ServingRun),
     TableKind("training", "global_batch", _STEPS, ("training", "memory"), columns.TrainingRun),
+)
+# What engines log as they start. Only JSON Lines hold it, and no constant is fitted to it.
+CAPACITY = TableKind(
+    "capacity", "", (*get_args(columns.CapacityMetric), "starts"), (), columns.CapacityRun
 )
 
 
@@ -106,6 +111,14 @@ class Runs:
     def _nearby(self) -> dict[int, NearbyReplays]:
         return {rows[0]: NearbyReplays(case) for rows, case in self.batches if case.replayed}
 
+    @property
+    def _further_columns(self) -> list[str]:
+        """Those that `validate` gives beside the measured ones."""
+        if self.kind is CAPACITY:
+            return []
+        ends = [f"{x}_{end}" for x in self.kind.measured if x != "oom" for end in ("low", "high")]
+        return [*ends, *(CAPACITY.measured if self.kind.name == "serving" else ())]
+
     def predict(
         self,
         constants: Constants,
@@ -117,8 +130,7 @@ class Runs:
         of the capacity. Rows that `only` does not mark may be left out. `ranged` adds each
         column's `_low` and `_high`."""
         settings = max(np.size(value) for value in constants.values.values())
-        ends = [f"{x}_{end}" for x in self.kind.measured if x != "oom" for end in ("low", "high")]
-        names = [*self.kind.measured, *ends * ranged]
+        names = [*self.kind.measured, *(self._further_columns if ranged else ())]
         found = {name: np.full((settings, len(self.table)), np.nan) for name in names}
         reserved = self.column("mem_kind") == "reserved"
         for rows, case in self.batches:
@@ -130,7 +142,11 @@ class Runs:
             if settings > 1 and case.replayed:
                 figures = self._nearby[rows[0]].columns(own)
             else:
-                figures = replace(case, constants=own).evaluation.columns()
+                evaluation = replace(case, constants=own).evaluation
+                figures = evaluation.columns()
+                if "kv_gib" in found and isinstance(evaluation, Serving):
+                    cache = evaluation.state.cache
+                    figures |= {"kv_gib": cache.pool_bytes / GIB, "starts": cache.max_requests > 0}
             if "oom" in found:
                 sizes = figures["reserved_bytes"], figures["allocated_bytes"]
                 figures["peak_mem_gib"] = np.where(reserved[rows], *sizes) / GIB
@@ -194,7 +210,7 @@ def assembled(
             reasons[index] = str(error)
             continue
         cases[index] = case
-        if (metric := row["metric"]) and row[metric] is None:
+        if (metric := row["metric"]) in kind.measured and row[metric] is None:
             warnings.append(f"row {index + 1} is not scored: its metric, {metric}, is empty")
     batches, failures = in_batches(cases)
     reasons |= failures

@@ -9,7 +9,7 @@ import pandas as pd
 
 from perfmodel.arrays import Array
 from perfmodel.constants import Constants
-from perfmodel.validation.runs import Runs
+from perfmodel.validation.runs import CAPACITY, Runs
 
 Label = Callable[[Runs], Array]
 
@@ -18,7 +18,7 @@ Label = Callable[[Runs], Array]
 class Validation:
     """How a table of runs was predicted."""
 
-    kind: str  # training, serving, dlrm, vit, or mixed
+    kind: str  # training, serving, dlrm, vit, capacity, or mixed
     rows: pd.DataFrame  # id, each predicted_<column>, the reason if there is none, and the errors
     families: pd.DataFrame  # scored rows, mean error and bias of each family
     scores: dict[str, float]  # those that the table has measurements for
@@ -44,7 +44,7 @@ def scored(runs: Runs) -> Array:
 
 def metric(runs: Runs, columns: Mapping[str, Array]) -> Array:
     """Of some columns, the one that each row is scored on: its `metric`, or the last measured."""
-    names = runs.kind.measured if runs.kind.name == "serving" else runs.kind.measured[:1]
+    names = runs.kind.measured[: {"serving": None, "capacity": 2}.get(runs.kind.name, 1)]
     wanted = runs.column("metric", "")
     chosen = np.full_like(columns[names[0]], np.nan)
     for name in names:
@@ -99,6 +99,11 @@ def score(runs: Runs, predicted: Mapping[str, Array]) -> Validation:
         rows["memory_error"] = error(predicted["peak_mem_gib"], measured["peak_mem_gib"])
         rows["memory_ratio"] = measured["peak_mem_gib"] / predicted["peak_mem_gib"]
         scores |= training_scores(rows.assign(sweep=runs.column("sweep"), oom=measured["oom"]))
+    if "starts" in predicted:
+        rows["predicted_starts"] = [None if np.isnan(x) else bool(x) for x in predicted["starts"]]
+    if runs.kind is CAPACITY:
+        del scores["in_range"]  # a capacity is counted, and has no range
+        scores |= _capacity_scores(rows, predicted, measured)
     if "ttft_ms" in predicted:
         loaded = (runs.column("mode") == "concurrency") & scored(runs)
         ratios = pd.Series(predicted["ttft_ms"] / measured["ttft_ms"])
@@ -121,6 +126,22 @@ def joined(tables: Sequence[Runs], parts: Sequence[Validation]) -> Validation:
     scores |= {"in_range": float(np.mean(shares))} if shares else {}
     warnings = list(dict.fromkeys(text for each in parts for text in each.warnings))
     return Validation("mixed", rows, _by_family(rows), scores, warnings)
+
+
+def _capacity_scores(
+    rows: pd.DataFrame, predicted: Mapping[str, Array], measured: Mapping[str, Array]
+) -> dict[str, float]:
+    """Where a log gives only tokens, its GiB are those of as many of the predicted cache's."""
+    token_gib = pd.Series(predicted["kv_gib"]) / predicted["kv_capacity_tokens"]
+    logged_gib = pd.Series(measured["kv_gib"]).fillna(token_gib * measured["kv_capacity_tokens"])
+    near = (logged_gib - predicted["kv_gib"]).abs() <= 1
+    said, refused = rows["predicted_starts"], measured["starts"] == 0
+    logged = np.isfinite(measured["kv_gib"]) | np.isfinite(measured["kv_capacity_tokens"])
+    return {
+        "kv_within_gib": near[rows["scored"] & rows["measured"].notna()].mean(),
+        "refusals_caught": said[refused].eq(False).mean(),
+        "started_fit": said[logged & ~refused].eq(True).mean(),
+    }
 
 
 def _percentile_scores(

@@ -41,9 +41,7 @@ class Replica:
 
     @property
     def kv_fraction(self) -> float:
-        return scalar(
-            self.deployment.task.kv_fraction or self._cache.deployment.engine.serving.kv_fraction
-        )
+        return scalar(self._cache.kv_fraction)
 
     @property
     def requests(self) -> int:

@@ -1,10 +1,12 @@
 """Which serving layouts are legal."""
 
+import math
 from collections.abc import Iterator
 
 from perfmodel.arrays import Mask, divides
-from perfmodel.errors import ConfigError
+from perfmodel.errors import ConfigError, either
 from perfmodel.lowering.constraints import Rule, images_rule, no_experts_rule, shard_rule, shown
+from perfmodel.models.parts import Linear
 from perfmodel.parallel import dist_config
 from perfmodel.parallel.dist_config import DistConfig
 from perfmodel.parallel.stages import total_layers
@@ -73,12 +75,51 @@ def layout_rules(deployment: Deployment) -> Iterator[Rule]:
         yield shard_rule("tp", deployment.plan.etp.size, model, "experts", deployment.engine)
     else:
         yield no_experts_rule(task.ep)
+    yield from _scale_block_rules(deployment)
     layers = total_layers(model.deployed)
     yield Rule(
         "pp must not exceed the layers",
         task.pp <= layers,
         lambda: f"pp is {task.pp}; use {layers} or less",
     )
+
+
+def _scale_block_rules(deployment: Deployment) -> Iterator[Rule]:
+    """Yield, for each kind of layer, that its shards hold whole blocks of an fp8 checkpoint."""
+    checkpoint, degrees = deployment.checkpoint, deployment.degrees
+    if not (checkpoint and checkpoint.scale_block):
+        return
+    outputs, inputs = checkpoint.scale_block
+    ranks = {
+        "attention": degrees.attn_tp,
+        "mlp": degrees.mlp_tp,
+        "experts": deployment.plan.etp.size,
+    }
+
+    def rule(kind: str) -> Rule:
+        # A layer's last matrix takes what its first ones give, so its inputs are what is cut.
+        parts = (
+            x for layer in deployment.model.main_layers if layer.kind == kind for x in layer.core
+        )
+        widths = [
+            x.inputs for x in parts if isinstance(x, Linear) and x.split == "row" and not x.spared
+        ]
+        block = math.lcm(outputs, inputs)
+        holds: Mask = True
+        for width in widths:
+            holds = holds & ((ranks[kind] == 1) | divides(ranks[kind] * block, width))
+        way_out = "lower tp, or use ep" if kind == "experts" else "lower tp, or use attention dp"
+        return Rule(
+            f"tp must not cut the checkpoint's fp8 blocks in {kind} layers",
+            holds,
+            lambda: (
+                f"a width of {either(sorted(set(widths)))} over {shown(ranks[kind])} ranks is no "
+                f"multiple of {block}, and {deployment.engine.name} will not load it; {way_out}"
+            ),
+        )
+
+    kinds = deployment.engine.serving.whole_scale_blocks
+    yield from (rule(kind) for kind in kinds if deployment.formats[kind].stored == "fp8")
 
 
 def as_dist_config(task: ServingTask) -> DistConfig:

@@ -33,6 +33,7 @@ from perfmodel.tasks.serving.deployment import DRAFT, Deployment
 from perfmodel.tasks.serving.step import Load
 
 _LIVE_STREAMS = 2  # tensors of the hidden width beside a layer's own: its input and the residual
+_TOWER_STREAMS = 4  # a tower is not compiled, and also keeps its norm's output and its positions
 _PIXEL_BYTES = 6  # an image arrives in fp32, and is copied to 16 bits
 _ALL_GRAPHS_REQUESTS = 256  # with a lower limit on requests, fewer batch sizes are captured
 
@@ -197,7 +198,7 @@ class Footprint:
         widest = largest(x.widest_bytes for block in towers for x in load.work(block, 1).layers)
         stem, patches = towers[0].layers[0], towers[0].tokens(sample) * towers[0].sequences(sample)
         pixels = total(part.inputs for part in stem.core if isinstance(part, Linear))
-        patch_bytes = pixels * _PIXEL_BYTES + _LIVE_STREAMS * stem.outputs * self._element_bytes
+        patch_bytes = pixels * _PIXEL_BYTES + _TOWER_STREAMS * stem.outputs * self._element_bytes
         images = maximum(deployment.profiled_tokens / tokens, least / maximum(patches, 1))
         return images * (widest + patches * patch_bytes)
 

@@ -5,7 +5,19 @@ from dataclasses import dataclass
 from functools import cached_property, reduce
 from typing import NamedTuple
 
-from perfmodel.arrays import GIB, Num, clip, floor, largest, maximum, minimum, some, total, where
+from perfmodel.arrays import (
+    GIB,
+    Num,
+    clip,
+    floor,
+    largest,
+    masked,
+    maximum,
+    minimum,
+    some,
+    total,
+    where,
+)
 from perfmodel.constants import Constants
 from perfmodel.lowering.layer import Weights
 from perfmodel.models.parts import Lengths
@@ -14,7 +26,7 @@ from perfmodel.parallel.stages import Stage
 from perfmodel.tasks.serving.deployment import Deployment
 from perfmodel.tasks.serving.footprint import Footprint
 
-_MOST_UNUSED = 0.5  # of the free memory: past this, whoever tunes a job raises the fraction
+_TUNED_SHARE = 0.5  # of the free memory: whoever tunes a job gives the cache at least this
 _PAST_WINDOWS = 2**24  # tokens, at which only layers without a sliding window still grow
 _STATE_DTYPE_KEYS = {"mamba_ssm_dtype", "mamba_ssm_cache_dtype", "scan"}
 
@@ -61,7 +73,10 @@ class KVCache:
 
     def _budget(self, stage: Stage) -> Budget:
         engine, held = self.deployment.engine.serving, self.footprint
-        capacity, weights = self.deployment.system.gpu.memory_bytes, held.weights(stage).stored_bytes
+        capacity, weights = (
+            self.deployment.system.gpu.memory_bytes,
+            held.weights(stage).stored_bytes,
+        )
         peak = held.peak_bytes(stage)
         free = capacity - weights - held.runtime_bytes - peak
         most = free - maximum(engine.margin[0] * GIB, engine.margin[1] * peak)
@@ -77,40 +92,41 @@ class KVCache:
 
     @cached_property
     def memory_fraction(self) -> Num:
-        """The one to launch with: the task's, or the engine's as a tight model raises it."""
+        """The one to launch with. Where the task gives none it is the engine's, raised as far as
+        it takes to start; fixed batches, pools and attention dp are taken to be tuned further."""
         deployment, task = self.deployment, self.deployment.task
         if task.memory_fraction is not None:
             return task.memory_fraction
         if "memory_fraction" in task.untuned:
             return deployment.usual_fraction
+        tuned = (task.dp > 1) | (task.mode in ("static", "prefill")) | deployment.decodes_only
 
-        def wanted_bytes(stage: Stage, budget: Budget) -> Num:
-            needed = self._starting_bytes(stage) / self._kv_fraction
-            if task.mode in ("static", "decode"):  # a fixed batch must fit whole
-                return maximum(needed, (1 - _MOST_UNUSED) * budget.free_bytes)
-            return needed
+        def wanted(stage: Stage, budget: Budget) -> Num:
+            needed = self._starting_bytes(stage) / self.kv_fraction
+            return budget.fraction(maximum(needed, masked(_TUNED_SHARE * budget.free_bytes, tuned)))
 
-        pairs = zip(self._stages, self._budgets, strict=True)
-        raised = largest(budget.fraction(wanted_bytes(stage, budget)) for stage, budget in pairs)
-        # Whoever raises it gives a whole number of thousandths.
-        return clip((floor(raised * 1000) + 1) / 1000, deployment.usual_fraction, 1)
+        thousandths = floor(1000 * largest(map(wanted, self._stages, self._budgets))) + 1
+        usual = masked(deployment.engine.serving.memory_fraction, tuned)
+        return clip(thousandths / 1000, maximum(deployment.usual_fraction, usual), 1)
 
     @property
-    def _kv_fraction(self) -> Num:
-        given = self.deployment.task.kv_fraction
-        return self.deployment.engine.serving.kv_fraction if given is None else given
+    def kv_fraction(self) -> Num:
+        task, engine = self.deployment.task, self.deployment.engine.serving
+        if task.kv_fraction is not None:
+            return task.kv_fraction
+        return 1.0 if task.mode == "static" and engine.sizes_static_cache else engine.kv_fraction
 
     def cache_bytes(self, stage: Stage) -> tuple[Num, Num]:
         """Return the room for the cache, and what the engine leaves unused."""
         budget = self._budget(stage)
         offered = budget.offered_bytes(self.memory_fraction)
-        room = maximum(offered, 0) * self._kv_fraction
+        room = maximum(offered, 0) * self.kv_fraction
         return room, budget.free_bytes - minimum(room, offered)
 
     @cached_property
     def _rooms(self) -> list[Num]:
         offered = (budget.offered_bytes(self.memory_fraction) for budget in self._budgets)
-        return [maximum(size, 0) * self._kv_fraction for size in offered]
+        return [maximum(size, 0) * self.kv_fraction for size in offered]
 
     @cached_property
     def _state_share(self) -> float:
@@ -199,7 +215,7 @@ class KVCache:
             lifted = (room + self.deployment.profiled_seqs * row) / (request + row)
             return minimum(room / request, lifted)
 
-        # With no tokens to hold, the limit is the sequences that a step's activations are sized for.
+        # With nothing to hold, the limit is the sequences that a step's activations are sized for.
         stateless = total(self.deployment.state_bytes(length, 1)) == 0
         fitting = reduce(minimum, map(count, self._rooms, self._stages))
         return minimum(fitting, where(stateless, self.deployment.chunk_tokens, math.inf))
