@@ -1,7 +1,6 @@
 """What all configs share: field types that take values as people type them, and clear errors."""
 
 import operator
-import reprlib
 from collections.abc import Collection, Iterator, Mapping
 from itertools import product
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeAlias, TypeVar, get_args
@@ -13,6 +12,7 @@ from pydantic_core import ErrorDetails
 
 from perfmodel.arrays import Array
 from perfmodel.errors import ConfigError, UnknownKeyError, suggest
+from perfmodel.redaction import quoted
 
 MAX_DEVICES = 2**22
 MAX_LAYERS = 2**14
@@ -203,7 +203,7 @@ def _explain(schema: type[BaseModel], fault: ErrorDetails) -> str:
         rule = f"not a known value; {suggest(fault['input'], choices)}"
     if not key or isinstance(fault["input"], dict):
         return f"{key}: {rule}" if key else rule
-    return f"{key} = {reprlib.repr(fault['input'])}: {rule}"
+    return f"{key} = {quoted(key, fault['input'])}: {rule}"
 
 
 def _key_hint(schema: type[BaseModel], place: tuple[int | str, ...]) -> str:

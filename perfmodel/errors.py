@@ -4,6 +4,8 @@ import difflib
 import re
 from collections.abc import Iterable
 
+from perfmodel.redaction import redacted
+
 _RUNS_ON = re.compile(r"(?<!\S)(\S{400})\S+")  # such as a file pasted where a name belongs
 _MOST_HINTS = 4
 _MOST_LISTED = 12
@@ -34,7 +36,7 @@ class ConfigError(ValueError):
     """Input that breaks a rule. The message names the key, the value, the rule and a way out."""
 
     def __init__(self, message: str) -> None:
-        super().__init__(_RUNS_ON.sub(r"\1...", message))
+        super().__init__(redacted(_RUNS_ON.sub(r"\1...", message)))
 
 
 class UnknownKeyError(ConfigError):

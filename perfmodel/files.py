@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import reprlib
 import shutil
 import tempfile
 import tomllib
@@ -16,6 +15,7 @@ from typing import Any, Literal, TypeAlias
 
 from perfmodel.errors import ConfigError, suggest
 from perfmodel.hub import hub_config
+from perfmodel.redaction import quoted, shown
 
 Kind: TypeAlias = Literal["model", "system", "task"]
 Source: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
@@ -31,6 +31,13 @@ DATA = PACKAGE / "data"
 PRESETS = PACKAGE / "presets" if (PACKAGE / "presets").is_dir() else PACKAGE.parent
 
 _MAKERS = ("nvidia", "geforce", "tesla", "amd", "instinct", "intel", "huawei", "aws", "google")
+
+# What people call the folders of their own checkpoints, and no publisher is called.
+_LOCAL_FOLDERS = (
+    *("output", "outputs", "out", "checkpoint", "checkpoints", "ckpt", "ckpts", "saves", "saved"),
+    *("model", "models", "weights", "runs", "results", "experiments", "data", "tmp", "local"),
+)
+_SPELLINGS = {"system": {"num_gpus": "num_devices"}}  # other words for our keys
 
 _INPUTS: ContextVar[set[Path]] = ContextVar("inputs")
 
@@ -50,7 +57,7 @@ def read_data(name: str) -> dict[str, Any]:
 def as_path(source: object, what: str) -> Path:
     """A path as a script gives it. `what` says what belongs there."""
     if not isinstance(source, str | os.PathLike) or "\0" in os.fspath(source):
-        raise ConfigError(f"{what}, not {reprlib.repr(source)}")
+        raise ConfigError(f"{what}, not {quoted('path', source)}")
     return Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises on a stray ~)
 
 
@@ -87,8 +94,29 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         draft = Path(folder) / target.name
         yield draft
         if real.exists():
+            _check_kind(target, draft)
             shutil.copymode(real, draft)
         draft.replace(real)
+
+
+def _check_kind(path: Path, draft: Path) -> None:
+    """Refuse to replace a config, a script or other data that is not an output like the draft."""
+    old, new = (_leading_keys(file) for file in (path, draft))
+    with path.open("rb") as file:
+        is_script = file.read(2) == b"#!"
+    if is_script or (old and not old & new):
+        raise ConfigError(
+            f"{path}: holds something else than this output, and would be lost; move it away, or "
+            "choose another path"
+        )
+
+
+def _leading_keys(path: Path) -> set[bytes]:
+    """Return the first keys of a JSON object; none for any other file."""
+    with path.open("rb") as file:
+        head = file.read(2**12).removeprefix(b"\xef\xbb\xbf").lstrip()
+    keys = re.findall(rb'"(\w+)"\s*:', head) if head.startswith(b"{") else []
+    return set(keys) - {b"name", b"note", b"type"}
 
 
 def read_text(path: Path, most_bytes: int = MAX_FILE_BYTES) -> str:
@@ -113,53 +141,75 @@ def read_keys(path: Path) -> dict[str, Any]:
 
 
 def parse_keys(text: str, path: Path) -> dict[str, Any]:
+    documents = parse_documents(text, path)
+    if len(documents) > 1:
+        raise ConfigError(f"{path}: holds {len(documents)} YAML documents; keep one")
+    return documents[0]
+
+
+def parse_documents(text: str, path: Path, most_values: int = MAX_VALUES) -> list[dict[str, Any]]:
+    """Return a file's objects of keys and values. Only YAML may hold more than one."""
     name, load, advice = _FORMATS.get(path.suffix.lower(), _JSON)
     try:
-        data = load(text)
+        documents: list[Any] = load(text)
     except RecursionError:
         raise ConfigError(f"{path}: nested deeper than the limit of {MAX_NESTING}") from None
     except ValueError as error:
         way_out = advice if isinstance(error, json.JSONDecodeError) else ""
         raise ConfigError(f"{path}: not valid {name}: {error}{way_out}") from None
-    if not isinstance(data, dict):
+    if not documents or not all(isinstance(document, dict) for document in documents):
         raise ConfigError(f"{path}: must hold one {name} object of keys and values")
-    _check_nesting(data, str(path))
-    return data
+    _check_nesting(documents, str(path), most_values)
+    return documents
 
 
-def _load_yaml(text: str) -> Any:
-    import yaml
-
-    class Loader(yaml.SafeLoader):  # YAML itself would let the last of a repeated key win
-        def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-            own = [pair for pair in node.value if not pair[0].tag.endswith(":merge")]
-            _without_repeats([(str(k.value), self.construct_object(v, True)) for k, v in own])
-            return super().construct_mapping(node, deep)
+def _load_yaml(text: str) -> list[Any]:
+    from perfmodel.yaml_files import load_documents  # PyYAML is slow to import
 
     if len(text) > MAX_YAML_BYTES:
         raise ValueError(f"larger than the limit of {MAX_YAML_BYTES >> 20} MiB; write it as JSON")
-    try:
-        return yaml.load(text, Loader)
-    except yaml.YAMLError as error:
-        raise ValueError(
-            " ".join(str(error).replace('in "<unicode string>", ', "").split())
-        ) from None
+    return load_documents(text, _without_repeats)
+
+
+def _load_toml(text: str) -> list[Any]:
+    # tomllib takes quadratic time over the parts of a dotted key.
+    if re.search(rf"""(?m)^[ \t\[]*+(?:[\w "'-]*+\.){{{MAX_NESTING}}}""", text):
+        raise RecursionError
+    return [tomllib.loads(text)]
 
 
 _JSON = (
     "JSON",
-    lambda text: json.loads(text, object_pairs_hook=_without_repeats),
+    lambda text: [json.loads(text, object_pairs_hook=_without_repeats)],
     '; write {"key": value, ...} with straight double quotes, and without comments or a comma at '
     "the end",
 )
 _FORMATS: dict[str, tuple[str, Callable[[str], Any], str]] = {
-    ".toml": ("TOML", tomllib.loads, ""),
+    ".toml": ("TOML", _load_toml, ""),
     **dict.fromkeys((".yaml", ".yml"), ("YAML", _load_yaml, "")),
 }
 
 
 def read_config(kind: Kind, source: Source) -> tuple[dict[str, Any], str]:
-    """The keys of a config, and what to call it in messages."""
+    """Return the keys of a config, in our spelling, and what to call it in messages."""
+    data, origin = _read_config(kind, source)
+    for spelling, key in _SPELLINGS.get(kind, {}).items():
+        if (value := data.pop(spelling, None)) is None:
+            continue
+        if data.get(key) not in (None, value):
+            raise ConfigError(
+                f"{origin}: {spelling} = {value} and {key} = {data[key]} mean the same; keep one"
+            )
+        data[key] = value
+    return data, origin
+
+
+def own_key(kind: str, key: str) -> str:
+    """Return our spelling of a key that a user names apart from its file, as `--set` does."""
+    return _SPELLINGS.get(kind, {}).get(key, key)
+
+
+def _read_config(kind: Kind, source: Source) -> tuple[dict[str, Any], str]:
     if isinstance(source, Mapping):
         _check_nesting(data := dict(source), kind)
         return data, kind
@@ -219,7 +269,8 @@ def _is_on_hub(name: str) -> bool:
         return False
     path = Path(name)
     here = path.parent.is_dir() or (PRESETS / path.parent).is_dir()
-    return not here and path.suffix.lower() not in (".json", *_FORMATS)
+    is_local = path.parts[0].lower() in _LOCAL_FOLDERS or path.name.startswith("checkpoint-")
+    return not (here or is_local) and path.suffix.lower() not in (".json", *_FORMATS)
 
 
 def _locate(kind: Kind, path: Path, name: str) -> Path:
@@ -246,17 +297,18 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     seen: dict[str, Any] = {}
     for key, value in pairs:
         if key in seen and seen[key] != value:
-            raise ValueError(f"'{key}' is given twice, as {seen[key]!r} and {value!r}")
+            first, second = shown(key, seen[key]), shown(key, value)
+            raise ValueError(f"'{key}' is given twice, as {first} and {second}")
         seen[key] = value
     return seen
 
 
-def _check_nesting(data: dict[str, Any], origin: str) -> None:
-    """Level by level, since YAML's aliases can make a short file stand for a vast one."""
+def _check_nesting(data: Any, origin: str, most_values: int = MAX_VALUES) -> None:
+    """Go level by level, since a dict may hold itself, or one list many times."""
     level: list[Any] = [data]
     for _ in range(MAX_NESTING):
-        if sum(map(len, level)) > MAX_VALUES:
-            raise ConfigError(f"{origin}: holds more than the limit of {MAX_VALUES:,} values")
+        if sum(map(len, level)) > most_values:
+            raise ConfigError(f"{origin}: holds more than the limit of {most_values:,} values")
         children = (
             x for each in level for x in (each.values() if isinstance(each, dict) else each)
         )

@@ -17,15 +17,26 @@ def hub_config(name: str) -> Path:
             f"model '{name}' is not a file or a preset; to read it from the Hugging Face Hub, "
             "pip install 'perfmodel[hub]'"
         ) from None
+    is_unreachable = False
     for file in _FILES:
         try:
             return Path(hf_hub_download(name, file))
-        except errors.RemoteEntryNotFoundError:
-            continue
+        except errors.EntryNotFoundError as error:  # the next file may be there, or in the cache
+            is_unreachable |= isinstance(error, errors.LocalEntryNotFoundError)
+        except errors.GatedRepoError as error:
+            raise ConfigError(
+                f"model '{name}' is gated on the Hugging Face Hub; accept its licence on its page, "
+                "and run `hf auth login`"
+            ) from error
         except Exception as error:  # its HTTP client's errors share no base with its own
             raise ConfigError(
                 f"model '{name}' is not a file or a preset, and the Hugging Face Hub did not give "
-                f"its {file} ({type(error).__name__}); check the name, the network and, for a "
-                "gated model, `hf auth login`"
+                f"its {file} ({type(error).__name__}); check the name and the network; a private "
+                "or gated model needs `hf auth login`, and its licence accepted"
             ) from error
+    if is_unreachable:
+        raise ConfigError(
+            f"model '{name}' is not a file or a preset, nor in the cache of the Hugging Face Hub, "
+            "which was not reached; check the network, and that HF_HUB_OFFLINE is not set"
+        )
     raise ConfigError(f"model '{name}' has no config.json on the Hugging Face Hub")

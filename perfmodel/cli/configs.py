@@ -8,10 +8,10 @@ from perfmodel.cli.options import DEFAULT_MODEL, DEFAULT_SYSTEM, DEFAULT_TASK, p
 from perfmodel.cli.output import note, warn
 from perfmodel.config import with_key
 from perfmodel.errors import ConfigError
-from perfmodel.files import MAX_NESTING, Kind, Source, read_config, stem
+from perfmodel.files import MAX_NESTING, Kind, Source, own_key, read_config, stem
 from perfmodel.models.registry import check_read, load_model
 from perfmodel.models.structure import Model
-from perfmodel.systems.cluster import System, load_system
+from perfmodel.systems.cluster import System, load_system, with_system_keys
 from perfmodel.tasks.case import AnyTask, load_task
 
 T = TypeVar("T")
@@ -33,7 +33,7 @@ def parse_settings(
                 "as in task.tp=8"
             )
         for name, each in value.items() if whole else [(key, value)]:
-            own, name = changes[kind], "num_devices" if name == "num_gpus" else name
+            own, name = changes[kind], own_key(kind, name)
             for old in [x for x in own if f"{x}.".startswith(f"{name}.")]:
                 if own.pop(old) != each and not quiet:
                     warn(
@@ -55,15 +55,27 @@ def load_changed(
         return load(source)
     data, origin = read_config(kind, source or {})
     data = _without_file(kind, data, Path(origin))
-    for key, value in changes.items():
-        data = with_key(data, key, value)
-        if kind == "model":
-            check_read(data, key, f"{origin} with --set")
+    data = _with_changes(kind, data, changes, origin)
     try:
         return load(data)
     except ConfigError as error:
         fault = str(error).removeprefix(f"{kind}: ")
         raise ConfigError(f"{origin} with --set: {fault}") from None
+
+
+def _with_changes(
+    kind: Kind, data: dict[str, Any], changes: dict[str, Any], origin: str
+) -> dict[str, Any]:
+    if kind == "system":
+        changed, price = with_system_keys(data, changes), "price_per_gpu_hour"
+        if price in data and price not in changed:
+            warn([f"the system's price is for its own GPU, so it is dropped; set system.{price}"])
+        return changed
+    for key, value in changes.items():
+        data = with_key(data, key, value)
+        if kind == "model":
+            check_read(data, key, f"{origin} with --set")
+    return data
 
 
 def load_configs(
@@ -104,22 +116,26 @@ def load_job(
     if task != DEFAULT_TASK:
         raise ConfigError("--from and -t both give the task; keep one, and change keys by --set")
     job, changes = import_job(*files), parse_settings(settings)
-    own = None
-    if model != DEFAULT_MODEL:
-        own = load_changed(load_model, "model", model, changes.pop("model"))
-    elif changes["model"] and "type" not in job.model and "name" in job.model:
-        own = load_changed(load_model, "model", job.model["name"], changes.pop("model"))
-    keys = {f"{kind}.{key}": value for kind, each in changes.items() for key, value in each.items()}
-    warn(f"the prediction leaves out {each}" for each in job.ignored)
-    return job.configs(own, None if system == DEFAULT_SYSTEM else system, keys), job.measured
+    source = job.checkpoint if model == DEFAULT_MODEL else model
+    loaded = None
+    if source is not None and (model != DEFAULT_MODEL or changes["model"]):
+        loaded = load_changed(load_model, "model", source, changes.pop("model"))
+    keys = {f"{kind}.{key}": x for kind, given in changes.items() for key, x in given.items()}
+    configs = job.configs(loaded, None if system == DEFAULT_SYSTEM else system, keys)
+    for line in job.notes:
+        if line.partition(" is missing: ")[0] not in job.missing:
+            note(f"note: {line}")
+    warn(f"the prediction leaves out {setting}" for setting in job.ignored)
+    if job.measured and (changed := job.changed_by(keys)):
+        note(f"note: the log's measurements are left out, since --set changes {changed[0]}")
+        return configs, {}
+    return configs, job.measured
 
 
 def _without_file(kind: Kind, data: dict[str, Any], file: Path) -> dict[str, Any]:
     """Write in what a config takes from its file's place: a name, and the folder of a graph."""
     if kind == "model" and not data.get("name"):
         return {**data, "name": stem(file)}
-    if kind == "system" and "num_gpus" in data and "num_devices" not in data:
-        data["num_devices"] = data.pop("num_gpus")
     if isinstance(network := data.get("network"), dict) and isinstance(network.get("graph"), str):
         return with_key(data, "network.graph", str(file.parent / network["graph"]))
     return data

@@ -7,8 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from perfmodel.cli.options import JsonOption
-from perfmodel.cli.output import print_json, show, writing
-from perfmodel.files import replacing
+from perfmodel.cli.output import print_json, show, write_folder
 
 
 def import_files(
@@ -36,11 +35,13 @@ def import_files(
         for line in job.notes:
             show(f"note: {line}")
     if "type" not in model:  # a checkpoint's name alone is no config
-        del configs["model"]
-    for kind, keys in configs.items():
-        if save and keys:
-            with writing(save / f"{kind}.json") as path, replacing(path) as draft:
-                draft.write_text(json.dumps(keys, indent=2) + "\n", encoding="utf-8")
+        configs["model"] = {}
+    if save:
+        # A launcher counts a host's GPUs, and the GPU that is added later may be a rack's.
+        names = {"gpus_per_node": "gpus_per_host"}
+        configs["system"] = {names.get(key, key): value for key, value in job.system.items()}
+        texts = {kind: json.dumps(keys, indent=2) + "\n" for kind, keys in configs.items() if keys}
+        write_folder(save, {f"{kind}.json": texts.get(kind) for kind in configs})
 
 
 def _listed(keys: dict[str, Any]) -> str:

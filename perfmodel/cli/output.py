@@ -1,14 +1,16 @@
 """How commands print and write. Notes go to standard error, so standard output can be piped."""
 
+import hashlib
 import json
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from perfmodel.errors import ConfigError
 from perfmodel.files import check_output, mark_input, replacing
+from perfmodel.redaction import redacted
 from perfmodel.report.formatting import printable
 
 if TYPE_CHECKING:
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from rich.console import RenderableType
 
+_LEDGER = ".perfmodel.sha256"
 _WIDEST = 10_000  # columns; no table is cut to fit a terminal
 
 
@@ -30,7 +33,7 @@ def show(renderable: "RenderableType", width: int | None = None) -> None:
 
 
 def note(text: str) -> None:
-    print(printable(text), file=sys.stderr)
+    print(printable(redacted(text)), file=sys.stderr)
 
 
 def warn(warnings: Iterable[str]) -> None:
@@ -79,8 +82,64 @@ def write_table(frame: "pd.DataFrame", path: Path) -> None:
             spreadsheet_safe(frame).to_csv(draft, index=False)
 
 
+def write_folder(folder: Path, texts: Mapping[str, str | None]) -> None:
+    """Write files whose names the user did not choose, and remove those that have no text now.
+
+    A ledger in the folder tells which files were written so. No other is replaced or removed.
+    """
+    ledger = folder / _LEDGER
+    digests = ledger.read_text(errors="replace").split() if ledger.is_file() else []
+    old = {name: (folder / name).read_bytes() for name in texts if (folder / name).is_file()}
+    new = {name: text.encode() for name, text in texts.items() if text is not None}
+    foreign = [name for name in old if _digest(old[name]) not in digests]
+    if lost := [name for name in foreign if new.get(name, old[name]) != old[name]]:
+        raise ConfigError(
+            f"{folder / lost[0]}: is not as --save wrote it, so nothing was saved; move it "
+            "away, or choose another folder"
+        )
+    for name in old:
+        check_output(folder / name)
+    for name, content in new.items():
+        with writing(folder / name) as path, replacing(path) as draft:
+            draft.write_bytes(content)
+    for name in sorted(old.keys() - new.keys()):
+        if name in foreign:
+            warn([f"{folder / name} is not from this job's files, and was left as it is"])
+        else:
+            _remove_stale(folder / name)
+    with replacing(ledger) as draft:
+        draft.write_text("".join(f"{_digest(new[name])}  {name}\n" for name in new))
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _remove_stale(path: Path) -> None:
+    path.unlink()
+    note(f"removed {path}, which was of an earlier job")
+
+
 def write_figure(ax: "Axes", path: Path) -> None:
+    """Write a figure, unless a file of that name is no figure of an earlier command."""
     from perfmodel.report.style import save_figure
 
     with writing(path):
+        if path.is_file() and path.stat().st_size and not _is_figure(path, b"atplotlib"):
+            raise ConfigError(
+                f"{path}: is not a figure that perfmodel drew; move it away, or choose another "
+                "--figures-dir"
+            )
         save_figure(ax, path)
+
+
+def remove_figure(path: Path) -> None:
+    """Remove a figure that an earlier job had, and this one has not."""
+    from perfmodel.report.style import FIGURE_CREATOR
+
+    if path.is_file() and _is_figure(path, FIGURE_CREATOR.encode()):
+        _remove_stale(path)
+
+
+def _is_figure(path: Path, creator: bytes) -> bool:
+    return creator in path.read_bytes()

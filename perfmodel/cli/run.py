@@ -9,7 +9,7 @@ from typer import Option
 
 from perfmodel import report
 from perfmodel.cli import options
-from perfmodel.cli.output import note, print_json, show, write_figure, writing
+from perfmodel.cli.output import note, print_json, remove_figure, show, write_figure, writing
 from perfmodel.loading import collector_paused
 from perfmodel.report.formatting import number
 
@@ -93,6 +93,8 @@ def _draw(result: "Result", folder: Path, ending: str) -> None:
         plots["tables"] = report.plot_tables
     for name, plot in plots.items():
         write_figure(plot(result), folder / f"{name}.{ending}")
+    for name in {"latency", "tables"} - plots.keys():
+        remove_figure(folder / f"{name}.{ending}")
 
 
 def _emitted(launch: "LaunchFlags") -> dict[str, object]:

@@ -1,25 +1,40 @@
 """Bring a job's own files: read each, combine them, and say what is still missing."""
 
+import math
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from perfmodel.config import with_key
 from perfmodel.errors import ConfigError
-from perfmodel.files import Source, as_path
-from perfmodel.launch.formats import KNOWN, READERS
+from perfmodel.files import Source, as_path, own_key
+from perfmodel.launch.combining import combined, differences, joined
+from perfmodel.launch.formats import read_job
 from perfmodel.launch.job_file import JobFile
-from perfmodel.launch.reading import ACCUMULATION, PER_REPLICA, Reading
-from perfmodel.launch.training import PENDING, settle
+from perfmodel.launch.reading import (
+    ACCUMULATION,
+    CHECKPOINT,
+    HOST_GPUS,
+    LEAST_BATCH,
+    PER_REPLICA,
+    Reading,
+)
+from perfmodel.launch.training.pending import PENDING, settle
 from perfmodel.models.registry import load_model
 from perfmodel.models.structure import Model
 from perfmodel.models.types.llm.config import SHORT_KEYS
 from perfmodel.parallel.stages import total_layers
-from perfmodel.systems.cluster import System, load_system
+from perfmodel.redaction import redacted
+from perfmodel.systems.cluster import System, load_system, with_system_keys
 from perfmodel.tasks.case import AnyTask, load_task
 
 _KINDS = ("model", "system", "task", "measured")
+_DEVICES = "system.num_devices"
+_CHECKPOINT_SOURCE = f"{PENDING}checkpoint"  # where the model is loaded from
+_LARGEST_HOST = 8  # GPUs; a larger scale-up domain is a rack of several hosts
+_LONGEST_LINE = 500  # characters of a note
 _UNSTATED = "the files do not state it"
 _WAYS_OUT = {"model": "-m", "system": "-s or --set", "task": "--set"}
 
@@ -33,12 +48,21 @@ class ImportedJob:
     task: dict[str, Any]
     measured: dict[str, float]
     missing: list[str]  # dotted keys that a prediction needs
-    ignored: list[str]  # settings that bear on speed, and that no key expresses
+    ignored: list[str]  # settings that may bear on speed, and that no key expresses
     notes: list[str]  # why each key is missing, and where the files disagree
     _reading: Reading = field(repr=False, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if not key.startswith("_")}
+
+    @property
+    def checkpoint(self) -> str | None:
+        """The model to load where the files only name one: a path, if it may be a local one."""
+        return None if self._reading.get("model.type") else self._reading.get(_CHECKPOINT_SOURCE)
+
+    def changed_by(self, settings: Mapping[str, Any]) -> list[str]:
+        """Return the dotted keys by which `settings` make another job of the measured one."""
+        return differences(self._reading.stated, settings)
 
     def configs(
         self,
@@ -48,20 +72,19 @@ class ImportedJob:
     ) -> tuple[Model, System, AnyTask]:
         """For `simulate` and the like. `model` replaces the files'; `system` gives the GPU and
         whatever else they leave out; `settings` are dotted keys, and win over both."""
+        settings = {_respelled(key): value for key, value in (settings or {}).items()}
+        if model is None and self.checkpoint and "model.type" not in settings:
+            model = settings.get(CHECKPOINT, self.checkpoint)
         loaded = None if model is None else load_model(model)
         layers = total_layers(loaded.blocks) if loaded else None
-        reading = _completed(self._reading, system, settings or {}, layers)
-        if loaded is None and not reading.get("model.type") and reading.get("model.name"):
-            return self.configs(reading.get("model.name"), system, settings)
-        unknown = [x for x in _missing(reading) if model is None or not x.startswith("model")]
+        reading = _completed(self._reading, system, settings, layers)
+        unknown = [
+            f"{key} ({why}; use {_WAYS_OUT.get(key.partition('.')[0], '--set')})"
+            for key, why in _missing(reading).items()
+            if model is None or not key.startswith("model")
+        ]
         if unknown:
-            lines = (
-                f"{x} ({_missing(reading)[x]}; use {_WAYS_OUT.get(x.partition('.')[0], '--set')})"
-                for x in unknown
-            )
-            raise ConfigError(
-                f"the job still needs {', '.join(lines)}; the job's log may have them"
-            )
+            raise ConfigError(f"the job still needs {', '.join(unknown)}; its log may have them")
         keys = _nested(reading)
         return (
             loaded or load_model(keys["model"]),
@@ -72,68 +95,100 @@ class ImportedJob:
 
 def import_job(*files: "str | os.PathLike[str] | Iterable[str | os.PathLike[str]]") -> ImportedJob:
     """Read a job's command, configs and log. Nothing is run. The later file wins."""
-    paths = [x for each in files for x in (each if isinstance(each, list | tuple) else [each])]
+    paths = [x for item in files for x in (item if isinstance(item, list | tuple) else [item])]
     if not paths:
         raise ConfigError("import: give at least one file")
-    reading, notes = Reading("job"), []
-    for path in (as_path(each, "a job's file is a path") for each in paths):
-        own = _read(file := JobFile.read(path))
+    readings, notes = [], []
+    for path in paths:
+        file = JobFile.read(as_path(path, "a job's file is a path"))
+        readings.append((file.path, reading := read_job(file)))
+        if isinstance(name := reading.get(CHECKPOINT), str):
+            reading.defaults[_CHECKPOINT_SOURCE] = _checkpoint_source(name, file)
         notes += file.notes
-        for key, value in own.stated.items():
-            if reading.stated.get(key, value) != value:
-                notes.append(f"{key} is {value} in {path}, which wins over {reading.stated[key]}")
-        reading = _joined(reading, own)
+    reading = combined(readings, notes)
     whole = _completed(reading, None, {})
     keys, missing = _nested(whole), _missing(whole)
-    keys["model"] |= {
-        short: keys["model"][x] for short, x in SHORT_KEYS.items() if x in keys["model"]
-    }
+    model = {key: redacted(x) if isinstance(x, str) else x for key, x in keys["model"].items()}
+    model |= {short: model[key] for short, key in SHORT_KEYS.items() if key in model}
     notes += [f"{key} is missing: {why}" for key, why in missing.items()]
-    found = (keys[kind] for kind in _KINDS)
-    return ImportedJob(*found, list(missing), list(dict.fromkeys(reading.ignored)), notes, reading)  # type: ignore[call-arg, arg-type]
-
-
-def _read(file: JobFile) -> Reading:
-    if reading := next(filter(None, (read(file) for read in READERS)), None):
-        return reading
-    raise ConfigError(f"{file.path}: no job was found in it; import reads {KNOWN}")
-
-
-def _joined(earlier: Reading, later: Reading) -> Reading:
-    """What any file states beats a default, and settles what another leaves unknown."""
-    stated = earlier.stated | later.stated
-    missing = {k: why for k, why in (earlier.missing | later.missing).items() if k not in stated}
-    return Reading(
-        "job", stated, earlier.defaults | later.defaults, missing, earlier.ignored + later.ignored
+    return ImportedJob(
+        model,
+        keys["system"],
+        keys["task"],
+        keys["measured"],
+        list(missing),
+        _lines(reading.ignored),
+        _lines(notes),
+        reading,
     )
+
+
+def _lines(texts: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(redacted(text[:9999])[:_LONGEST_LINE] for text in texts))
+
+
+def _respelled(key: str) -> str:
+    kind, dot, name = key.partition(".")
+    return kind + dot + own_key(kind, name)
+
+
+def _checkpoint_source(name: str, file: JobFile) -> str:
+    """Return the path of a model that is, or may be, beside the job's file; else its name."""
+    if (path := file.located(name)) and ("/" in name or (path / "config.json").is_file()):
+        return str(path.absolute())
+    folder, slash, rest = name.partition("/")
+    if slash and folder and (path := file.located(folder)):
+        return str(Path(path, rest).absolute())
+    return name
 
 
 def _completed(
     reading: Reading, system: Source | None, settings: Mapping[str, Any], layers: int | None = None
 ) -> Reading:
-    given = (
-        {} if system is None else {f"system.{k}": x for k, x in load_system(system).given().items()}
+    """Return the files' keys between a system's and the user's, with those that follow."""
+    given = {} if system is None else load_system(system).given()
+    changes = {k.partition(".")[2]: x for k, x in settings.items() if k.startswith("system.")}
+    if "price_per_gpu_hour" not in with_system_keys(given, changes):
+        given.pop("price_per_gpu_hour", None)
+    cluster = Reading("system", {f"system.{key}": value for key, value in given.items()})
+    named = {key: x for key, x in cluster.stated.items() if key in ("system.gpu", "system.name")}
+    whole = joined(cluster, joined(reading, Reading("user", named | dict(settings))))
+    if _DEVICES in reading.missing.keys() - settings.keys() and whole.get(_DEVICES) == 1:
+        whole.missing[_DEVICES] = reading.missing[_DEVICES]  # a GPU's name tells no count
+    if HOST_GPUS in reading.stated.keys() - settings.keys() and _has_racks(whole, given):
+        whole.stated[HOST_GPUS] = given.get("gpus_per_node")
+    settle(whole, layers, None)
+    _settle_batch(whole)
+    return whole
+
+
+def _has_racks(reading: Reading, given: Mapping[str, Any]) -> bool:
+    """Say whether a scale-up domain spans hosts, so that a launcher's count is not its size."""
+    gpu = {k: x for k, x in _nested(reading)["system"].items() if k == "gpu"}
+    if not gpu:
+        return False
+    size = given.get("gpus_per_node") or 0
+    sheet = load_system({**gpu, "num_devices": 1}).gpu
+    return sheet.gpus_per_host is not None or size > _LARGEST_HOST
+
+
+def _settle_batch(reading: Reading) -> None:
+    """Work out the global batch from its parts, once the GPUs are known."""
+    degrees = [reading.get(f"task.{axis}", 1) for axis in ("tp", "pp", "cp")]
+    local, gpus, steps = (
+        reading.get(PER_REPLICA),
+        reading.get(_DEVICES),
+        reading.get(ACCUMULATION, 1),
     )
-    named = {key: given[key] for key in given.keys() & {"system.gpu", "system.name"}}
-    found = _joined(
-        Reading("system", given), _joined(reading, Reading("user", named | dict(settings)))
-    )
-    if "system.num_devices" in reading.missing and found.get("system.num_devices") == 1:
-        found.missing["system.num_devices"] = reading.missing[
-            "system.num_devices"
-        ]  # a GPU's name tells no count
-        found.missing = {k: why for k, why in found.missing.items() if k not in settings}
-    settle(found, layers, None)
-    sizes = [found.get(key, 1) for key in (ACCUMULATION, "task.tp", "task.pp", "task.cp")]
-    local, gpus = found.get(PER_REPLICA), found.get("system.num_devices")
-    if "task.global_batch" not in found.stated and all(
-        isinstance(x, int) and x > 0 for x in (local, gpus, *sizes)
-    ):
-        found.missing.pop("task.global_batch", None)
-        found.stated["task.global_batch"] = (
-            local * sizes[0] * max(gpus // (sizes[1] * sizes[2] * sizes[3]), 1)
-        )
-    return found
+    is_known = all(isinstance(x, int) and x > 0 for x in (local, gpus, steps, *degrees))
+    if "task.global_batch" in reading.stated or not is_known:
+        return
+    if reading.missing.get("task.global_batch", "").startswith("it is $"):
+        return  # the job gives one, in a variable
+    if (least := reading.get(LEAST_BATCH)) and ACCUMULATION not in reading.stated:
+        steps = math.ceil(least / (local * gpus))
+    reading.missing.pop("task.global_batch", None)
+    reading.stated["task.global_batch"] = local * steps * max(gpus // math.prod(degrees), 1)
 
 
 def _missing(reading: Reading) -> dict[str, str]:
@@ -143,8 +198,10 @@ def _missing(reading: Reading) -> dict[str, str]:
         or reading.get("task.engine")
         or reading.get("task.input_len")
     ):
-        needed += ["task.input_len", "task.output_len"] * (reading.get("task.requests") is None)
-        needed += ["task.acceptance_rate"] * bool(reading.get("task.speculative_tokens"))
+        if reading.get("task.requests") is None:
+            needed += ["task.input_len", "task.output_len"]
+        if reading.get("task.speculative_tokens"):
+            needed.append("task.acceptance_rate")
     else:
         needed += ["task.global_batch", "task.seq_len"]
     sizes = ("num_hidden_layers", "hidden_size", "num_attention_heads", "vocab_size")
@@ -153,9 +210,9 @@ def _missing(reading: Reading) -> dict[str, str]:
     else:
         needed.append("model.name")
     unstated = {key: _UNSTATED for key in needed if reading.get(key) is None}
-    found = unstated | reading.missing
+    missing = unstated | reading.missing
     # The parts of a batch matter only until it is known.
-    return {k: why for k, why in found.items() if not k.startswith(("batch.", "measured."))}
+    return {k: why for k, why in missing.items() if not k.startswith(("batch.", "measured."))}
 
 
 def _nested(reading: Reading) -> dict[str, dict[str, Any]]:

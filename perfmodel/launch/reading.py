@@ -6,6 +6,8 @@ from typing import Any
 
 # Keys that are no config's. A global batch follows from them, once the GPUs are known.
 PER_REPLICA, ACCUMULATION = "batch.per_replica", "batch.accumulation"
+LEAST_BATCH = "batch.least"  # where accumulation is not given, it grows to reach this many samples
+HOST_GPUS = "system.gpus_per_node"  # of one host, which in a rack is less than a scale-up domain
 CHECKPOINT = "model.name"  # as the job names it
 
 
@@ -91,7 +93,7 @@ def agreed(readings: Sequence[Reading]) -> Reading:
         if why := next((each.missing[key] for each in readings if key in each.missing), None):
             found.missing[key] = why
         elif len(values) > 1:
-            found.missing[key] = f"the script's branches make it {' or '.join(values)}"
+            found.missing[key] = f"the file's commands make it {' or '.join(values)}"
         else:
             own = found.stated if any(key in each.stated for each in readings) else found.defaults
             own[key] = readings[0].get(key)

@@ -27,6 +27,7 @@ FONT_PT, SMALL_PT, TINY_PT = 8, 7, 6
 INK, GRID, MUTED, ALERT = "#222222", "#e6e6e6", "#bbbbbb", "#cc3311"
 COLOUR_MAP, RATIO_MAP = "viridis", "BrBG"  # neither holds the grey of what does not fit
 FORMATS = ("png", "pdf", "svg")
+FIGURE_CREATOR = "perfmodel, with Matplotlib"  # in each file, so that we know our own
 
 # For series that are no category or domain, such as runs or families. The two lengths share no
 # factor, so no pair of a colour and a marker repeats within their product.
@@ -325,6 +326,12 @@ def save_figure(ax: "Axes", path: str | os.PathLike[str], dpi: int = 200) -> Non
     try:
         # Publishers refuse Type 3 fonts.
         with rc_context({"pdf.fonttype": 42}), replacing(path) as draft:
-            figure.savefig(draft, dpi=dpi, bbox_inches="tight", pad_inches=0.04)
+            figure.savefig(
+                draft,
+                dpi=dpi,
+                bbox_inches="tight",
+                pad_inches=0.04,
+                metadata={"Creator": FIGURE_CREATOR},
+            )
     finally:
         pyplot.close(figure)
