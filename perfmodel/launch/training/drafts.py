@@ -6,7 +6,7 @@ from statistics import median
 from typing import Any
 
 from perfmodel.launch.reading import Reading, Unknown
-from perfmodel.launch.table import Options, flag_table, spelled
+from perfmodel.launch.table import Options, flag_table
 from perfmodel.launch.training.pending import PENDING, settle
 
 _KEPT = ("task.", "model.", "system.", "measured.", "batch.", PENDING)
@@ -24,33 +24,17 @@ _MAY_BE_AUTO = ("own.shard", "task.global_batch")
 
 def draft(framework: str, options: Options, form: str) -> Reading:
     reading, table = Reading(form), flag_table(framework)
-    strays = _strays(framework, options)
+    strays = table.take_strays(options)
     table.read(options, reading)
     for key, value in list(reading.stated.items()):
         least = -1 if key in _MAY_BE_AUTO else 0 if key.endswith(_MAY_BE_ZERO) else 1
         if type(value) is int and value < least:
             del reading.stated[key]
             reading.missing[key] = f"it is {value}, which is no size"
-    # An unset variable is a place for extra flags, and empty unless the user fills it.
-    unset = [word for word in strays if re.fullmatch(r"\$\{?[\w@*]+(\[[@*]\])?\}?", word)]
-    reading.ignored += [f"{word}, which is taken as empty" for word in unset]
-    if strays := [word for word in strays if word not in unset]:
-        for key in reading.defaults.keys() - reading.stated.keys():
-            reading.missing[key] = f"{strays[0]} may set it, and the file does not settle that"
+    reading.doubt(strays)
     reading.defaults["task.type"] = "pretrain"
-    reading.ignored += table.unread(options)
+    reading.ignored += table.unread(options, dumped=form.endswith("_log"))
     return reading
-
-
-def _strays(framework: str, options: Options) -> list[str]:
-    """Remove computed words that are no flag's value: they may hold any flags."""
-    found: list[str] = []
-    for flag in flag_table(framework).flags:
-        values, own = options.get(spelled(flag.name), []), int(flag.kind != "switch")
-        if strays := [word for word in values[own:] if isinstance(word, Unknown)]:
-            found += strays
-            del values[own:]
-    return found
 
 
 def derive(reading: Reading, key: str, value: Any, *sources: str) -> None:
