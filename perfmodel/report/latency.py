@@ -35,7 +35,7 @@ def plot_latency(result: Result, ax: "Axes | None" = None) -> "Axes":
     if not (has_rate(result) and isinstance(replay, ReplayedServing)):
         raise ConfigError("plot_latency needs a serving task with request_rate, or a trace")
     rates = _LOADS * replay.max_request_rate
-    runs = [replay.at_rate(float(rate)).measured for rate in rates]
+    runs = [replay.under(request_rate=float(rate)).measured for rate in rates]
     ax = style.axes(ax, height_in=2.4)
     for index, kind in enumerate(("ttft", "tpot")):
         for share, line, marker in (("p50", ":", "v"), ("p99", "-", "o")):

@@ -23,10 +23,11 @@ from perfmodel.tasks.training.config import Task
 MAX_REQUESTS = 2_000_000  # in one replay: about two minutes, and 0.5 GB
 POOL_KEYS = ("tp", "dp", "ep", "pp", "enable_microbatch", "enable_eplb")
 PREFILL_KEYS = tuple(f"prefill_{key}" for key in ("gpus", *POOL_KEYS))
+TARGET_KEYS = ("ttft_target_ms", "tpot_target_ms")
 # Those that only a replay reads.
 TRAFFIC_KEYS = (
-    *("request_rate", "arrivals", "num_requests", "seed", "requests"),
-    *("ttft_target_ms", "tpot_target_ms"),
+    *("request_rate", "arrivals", "num_requests", "seed", "requests", "trace_time_unit"),
+    *TARGET_KEYS,
 )
 
 
@@ -149,6 +150,8 @@ class ServingTask(TaskKeys):
     """Standard deviation over mean, of both lengths. 0.58 is uniform from 0; 1 is ShareGPT."""
     requests: Annotated[str, BeforeValidator(_path_text)] | None = None
     """A recorded trace, as CSV or JSON Lines: each request's time, input and output tokens."""
+    trace_time_unit: Annotated[Literal["s", "ms", "us", "ns", "days"], Word] | None = None
+    """Of the trace's times; a spreadsheet counts days. Default: what the file settles."""
     max_model_len: Batched[Count] | None = None
     """The longest request that the engine accepts; it starts only if its cache holds one.
     Default: the load's longest."""
@@ -156,7 +159,7 @@ class ServingTask(TaskKeys):
     """Keys that, if left out, stay at the engine's default whatever the load needs, as in an
     imported command."""
     ttft_target_ms: Positive | None = None
-    """For `within_targets`, the share of requests that meet it."""
+    """For `within_targets`, the share of requests that meet it. It changes no other figure."""
     tpot_target_ms: Positive | None = None
     """The same."""
     prefill_gpus: Degree | None = None
@@ -176,8 +179,13 @@ class ServingTask(TaskKeys):
         """Whether it needs its requests played one by one."""
         if self.length_spread and self.mode != "decode":
             return True
-        asked = self.num_requests, self.requests, self.ttft_target_ms, self.tpot_target_ms
-        return self.mode == "rate" or any(x is not None for x in (*asked, self.prefill_gpus))
+        asked = self.num_requests, self.requests, self.prefill_gpus
+        return self.mode == "rate" or any(key is not None for key in asked)
+
+    @property
+    def has_targets(self) -> bool:
+        """Whether its requests are scored, which takes a replay beside the closed form."""
+        return self.ttft_target_ms is not None or self.tpot_target_ms is not None
 
     @model_validator(mode="before")
     @classmethod
@@ -200,6 +208,8 @@ class ServingTask(TaskKeys):
                 raise ValueError(f"{key} and requests both give lengths; keep one")
             if "arrivals" in changed:
                 raise ValueError("arrivals and requests both give the times; keep one")
+        elif self.trace_time_unit is not None:
+            raise ValueError("trace_time_unit needs a trace in requests")
         if self.prefill_gpus is None:
             for key in changed.keys() & PREFILL_KEYS:
                 raise ValueError(f"{key} needs prefill_gpus too")

@@ -177,7 +177,7 @@ class Serving(Evaluation[ServingTask]):
             "tokens_per_s_per_user": 1 / traffic["e2e_s"] if prefills else 1e3 / traffic["tpot_ms"],
             "replicas": deployment.replicas,
             "max_batch": cache.max_requests * ranks,
-            "kv_capacity_tokens": cache.requests(cache.held_len) * cache.held_len * ranks,
+            "kv_capacity_tokens": cache.capacity_tokens * ranks,
             "idle_gpus": self.idle_gpus,
         }
         for name, cost in self.running_costs(step_s).items():

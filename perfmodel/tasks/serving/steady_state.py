@@ -30,6 +30,19 @@ def front_s(deployment: Deployment, constants: Constants, input_len: Num) -> Num
     return 2 * each_s + constants("serving.proxy_s") if pooled else each_s
 
 
+def steps_missed(deployment: Deployment, constants: Constants) -> Num:
+    """Return the decode steps that a new prompt sits out, after the one in progress: those already
+    scheduled, and those for which it is held until the other attention ranks have one."""
+    engine = deployment.engine.serving
+    held = (deployment.task.dp > 1) & engine.holds_prompts
+    return engine.steps_ahead + where(held, constants("serving.balance_steps") - 1, 0)
+
+
+def reserve_share(deployment: Deployment) -> Num:
+    """Return the share of its usual reserve for outputs that the engine keeps in this layout."""
+    return where(deployment.task.dp > 1, deployment.engine.serving.dp_reserve_share, 1.0)
+
+
 @dataclass(eq=False)
 class SteadyState:
     """Counts are those of the busiest replica. Each figure is worked out when first read."""
@@ -119,19 +132,31 @@ class SteadyState:
     def ahead(self) -> Num:
         """Under concurrency, the other prompts that a request waits for.
 
-        Mixed steps stagger the requests. Where prompts go first, requests that start together
+        Mixed steps and unequal lengths stagger the requests. Otherwise those that start together
         end together, and come back together.
         """
-        others = self.running - 1
-        if self.mixes:
+        others = self.running * self.microbatches - 1
+        if self.mixes or self.deployment.task.length_spread:
             return minimum(self.constants("serving.queue") * others**0.5, others)
         return self.constants("serving.wave_queue") * others
+
+    @cached_property
+    def _abreast(self) -> Num:
+        """The micro-batches that hold prompts at one time. Where steps mix, the first to start
+        takes all the prompts that have come."""
+        if self.mode != "concurrency" or not some(self.deployment.task.pp > 1):
+            return self.microbatches
+        if self.mixes:
+            return 1.0
+        return clip((1 + self.ahead / 2) / self.deployment.task.dp, 1, self.microbatches)
 
     @cached_property
     def prompts(self) -> Load:
         """The prompt tokens of a step that has any."""
         deployment = self.deployment
-        together = 1 + self.ahead / 2 if self.mode == "concurrency" else self.running
+        together = self.running
+        if self.mode == "concurrency":
+            together = (1 + self.ahead / 2) / self._abreast
         ranks = minimum(together, deployment.task.dp)
         each = together / ranks
         if self.mode in ("static", "prefill"):
@@ -140,23 +165,33 @@ class SteadyState:
         return Load(deployment, self.constants, prompt_tokens=tokens, prompt_ranks=ranks)
 
     def _steps_for(self, prompts: Num) -> Num:
+        """Return the steps that pass while each attention rank runs so many prompts."""
         return prompts * self.deployment.new_tokens / self.prompts.prompt_tokens * self._overlap
 
     @cached_property
     def _overlap(self) -> Num:
-        """A prompt's chunks follow each other down a pipeline, and so fill its idle stages."""
-        deployment, stages = self.deployment, self.deployment.task.pp
-        if not some(stages > 1):
+        """Chunks follow each other down a pipeline, and so fill its idle stages. A static batch
+        also waits for the pipeline to fill, which the other modes keep going."""
+        if not some((stages := self.deployment.task.pp) > 1):
             return 1.0
-        chunks = maximum(deployment.new_tokens / deployment.chunk_tokens, 1)
-        return minimum((chunks * self.microbatches + stages - 1) / (chunks * stages), 1)
+        tokens = self.deployment.new_tokens
+        if self.mode == "static":
+            tokens = tokens * self.running / self.prompts.prompt_ranks
+        elif self.mode == "concurrency" and self.mixes:  # short answers bring more back at once
+            returning = self.running * self.microbatches / (self.decode_steps + 1)
+            tokens = tokens * maximum(1 + self.ahead / 2, returning) / self.prompts.prompt_ranks
+        chunks = maximum(tokens / self.deployment.chunk_tokens, 1)
+        share = (chunks * self._abreast + stages - 1) / (chunks * stages)
+        return share if self.mode == "static" else minimum(share, 1)
 
     @cached_property
     def prompt_steps(self) -> Num:
         """Steps of the cycle that hold prompts."""
         if self.mode == "decode":
             return 0.0
-        return self._steps_for(self.running / self.prompts.prompt_ranks * (1 + self._recomputed))
+        prompts = self.running / self.prompts.prompt_ranks * (1 + self._recomputed)
+        # No micro-batch overtakes another, so one without prompts waits behind those with some.
+        return self._steps_for(prompts * (self.microbatches / self._abreast))
 
     @property
     def _recomputed(self) -> Num:
@@ -170,7 +205,8 @@ class SteadyState:
         ):
             return 0.0
         wanted = self._limit if self.endless and self._limit is not None else self.scheduled
-        unreserved = deployment.mean_generated * (1 - engine.serving.output_reserve[0])
+        reserved = engine.serving.output_reserve[0] * reserve_share(deployment)
+        unreserved = deployment.mean_generated * (1 - reserved)
         return masked(
             unreserved / deployment.new_tokens, (wanted > self.admitted) & (self.admitted > 1)
         )
@@ -181,7 +217,7 @@ class SteadyState:
         if self.mode not in ("concurrency", "offline"):
             return self.prompt_steps
         if self.mode == "concurrency":
-            steps = self._steps_for((1 + self.ahead) / self.prompts.prompt_ranks)
+            steps = self._steps_for((1 + self.ahead) / (self.prompts.prompt_ranks * self._abreast))
         else:  # only the first wave starts all at once
             steps = 0.0 if self.endless else self.prompt_steps / self.waves
         steps = maximum(steps, self._steps_for(1))
@@ -218,30 +254,56 @@ class SteadyState:
         # By Little's law, a request spends decoding whatever it does not spend waiting.
         tpot_s, queued_s = (cycle_s - wait_s) / self.decoded, (self.waves - 1) * cycle_s
         if self.mode == "concurrency":  # it also waits for the step in progress, and the server
-            held = (self.deployment.task.dp > 1) & self.deployment.engine.serving.holds_prompts
-            steps = where(held, self.constants("serving.balance_steps"), 1)
-            steps = steps + self.deployment.engine.serving.steps_ahead * (self.running > 1)
-            ttft_s = queued_s + wait_s + steps * steps_s[-1] + self.front_s
+            missed = masked(steps_missed(self.deployment, self.constants), self.admitted > 1)
+            ttft_s = queued_s + wait_s + (1 + missed) * steps_s[-1] + self.front_s
             return Latencies(ttft_s, tpot_s, ttft_s + tpot_s * self.decoded)
-        queued_s = queued_s / 2 if self.mode == "offline" else queued_s  # the mean over the queue
+        if self.mode == "offline":
+            return self._queue_latencies(steps_s, cycle_s)
         first_s = steps_s[-1] if self.mode == "decode" else wait_s
         return Latencies(queued_s + first_s, tpot_s, self.waves * cycle_s)
+
+    def _queue_latencies(self, steps_s: Sequence[Num], cycle_s: Num) -> Latencies:
+        """Return the means over a queue. A wave's requests get their first tokens one step's worth
+        after another, so the mean one waits for half of the wave's prompts."""
+        own_s = maximum(self._steps_for(1), 1) * steps_s[0]
+        half_wave_s = (maximum(self.prompt_steps * steps_s[0], own_s) + own_s) / 2
+        decoding_s = maximum(cycle_s - half_wave_s, self.decode_steps * steps_s[-1])
+        if self.mixes:
+            # It ends before the last of its wave. Later waves decode beside the next one's prompts.
+            alone = 0.0 if self.endless else 1 / self.waves
+            early_s = maximum(self.prompt_steps - 1, 0) / 2 * steps_s[-1]
+            step_s = cycle_s / total(count for _, count in self.loads.values())
+            decoding_s = alone * (decoding_s - early_s) + (1 - alone) * self.decode_steps * step_s
+            decoding_s = minimum(decoding_s, self.decode_steps * maximum(*steps_s))
+        # An endless queue has no start, so TTFT counts from when a request is taken from it.
+        ttft_s = own_s if self.endless else (self.waves - 1) * cycle_s / 2 + half_wave_s
+        tpot_s = maximum(decoding_s, self.decode_steps * steps_s[-1]) / self.decoded
+        return Latencies(ttft_s, tpot_s, self.waves * cycle_s)
 
     @property
     def front_s(self) -> Num:
         return front_s(self.deployment, self.constants, self.deployment.task.input_len)
 
     def percentiles(self, steps_s: Sequence[Num], mean: Latencies) -> dict[str, Num]:
-        """In ms. Equal requests have one TPOT. TTFT's tail is the last prompt of a wave that starts
-        all at once, and ITL's a step with prompts, or a run of them where they go first."""
+        """Return the percentiles, in ms. Equal requests have one TPOT. TTFT's tail is the last of
+        the prompts that come together, and ITL's a step with prompts, or a run of them where they
+        go first."""
         ttft_s, tpot_s, _ = mean
         last_s, stalled_s = ttft_s, steps_s[-1]
         share: Num = 0.0
         if self.mode in ("concurrency", "offline"):
-            prompts_s = self.prompt_steps * steps_s[0]
-            last_s = 2 * ttft_s if self.mode == "offline" else ttft_s + prompts_s
-            last_s = maximum(last_s - self.waiting_steps * steps_s[0], ttft_s)
-            stalls = self.prompt_steps if self.mixes else self.running / (1 + self.ahead)
+            prompts_s, wait_s = self.prompt_steps * steps_s[0], self.waiting_steps * steps_s[0]
+            if self.mode == "concurrency":
+                last_s = ttft_s + clip(prompts_s - wait_s, 0, wait_s / 2 if self.mixes else wait_s)
+            elif self.endless:  # its prompt straddles one more step
+                last_s = ttft_s + steps_s[0]
+            else:
+                last_s = maximum(2 * ttft_s - steps_s[0], ttft_s)
+            stalls = (
+                self.prompt_steps
+                if self.mixes
+                else self.running * self.microbatches / (1 + self.ahead)
+            )
             stalled_s = steps_s[0] if self.mixes else steps_s[-1] + prompts_s / stalls
             share = masked(stalls / maximum(self.decode_steps, 1), self.running > 1)
         tokens = self.deployment.tokens_per_step

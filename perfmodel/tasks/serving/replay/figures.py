@@ -1,13 +1,12 @@
 """The figures of a replay, as a benchmark's client would work them out."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from perfmodel.arrays import Array
 from perfmodel.tasks.serving.config import ServingTask
-from perfmodel.tasks.serving.replay.play import Played
-
-# Of a steady state's requests, the shares that come after the warm-up and before the drain.
-_SETTLED = (0.2, 0.9)
+from perfmodel.tasks.serving.replay.play import Played, settled
 
 
 def request_columns(played: Played) -> dict[str, Array]:
@@ -23,16 +22,22 @@ def request_columns(played: Played) -> dict[str, Array]:
     }
 
 
-def settled(count: int, steady: bool) -> slice:
-    return slice(*(round(share * count) for share in _SETTLED)) if steady else slice(count)
+def by_batch(played: Played, batch: int) -> Played:
+    """Return a static run, whose requests all get their first tokens when their batch does."""
+    starts = np.arange(0, len(played.inputs), batch)
+    batches = np.arange(len(played.inputs)) // batch
+    first_s = np.maximum.reduceat(played.first_s, starts)[batches]
+    ended_s = np.minimum.reduceat(np.where(played.outputs > 1, played.done_s, np.inf), starts)
+    first_s = np.where(first_s < ended_s[batches], first_s, played.first_s)  # else it ran in waves
+    return replace(played, first_s=first_s, done_s=np.maximum(played.done_s, first_s))
 
 
-def requests_per_s(played: Played, steady: bool) -> float:
-    done_s = np.sort(played.done_s)
-    if not steady:
-        return float(len(done_s) / done_s[-1])
-    rows = settled(len(done_s), steady)
-    return float((rows.stop - rows.start) / (done_s[rows.stop - 1] - done_s[rows.start - 1]))
+def without_prefill(played: Played, tokens_per_step: float) -> Played:
+    """Return a run of decodes alone, which was played with a token that stood for the prefill's.
+    Its first token comes after one step."""
+    outputs = played.outputs - 1
+    first_s = played.first_s + (played.done_s - played.first_s) / np.ceil(outputs / tokens_per_step)
+    return replace(played, outputs=outputs, first_s=first_s)
 
 
 def latencies(played: Played, task: ServingTask, steady: bool, lone_ms: float) -> dict[str, float]:

@@ -12,6 +12,15 @@ from perfmodel.tasks.serving.replay.requests import Requests
 from perfmodel.tasks.serving.replay.scheduler import GAP_BINS, Log, Replica, SchedulerRules, Tally
 
 _ARRIVES, _RECEIVED, _STEP_ENDS = range(3)  # in the order that events of one instant take
+# Of a steady state's requests, the shares that come after the warm-up and before the drain.
+_SETTLED = (0.2, 0.9)
+
+
+class Clients(NamedTuple):
+    """Those that send the requests without times: each its next, when its last is done."""
+
+    number: int
+    in_batches: bool = False  # each also waits until all the others' are done
 
 
 class Pool(NamedTuple):
@@ -26,6 +35,7 @@ class Played:
     arrival_s: Array
     inputs: Array
     outputs: Array
+    admitted_s: Array
     first_s: Array
     done_s: Array
     preemptions: Array
@@ -36,12 +46,13 @@ class Played:
 
 
 def play(
-    requests: Requests, pools: list[Pool], clients: int, front_s: Array, transfer_s: Array
+    requests: Requests, pools: list[Pool], clients: Clients, front_s: Array, transfer_s: Array
 ) -> Played:
-    """Requests without times come from `clients`, each of which sends its next when the last is
-    done. `front_s` and `transfer_s` are each request's time in the server and between pools."""
+    """`front_s` and `transfer_s` are each request's time in the server and between pools."""
     count = len(requests.inputs)
-    log = Log(requests.inputs.tolist(), requests.outputs.tolist(), [0.0] * count, [0.0] * count)
+    log = Log(
+        requests.inputs.tolist(), requests.outputs.tolist(), *([0.0] * count for _ in range(3))
+    )
     tallies = [(Tally(), Tally()) for _ in pools]
     pairs = zip(pools, tallies, strict=True)
     replicas = [Replica(x.rules, log, tally) for x, tally in pairs for _ in range(x.replicas)]
@@ -51,8 +62,9 @@ def play(
     closed = requests.arrival_s is None
     arrival_s = np.zeros(count) if requests.arrival_s is None else requests.arrival_s
     ready_s = arrival_s + front_s
-    order = np.arange(min(clients, count)) if closed else np.argsort(ready_s, kind="stable")
+    order = np.arange(min(clients.number, count)) if closed else np.argsort(ready_s, kind="stable")
     client: dict[int, int] = {}  # of the later requests in flight; it keeps its replica
+    idle: list[int] = []  # clients whose last request is done
     sent = len(order) if closed else 1
     events = [(ready_s.item(each), _ARRIVES, each) for each in order[:sent].tolist()]
     heapify(events)
@@ -75,24 +87,56 @@ def play(
                 link_free_s[index] = start_s + transfer_s.item(request) / lanes
                 heappush(events, (start_s + transfer_s.item(request), _RECEIVED, request))
             elif closed and sent < count:
-                client[sent], arrival_s[sent] = client.pop(request, request), log.done_s[request]
-                heappush(events, (log.done_s[request] + front_s.item(sent), _ARRIVES, sent))
-                sent += 1
+                idle.append(client.pop(request, request))
+                if clients.in_batches and len(idle) < clients.number:
+                    continue
+                for sender in sorted(idle)[: count - sent]:
+                    client[sent], arrival_s[sent] = sender, log.done_s[request]
+                    heappush(events, (log.done_s[request] + front_s.item(sent), _ARRIVES, sent))
+                    sent += 1
+                idle.clear()
         if replica.end_s is not None:
             heappush(events, (replica.end_s, _STEP_ENDS, index))
+    peak_tokens = max(replica.peak for replica in replicas[senders:])
+    return _played(requests._replace(arrival_s=arrival_s), log, tallies, peak_tokens)
 
-    preemptions = np.zeros(count, np.int32)
+
+def _played(
+    requests: Requests, log: Log, tallies: list[tuple[Tally, Tally]], peak_tokens: float
+) -> Played:
+    preemptions = np.zeros(len(requests.inputs), np.int32)
     preemptions[list(log.preempted)] = list(log.preempted.values())
     bins = sorted(log.gaps)
     return Played(
-        arrival_s,
+        np.asarray(requests.arrival_s),
         requests.inputs,
         requests.outputs,
+        np.array(log.admitted_s),
         np.array(log.first_s),
         np.array(log.done_s),
         preemptions,
         np.array([math.exp(each / GAP_BINS) for each in bins]),
         np.array([log.gaps[each] for each in bins]),
         tallies,
-        max(each.peak for each in replicas[senders:]),
+        peak_tokens,
     )
+
+
+def settled(count: int, steady: bool) -> slice:
+    """Return the requests that are scored."""
+    return slice(*(round(share * count) for share in _SETTLED)) if steady else slice(count)
+
+
+def requests_per_s(played: Played, steady: bool) -> float:
+    done_s = np.sort(played.done_s)
+    if not steady:
+        return float(len(done_s) / done_s[-1])
+    rows = settled(len(done_s), steady)
+    return float((rows.stop - rows.start) / (done_s[rows.stop - 1] - done_s[rows.start - 1]))
+
+
+def saturated_rate(requests: Requests, rules: SchedulerRules) -> float:
+    """Return the requests a second that one replica serves while a queue of them lasts."""
+    no_wait_s = np.zeros(len(requests.inputs))
+    played = play(requests, [Pool(rules, 1)], Clients(len(no_wait_s)), no_wait_s, no_wait_s)
+    return requests_per_s(played, steady=True)

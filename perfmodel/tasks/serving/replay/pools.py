@@ -9,6 +9,7 @@ from perfmodel.tasks.serving.kv_cache import KVCache
 from perfmodel.tasks.serving.metrics import Serving
 from perfmodel.tasks.serving.replay.scheduler import SchedulerRules
 from perfmodel.tasks.serving.replay.step_times import step_times
+from perfmodel.tasks.serving.steady_state import reserve_share, steps_missed
 from perfmodel.tasks.serving.step import Load
 
 _MOST_RUNNING = 2**16  # on a replica, as far as steps are priced; the grid is extended past it
@@ -41,14 +42,17 @@ def prefill_pool(whole: Serving) -> Serving:
 def scheduler_rules(pool: Serving, most_running: float, prefills: bool) -> SchedulerRules:
     deployment, task, engine = pool.deployment, pool.deployment.task, pool.deployment.engine
     ranks, queries = integer(task.dp), 1 + scalar(task.speculative_tokens)
-    most_running = min(most_running, scalar(deployment.max_seqs or math.inf) * ranks)
+    limits = deployment.max_seqs or math.inf, pool.state.cache.most_running
+    most_running = min(most_running, min(map(scalar, limits)) * ranks)
     room, state_tokens = _room_tokens(pool.state.cache)
     cached = scalar(task.prefix_hit_rate) * prefills
     together = task.mode == "static"
     empty = Load(deployment, pool.constants, queries=queries)
     priced = int(min(most_running, _MOST_RUNNING))
+    times = step_times(empty, priced, lambda load: pool.prioritised(pool.estimate("step", load)))
+    served = task.mode in ("concurrency", "rate")
     return SchedulerRules(
-        times=step_times(empty, priced, lambda load: pool.prioritised(pool.estimate("step", load))),
+        *times,
         budget=scalar(deployment.token_budget),
         max_running=most_running,
         room=(room - cached * scalar(task.input_len)) * ranks,
@@ -57,7 +61,8 @@ def scheduler_rules(pool: Serving, most_running: float, prefills: bool) -> Sched
         chunks=deployment.chunked,
         mixes=engine.serving.mixes and not together,
         reserve=_reserve(pool, together),
-        steps_ahead=engine.serving.steps_ahead * (task.mode in ("concurrency", "rate")),
+        preempts_newest=engine.serving.preempts == "newest",
+        steps_ahead=scalar(steps_missed(deployment, pool.constants)) * served,
         queries=queries,
         gain=scalar(deployment.tokens_per_step),
         stages=integer(task.pp),
@@ -70,11 +75,11 @@ def _reserve(pool: Serving, together: bool) -> tuple[float, float, int]:
     engine = pool.deployment.engine
     if pool.deployment.task.mode == "prefill":
         return 0.0, 0.0, 1
-    return (
-        (1.0, 1.0, 1)
-        if together or engine.serving.reserves_output
-        else engine.serving.output_reserve
-    )
+    if together or engine.serving.reserves_output:
+        return 1.0, 1.0, 1
+    first, last, steps = engine.serving.output_reserve
+    share = scalar(reserve_share(pool.deployment))
+    return first * share, last * share, steps
 
 
 def _room_tokens(cache: KVCache) -> tuple[float, float]:

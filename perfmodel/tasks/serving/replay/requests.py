@@ -1,36 +1,17 @@
-"""The requests of a replay: drawn from a seed, or read from a trace."""
+"""The requests of a replay: drawn from a seed, or taken from a trace."""
 
-import io
-import json
-from functools import lru_cache
-from pathlib import Path
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from perfmodel.arrays import Array, scalar
-from perfmodel.config import MAX_COUNT
-from perfmodel.errors import ConfigError, either
-from perfmodel.files import mark_input, read_text
-from perfmodel.tasks.serving.config import MAX_REQUESTS, ServingTask
+from perfmodel.errors import ConfigError
+from perfmodel.tasks.serving.config import ServingTask
 from perfmodel.tasks.serving.lengths import draw_lengths
 
 if TYPE_CHECKING:
-    import pandas as pd
-
-MAX_TRACE_BYTES = 2**28
-# Ours, then Azure's, Mooncake's and BurstGPT's, in lower case.
-_COLUMNS = {
-    "time": ("arrival_s", "time_s", "time", "timestamp"),
-    "input": ("input_tokens", "input_len", "contexttokens", "input_length", "request tokens"),
-    "output": (
-        "output_tokens",
-        "output_len",
-        "generatedtokens",
-        "output_length",
-        "response tokens",
-    ),
-}
+    from perfmodel.tasks.serving.replay.traces import Trace
 
 
 class Requests(NamedTuple):
@@ -41,113 +22,124 @@ class Requests(NamedTuple):
 
 def drawn(task: ServingTask, count: int, share: float) -> Requests:
     """`share` is the part of all arrivals that a round-robin router sends to these replicas."""
-    gaps, *draws = np.random.default_rng(task.seed).spawn(3)
-    means = scalar(task.input_len), scalar(task.output_len)
-    lengths = (
-        draw_lengths(x, task.length_spread, count, y) for x, y in zip(means, draws, strict=True)
-    )
+    gap_rng, input_rng, output_rng = np.random.default_rng(task.seed).spawn(3)
+    inputs = draw_lengths(scalar(task.input_len), task.length_spread, count, input_rng)
+    outputs = draw_lengths(scalar(task.output_len), task.length_spread, count, output_rng)
     if task.request_rate is None:
-        return Requests(None, *lengths)
+        return Requests(None, inputs, outputs)
     if task.arrivals == "constant":
         gaps_s = np.ones(count)
     else:
         shape = 1.0 if isinstance(task.arrivals, str) else task.arrivals
-        gaps_s = gaps.gamma(shape / share, size=count) + 1e-300
+        gaps_s = gap_rng.gamma(shape / share, size=count) + 1e-300
     times_s = np.cumsum(gaps_s) / gaps_s.mean() / (task.request_rate * share)  # the exact rate
-    return Requests(times_s - times_s[0], *lengths)
+    return Requests(times_s - times_s[0], inputs, outputs)
 
 
-def recorded(task: ServingTask) -> Requests:
-    path = Path(str(task.requests))
-    try:
-        stat = path.stat()
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"requests = {task.requests!r}: cannot be read: {error}") from None
-    mark_input(path)
-    times_s, inputs, outputs = _read(path, stat.st_mtime_ns, stat.st_size)
-    if (count := task.num_requests or len(inputs)) > len(inputs):
-        raise ConfigError(f"num_requests = {count}: {path} has {len(inputs):,} requests")
-    if task.mode != "rate":
-        return Requests(None, inputs[:count], outputs[:count])
-    if times_s is None:
-        if task.request_rate is None:
-            raise ConfigError(
-                f"{path}: has no column {either(_COLUMNS['time'])}; give request_rate, or a mode"
-            )
-        return Requests(drawn(task, count, 1.0).arrival_s, inputs[:count], outputs[:count])
-    times_s = times_s[:count]
-    if task.request_rate is not None and times_s[-1] > 0:
-        times_s = times_s * (mean_rate(times_s) / task.request_rate)
-    return Requests(times_s, inputs[:count], outputs[:count])
+def cut_to(requests: Requests, longest: int, generates: bool) -> Requests:
+    """Return the requests as an engine serves them: each stops at `longest` tokens in all."""
+    inputs = np.minimum(requests.inputs, max(longest - generates, 1))
+    outputs = np.clip(longest - inputs, 1, requests.outputs) if generates else requests.outputs
+    return Requests(requests.arrival_s, inputs, outputs)
+
+
+def staggered(requests: Requests, clients: int, replicas: int, together: float) -> Requests:
+    """Shorten the clients' first answers, so that `together` on a replica come back at once.
+
+    Equal requests keep the spacing that they start with for ever, while real clients drift apart.
+    """
+    groups = np.arange(clients) // replicas // together + 1
+    outputs = requests.outputs.copy()
+    outputs[:clients] = np.ceil(outputs[:clients] * groups / groups[-1])
+    return requests._replace(outputs=outputs)
 
 
 def mean_rate(arrival_s: Array) -> float:
     return float((len(arrival_s) - 1) / arrival_s[-1]) if arrival_s[-1] else 0.0
 
 
-@lru_cache(maxsize=1)
-def _read(path: Path, changed_ns: int, size_bytes: int) -> Requests:
-    """The other arguments make a changed file a new one."""
-    table = _table(path)
-    names = {kind: [x for x in table if x in known] for kind, known in _COLUMNS.items()}
-    for kind, found in names.items():
-        if len(found) > 1 or (kind != "time" and not found):
+def peak_rate(arrival_s: Array, slack_s: float) -> float:
+    """Return the least rate of service at which no request waits much over `slack_s`."""
+    counts = 2 ** np.arange(len(arrival_s).bit_length())
+    spans_s = [np.min(arrival_s[n - 1 :] - arrival_s[: len(arrival_s) - n + 1]) for n in counts]
+    return float(np.max(counts / (np.array(spans_s) + slack_s)))
+
+
+def recorded(task: ServingTask) -> Requests:
+    """Return the requests of the task's trace, with times if its mode uses them."""
+    trace = _trace(task)
+    if (count := task.num_requests or len(trace.inputs)) > len(trace.inputs):
+        raise ConfigError(
+            f"num_requests = {count}: {task.requests} has {len(trace.inputs):,} requests"
+        )
+    times_s = _arrivals_s(task, trace, count) if task.mode == "rate" else None
+    return Requests(times_s, trace.inputs[:count], trace.outputs[:count])
+
+
+def _trace(task: ServingTask) -> "Trace":
+    from perfmodel.tasks.serving.replay.traces import read_trace  # it loads pandas
+
+    return read_trace(str(task.requests))
+
+
+def _arrivals_s(task: ServingTask, trace: "Trace", count: int) -> Array | None:
+    from perfmodel.tasks.serving.replay.traces import SECONDS
+
+    if trace.times is None:
+        if task.request_rate is None:
             raise ConfigError(
-                f"{path}: needs one column {either(_COLUMNS[kind])}, and has {len(found)}"
+                f"{task.requests}: has no column arrival_s or timestamp; give request_rate, or "
+                "mode offline or concurrency"
             )
-    inputs, outputs = (_tokens(path, table[names[kind][0]]) for kind in ("input", "output"))
-    if not names["time"]:
-        return Requests(None, inputs, outputs)
-    in_ms = names["time"] == ["timestamp"] and "input_length" in table  # Mooncake's
-    times_s = _seconds(path, table[names["time"][0]]) / (1e3 if in_ms else 1)
-    order = np.argsort(times_s, kind="stable")
-    return Requests(times_s[order] - times_s.min(), inputs[order], outputs[order])
+        return drawn(task, count, 1.0).arrival_s
+    times = trace.times[:count]
+    if task.request_rate is not None:
+        if count > 1 and not times[-1]:
+            raise ConfigError(
+                f"{task.requests}: all its requests have one {trace.time_column}, which "
+                "request_rate cannot stretch; delete that column, or leave request_rate out"
+            )
+        return np.asarray(times * (mean_rate(times) / task.request_rate))
+    if (unit := trace.unit if trace.dated else task.trace_time_unit or trace.unit) is None:
+        raise ConfigError(
+            f"{task.requests}: {trace.time_column} spans {times[-1]:g}, which may be seconds, "
+            "milliseconds or a spreadsheet's days; set trace_time_unit to s, ms, us, ns or days"
+        )
+    return np.asarray(times * SECONDS[unit])
 
 
-def _table(path: Path) -> "pd.DataFrame":
-    text = read_text(path, MAX_TRACE_BYTES).strip()
-    if text.count("\n") + text.startswith("{") > MAX_REQUESTS:
-        raise ConfigError(f"{path}: has more than the limit of {MAX_REQUESTS:,} requests; cut it")
-    import pandas as pd
+def trace_warnings(task: ServingTask) -> Iterator[str]:
+    """Yield what was not read of the task's trace, and what was inferred about its times."""
+    from perfmodel.tasks.serving.replay.traces import unread_warnings
 
-    try:
-        if text.startswith("{"):
-            known = {name for names in _COLUMNS.values() for name in names}
-            lines = (json.loads(line).items() for line in io.StringIO(text) if line.strip())
-            table = pd.DataFrame({k: x for k, x in y if k.strip().lower() in known} for y in lines)
-        else:
-            mark = max(",;\t", key=text.partition("\n")[0].count)
-            table = pd.read_csv(io.StringIO(text), sep=mark, decimal="," if mark == ";" else ".")
-    except (ValueError, AttributeError, RecursionError) as error:
-        raise ConfigError(f"{path}: not a trace in CSV or JSON Lines: {error}".strip()) from None
-    if table.empty or not isinstance(table.index[0], int | np.integer) or table.index[0]:
-        raise ConfigError(f"{path}: needs a header, and under it a row for each request")
-    return table.dropna(how="all").rename(columns=lambda name: str(name).strip().lower())
+    trace = _trace(task)
+    yield from unread_warnings(trace, str(task.requests))
+    if trace.times is None or task.mode != "rate":
+        return
+    if trace.unit_note and not (task.request_rate or task.trace_time_unit):
+        yield f"{trace.time_column} is read as {trace.unit_note}; if not, set trace_time_unit"
+    if 2 * (instants := len(np.unique(trace.times))) < len(trace.times):
+        yield (
+            f"{len(trace.times):,} requests arrive at only {instants:,} different times; if the "
+            "trace's clock is coarse, bursts and TTFT are overstated"
+        )
 
 
-def _tokens(path: Path, cells: "pd.Series") -> Array:
-    """A failed request is recorded with none, and still takes a step."""
-    import pandas as pd
-
-    values = pd.to_numeric(cells, errors="coerce").to_numpy(float)
-    _check(path, cells, (values >= 0) & (values <= MAX_COUNT) & (values % 1 == 0), "a whole number")
-    return np.asarray(np.maximum(values, 1), np.int64)
-
-
-def _seconds(path: Path, cells: "pd.Series") -> Array:
-    import pandas as pd
-
-    values = pd.to_numeric(cells, errors="coerce")
-    if values.isna().all():
-        dates = pd.to_datetime(cells, errors="coerce", format="ISO8601", utc=True)
-        values = (dates - dates.min()).dt.total_seconds()
-    times_s = values.to_numpy(float)
-    _check(path, cells, np.isfinite(times_s), "seconds, or a date such as 2024-05-10 18:00:01.25")
-    return np.asarray(times_s)
+def is_random(task: ServingTask) -> bool:
+    """Return whether the seed changes the task's requests."""
+    timed = task.requests is not None and _trace(task).times is not None
+    return bool(task.length_spread) or (
+        task.mode == "rate" and not timed and task.arrivals != "constant"
+    )
 
 
-def _check(path: Path, cells: "pd.Series", good: Array, rule: str) -> None:
-    if not good.all():
-        row = int(good.argmin())
-        cell = str(cells.iloc[row])[:40]
-        raise ConfigError(f"{path}: request {row + 1}: {cells.name} = {cell}: must be {rule}")
+def idle_traffic_keys(task: ServingTask) -> Iterator[str]:
+    """Yield the keys about a replay's requests that the task gives, and that change nothing."""
+    if task.seed and not is_random(task):
+        yield "seed"
+    trace = None if task.requests is None else _trace(task)
+    counted = trace is not None and trace.times is not None and not trace.dated
+    if task.trace_time_unit and not (counted and task.mode == "rate" and not task.request_rate):
+        yield "trace_time_unit"
+    if task.tpot_target_ms and task.mode == "prefill":
+        yield "tpot_target_ms"

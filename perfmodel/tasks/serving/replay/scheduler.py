@@ -19,7 +19,8 @@ _RETRY_STEPS = 16  # after which a shrinking reserve may admit another request
 class SchedulerRules(NamedTuple):
     """Sizes are the whole replica's, but for the budget."""
 
-    times: StepTimes
+    times: StepTimes  # through all stages
+    stage_times: StepTimes  # through the slowest
     budget: float  # tokens in a step, on one attention rank
     max_running: float
     room: float  # tokens that the cache holds, beside a shared prefix
@@ -28,7 +29,8 @@ class SchedulerRules(NamedTuple):
     chunks: bool
     mixes: bool
     reserve: tuple[float, float, int]  # as the conventions' `output_reserve`
-    steps_ahead: int
+    preempts_newest: bool  # else the request that has generated least, and then the longest
+    steps_ahead: float  # decode steps that a new prompt misses
     queries: float  # a decoding request's tokens in a step, of the budget
     gain: float  # and those that it keeps
     stages: int
@@ -56,6 +58,7 @@ class Log:
 
     inputs: list[int]
     outputs: list[int]
+    admitted_s: list[float]
     first_s: list[float]
     done_s: list[float]
     gaps: Counter[int] = field(default_factory=Counter)  # tokens, by GAP_BINS x log(seconds)
@@ -67,13 +70,15 @@ class Replica:
         *("rules", "log", "prompt_tally", "decode_tally", "waiting", "prefilling", "running"),
         *("endings", "generated", "step", "calm_since", "held", "context", "last_steps"),
         *("start_s", "end_s", "each_s", "steps", "mixed", "delay_s", "stall_s", "stalled", "peak"),
+        *("piece_tokens", "piece_s"),
     )
 
     def __init__(self, rules: SchedulerRules, log: Log, tallies: tuple[Tally, Tally]) -> None:
         self.rules, self.log = rules, log
         self.prompt_tally, self.decode_tally = tallies
         self.waiting: deque[int] = deque()
-        self.prefilling: list[list[float]] = []  # request, tokens done, tokens in all
+        # Each has its request, its tokens done and in all, and its rank's load up to its end.
+        self.prefilling: list[list[float]] = []
         self.running: dict[int, tuple[int, float]] = {}  # its last step, and its length then
         self.endings: list[tuple[int, int]] = []  # a heap of last steps, with their requests
         self.generated: dict[int, float] = {}  # by requests that were preempted
@@ -81,6 +86,7 @@ class Replica:
         self.held = self.context = self.peak = 0.0  # tokens; `context` is summed over `running`
         # The event in progress: some decode steps, or one with prompts.
         self.start_s = self.each_s = self.delay_s = self.stall_s = 0.0
+        self.piece_tokens, self.piece_s = math.inf, 0.0  # its prompts go down a pipeline in pieces
         self.end_s: float | None = None
         self.steps = self.stalled = 0
         self.mixed = False
@@ -106,12 +112,11 @@ class Replica:
             self._end_decodes(now_s, left)
         if self.mixed:
             self._end_prompts(now_s, left)
-        rules, running = self.rules, self.running
+        rules, running, self.start_s = self.rules, self.running, now_s
         admits = self.held + len(running) * rules.gain <= rules.room or not self._preempt()
         if not rules.prefills:
             while admits and self.waiting and self._admit(math.inf):
-                self._start_decoding(int(self.prefilling.pop()[0]), now_s, left)
-        self.start_s = now_s
+                self._start_decoding(int(self.prefilling.pop()[0]), now_s, 0.0, left)
         self.mixed = (
             rules.prefills and bool(self.prefilling or self.waiting) and self._plan_prompts(admits)
         )
@@ -139,7 +144,9 @@ class Replica:
             return False
         if not rules.chunks and length - cached > free_tokens:
             return False
-        self.prefilling.append([self.waiting.popleft(), cached, length])
+        self.prefilling.append([self.waiting.popleft(), cached, length, 0.0])
+        if request not in self.generated:
+            log.admitted_s[request] = self.start_s
         self.held += need
         return True
 
@@ -161,27 +168,39 @@ class Replica:
                 tokens = free
             places += tokens * (prompt[1] + tokens / 2)
             prompt[1] += tokens
-            loads[index % lanes] += tokens
+            prompt[3] = loads[index % lanes] = load + tokens
             index += 1
-        if not index:
-            return False
+        if index:
+            self._time_prompts(loads, index, places, count)
+        return index > 0
+
+    def _time_prompts(self, loads: list[float], prompts: int, places: float, count: int) -> None:
+        """Time a step whose ranks have `loads` of prompt tokens, beside `count` decodes. `places`
+        is the sum of those tokens' positions."""
+        rules, lanes = self.rules, len(loads)
         tokens, together, turns, pieces = max(loads), sum(loads), 1, 1
         if rules.stages > 1:
-            chunks = math.ceil(tokens / rules.budget) * rules.chunks
-            pieces = min(max(chunks, math.ceil(index / lanes)), rules.stages)
+            # Beside decodes, a micro-batch takes all the prompts that its budget has room for.
+            budgets, on_rank = math.ceil(tokens / rules.budget), math.ceil(prompts / lanes)
+            pieces = budgets if count else max(budgets, on_rank)
+            pieces = min(pieces, rules.stages, pieces if rules.chunks else on_rank)
             turns = min(max(count, pieces), rules.stages)
         context, position, ranks = self.context / (count or 1), places / together, together / tokens
         tokens /= pieces
-        time_s = rules.times.prompts_s(count / turns, context, tokens, position, ranks)
-        time_s *= rules.stretch
-        ahead_s = rules.steps_ahead * self.each_s if self.running else 0.0
-        share = rules.times.prompt_share
-        self.delay_s = (pieces - 1) * share * time_s + ahead_s
-        if count:
-            time_s *= max(turns * share, 1) if turns > 1 else 1
-        elif rules.stages > 1:  # the first stage is free again before the last has finished
-            self.delay_s = time_s * (1 - share) + ahead_s
-            time_s *= pieces * share
+        sizes = count / turns, context, tokens, position, ranks
+        time_s = rules.times.prompts_s(*sizes) * rules.stretch
+        self.delay_s = rules.steps_ahead * self.each_s if self.running else 0.0
+        if rules.stages > 1:
+            stage_s = rules.stage_times.prompts_s(*sizes) * rules.stretch
+            self.piece_tokens, self.piece_s = tokens, stage_s
+            if count:  # the decodes wait for the last piece, unless more prompts fill in behind it
+                last = self.prefilling[-1]
+                drain_s = 0.0 if self.waiting or last[1] < last[2] else (pieces - 1) * stage_s
+                time_s = max(time_s + drain_s, turns * stage_s)
+                self.delay_s -= drain_s
+            else:  # the first stage is free again before the last has finished
+                self.delay_s += time_s - pieces * stage_s
+                time_s = pieces * stage_s
         self.steps, self.end_s = int(count > 0), self.start_s + time_s
         tally = self.prompt_tally
         tally.steps += 1
@@ -194,7 +213,6 @@ class Replica:
         if not count and self.running:
             self.stall_s += time_s
             self.stalled = self.stalled or len(self.running)
-        return True
 
     def _plan_decodes(self) -> None:
         rules, running, endings = self.rules, self.running, self.endings
@@ -210,17 +228,20 @@ class Replica:
         if count > 1:
             steps = max(int(min(steps, (rules.room - self.held) / (count * rules.gain))), 1)
         turns = min(count, rules.stages)
-        time_s = rules.times.decode(count / turns, self.context / count + steps * rules.gain / 2)
+        sizes = count / turns, self.context / count + steps * rules.gain / 2
+        time_s = rules.times.decode(*sizes)
         if turns > 1:
-            time_s *= max(turns * rules.times.stage_share, 1)
+            time_s = max(time_s, turns * rules.stage_times.decode(*sizes))
         self.steps, self.each_s = steps, time_s * rules.stretch
         self.end_s = self.start_s + steps * self.each_s
 
     def _preempt(self) -> bool:
-        """Send the newest requests back to the queue, until the next step has room."""
+        """Send requests back to the queue, until the next step has room."""
         rules, running, before = self.rules, self.running, len(self.running)
         while len(running) > 1 and self.held + len(running) * rules.gain > rules.room:
-            request, (last, final_len) = running.popitem()
+            newest = next(reversed(running))
+            request = newest if rules.preempts_newest else min(running, key=self._progress)
+            last, final_len = running.pop(request)
             length = final_len - (last - self.step) * rules.gain
             self._free(request, last, length)
             self.generated[request] = length - self.log.inputs[request]
@@ -228,6 +249,11 @@ class Replica:
             self.waiting.appendleft(request)
             self.calm_since = self.step
         return len(running) < before
+
+    def _progress(self, request: int) -> tuple[float, int]:
+        """Order running requests by the tokens generated, and equals by the longer prompt first."""
+        (last, final_len), prompt = self.running[request], self.log.inputs[request]
+        return final_len - (last - self.step) * self.rules.gain - prompt, -prompt
 
     # Ending
 
@@ -263,14 +289,16 @@ class Replica:
             if prompt[1] < prompt[2] - 1e-6:
                 unfinished.append(prompt)
             else:
-                self._start_decoding(int(prompt[0]), now_s, left)
+                pieces_before = max(math.ceil(prompt[3] / self.piece_tokens - 1e-9) - 1, 0)
+                delay_s = max(self.delay_s + pieces_before * self.piece_s, 0)
+                self._start_decoding(int(prompt[0]), now_s, delay_s, left)
         self.prefilling = unfinished
 
-    def _start_decoding(self, request: int, now_s: float, left: list[int]) -> None:
+    def _start_decoding(self, request: int, now_s: float, delay_s: float, left: list[int]) -> None:
         """Its prefill has yielded a token. Its answer's delay is the same to the last one."""
         rules, log = self.rules, self.log
         if (generated := self.generated.pop(request, None)) is None:
-            log.first_s[request], log.done_s[request] = now_s + self.delay_s, self.delay_s
+            log.first_s[request], log.done_s[request] = now_s + delay_s, delay_s
         length = log.inputs[request] + (generated or 0)
         to_come = log.outputs[request] - 1 - (generated or 0) if rules.decodes else 0
         steps = math.ceil(to_come / rules.gain - 1e-9)

@@ -31,8 +31,8 @@ class Surface:
 
 @dataclass(frozen=True)
 class StepTimes:
-    """Of one micro-batch through all stages. A step with prompts is that at the load's mean context
-    and position, corrected for each."""
+    """The times of one micro-batch. A step with prompts is that at the load's mean context and
+    position, corrected for each."""
 
     decode: Surface  # by requests and their mean context
     one_rank: Surface  # by requests and prompt tokens, where one attention rank has prompts
@@ -40,8 +40,6 @@ class StepTimes:
     by_context: Surface  # by requests and context
     by_position: Surface  # by prompt tokens and their mean position
     ranks: int
-    stage_share: float  # the slowest stage's part of a pass
-    prompt_share: float  # the same, with prompts
 
     def prompts_s(
         self, requests: float, context: float, tokens: float, position: float, ranks: float
@@ -62,8 +60,11 @@ def _ladder(most: Num, ratio: float, *also: Num) -> Array:
     return np.unique([*rungs, *map(scalar, also)])
 
 
-def step_times(empty: Load, most_requests: int, price: Callable[[Load], Estimate]) -> StepTimes:
-    """`empty` is a load of the deployment."""
+def step_times(
+    empty: Load, most_requests: int, price: Callable[[Load], Estimate]
+) -> tuple[StepTimes, StepTimes]:
+    """Return the times through all stages, and through the slowest. `empty` is a load of the
+    deployment."""
     deployment = empty.deployment
     task, new, ranks = deployment.task, deployment.new_tokens, integer(deployment.task.dp)
     context, position = task.input_len + deployment.mean_generated, task.input_len - new / 2
@@ -73,12 +74,7 @@ def step_times(empty: Load, most_requests: int, price: Callable[[Load], Estimate
     )
     contexts, positions = (_ladder(deployment.longest, 3, x) for x in (context, position))
 
-    def times_s(estimate: Estimate, *shape: int) -> Array:
-        return np.broadcast_to(estimate.step_time_s, shape)
-
     decoding = price(replace(empty, requests=counts[:, None], context=contexts))
-    decode_s = times_s(decoding, len(counts), len(contexts))
-    at_mean_s = decode_s[:, contexts == context]
 
     beside = np.array([0, *counts]) if deployment.engine.serving.mixes else np.array([0.0, 1.0])
     cells = np.meshgrid(np.unique([1, ranks]), beside, tokens, position, indexing="ij")
@@ -86,15 +82,21 @@ def step_times(empty: Load, most_requests: int, price: Callable[[Load], Estimate
     busy, requests, sizes, places = (np.append(*x) * 1.0 for x in zip(cells, others, strict=True))
     mixed = Load(deployment, empty.constants, requests, empty.queries, sizes, busy, None, places)
     prefilling = price(mixed)
-    mixed_s, placed_s = np.split(times_s(prefilling, len(sizes)), [cells[0].size])
-    mixed_s = mixed_s.reshape(-1, len(beside), len(tokens))
-    placed_s = placed_s.reshape(len(tokens), -1) - mixed_s[0, 0][:, None]
-    return StepTimes(
-        Surface(counts, contexts, decode_s),
-        Surface(beside, tokens, mixed_s[0]),
-        Surface(beside, tokens, mixed_s[-1]),
-        Surface(counts, contexts, decode_s - at_mean_s),
-        Surface(tokens, positions, placed_s),
-        ranks,
-        *(float(np.sum(x.slowest_s) / np.sum(x.step_time_s)) for x in (decoding, prefilling)),
+
+    def interpolated(decode_s: Num, prompts_s: Num) -> StepTimes:
+        decode_s = np.broadcast_to(decode_s, (len(counts), len(contexts)))
+        mixed_s, placed_s = np.split(np.broadcast_to(prompts_s, len(sizes)), [cells[0].size])
+        mixed_s = mixed_s.reshape(-1, len(beside), len(tokens))
+        return StepTimes(
+            Surface(counts, contexts, decode_s),
+            Surface(beside, tokens, mixed_s[0]),
+            Surface(beside, tokens, mixed_s[-1]),
+            Surface(counts, contexts, decode_s - decode_s[:, contexts == context]),
+            Surface(tokens, positions, placed_s.reshape(len(tokens), -1) - mixed_s[0, 0][:, None]),
+            ranks,
+        )
+
+    return (
+        interpolated(decoding.step_time_s, prefilling.step_time_s),
+        interpolated(decoding.slowest_s, prefilling.slowest_s),
     )

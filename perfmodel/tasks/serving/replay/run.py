@@ -1,0 +1,360 @@
+"""Play a serving task's requests through its replicas' schedulers, and measure them."""
+
+import math
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from perfmodel.arrays import Array, integer, scalar
+from perfmodel.errors import ConfigError
+from perfmodel.tasks.serving.config import MAX_REQUESTS, ServingTask
+from perfmodel.tasks.serving.deployment import Deployment
+from perfmodel.tasks.serving.disaggregated import kv_transfer_s
+from perfmodel.tasks.serving.metrics import Serving
+from perfmodel.tasks.serving.replay import figures
+from perfmodel.tasks.serving.replay.play import (
+    Clients,
+    Played,
+    Pool,
+    play,
+    requests_per_s,
+    saturated_rate,
+)
+from perfmodel.tasks.serving.replay.pools import prefill_pool, scheduler_rules, steady_task
+from perfmodel.tasks.serving.replay.requests import (
+    Requests,
+    cut_to,
+    drawn,
+    mean_rate,
+    peak_rate,
+    recorded,
+    staggered,
+)
+from perfmodel.tasks.serving.replay.scheduler import SchedulerRules
+from perfmodel.tasks.serving.steady_state import front_s
+
+# A steady state is some waves of the requests in flight: enough for its 99th percentiles, and
+# fewer where a wave is large.
+_FEWEST_REQUESTS, _WAVES, _LARGE_WAVE = 2000, 20, 500
+_SAMPLED_LENGTHS = 20_000  # that stand for a steady state's
+_SAME_MEAN = 0.01  # drawn lengths whose means are this near the task's are taken to have its means
+_CLOSED_LOOPS = ("concurrency", "prefill", "decode")
+
+
+class Replay(Serving):
+    """A replay needs a batch of one. With separate pools, its deployment is the decode pool."""
+
+    @cached_property
+    def trace(self) -> Requests | None:
+        return None if self.given.requests is None else recorded(self.given)
+
+    @cached_property
+    def _as_given(self) -> Deployment:
+        return Deployment(self.model, self.system, self.given)
+
+    @cached_property
+    def _uncut(self) -> Requests:
+        """Drawn lengths that stand for the load's. Those of a finite run are its very own."""
+        if self.is_steady:
+            return drawn(self.given.model_copy(update={"seed": 0}), _SAMPLED_LENGTHS, 1.0)
+        return drawn(self.given, self._checked_count(self._finite_count), 1.0)
+
+    def _cut(self, requests: Requests) -> Requests:
+        longest = max(integer(self._as_given.longest), integer(self._as_given.full_len))
+        return cut_to(requests, longest, self.given.mode != "prefill")
+
+    @property
+    def cut_share(self) -> float:
+        """The share of drawn requests that stop early, at the longest that the engine accepts."""
+        if not self.given.length_spread:
+            return 0.0
+        whole, cut = self._uncut, self._cut(self._uncut)
+        return float(np.mean(cut.inputs + cut.outputs < whole.inputs + whole.outputs))
+
+    @cached_property
+    def deployment(self) -> Deployment:
+        """Its task has the mean lengths of the requests that are really served."""
+        task, nominal = self.given, self._as_given
+        if self.trace is not None:
+            longest = int(np.max(self.trace.inputs + self.trace.outputs * (task.mode != "prefill")))
+            if task.max_model_len is not None and longest > task.max_model_len:
+                raise ConfigError(
+                    f"max_model_len = {task.max_model_len}: {task.requests} has requests of up to "
+                    f"{longest:,} tokens; raise it, or leave it out"
+                )
+            return self._with_lengths(self.trace, task.max_model_len or longest)
+        if not task.length_spread or nominal.full_len > nominal.longest:  # the rules refuse that
+            return nominal
+        served = self._cut(self._uncut)
+        means = served.inputs.mean(), served.outputs.mean()
+        if np.allclose(means, (task.input_len, task.output_len), rtol=_SAME_MEAN):
+            return nominal
+        return self._with_lengths(served, integer(nominal.longest))
+
+    def _with_lengths(self, requests: Requests, longest: int) -> Deployment:
+        lengths = requests.inputs if self.given.mode == "prefill" else requests.outputs
+        task = steady_task(
+            self.given,
+            input_len=float(requests.inputs.mean()),
+            output_len=float(requests.outputs.mean()),
+            length_spread=float(lengths.std() / lengths.mean()),
+            max_model_len=longest,
+        )
+        return Deployment(self.model, self.system, task)
+
+    @cached_property
+    def prefill(self) -> Serving | None:
+        return None if self.given.prefill_gpus is None else prefill_pool(self)
+
+    @property
+    def pools(self) -> list[Serving]:
+        return [self] if self.prefill is None else [self.prefill, self]
+
+    @cached_property
+    def schedulers(self) -> list[SchedulerRules]:
+        """Those of each pool."""
+        task, most = self.given, math.inf
+        if task.mode == "offline" and task.batch and (task.num_requests or task.requests):
+            most = math.ceil(task.batch / scalar(self.deployment.replicas))
+        last = scheduler_rules(self, most, prefills=self.prefill is None and task.mode != "decode")
+        return [scheduler_rules(self.prefill, math.inf, True), last] if self.prefill else [last]
+
+    def under(self, **load: Any) -> Self:
+        """Return the same deployment with another `request_rate` or `seed`, at the same prices."""
+        task = self.given.model_copy(update=load)
+        other = type(self)(self.model, self.system, task, self.cost_model, self.constants)
+        other.deployment, other.schedulers = self.deployment, self.schedulers
+        other.pool_rates, other._saturated = self.pool_rates, self._saturated
+        other.state, other.prefill = self.state, self.prefill
+        return other
+
+    # Capacity
+
+    def _closed_form(self, task: ServingTask, **changes: Any) -> Serving:
+        steady = steady_task(task, **changes)
+        return Serving(self.model, self.system, steady, self.cost_model, self.constants)
+
+    @cached_property
+    def _saturated(self) -> Serving:
+        """This pool under an endless queue, in closed form."""
+        task, cache = self.deployment.task, self.state.cache
+        queued = self._closed_form(task, mode="offline", batch=None)
+        if task.mode not in ("prefill", "decode") and not self.prefill:
+            return queued
+        most = min(scalar(cache.max_requests) or math.inf, scalar(queued.deployment.max_seqs or 1))
+        batch = most * scalar(task.dp * queued.deployment.replicas)
+        return self._closed_form(task, mode="decode" if self.prefill else task.mode, batch=batch)
+
+    @property
+    def max_request_rate(self) -> float:
+        return min(self.pool_rates)
+
+    @cached_property
+    def pool_rates(self) -> list[float]:
+        """The most requests a second that each pool serves."""
+        # No mean and spread describe a trace, or how unequal requests keep a pipeline filled.
+        if self.trace or (self.given.length_spread and self.given.pp > 1):
+            rates = self._rates_on(self.trace or self._cut(self._uncut))
+        else:
+            rates = self._rates_in_closed_form()
+        if self.prefill:  # each attention rank sends one request's cache at a time
+            senders = self.prefill.deployment
+            transfer_s = self.transfer_s(np.array([senders.task.input_len]))[0]
+            most = scalar(senders.task.dp * senders.replicas) / max(transfer_s, 1e-30)
+            rates[0] = min(rates[0], most)
+        return rates
+
+    def _rates_in_closed_form(self) -> list[float]:
+        pools = [self._saturated]
+        if self.prefill:
+            senders, task = self.prefill.deployment, self.prefill.given
+            prompts = math.ceil(scalar(senders.token_budget / senders.new_tokens))
+            batch = prompts * scalar(task.dp * task.pp * senders.replicas)
+            pools.insert(0, self._closed_form(task, batch=batch))
+        return [scalar(pool.traffic()["samples_per_s"]) for pool in pools]
+
+    def _rates_on(self, load: Requests) -> list[float]:
+        """Return the pools' rates when a sample of a load is queued at one replica of each."""
+        wave = scalar(self._saturated.state.admitted)
+        count = int(np.clip(wave * _WAVES / 2, _FEWEST_REQUESTS, _SAMPLED_LENGTHS))
+        # Evenly spaced in order of length, the sample has the load's tail.
+        ranked = np.argsort(load.inputs + load.outputs, kind="stable")
+        places = (np.random.default_rng(0).permutation(count) + 0.5) * len(ranked) / count
+        rows = ranked[places.astype(int)]
+        sample = self._as_played(Requests(None, load.inputs[rows], load.outputs[rows]))
+        return [
+            saturated_rate(sample, rules) * scalar(pool.deployment.replicas)
+            for pool, rules in zip(self.pools, self.schedulers, strict=True)
+        ]
+
+    def transfer_s(self, inputs: Array) -> Array:
+        """Return the time that each prompt's cache takes from one pool to the other."""
+        if self.prefill is None:
+            return np.zeros(0)
+        lengths = np.geomspace(inputs.min(), inputs.max(), 16)
+        times_s = np.max([kv_transfer_s(pool, lengths) + 0 * lengths for pool in self.pools], 0)
+        return np.asarray(np.interp(inputs, lengths, times_s))
+
+    # The load
+
+    @property
+    def is_steady(self) -> bool:
+        """Whether the load goes on for ever, so that a replay is only a sample of it."""
+        task = self.given
+        ends = task.mode == "static" or (task.mode == "offline" and task.batch)
+        return not (ends or task.num_requests or task.requests)
+
+    @property
+    def offered_rate(self) -> float | None:
+        times_s = self.trace and self.trace.arrival_s
+        return self.given.request_rate or (None if times_s is None else mean_rate(times_s))
+
+    def peak_rate(self, slack_s: float) -> float:
+        """Return the rate of service that rides out the load's bursts, if each request may wait
+        `slack_s`. Poisson arrivals have no bursts beyond what a queue's formula allows for."""
+        bursty = not isinstance(self.given.arrivals, str) and self.given.arrivals < 1
+        times_s = (self.trace or self._uncut).arrival_s if bursty or self.trace else None
+        return 0.0 if times_s is None else peak_rate(times_s, slack_s)
+
+    @property
+    def tail_len(self) -> int:
+        """The 99th percentile of its prompts' lengths."""
+        return int(np.percentile((self.trace or self._cut(self._uncut)).inputs, 99))
+
+    @property
+    def _clients(self) -> int:
+        """Requests in flight, where the load fixes them. Offline, all of them are."""
+        task = self.given
+        if task.mode == "offline":
+            return MAX_REQUESTS
+        return integer(self._as_given.replicas if task.batch is None else task.batch)
+
+    @property
+    def _finite_count(self) -> int:
+        return self.given.num_requests or integer(self.given.batch or self._clients)
+
+    @cached_property
+    def copies(self) -> int:
+        """Like parts that a steady state falls into, of which one is played."""
+        counts = [integer(pool.deployment.replicas) for pool in self.pools]
+        if self.given.mode in _CLOSED_LOOPS:
+            counts.append(self._clients)
+        return math.gcd(*counts) if self.is_steady else 1
+
+    def _wave(self) -> float:
+        """Return about how many requests are in flight. Under a rate, Little's law gives it."""
+        task, rules = self.deployment.task, self.schedulers[-1]
+        if task.mode in _CLOSED_LOOPS:
+            return self._clients
+        replicas, most = scalar(self.deployment.replicas), scalar(self._saturated.state.admitted)
+        if (rate := self.given.request_rate) is None:
+            return most * replicas
+        context, running = scalar(self.state.cache.held_len), 1.0
+        steps_per_s = rate / replicas * scalar(task.output_len) / rules.gain
+        for _ in range(8):
+            running = min(max(steps_per_s * rules.times.decode(running, context), 1), most)
+        return running * replicas
+
+    @staticmethod
+    def _checked_count(count: int) -> int:
+        if count > MAX_REQUESTS:
+            raise ConfigError(
+                f"this load takes {count:,} requests to replay, past the limit of "
+                f"{MAX_REQUESTS:,}; give num_requests, or a smaller load"
+            )
+        return count
+
+    def _as_played(self, requests: Requests) -> Requests:
+        """In mode prefill no token follows the first; in mode decode a step makes the first too."""
+        if self.given.mode == "prefill":
+            return requests._replace(outputs=np.ones_like(requests.inputs))
+        return requests._replace(outputs=requests.outputs + (self.given.mode == "decode"))
+
+    @cached_property
+    def _requests(self) -> Requests:
+        if not self.is_steady:
+            return self._as_played(self.trace or self._cut(self._uncut))
+        wave = math.ceil(self._wave() / self.copies)
+        waves = _WAVES // 2 if wave > _LARGE_WAVE else _WAVES
+        count = self._checked_count(wave * waves * math.ceil(_FEWEST_REQUESTS / (wave * waves)))
+        requests = self._as_played(self._cut(drawn(self.given, count, 1 / self.copies)))
+        in_step = self.given.mode == "concurrency" and not np.ptp(requests.outputs)
+        if in_step and self.deployment.engine.serving.mixes and not self.prefill:
+            replicas = integer(self.deployment.replicas) // self.copies
+            return staggered(requests, wave, replicas, 1 + scalar(self.state.ahead))
+        return requests
+
+    # The run
+
+    def play(self, stretch: float = 1.0) -> Played:
+        """Play the load. `stretch` lengthens every step."""
+        requests, mode = self._requests, self.given.mode
+        pools = [
+            Pool(rules._replace(stretch=stretch), integer(pool.deployment.replicas) // self.copies)
+            for pool, rules in zip(self.pools, self.schedulers, strict=True)
+        ]
+        served = mode in ("concurrency", "rate")
+        waits_s = np.asarray(front_s(self.deployment, self.constants, requests.inputs)) * served
+        count = self._clients // (1 if mode == "offline" else self.copies)
+        if mode == "concurrency" and not self.is_steady:
+            waits_s[:count] += self._intake_s(requests.inputs[:count])
+        clients = Clients(count, in_batches=mode == "static")
+        played = play(requests, pools, clients, waits_s, self.transfer_s(requests.inputs))
+        if mode == "offline" and self.is_steady:  # an endless queue has no start to count from
+            return replace(played, arrival_s=played.admitted_s)
+        if mode == "static":
+            return figures.by_batch(played, count)
+        return figures.without_prefill(played, pools[0].rules.gain) if mode == "decode" else played
+
+    def _intake_s(self, inputs: Array) -> Array:
+        """A run's first requests come all at once, and wait for those before them in the server."""
+        replicas = integer(self.pools[0].deployment.replicas)
+        tokenising_s = self.constants("serving.front_token_s") * inputs.mean()
+        each_s = self.constants("serving.intake_s") + tokenising_s
+        return np.asarray(np.arange(len(inputs)) // replicas * each_s)
+
+    @cached_property
+    def played(self) -> Played:
+        return self.play()
+
+    @cached_property
+    def measured(self) -> dict[str, float]:
+        return self.measure(self.played)
+
+    def measure(self, played: Played) -> dict[str, float]:
+        """Return a run's figures, each with the meaning that it has in the closed form."""
+        mode, context = self.given.mode, scalar(self.state.cache.held_len)
+        lone_ms = 0.0 if mode == "prefill" else self.schedulers[-1].times.decode(1, context) * 1e3
+        measured = figures.latencies(played, self.given, self.is_steady, lone_ms)
+        rate = measured["samples_per_s"] = self._served_rate(played, measured["e2e_s"])
+        if mode == "rate":
+            decoding_s = float(np.mean(played.done_s - played.first_s))
+            in_flight = max(round(rate * measured["e2e_s"]), 1)
+            return measured | {
+                "global_batch": in_flight,
+                "running_batch": max(rate * decoding_s, 1),
+            }
+        endless = mode == "offline" and self.is_steady
+        in_flight = self._clients if self.is_steady else min(self._clients, len(played.inputs))
+        running = min(in_flight, self._most_running)
+        batch = round(running) if endless else in_flight
+        if mode in ("static", "offline"):
+            measured["e2e_s"] = batch / rate
+        return measured | {"global_batch": batch, "running_batch": running}
+
+    @property
+    def _most_running(self) -> float:
+        """The requests that all replicas' schedulers and caches let run at once."""
+        held = scalar(self.state.cache.max_requests * self.given.dp) or math.inf
+        return min(held, self.schedulers[-1].max_running) * scalar(self.deployment.replicas)
+
+    def _served_rate(self, played: Played, latency_s: float) -> float:
+        if self.is_steady and self.given.mode in _CLOSED_LOOPS:
+            return self._clients / latency_s  # Little's law
+        rate = requests_per_s(played, self.is_steady) * self.copies
+        if not (self.is_steady and (offered := self.given.request_rate)):
+            return rate
+        keeps_up = rate > 0.95 * offered  # a sample's own rate is noisy
+        return min(offered if keeps_up else rate, self.max_request_rate)
