@@ -1,4 +1,7 @@
-"""A prefill pool beside a decode pool, with the GPUs split so that their rates match."""
+"""Pair a prefill pool with a decode pool, and split the GPUs so that their rates match.
+
+Prefill replicas are called senders and decode replicas receivers, after the KV cache between them.
+"""
 
 from collections.abc import Iterator
 
@@ -17,8 +20,10 @@ _PAIRED = ("gpus", "requests_per_s", "usable_per_s", "kv_transfer_ms", "ttft_ms"
 def separate(
     prefill: Table, decode: Table, gpus: int, targets: Targets, spread: float, grows: bool
 ) -> Table:
-    """Each decode replica worth having, with only the prefill replicas that suit it best: all the
-    pairs can be millions. If the system `grows`, a pair pays only for the GPUs that it uses."""
+    """Return each decode replica worth having, paired with the prefill replicas that suit it best.
+
+    All the pairs could be millions. If the system `grows`, a pair pays only for the GPUs it uses.
+    """
     senders, receivers = _senders(prefill, targets, spread), _receivers(decode)
     every = {name: senders[name] for name in _PAIRED}
     chosen = []
@@ -40,30 +45,32 @@ def separate(
 
 
 def _by_size(pool: Table) -> Iterator[Array]:
+    """Yield the rows of each size of replica."""
     order = np.argsort(pool["gpus"], kind="stable")
     yield from np.split(order, np.flatnonzero(np.diff(pool["gpus"][order])) + 1)
 
 
 def _senders(pool: Table, targets: Targets, spread: float) -> Table:
-    """Of each size, the quickest; and the one with the highest rate that leaves its queue the
-    headroom that TTFT needs."""
-    own_ms = pool["ttft_ms"] + pool["kv_transfer_ms"]
-    spare_ms = targets.least_ms("ttft") - own_ms
+    """Return two prefill replicas of each size: the quickest, and the one with the highest rate
+    that leaves its queue the headroom that TTFT needs."""
+    unqueued_ms = pool["ttft_ms"] + pool["kv_transfer_ms"]
+    spare_ms = targets.least_ms("ttft") - unqueued_ms
     usable, chosen = usable_rate(pool["requests_per_s"], spare_ms, spread), set()
     for rows in _by_size(pool):
-        chosen.add(rows[own_ms[rows].argmin()])
+        chosen.add(rows[unqueued_ms[rows].argmin()])
         if len(timely := rows[spare_ms[rows] > 0]):
             chosen.add(timely[usable[timely].argmax()])
     return taken(pool | {"usable_per_s": usable}, sorted(chosen))
 
 
 def _receivers(pool: Table) -> Table:
-    """Of each size, the front of TPOT against rate."""
+    """Return the decode replicas that none of their size beats on both TPOT and rate."""
     costs = np.stack([pool["tpot_ms"], -pool["requests_per_s"]], axis=1)
     return taken(pool, np.concatenate([rows[unbeaten(costs[rows])] for rows in _by_size(pool)]))
 
 
 def _paired(prefill: Table, decode: Table, gpus: int, spread: float) -> Table:
+    """Return the counts, rate and latencies of each pair, once it shares out `gpus`."""
     sizes = np.array(np.broadcast_arrays(prefill["gpus"], decode["gpus"]), float)
     rates = np.array(np.broadcast_arrays(prefill["usable_per_s"], decode["requests_per_s"]))
     counts = split_gpus(sizes, rates, gpus)
@@ -83,8 +90,8 @@ def _paired(prefill: Table, decode: Table, gpus: int, spread: float) -> Table:
 
 
 def _suited(pairs: Table, rate: Array, room: Array, targets: Targets) -> Array:
-    """In each row, the highest rate within the TTFT target, or else of all; and the highest among
-    those that come nearest to all the targets."""
+    """Mark two senders for each receiver: that with the highest rate within the TTFT target (or of
+    all, if none is within it), and the highest among those nearest to all the targets."""
     timely = room & (pairs["ttft_ms"] <= targets.least_ms("ttft"))
     excess = np.where(room, targets.mean_excess(pairs), np.inf)
     nearest = room & (excess <= excess.min(axis=1, keepdims=True).clip(1))

@@ -1,4 +1,7 @@
-"""Deployments in closed form: pools of like replicas, alone or paired for prefill and decode."""
+"""Price deployments in closed form: pools of like replicas, alone or paired for prefill and decode.
+
+Every legal layout is priced at every batch of a ladder, in a few passes through the engine.
+"""
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -51,7 +54,7 @@ class Pools:
 
     @cached_property
     def _degrees(self) -> Table:
-        """Those that the task gives are kept."""
+        """The legal degrees of a replica. A degree that the task gives is not varied."""
         base, system, task = self.base, self.base.system, self.base.task
         tried = candidates(base.model, integer(system.num_devices), integer(system.node_size))
         for key in task.model_fields_set.intersection(LAYOUT_KEYS):
@@ -71,7 +74,7 @@ class Pools:
     def _batches(self) -> list[dict[str, Any]]:
         """The keys of each pass. Of the switches, only `enable_microbatch` changes the operations
         of a step, and so needs passes of its own."""
-        task, degrees, found = self.base.task, self._degrees, []
+        task, degrees, passes = self.base.task, self._degrees, []
         given = task.model_fields_set
         options = [[getattr(task, key)] if key in given else [False, True] for key in SWITCHES]
         for microbatch in options[0]:
@@ -84,12 +87,12 @@ class Pools:
             rows = joined(tables)
             for (cut,) in blocks([length(rows)], _BATCH_LAYOUTS):
                 keys = {key: column[cut, None] for key, column in rows.items()}
-                found.append(keys | {"enable_microbatch": microbatch})
-        return found
+                passes.append(keys | {"enable_microbatch": microbatch})
+        return passes
 
     @property
     def passes(self) -> int:
-        """Through the engine, for all three tables."""
+        """The passes through the engine that the three tables take."""
         return 3 * len(self._batches)
 
     @cached_property
@@ -108,31 +111,32 @@ class Pools:
         return joined([self._priced(keys, mode) for keys in self._batches])
 
     def _priced(self, keys: dict[str, Any], mode: str) -> Table:
+        """Return one pass's rows that fit in memory and that the engine can launch."""
         base = self.base
         layouts = replace(base, task=with_arrays(base.task, {**keys, "mode": mode}))
         batch = keys["dp"] * (_PROMPTS if mode == "prefill" else _RUNNING)
         loaded = with_arrays(layouts.task, {"batch": batch * layouts.replicas})
         pool = Serving(base.model, base.system, loaded, CostModel(), self.constants)
-        found = pool.traffic() if mode == "concurrency" else pool_figures(pool)
-        found.setdefault("requests_per_s", found["samples_per_s"] / layouts.replicas)
+        traffic = pool.traffic() if mode == "concurrency" else pool_figures(pool)
+        traffic.setdefault("requests_per_s", traffic["samples_per_s"] / layouts.replicas)
         table = {**keys, "gpus": layouts.replica_gpus, "replicas": layouts.replicas, "batch": batch}
         figures = ("ttft_ms", "tpot_ms", "kv_transfer_ms", "requests_per_s")
-        table |= {name: found[name] for name in figures if name in found}
+        table |= {name: traffic[name] for name in figures if name in traffic}
         # Requests that arrive at random are `batch` in flight on average, give or take its root.
         swings = mode != "prefill" and bool(self.targets.limits("ttft"))
         needed = batch + swings * np.sqrt(batch - 1)
         held = pool.state.cache.max_requests * keys["dp"] >= needed
-        held = held & np.logical_and(found["fits"], pool.state.admitted >= pool.state.offered)
-        launchable, faults = broken(pool.launch_rules(base.task.model_fields_set))
+        held = held & np.logical_and(traffic["fits"], pool.state.admitted >= pool.state.offered)
+        launchable, faults = broken(pool.launch_rules())
         self.refused.update(reason for reason, where in faults if np.any(where & held))
         held = held & launchable
         usable, *cells = np.broadcast_arrays(held, *table.values())
         self.meter.add()
-        return {key: each[usable] for key, each in zip(table, cells, strict=True)}
+        return {key: column[usable] for key, column in zip(table, cells, strict=True)}
 
     def filling(self, grows: bool) -> Table:
-        """Deployments that fill the system, with counts and rates over all its GPUs. A column
-        that only separate pools have is NaN for the others."""
+        """Return the deployments that fill the system, with counts and rates over all its GPUs. A
+        column that only separate pools have is NaN for the others."""
         pool, base = self.both, self.base
         totals = {key: pool[key] * pool["replicas"] for key in ("gpus", "batch", "requests_per_s")}
         together = pool | totals | {"separate": np.zeros(length(pool), bool)}

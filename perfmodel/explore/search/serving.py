@@ -1,23 +1,24 @@
-"""Plan a deployment: how many of which GPU, in what layout, meet a load's latency targets."""
+"""Plan a deployment: how many of which GPU, in what layout, meet a load's latency targets.
+
+`pools` prices every layout in closed form, `sizing` searches the likeliest for their load or their
+replicas, and `trials` confirms each by replay. Only confirmed rows are recommended.
+"""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, cast
 
-import numpy as np
-
-from perfmodel.arrays import Array, integer
+from perfmodel.arrays import integer
 from perfmodel.config import parse
 from perfmodel.constants import Calibration, Constants, load_calibration
 from perfmodel.costs.base import CostModel
 from perfmodel.errors import ConfigError
 from perfmodel.explore.batch import batching
-from perfmodel.explore.pareto import unbeaten
 from perfmodel.explore.search.batches import BatchPlan, plan_batches
-from perfmodel.explore.search.candidates import Table, length, taken
-from perfmodel.explore.search.pools import POOL_KEYS, SWITCHES, Pools
+from perfmodel.explore.search.pools import POOL_KEYS, Pools
 from perfmodel.explore.search.progress import Meter, Progress
+from perfmodel.explore.search.serving_tables import best_rows, front_rows, proposals, ranked, tried
 from perfmodel.explore.search.sizing import Sizing, deployment_keys, layout_keys, resized
 from perfmodel.explore.search.targets import Targets
 from perfmodel.files import Source
@@ -32,6 +33,7 @@ from perfmodel.tasks.effects import without_effect
 from perfmodel.tasks.serving.config import PREFILL_KEYS, TRAFFIC_KEYS, ServingTask
 from perfmodel.tasks.serving.deployment import Deployment
 from perfmodel.tasks.serving.layouts import LAYOUT_KEYS, smallest_that_fits
+from perfmodel.tasks.serving.metrics import Serving
 from perfmodel.tasks.serving.replay.evaluation import ReplayedServing
 from perfmodel.tasks.serving.replay.pools import steady_task
 from perfmodel.tasks.serving.steady_state import front_s
@@ -42,12 +44,6 @@ if TYPE_CHECKING:
 
 Row: TypeAlias = "Mapping[str, Any] | pd.Series"
 
-_PREFILL_COLUMNS = tuple(f"prefill_{key}" for key in (*POOL_KEYS, "gpus"))
-_COLUMNS = ("pools", "gpus", *POOL_KEYS, *_PREFILL_COLUMNS, "kv_transfer_ms", "ttft_ms", "tpot_ms")
-_REPLAYED = ("ttft_p99_ms", "tpot_p99_ms", "max_request_rate")
-_RATES = ("output_tokens_per_s", "tokens_per_s_per_gpu", "tokens_per_s_per_user")
-_COSTS = ("dollars_per_million_tokens", "dollars_per_hour")
-_LATER_COLUMNS = (*_REPLAYED, "excess", "requests_per_s", *_RATES, *_COSTS)
 _LARGEST_REPLICA = 144  # GPUs, where a system may grow: DeepSeek's own decode pool
 
 
@@ -69,17 +65,17 @@ class ServingPlan:
     request_rate: float | None = None  # if given, `best` is by GPUs or cost and not by throughput
 
     def system(self, row: Row) -> System:
-        """The system of one row. For a rate, it has as many GPUs as the row needs."""
+        """Return the system of one row. For a rate, it has as many GPUs as the row needs."""
         system = self._base(row).system
         return resized(system, int(row["gpus"])) if self.request_rate else system
 
     def task(self, row: Row, pool: Literal["prefill", "decode"] | None = None) -> dict[str, Any]:
-        """The task of one row, for `simulate` on its `system`.
+        """Return the task of one row, for `simulate` on its `system`.
 
         Of separate pools, `pool` gives one alone, whose replicas then fill the system.
         """
         base, cells = self._base(row), dict(row)
-        if pool not in (None, *("prefill", "decode") * (row["pools"] == "separate")):
+        if pool is not None and (row["pools"] != "separate" or pool not in ("prefill", "decode")):
             raise ConfigError(
                 f"pool = {pool!r}: only separate pools have a 'prefill' and a 'decode' task; this "
                 f"deployment's pools are {row['pools']}"
@@ -141,7 +137,7 @@ def serve(
     if latency_ms is None and loaded.has_tables:
         raise ConfigError(f"serve: {loaded.name} is a recommender; give its target as latency_ms")
     if latency_ms is None:
-        task = _task({**keys, **load, "request_rate": request_rate}, targets)
+        task = _task({**keys, **load, "request_rate": request_rate})
         return _plan_requests(loaded, systems, task, targets, constants, by_cost, meter)
     for key in (*targets.limits(), *(key for key in load if load[key] is not None)):
         raise ConfigError(f"serve: latency_ms is for one pass, and {key} for generation; keep one")
@@ -158,25 +154,24 @@ def _plan_requests(
     by_cost: bool,
     meter: Meter,
 ) -> ServingPlan:
-    first = ReplayedServing(loaded, next(iter(systems.values())), task, CostModel(), constants)
-    rate, steady = first.offered_rate, steady_task(first.deployment.task, mode="concurrency")
+    load = ReplayedServing(loaded, next(iter(systems.values())), task, CostModel(), constants)
+    rate, steady = load.offered_rate, steady_task(load.deployment.task, mode="concurrency")
     if rate == 0:
         raise ConfigError(f"serve: all of {task.requests} arrives at once, so it has no rate")
-    roomy = {name: _roomy(each) if rate else each for name, each in systems.items()}
     pools = {
-        name: Pools(Deployment(loaded, each, steady), constants, targets, meter)
-        for name, each in roomy.items()
+        name: Pools(Deployment(loaded, _roomy(x) if rate else x, steady), constants, targets, meter)
+        for name, x in systems.items()
     }
     with batching():
-        meter.total = sum(each.passes + 1 for each in pools.values())  # 1 to pair and size them
-        closed, table = _tables(pools, first, by_cost)
+        meter.total = sum(x.passes + 1 for x in pools.values())  # 1 to pair and size them
+        closed, table = (ranked(x, by_cost) for x in _tables(pools, load))
     meter.finish()
-    best = _best(table[table["excess"] <= 1], targets.top)
+    best = best_rows(table[table["excess"] <= 1], targets.top)
     miss = table.loc[[table["excess"].idxmin()]] if best.empty and len(table) else table[:0]
     timely = closed[closed["ttft_ms"] <= targets.least_ms("ttft")]
-    shown = best, _front(timely if len(timely) else closed), miss
-    best, front, miss = (each.drop(columns="excess").reset_index(drop=True) for each in shown)
-    bases = {name: replace(each.base, task=task) for name, each in pools.items()}
+    shown = best, front_rows(timely if len(timely) else closed), miss
+    best, front, miss = (rows.drop(columns="excess").reset_index(drop=True) for rows in shown)
+    bases = {name: replace(x.base, task=task) for name, x in pools.items()}
     plan = ServingPlan(
         best,
         front,
@@ -190,33 +185,35 @@ def _plan_requests(
         targets.tpot_p99_ms,
         rate,
     )
-    warnings = [*too_long(first.deployment), *_without_effect(plan, closed, constants)]
-    warnings += [
-        x for each in systems.values() for x in (*unmeasured_gpu(each), *extrapolations(each))
-    ]
+    warnings = [*too_long(load.deployment), *_without_effect(plan, closed, constants)]
+    warnings += load.load_warnings() if rate or task.length_spread else ()
+    for system in systems.values():
+        warnings += [*unmeasured_gpu(system), *extrapolations(system)]
     limit = "" if len(best) else _limit(plan, pools)
     return replace(plan, limit=limit, warnings=list(dict.fromkeys([*warnings, TTFT_NOTE])))
 
 
 def _named(given: Source | System | Sequence[Source | System]) -> dict[str, System]:
-    found: dict[str, System] = {}
+    """Return the systems by their names, made distinct."""
+    systems: dict[str, System] = {}
     for source in given if isinstance(given, list | tuple) else [given]:
         system = load_system(cast("Source | System", source))
         name = system.name or system.gpu.name
-        found[f"{name} ({len(found) + 1})" if name in found else name] = system
-    if not found:
+        systems[f"{name} ({len(systems) + 1})" if name in systems else name] = system
+    if not systems:
         raise ConfigError("serve: the list of systems is empty")
-    return found
+    return systems
 
 
-def _task(keys: Mapping[str, Any], targets: Targets) -> ServingTask:
+def _task(keys: Mapping[str, Any]) -> ServingTask:
+    """Return the load as a task, or refuse the keys that `serve` would overrule."""
     given = {key: value for key, value in keys.items() if value is not None}
     for key in given.keys() & {"mode", "batch", "global_batch", *PREFILL_KEYS}:
         raise ConfigError(f"serve: {key} = {given[key]!r}: serve chooses it, so leave it out")
     for key in given.keys() & {"ttft_target_ms", "tpot_target_ms"}:
         raise ConfigError(f"serve: its targets are {key[:4]}_ms and {key[:4]}_p99_ms, not {key}")
     if not given.keys() & {"request_rate", "requests"}:
-        for key in given.keys() & set(TRAFFIC_KEYS) - ({"seed"} if targets.has_tails else set()):
+        for key in given.keys() & set(TRAFFIC_KEYS) - {"seed", "trace_time_unit"}:
             raise ConfigError(f"serve: {key} needs request_rate too")
     if "requests" not in given and not given.keys() >= {"input_len", "output_len"}:
         raise ConfigError("serve: give input_len and output_len, or a trace in requests")
@@ -226,128 +223,34 @@ def _task(keys: Mapping[str, Any], targets: Targets) -> ServingTask:
 
 
 def _by_cost(targets: Targets, systems: Mapping[str, System]) -> bool:
-    unpriced = [name for name, each in systems.items() if bill(each).dollars_per_hour is None]
+    unpriced = [name for name, system in systems.items() if bill(system).dollars_per_hour is None]
     if targets.by == "cost" and unpriced:
         raise ConfigError(f"to rank by cost, give the price_per_gpu_hour of {unpriced[0]}")
     return targets.by != "gpus" and len(systems) > 1 and not unpriced
 
 
 def _roomy(system: System) -> System:
-    """With room for the largest replicas that are tried, if its fabric can grow."""
+    """Return the system with room for the largest replicas, if its fabric can grow."""
     with suppress(ConfigError):
         return resized(system, max(integer(system.num_devices), _LARGEST_REPLICA))
     return system
 
 
 def _tables(
-    pools: Mapping[str, Pools], load: ReplayedServing, by_cost: bool
+    pools: Mapping[str, Pools], load: ReplayedServing
 ) -> tuple["pd.DataFrame", "pd.DataFrame"]:
-    """All deployments in closed form, and those to choose from. Both have the best first."""
+    """Return all systems' deployments in closed form, and those that were replayed."""
     import pandas as pd
 
-    closed, replayed, rate = [], [], load.offered_rate
-    for name, each in pools.items():
-        closed.append(table := _closed_form(name, each, grows=bool(rate)))
-        if (rate or each.targets.has_tails) and len(table):
-            near = table[table["excess"] <= max(1, table["excess"].min())]
-            rows = Sizing(each, load.given, rate, load.tail_len).run(
-                near.drop_duplicates(["pools", *LAYOUT_KEYS])
-            )
-            found = {str(key): x.to_numpy() for key, x in pd.DataFrame(rows).items()}
-            replayed.append(_frame(_with_rates(found, each, grows=bool(rate)), name))
-        each.meter.add()
+    closed, replayed, grows = [], [], bool(load.offered_rate)
+    for name, priced in pools.items():
+        closed.append(table := proposals(name, priced, grows))
+        near = table[table["excess"] <= max(1, table["excess"].min())]
+        if rows := Sizing(priced, load).rows(near.drop_duplicates(["pools", *LAYOUT_KEYS])):
+            replayed.append(tried(name, rows, priced, grows))
+        priced.meter.add()
     every = pd.concat(closed, ignore_index=True)
-    table = pd.concat(replayed, ignore_index=True) if replayed else every
-    if by_cost:
-        return every, _ranked(table, "dollars_per_million_tokens", True)
-    return every, _ranked(table, _RATES[1], False)
-
-
-def _closed_form(name: str, pools: Pools, grows: bool) -> "pd.DataFrame":
-    table = _with_rates(pools.filling(grows), pools, grows)
-    table["excess"] = pools.targets.mean_excess(table)
-    table = taken(table, _of_use(table, pools.targets))
-    return _frame(table | {"pools": np.where(table["separate"], "separate", "together")}, name)
-
-
-def _of_use(table: Table, targets: Targets) -> Array:
-    """The rows that may be shown or tried, the best first: those on a front, each layout at its
-    best batch of those nearest the targets, and the best of each kind of layout."""
-    order = np.lexsort([table["ttft_ms"], table["tpot_ms"], -table[_RATES[1]]])
-    apart, excess = table["separate"][order], table["excess"][order]
-    degrees = [table[key][order] for key in LAYOUT_KEYS]
-    near = np.flatnonzero(excess <= max(1, excess.min(initial=np.inf)))
-    chosen = np.zeros(len(order), bool)
-    chosen[near[_firsts([each[near] for each in (apart, *degrees)])]] = True
-    chosen[_firsts([apart, *(each > 1 for each in degrees[1:])])] = True
-    speeds = np.stack([table[name][order] for name in _RATES[1:]], axis=1)
-    timely = table["ttft_ms"][order] <= targets.least_ms("ttft")
-    for pools in (apart, ~apart):
-        rows = np.flatnonzero(pools & timely if timely.any() else pools)
-        chosen[rows[unbeaten(-speeds[rows])]] = True
-    return np.asarray(order[chosen])
-
-
-def _firsts(columns: Sequence[Array]) -> Array:
-    """The first row with each combination of some whole numbers."""
-    codes = np.ravel_multi_index(
-        [each.astype(int) for each in columns], [int(x.max(initial=0)) + 1 for x in columns]
-    )
-    return np.asarray(np.unique(codes, return_index=True)[1])
-
-
-def _with_rates(found: Table, pools: Pools, grows: bool) -> Table:
-    """GPUs that a budget leaves idle count against a deployment."""
-    system, output_per_s = pools.base.system, found["requests_per_s"] * pools.base.task.output_len
-    paid = found["gpus"] if grows else np.full(length(found), system.num_devices)
-    rates = output_per_s, output_per_s / paid, 1e3 / found["tpot_ms"]
-    table = found | dict(zip(_RATES, rates, strict=True))
-    if (hourly := bill(system).dollars_per_hour) is not None:
-        price = hourly / system.num_devices
-        table["dollars_per_million_tokens"] = price / 3600 * 1e6 / table[_RATES[1]]
-        table["dollars_per_hour"] = price * paid
-    return table
-
-
-def _frame(table: Table, system: str) -> "pd.DataFrame":
-    """Its columns in order, each with its type."""
-    import pandas as pd
-
-    blank = np.full(length(table), np.nan)
-    columns: dict[str, Any] = {name: table.get(name, blank) for name in _COLUMNS}
-    columns |= {name: table[name] for name in _LATER_COLUMNS if name in table}
-    columns |= {name: columns[name].astype(int) for name in ("gpus", "replicas", "batch")}
-    for name in _PREFILL_COLUMNS:
-        absent = np.isnan(values := columns[name].astype(float))
-        values = np.where(absent, 0, values)
-        columns[name] = (
-            pd.arrays.BooleanArray(values > 0, absent)
-            if name.endswith(SWITCHES)
-            else pd.arrays.IntegerArray(values.astype(int), absent)
-        )
-    return pd.DataFrame(columns | {"system": system})
-
-
-def _ranked(table: "pd.DataFrame", column: str, ascending: bool) -> "pd.DataFrame":
-    order = [column, "tpot_ms", "ttft_ms"]
-    return table.sort_values(order, ascending=[ascending, True, True], kind="stable")
-
-
-def _best(table: "pd.DataFrame", top: int) -> "pd.DataFrame":
-    """The best of each kind of pools on each system take their places first."""
-    table = table.drop_duplicates(["system", "pools", *LAYOUT_KEYS])
-    repeats = (table.duplicated(keys).to_numpy() for keys in (["system", "pools"], ["pools"]))
-    return table.iloc[np.sort(np.lexsort(tuple(repeats))[:top])]
-
-
-def _front(table: "pd.DataFrame") -> "pd.DataFrame":
-    speeds = np.stack([table[name].to_numpy() for name in _RATES[1:]], axis=1)
-    groups: dict[tuple[str, str], list[int]] = {}
-    for row, group in enumerate(
-        zip(table["system"].tolist(), table["pools"].tolist(), strict=True)
-    ):
-        groups.setdefault(group, []).append(row)
-    return table.iloc[[rows[x] for rows in groups.values() for x in unbeaten(-speeds[rows])]]
+    return every, pd.concat(replayed, ignore_index=True) if replayed else every[:0]
 
 
 def _case(plan: ServingPlan, row: Row, pool: Any, constants: Constants) -> Case:
@@ -356,15 +259,16 @@ def _case(plan: ServingPlan, row: Row, pool: Any, constants: Constants) -> Case:
 
 
 def _without_effect(plan: ServingPlan, table: "pd.DataFrame", constants: Constants) -> list[str]:
-    """Tried on the best deployment of each kind of layout."""
+    """Return a warning for each key that changes nothing in the best of each kind of layout."""
     together = table[table["pools"] == "together"]
     rows = together[~together[[*LAYOUT_KEYS[1:]]].gt(1).duplicated()].iterrows()
-    chosen = {*POOL_KEYS, "mode"} - next(iter(plan._bases.values())).task.model_fields_set
+    given = next(iter(plan._bases.values())).task.model_fields_set
+    chosen = {*POOL_KEYS, "mode"} - given | {"seed"}  # the replays read the seed
     return without_effect((_case(plan, row, None, constants) for _, row in rows), {}, chosen)
 
 
 def _limit(plan: ServingPlan, pools: Mapping[str, Pools]) -> str:
-    """Each target that the nearest miss fails, and what the step that decides it waits for."""
+    """Say which targets the nearest miss fails, and what the step that decides each waits for."""
     first = pools[next(iter([*plan.nearest_miss["system"], *pools]))]
     base, constants = first.base, first.constants
     if plan.nearest_miss.empty and first.refused:
@@ -380,7 +284,7 @@ def _limit(plan: ServingPlan, pools: Mapping[str, Pools]) -> str:
             continue
         pool = "prefill" if name.startswith("ttft") else "decode"
         case = _case(plan, row, pool if row["pools"] == "separate" else None, constants)
-        phases = cast(ReplayedServing, case.evaluation).phases()
+        phases = cast(Serving, case.evaluation).phases()
         step = pool if pool in phases else next(iter(phases))
         phase = phases[step]
         share = phase.parts_s[phase.bound] / phase.step_time_s

@@ -11,6 +11,7 @@ from perfmodel.tasks.serving.layouts import LAYOUT_KEYS, candidates
 
 
 def groups(case: Case) -> list[CandidateGroup]:
+    """Return the distinct values of the degrees that the task leaves out."""
     system = case.system
     every = candidates(case.model, integer(system.num_devices), integer(system.node_size))
     if not (free := tuple(key for key in every if left_out(case, key))):
@@ -20,7 +21,8 @@ def groups(case: Case) -> list[CandidateGroup]:
 
 
 def score(rows: Table, by: str, full_power_w: Num) -> Array:
-    """At a given rate every layout that keeps up serves as much, so the quickest answer wins."""
+    """Return what is minimised. At a given rate, every layout that keeps up serves as many
+    requests, so the quickest answer wins."""
     if by == "energy":
         return rows["energy_per_token_j"]
     return rows["e2e_s"] if "request_rate" in rows else 1 / rows["samples_per_s"]

@@ -1,11 +1,15 @@
-"""Size a deployment for its traffic. The closed form proposes, and a replay decides."""
+"""Size deployments for their traffic. The closed form proposes layouts, and replays decide.
+
+Without a rate, a system's GPUs are fixed, and each layout's load is lowered until it meets the
+targets. With a rate, the load is fixed, and each layout gets the fewest replicas that meet them.
+"""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from itertools import product
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -14,26 +18,26 @@ from perfmodel.errors import ConfigError
 from perfmodel.explore.search.pools import POOL_KEYS, SWITCHES, Pools
 from perfmodel.explore.search.progress import Meter
 from perfmodel.explore.search.targets import LATENCIES
+from perfmodel.explore.search.trials import Row, Trial, confirmed, least
+from perfmodel.lowering.constraints import enforce
 from perfmodel.systems.cluster import System, load_system
-from perfmodel.tasks.case import Case
-from perfmodel.tasks.serving.config import ServingTask
 from perfmodel.tasks.serving.disaggregated import BATCHES_AHEAD, MOST_UTILISATION, usable_rate
 from perfmodel.tasks.serving.layouts import LAYOUT_KEYS
-from perfmodel.tasks.serving.replay.evaluation import ReplayedServing
+from perfmodel.tasks.serving.replay.evaluation import ClosedFormServing, ReplayedServing
 from perfmodel.tasks.serving.replay.pools import steady_task
 
 if TYPE_CHECKING:
     import pandas as pd
 
-Row: TypeAlias = dict[str, Any]
-
 _LAYOUT = [*LAYOUT_KEYS, *SWITCHES]
 _HOPE = 1.05  # a replay may beat the closed form by this much
 _TRIED = {"together": 4, "separate": 2}  # layouts, on each system
-_MOST_HEADROOM = 8  # times the replicas that the closed form asks for: past this, more won't help
+_MOST_HEADROOM = 8  # times the replicas that the load's peak asks for: past this, more won't help
 _TAIL_WAITS = 5  # the 99th percentile of an exponential wait, over its mean
-_RATE_STEP = 0.97
-_FIGURES = (*LATENCIES, "max_request_rate", "kv_transfer_ms")
+# The loads that are tried on a fixed system, as shares of the one that the closed form proposes.
+_LOAD_SHARES = 0.97 ** np.arange(-7, 114)
+_PROPOSED = 7  # the place of 1 among them
+_FIRST_RATE = 11  # and of the rate that is tried first, since most need some headroom
 
 
 def resized(system: System, gpus: int) -> System:
@@ -41,107 +45,126 @@ def resized(system: System, gpus: int) -> System:
 
 
 def layout_keys(row: Mapping[Any, Any], prefix: str = "") -> Row:
-    """A pool's task keys, from a row's cells."""
+    """Return a pool's task keys, from a row's cells."""
     keys: Row = {prefix + key: int(row[prefix + key]) for key in LAYOUT_KEYS}
     return keys | {prefix + key: bool(row[prefix + key]) for key in SWITCHES}
 
 
 def deployment_keys(row: Mapping[Any, Any]) -> Row:
+    """Return the task keys of all of a row's pools."""
     keys = {key: value for key, value in layout_keys(row).items() if value}
     if row["pools"] == "together":
         return keys
     return keys | {"prefill_gpus": int(row["prefill_gpus"])} | layout_keys(row, "prefill_")
 
 
-class Trial(NamedTuple):
-    row: Row
-    passes: Sequence[bool]  # for each count that is searched
-
-
-def least(trial: Callable[[list[int]], Trial], starts: list[int], limits: list[int]) -> Trial:
-    """The trial at the least counts that pass, or else the last that failed. Each count has a
-    verdict of its own, so all gallop and bisect in the same trials."""
-    fails, passes = [0] * len(starts), [math.inf] * len(starts)
-    counts, done = list(map(min, starts, limits)), {}
-    while True:
-        if (key := tuple(counts)) not in done:
-            done[key] = trial(counts)
-        found = done[key]
-        for at, (count, passed) in enumerate(zip(key, found.passes, strict=True)):
-            if passed:
-                passes[at] = count
-            elif count >= limits[at]:
-                return found
-            else:
-                fails[at], passes[at] = count, passes[at] if passes[at] > count else math.inf
-            stride = max(abs(count - starts[at]), math.ceil(count / 16))
-            if passes[at] == math.inf:
-                counts[at] = min(count + stride, limits[at])
-            elif fails[at]:
-                counts[at] = math.ceil((fails[at] + passes[at]) / 2)
-            else:
-                counts[at] = max(count - stride, 1)
-        if tuple(counts) == key:
-            return found
-
-
 @dataclass(eq=False)
 class Sizing:
-    """On one system. `rows` gathers the deployments that were replayed, whether or not they met
-    the targets."""
+    """The search on one system. It returns each layout that it tried, as a row whose `excess` is
+    at most 1 if it meets the targets."""
 
     pools: Pools
-    task: ServingTask  # with its traffic
-    rate: float | None
-    tail_len: int  # the 99th percentile of its prompts
-    rows: list[Row] = field(default_factory=list)
+    load: ReplayedServing  # the task with its traffic, in no layout yet
 
-    def run(self, proposed: "pd.DataFrame") -> list[Row]:
-        for kind, tries in _TRIED.items():
-            if self.rate is None:
-                self._fill(proposed[proposed["pools"] == kind].head(tries))
+    def rows(self, proposed: "pd.DataFrame") -> list[Row]:
+        """`proposed` has the closed form's deployments that fill the system, the best first."""
+        rows: list[Row] = []
+        for kind in _TRIED:
+            if self.load.offered_rate:
+                rows += self._grown(kind, required=not rows)
             else:
-                self._grow(self._candidates(kind), kind)
-        return self.rows
+                of_kind = proposed[proposed["pools"] == kind].to_dict("records")
+                rows += self._loaded(cast(list[Row], of_kind), kind)
+        return rows
 
-    def _replayed(self, row: Row, system: System, rate: float | None = None) -> Trial:
-        """Prefill answers for TTFT and decode for TPOT; each must also keep up."""
-        pools, targets = self.pools, self.pools.targets
-        keys = deployment_keys(row) | ({"mode": "rate", "request_rate": rate} if rate else {})
-        task = self.task.model_copy(update=keys)
-        case = Case(pools.base.model, system, task, constants=pools.constants)
-        replay = cast(ReplayedServing, case.checked())
-        found, offered = replay.traffic(), rate or self.rate or 0.0
-        room = 1.0 if targets.limits("ttft") else MOST_UTILISATION
-        kinds = [""] if row["pools"] == "together" else ["ttft", "tpot"]
-        excesses = [
-            max(targets.excess(found, kind), offered / (room * most))
-            for kind, most in zip(kinds, replay.pool_rates, strict=True)
-        ]
-        row = row | {name: scalar(found[name]) for name in _FIGURES if name in found}
-        row |= {"batch": round(scalar(found["running_batch"])), "requests_per_s": offered}
-        return Trial(row | {"excess": max(excesses)}, [each <= 1 for each in excesses])
+    def _evaluation(
+        self, row: Row, system: System, **load: Any
+    ) -> ClosedFormServing | ReplayedServing:
+        task = self.load.given.model_copy(update=deployment_keys(row) | load)
+        kind = ReplayedServing if task.replayed else ClosedFormServing
+        evaluation = kind(self.load.model, system, task, self.load.cost_model, self.load.constants)
+        enforce(evaluation.rules())
+        return evaluation
 
     # Without a rate: the most that the system's GPUs serve.
 
-    def _fill(self, proposed: "pd.DataFrame") -> None:
-        for row in cast(list[Row], proposed.to_dict("records")):
+    def _loaded(self, proposed: list[Row], kind: str) -> Iterator[Row]:
+        """Try the likeliest layouts, and as many again while the next could still be the best."""
+        targets, best_per_s = self.pools.targets, 0.0
+        closed_loop = kind == "together" and not targets.has_tails
+        tries = max(_TRIED[kind], targets.top if closed_loop else 0)
+        for place, row in enumerate(proposed[: 2 * tries]):
+            if place >= tries and row["requests_per_s"] <= best_per_s:
+                return
+            outcome = self._largest_batch(row) if closed_loop else self._highest_rate(row)
+            if all(outcome.passes):
+                best_per_s = max(best_per_s, outcome.row["requests_per_s"])
+            yield outcome.row
 
-            def trial(steps: list[int], row: Row = row) -> Trial:
-                rate = row["requests_per_s"] * _RATE_STEP ** (steps[0] - 8)
-                found = self._replayed(row, self.pools.base.system, float(f"{rate:.3g}"))
-                return Trial(found.row, [all(found.passes)])
+    def _largest_batch(self, row: Row) -> Trial:
+        on_replica = np.ceil(row["batch"] / row["replicas"] * _LOAD_SHARES[_PROPOSED:] - 1e-9)
+        batches = np.unique([*on_replica, 1])[::-1] * row["replicas"]
 
-            self.rows.append(
-                least(trial, [10], [round(math.log(1 / _MOST_HEADROOM, _RATE_STEP))]).row
-            )
+        def trial(places: list[int]) -> Trial:
+            batch = int(batches[places[0] - 1])
+            evaluation = self._evaluation(row, self.pools.base.system, batch=batch)
+            return confirmed(row, evaluation, self.pools.targets)
 
-    # With one: the fewest replicas that serve it.
+        return least(trial, [1], [len(batches)])
+
+    def _highest_rate(self, row: Row) -> Trial:
+        rates = [float(f"{rate:.3g}") for rate in row["requests_per_s"] * _LOAD_SHARES]
+        priced = self._evaluation(row, self.pools.base.system, mode="rate", request_rate=rates[0])
+        replay = cast(ReplayedServing, priced)
+        most = MOST_UTILISATION * replay.max_request_rate
+        rates = [rate for rate in rates if rate <= most] or rates[-1:]
+
+        def trial(places: list[int]) -> Trial:
+            loaded = replay.under(request_rate=rates[places[0] - 1])
+            outcome = confirmed(row, loaded, self.pools.targets)
+            return Trial(outcome.row, [all(outcome.passes)])
+
+        return least(trial, [max(_FIRST_RATE + len(rates) - len(_LOAD_SHARES), 1)], [len(rates)])
+
+    # With a rate: the fewest replicas that serve it.
+
+    def _grown(self, kind: str, required: bool) -> list[Row]:
+        """Grow each layout for as long as it could match the best so far. If rows are `required`
+        and none can be tried, raise the reason."""
+        rows: list[Row] = []
+        fewest_gpus, refusal = math.inf, None
+        for pools in self._candidates(kind):
+            if (spare := fewest_gpus - _gpus(pools, "fewest") - (kind == "separate")) < 0:
+                continue
+            starts = [int(pool["replicas"]) for pool in pools]
+            growth = 1 if any(pool["hopeless"] for pool in pools) else _MOST_HEADROOM
+            limits = [
+                int(min(pool["replicas"] * growth, pool["fewest"] + np.floor(spare / pool["gpus"])))
+                for pool in pools
+            ]
+            try:
+                outcome = least(partial(self._at_size, pools, kind), starts, limits)
+            except ConfigError as error:  # the fabric cannot have that size, or the replay is long
+                refusal = error
+                continue
+            rows.append(outcome.row)
+            if all(outcome.passes):
+                fewest_gpus = min(fewest_gpus, outcome.row["gpus"])
+            if len(rows) == _TRIED[kind]:
+                break
+        if refusal and required and not rows:
+            raise refusal
+        return rows
+
+    def _at_size(self, pools: list[Row], kind: str, replicas: list[int]) -> Trial:
+        row: Row = {**_joined(pools, replicas), "pools": kind}
+        system = resized(self.pools.base.system, row["gpus"])
+        return confirmed(row, self._evaluation(row, system), self.pools.targets)
 
     def _candidates(self, kind: str) -> list[list[Row]]:
-        """The pools of each, the likeliest winner first."""
+        """Return the pools of each candidate, the likeliest winner first."""
         if kind == "together":
-            return [[each] for each in self._sized("both", "ttft", "tpot")]
+            return [[pool] for pool in self._sized("both", "ttft", "tpot")]
         pairs = product(self._sized("prefill", "ttft")[:2], self._sized("decode", "tpot")[:2])
         return sorted(map(list, pairs), key=lambda pools: _gpus(pools, "replicas"))
 
@@ -149,77 +172,59 @@ class Sizing:
     def _longest(self) -> Pools:
         """The same layouts, with the prompt that is the tail of TTFT."""
         base = self.pools.base
-        keys = {"input_len": self.tail_len, "length_spread": 0.0, "max_model_len": None}
+        keys = {"input_len": self.load.tail_len, "length_spread": 0.0, "max_model_len": None}
         longest = replace(base, task=steady_task(base.task, **keys))
-        return replace(self.pools, base=longest, meter=Meter())
+        return replace(self.pools, base=longest, meter=Meter(), refused=set())
+
+    def _peak_rate(self, kinds: tuple[str, ...]) -> float:
+        """Return the rate that a pool must serve to ride out bursts within its targets."""
+        targets, tokens = self.pools.targets, scalar(self.pools.base.task.output_len)
+        slack_ms = min(targets.least_ms(kind) * (tokens if kind == "tpot" else 1) for kind in kinds)
+        return self.load.peak_rate(slack_ms / 1e3)
 
     def _sized(self, phases: str, *kinds: str) -> list[Row]:
-        """Each layout with its `fewest` possible `replicas`, and its likely ones: their queue may
-        need more. If none can meet the targets, the nearest alone."""
+        """Return each layout of a pool, with its `fewest` possible replicas and its likely number
+        of `replicas`. If none can meet the targets even when idle, return the nearest alone."""
         import pandas as pd
 
         table, targets = pd.DataFrame(getattr(self.pools, phases)), self.pools.targets
         if table.empty:
             return []
-        limits = [each for kind in kinds for each in targets.limits(kind).items()]
-        alone = dict.fromkeys(LATENCIES, table["tpot_ms"])
-        alone["ttft_ms"] = alone["ttft_p99_ms"] = _lone_ttft_ms(table, table)
+        limits = [limit for kind in kinds for limit in targets.limits(kind).items()]
+        unqueued = dict.fromkeys(LATENCIES, table["tpot_ms"])
+        unqueued["ttft_ms"] = unqueued["ttft_p99_ms"] = _lone_ttft_ms(table, table)
         if "ttft_p99_ms" in dict(limits):
-            alone["ttft_p99_ms"] = _lone_ttft_ms(
-                pd.DataFrame(getattr(self._longest, phases)), table
-            )
+            longest = pd.DataFrame(getattr(self._longest, phases))
+            unqueued["ttft_p99_ms"] = _lone_ttft_ms(longest, table)
         # Under a rate, arrivals wait about half as long as those of a closed loop.
         waits_ms = (table["ttft_ms"] - table.groupby(_LAYOUT)["ttft_ms"].transform("min")) / 2
-        loaded = {x: ms + waits_ms * x.startswith("ttft") for x, ms in alone.items()}
-        hoped, likely = (
-            np.max([0 * waits_ms, *(each[name] / ms for name, ms in limits)], axis=0)
-            for each in (alone, loaded)
+        queued = {x: ms + waits_ms if x.startswith("ttft") else ms for x, ms in unqueued.items()}
+        least_excess, likely_excess = (
+            np.max([0 * waits_ms, *(times_ms[name] / ms for name, ms in limits)], axis=0)
+            for times_ms in (unqueued, queued)
         )
-        needed, bar = self.rate / table["requests_per_s"], max(_HOPE, hoped.min())
-        headroom = np.clip(likely / np.maximum(hoped, 1), 1, None) ** 4
+        most = table["requests_per_s"].to_numpy()
+        headroom = np.clip(likely_excess / np.maximum(least_excess, 1), 1, None) ** 4
         if phases == "prefill":  # its queue is M/G/1, whose tail is a few times its mean
-            most, spread = table["requests_per_s"].to_numpy(), self.task.length_spread
-            spare_ms = [(ms - alone[x]) / (_TAIL_WAITS if "p99" in x else 1) for x, ms in limits]
-            spare_ms = np.min([np.full_like(most, np.inf), *spare_ms], axis=0)
-            headroom = np.maximum(headroom, most / usable_rate(most, spare_ms, spread))
-        counts = {"fewest": needed / _HOPE, "replicas": needed * headroom.clip(1, _MOST_HEADROOM)}
-        sizes = table.assign(**counts, hopeless=bar > _HOPE)[hoped <= bar]
+            spares = [(ms - unqueued[x]) / (_TAIL_WAITS if "p99" in x else 1) for x, ms in limits]
+            spare_ms = np.min([np.full_like(most, np.inf), *spares], axis=0)
+            headroom = np.maximum(
+                headroom, most / usable_rate(most, spare_ms, self.load.given.length_spread)
+            )
+        rate, bar = self.load.offered_rate or 0.0, max(_HOPE, least_excess.min())
+        likely_rate = rate * headroom.clip(1 / MOST_UTILISATION, _MOST_HEADROOM)
+        if bar <= _HOPE:
+            likely_rate = np.maximum(likely_rate, self._peak_rate(kinds))
+        counts = {"fewest": rate / most / _HOPE, "replicas": likely_rate / most}
+        sizes = table.assign(**counts, hopeless=bar > _HOPE)[least_excess <= bar]
         sizes = sizes.groupby(_LAYOUT, as_index=False).min()
         sizes = sizes.assign(load=sizes.eval("replicas * gpus"), **np.ceil(sizes[list(counts)]))
         sizes = sizes.assign(whole=sizes.eval("replicas * gpus"))
         return cast(list[Row], sizes.sort_values(["whole", "pp", "load"]).to_dict("records"))
 
-    def _grow(self, candidates: list[list[Row]], kind: str) -> None:
-        """A layout is grown only for as long as it could match the best so far."""
-        best, tries = math.inf, _TRIED[kind]
-        for pools in candidates:
-            if (spare := best - _gpus(pools, "fewest") - (kind == "separate")) < 0:
-                continue
-            starts = [int(pool["replicas"]) for pool in pools]
-            growth = 1 if any(pool["hopeless"] for pool in pools) else _MOST_HEADROOM
-            limits = [
-                int(min(x["replicas"] * growth, x["fewest"] + np.floor(spare / x["gpus"])))
-                for x in pools
-            ]
-
-            def trial(counts: list[int], pools: list[Row] = pools) -> Trial:
-                row: Row = {**_joined(pools, counts), "pools": kind}
-                return self._replayed(row, resized(self.pools.base.system, row["gpus"]))
-
-            try:
-                found = least(trial, starts, limits)
-            except ConfigError:  # the fabric cannot have that size, or the replay is too long
-                if not self.rows and pools is candidates[-1]:
-                    raise
-                continue
-            self.rows.append(found.row)
-            best = min(best, found.row["gpus"]) if all(found.passes) else best
-            if not (tries := tries - 1):
-                return
-
 
 def _lone_ttft_ms(priced: "pd.DataFrame", table: "pd.DataFrame") -> "pd.Series":
-    """For each row of `table`, its layout's TTFT with no step in progress to wait for."""
+    """Return, for each row of `table`, its layout's TTFT with no step in progress to wait for."""
     lone_ms = (priced["ttft_ms"] - priced["tpot_ms"]).where(
         priced["tpot_ms"] > 0, priced["ttft_ms"] / (1 + BATCHES_AHEAD)
     )
@@ -231,12 +236,12 @@ def _gpus(pools: list[Row], count: str) -> int:
     return sum(integer(pool["gpus"] * pool[count]) for pool in pools)
 
 
-def _joined(pools: list[Row], counts: list[int]) -> Row:
-    """A deployment's row, from its pools' and their replicas."""
+def _joined(pools: list[Row], replicas: list[int]) -> Row:
+    """Return a deployment's row, from its pools' rows and their numbers of replicas."""
     sized = [
         {key: pool[key] for key in POOL_KEYS} | {"replicas": n, "gpus": n * int(pool["gpus"])}
-        for pool, n in zip(pools, counts, strict=True)
+        for pool, n in zip(pools, replicas, strict=True)
     ]
     row = {f"prefill_{key}": value for pool in sized[:-1] for key, value in pool.items()}
-    row |= {"prefill_batch": row["prefill_batch"] * counts[0]} if row else {}
+    row |= {"prefill_batch": row["prefill_batch"] * replicas[0]} if row else {}
     return row | sized[-1] | {"gpus": sum(pool["gpus"] for pool in sized)}

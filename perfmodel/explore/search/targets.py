@@ -26,18 +26,18 @@ class Targets(Config):
         return bool(self.ttft_p99_ms or self.tpot_p99_ms)
 
     def limits(self, kind: str = "") -> dict[str, float]:
-        """Those that are given, of "ttft", "tpot" or both."""
+        """Return the targets that are given, of the kind "ttft" or "tpot", or of both."""
         return {x: ms for x in LATENCIES if x.startswith(kind) and (ms := getattr(self, x))}
 
     def least_ms(self, kind: str) -> float:
-        """What a mean must be within, if its tail is to be."""
+        """Return the tightest target of a kind: a mean must be within it, if its tail is to be."""
         return min(self.limits(kind).values(), default=math.inf)
 
     def excess(self, figures: Mapping[str, Any], kind: str = "") -> float:
-        """The worst figure over its target."""
+        """Return the largest ratio of a figure to its target. Up to 1, all are met."""
         return max((float(figures[x]) / ms for x, ms in self.limits(kind).items()), default=0.0)
 
     def mean_excess(self, means: Mapping[str, Array]) -> Array:
-        """The same for many rows, where each mean stands for its tail too."""
+        """Return `excess` for many rows, with each mean standing in for its tail too."""
         ratios = (means[f"{key[:4]}_ms"] / ms for key, ms in self.limits().items())
         return np.asarray(reduce(np.maximum, ratios, np.zeros(means["ttft_ms"].shape)))
