@@ -183,18 +183,24 @@ def training(job: Job) -> Load:
         step()
     heads = config["num_attention_heads"]
     width = heads * config.get("head_dim", config["hidden_size"] // heads)
-    attention = 6 * config["num_hidden_layers"] * width * job.seq_len**2 * job.micro_batch
+    attention = (
+        (8 if job.recompute else 6)
+        * config["num_hidden_layers"]
+        * width
+        * job.seq_len**2
+        * job.micro_batch
+    )
     return Load(step, traffic.flops + attention, traffic.size_bytes)
 
 
 MIXES = [(0.25, 0), (0.5, 0), (0.75, 0), (0, 0.25), (0, 0.5), (0.25, 0.25)]
 MIXES += [(0.1, 0.9), (0.25, 0.75), (0.5, 0.5), (0.75, 0.25)]
 DECODES = [(1, 1024), (8, 1024), (32, 1024), (128, 1024), (256, 1024), (512, 256), (16, 16384)]
-JOBS = [
-    *(Job("llama3.2-1b", "bf16", s, b) for s, b in ((256, 1), (2048, 1), (2048, 4))),
-    *(Job("qwen3-0.6b", "amp", s, b) for s, b in ((256, 1), (2048, 4))),
-    Job("llama3.1-8b", "bf16", 2048, 1),
-    Job("llama3.1-8b", "lora", 1024, 4),
+JOBS = [  # steps.py runs these too
+    *(Job("llama3.2-1b", recipe, 2048, 1) for recipe in ("bf16", "amp")),
+    Job("llama3.2-1b", "bf16", 8192, 1, recompute=True),
+    Job("llama3.1-8b", "lora", 1024, 2),
+    Job("phi3-mini", "bf16", 2048, 2),
 ]
 Case = tuple[str, str, Callable[[], Load]]
 CASES: list[Case] = [

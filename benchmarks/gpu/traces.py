@@ -15,11 +15,9 @@ WARMUP_STEPS, TRACED_STEPS = 2, 2
 MACHINE_KEYS = ("host_name", "traceName")  # the second is the path that it was exported to
 JOBS = [
     *(Job("llama3.2-1b", "bf16", s, b) for s, b in ((256, 1), (2048, 1), (2048, 4), (8192, 1))),
-    *(Job("gpt2", "amp", s, b) for s, b in ((128, 4), (1024, 4), (1024, 16), (256, 64))),
-    *(Job("vit-b16", "amp", 0, batch) for batch in (16, 256)),
-    *(Job("qwen3-0.6b", "amp", s, b) for s, b in ((512, 2), (2048, 4))),
-    Job("llama3.2-1b", "amp", 2048, 2, passes=2, recompute=True),
-    Job("small-moe", "bf16", 2048, 4),
+    Job("vit-b16", "amp", 0, 256),
+    *(Job("gpt2", "amp", s, b) for s, b in ((128, 4), (1024, 16), (1024, 4))),
+    Job("vit-b16", "amp", 0, 16),
 ]
 
 
