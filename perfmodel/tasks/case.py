@@ -19,15 +19,17 @@ from perfmodel.models.structure import Model
 from perfmodel.results.evaluation import Evaluation
 from perfmodel.systems.cluster import System, load_system, with_system_keys
 from perfmodel.tasks.serving.config import ALIASES, SERVING_KEYS, ServingTask
-from perfmodel.tasks.serving.metrics import Serving
-from perfmodel.tasks.serving.replay.evaluation import ReplayedServing
+from perfmodel.tasks.serving.replay.evaluation import ClosedFormServing, ReplayedServing
 from perfmodel.tasks.training.config import Task
 from perfmodel.tasks.training.metrics import Training
 
 AnyTask = Task | ServingTask
 Costs = str | CostModel | None
 COST_MODELS = {each.name: each for each in (CostModel(), MadMax())}
-_EVALUATIONS: dict[type[Config], type[Evaluation[Any]]] = {Task: Training, ServingTask: Serving}
+_EVALUATIONS: dict[type[Config], type[Evaluation[Any]]] = {
+    Task: Training,
+    ServingTask: ClosedFormServing,
+}
 _STEPPED_KEYS = frozenset(Task.model_fields).difference(ServingTask.model_fields, ALIASES)
 
 
@@ -116,7 +118,9 @@ class Case:
 
     @property
     def batchable(self) -> bool:
-        """Whether its numeric keys may be arrays: not in a replay, or if QoS is chosen."""
+        """Whether its numeric keys may be arrays: not if it takes a replay, or QoS is chosen."""
+        if isinstance(self.task, ServingTask) and self.task.has_targets:
+            return False
         return self.task.qos not in ("auto", "best") and not self.replayed
 
     @property

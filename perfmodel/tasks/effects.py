@@ -38,7 +38,8 @@ def without_effect(
             keys, sure = dict.fromkeys((*_stated(case), *swept)), _sure_to_act(case)
             paths = {key: key.partition(".")[2] for key in keys if key not in chosen}
             idle = [key for key, path in paths.items() if path not in sure and path not in chosen]
-        trial = _Trial(replace(case, task=case.evaluation.stand_in) if case.replayed else case)
+        quick = case.evaluation.stand_in
+        trial = _Trial(case if quick is case.task else replace(case, task=quick))
         if not (idle := [key for key in idle if not trial.acts(key, swept.get(key, ()))]):
             break
     return [no_effect(key.removeprefix("task.")) for key in idle or ()]
@@ -71,8 +72,8 @@ def _sure_to_act(case: Case) -> set[str]:
     sure = {"", *TaskKeys.untried, "num_devices"}
     if case.replayed:  # the quick task that stands in for a replay cannot show what these do
         sure |= {*TRAFFIC_KEYS, *PREFILL_KEYS, "length_spread"}
-        quick = dict(case.evaluation.stand_in)
-        sure |= {key for key, value in case.task if value != quick[key]}
+    quick = dict(case.evaluation.stand_in)
+    sure |= {key for key, value in case.task if value != quick[key]}
     return sure | {"seq_len"} if case.model.is_language_model else sure
 
 
