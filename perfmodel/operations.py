@@ -4,7 +4,7 @@ Every size may be an array. An operation of size zero is absent, and costs nothi
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import ClassVar, Literal, NamedTuple, TypeAlias
 
@@ -44,11 +44,24 @@ class Group:
         return math.prod(axis.size for axis in self.axes)
 
 
+Shape: TypeAlias = tuple[Num, ...]
+
+
 @dataclass(frozen=True, eq=False)
-class Gemm:
-    """`count` products C[m, n] = A[m, k] B[k, n] in one launch. B holds the weights, if any."""
+class Identified:
+    """What tells an operation from others, and matches it to a profiler's record of it.
+
+    Each kind also has a `shape`, and the number of compute `kernels` that one run of it launches.
+    """
 
     name: str
+    module: str = field(default="", kw_only=True)  # its path inside its block: attention.q
+
+
+@dataclass(frozen=True, eq=False)
+class Gemm(Identified):
+    """`count` products C[m, n] = A[m, k] B[k, n] in one launch. B holds the weights, if any."""
+
     m: Num
     n: Num
     k: Num
@@ -56,6 +69,15 @@ class Gemm:
     weight_dtype: str | None = None  # how B is stored, where that differs (weight-only formats)
     count: Num = 1.0
     role: Literal["dense", "expert", "head", "scores", "convolution"] = "dense"
+
+    @property
+    def shape(self) -> Shape:
+        return self.count, self.m, self.n, self.k
+
+    @property
+    def kernels(self) -> int:
+        """A kernel of its own quantises the input of narrow arithmetic, or expands nf4 weights."""
+        return 2 if DTYPE_BYTES[self.dtype] < 2 or self.weight_dtype == "nf4" else 1
 
     @cached_property
     def flops(self) -> Num:
@@ -69,10 +91,9 @@ class Gemm:
 
 
 @dataclass(frozen=True, eq=False)
-class Attention:
+class Attention(Identified):
     """A fused attention kernel over `batch` sequences, with this device's heads."""
 
-    name: str
     phase: Literal["prefill", "backward", "decode"]
     kernel: str  # flash1, flash2 or flash3 (also cuDNN and the serving engines' best)
     batch: Num
@@ -87,6 +108,11 @@ class Attention:
     dtype: str = "bf16"
     kv_dtype: str = "bf16"
     latent: bool = False  # absorbed MLA: one cached vector of qk_dim is both key and value
+    kernels: ClassVar[int] = 1
+
+    @property
+    def shape(self) -> Shape:
+        return self.batch, self.heads, self.queries, self.keys, self.qk_dim
 
     @cached_property
     def context(self) -> Num:
@@ -108,8 +134,8 @@ class Attention:
     @property
     def moved_bytes(self) -> Num:
         keys = self.keys if self.window is None else minimum(self.keys, self.window + self.queries)
-        each = (self.qk_dim + self.v_dim) * DTYPE_BYTES[self.dtype]
-        return each * self.batch * self.heads * self.queries + self.key_bytes * keys
+        query_bytes = (self.qk_dim + self.v_dim) * DTYPE_BYTES[self.dtype]
+        return query_bytes * self.batch * self.heads * self.queries + self.key_bytes * keys
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -125,8 +151,10 @@ class SparseAttention(Attention):
 
     @property
     def moved_bytes(self) -> Num:
-        each = (self.qk_dim + self.v_dim) * DTYPE_BYTES[self.dtype] * self.batch * self.heads
-        return each * self.queries + self.key_bytes * minimum(self.keys, self.seen * self.queries)
+        query_bytes = (self.qk_dim + self.v_dim) * DTYPE_BYTES[self.dtype] * self.batch * self.heads
+        return query_bytes * self.queries + self.key_bytes * minimum(
+            self.keys, self.seen * self.queries
+        )
 
 
 def mean_context(queries: Num, keys: Num, causal: bool, window: int | None) -> Num:
@@ -153,10 +181,9 @@ def scan_flops(rule: ScanRule, heads: Num, groups: Num, keys: Num, values: Num, 
 
 
 @dataclass(frozen=True, eq=False)
-class Recurrence:
+class Recurrence(Identified):
     """A scan over `batch` sequences, with this device's heads."""
 
-    name: str
     phase: Literal["prefill", "backward", "decode"]
     rule: ScanRule
     batch: Num
@@ -168,13 +195,20 @@ class Recurrence:
     chunk: Num = 64
     dtype: str = "bf16"
     state_dtype: str = "fp32"
+    kernels: ClassVar[int] = 1
+
+    @property
+    def shape(self) -> Shape:
+        return self.batch, self.heads, self.queries, self.key_dim, self.value_dim
 
     @cached_property
     def flops(self) -> Num:
         """Decode takes one position at a time."""
         chunk = 1 if self.phase == "decode" else self.chunk
-        each = scan_flops(self.rule, self.heads, self.groups, self.key_dim, self.value_dim, chunk)
-        return (2 if self.phase == "backward" else 1) * each * self.batch * self.queries
+        per_token = scan_flops(
+            self.rule, self.heads, self.groups, self.key_dim, self.value_dim, chunk
+        )
+        return (2 if self.phase == "backward" else 1) * per_token * self.batch * self.queries
 
     @property
     def state_elements(self) -> Num:
@@ -194,10 +228,9 @@ class Recurrence:
 
 
 @dataclass(frozen=True, eq=False)
-class Selection:
+class Selection(Identified):
     """An indexer's kernels: they score each query's keys, and pick its `top_k`."""
 
-    name: str
     phase: Literal["prefill", "backward", "decode"]
     batch: Num
     queries: Num  # per sequence
@@ -208,6 +241,11 @@ class Selection:
     top_k: int
     dtype: str = "bf16"
     kv_dtype: str = "bf16"
+    kernels: ClassVar[int] = 1
+
+    @property
+    def shape(self) -> Shape:
+        return self.batch, self.heads, self.queries, self.keys, self.dim
 
     @cached_property
     def scores(self) -> Num:
@@ -238,13 +276,13 @@ PassKind: TypeAlias = Literal[
 
 
 @dataclass(frozen=True, eq=False)
-class MemoryPass:
+class MemoryPass(Identified):
     """Kernels bound by memory traffic."""
 
-    name: str
     size_bytes: Num  # read plus written
     kind: PassKind = "elementwise"
     kernels: Num = 1.0
+    shape: Shape = ()  # of its output
     flops: ClassVar[float] = 0.0
 
     @property
@@ -253,10 +291,9 @@ class MemoryPass:
 
 
 @dataclass(frozen=True, eq=False)
-class Lookup:
+class Lookup(Identified):
     """Rows gathered from embedding tables, or updated in them."""
 
-    name: str
     size_bytes: Num  # table rows that are looked up
     other_bytes: Num  # pooled outputs or their gradients, indices, optimizer state
     row_bytes: float
@@ -264,10 +301,16 @@ class Lookup:
     distinct: Num = 1.0  # the share of the rows that are not repeats within the batch
     merged_ids: Num = 0.0  # that kernels of their own sort, to add up the gradients of repeats
     flops: ClassVar[float] = 0.0
+    kernels: ClassVar[int] = 1
+
+    @property
+    def shape(self) -> Shape:
+        return self.size_bytes / self.row_bytes, self.row_bytes
 
     @property
     def moved_bytes(self) -> Num:
-        return self.size_bytes + self.other_bytes
+        """Repeats hit the cache, and an update writes each row back."""
+        return self.size_bytes * self.distinct * (2 if self.update else 1) + self.other_bytes
 
 
 CollectiveKind: TypeAlias = Literal[
@@ -276,10 +319,9 @@ CollectiveKind: TypeAlias = Literal[
 
 
 @dataclass(frozen=True, eq=False)
-class Collective:
+class Collective(Identified):
     """One collective, run at once by every group of its domain."""
 
-    name: str
     kind: CollectiveKind
     domain: str
     group: Group
@@ -289,6 +331,11 @@ class Collective:
     ring: bool = False  # send_recv: the last rank also sends to the first
     alone: bool = False  # no other domain has traffic in flight beside it
     expert_groups: tuple[int, int] = (1, 1)  # a token's copies go to so many, of so many
+    kernels: ClassVar[int] = 0  # the library's own are not compute kernels
+
+    @property
+    def shape(self) -> Shape:
+        return self.group.size, self.size_bytes
 
     @cached_property
     def wire_bytes(self) -> Num:
@@ -300,10 +347,9 @@ class Collective:
 
 
 @dataclass(frozen=True, eq=False)
-class Host:
+class Host(Identified):
     """What the CPU does to keep a device busy."""
 
-    name: str
     kernels: Num
     collectives: Num = 0.0
     peers: Num = 0.0  # ranks in the groups of those collectives
@@ -314,6 +360,7 @@ class Host:
     mixers: Num = 0.0  # of `kernels`, the scans, indexers and sparse attention
     drafts: Num = 0.0  # passes of a draft model, in a serving step
     domain: ClassVar[str] = "host"
+    shape: ClassVar[Shape] = ()
 
     @property
     def counts(self) -> tuple[Num, ...]:
@@ -321,14 +368,18 @@ class Host:
 
 
 @dataclass(frozen=True, eq=False)
-class Offload:
+class Offload(Identified):
     """Work on the second memory tier: a copy over the host link, or the optimizer's step there."""
 
-    name: str
     size_bytes: Num = 0.0  # copied, one way
     updated_params: Num = 0.0
     scattered: Literal["read", "update"] | None = None  # single rows of a table, not one buffer
     domain: ClassVar[str] = "offload"
+    kernels: ClassVar[int] = 0
+
+    @property
+    def shape(self) -> Shape:
+        return (self.size_bytes,)
 
 
 Kernel: TypeAlias = Gemm | Attention | Recurrence | Selection | MemoryPass | Lookup

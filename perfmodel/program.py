@@ -1,6 +1,10 @@
-"""Programs: operations in the order in which a device runs them, and what each waits for."""
+"""Programs: operations in the order in which a device runs them, and what each waits for.
 
-from collections.abc import Container, Iterable, Iterator, Sequence
+A pass has two tracks. The scheduler walks its steps for time, and `engine/memory_walk.py` walks its
+allocations and frees for memory. They are apart because memory depends on no rate.
+"""
+
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
@@ -79,6 +83,32 @@ class Repeat(NamedTuple):
 
 
 Program: TypeAlias = list[Repeat]
+Bytes: TypeAlias = Mapping[str, Num]  # by what they are for: weights, activations, logits, ...
+
+
+class Allocate(NamedTuple):
+    tensors: Bytes
+
+
+class Free(NamedTuple):
+    tensors: Bytes
+
+
+class Temporary(NamedTuple):
+    """Tensors that are allocated, and freed again before the next step."""
+
+    tensors: Bytes
+
+
+class Allocations(NamedTuple):
+    """Memory steps that are taken some number of times, which need not be whole."""
+
+    steps: Sequence["Allocate | Free | Temporary | Allocations"]
+    times: Num = 1
+    block: int | None = None  # the index of the block that runs meanwhile, if one does
+
+
+MemoryStep: TypeAlias = Allocate | Free | Temporary | Allocations
 
 
 def operations(steps: Iterable[Step]) -> Iterator[Run | Launch]:

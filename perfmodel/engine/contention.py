@@ -143,7 +143,7 @@ def contended(tally: Tally, dp_overlap: bool, priorities: Mapping[str, PerLink])
     # While it meets other traffic there is no kernel for it to slow.
     slowed_s = alone.stall("dp") * maximum(dp.time_s - (waited_s + delayed_s) / 2, 0.0)
     stall = minimum((delayed_s + slowed_s) / maximum(add(dp.time_s, waited_s), _TINY_S), 1.0)
-    return replace(alone, waits=waits, _stalls={"dp": stall})
+    return replace(alone, waits=waits, stalls={"dp": stall})
 
 
 def _turns(priority: Num, other: Num) -> Num:

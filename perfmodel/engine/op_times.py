@@ -41,7 +41,7 @@ class _Duplicates:
 
 @cache
 def _sizes(kind: Any) -> Callable[[Operation], tuple[Any, ...]]:
-    return attrgetter(*(each.name for each in fields(kind) if each.name != "name"))
+    return attrgetter(*(x.name for x in fields(kind) if x.name not in ("name", "module", "shape")))
 
 
 def _equal(a: Any, b: Any) -> bool:
@@ -55,7 +55,7 @@ class OpTimes:
     _duplicates: _Duplicates = field(default_factory=_Duplicates)
     _alone: dict[Operation, Num] = field(default_factory=dict)
     _transfers: dict[Collective, Transfer] = field(default_factory=dict)
-    _stalls: dict[str, Num] = field(default_factory=dict)
+    stalls: dict[str, Num] = field(default_factory=dict)
     _times: dict[Operation, Num] = field(default_factory=dict, init=False)  # with the waits
 
     def transfer(self, op: Collective) -> Transfer:
@@ -90,6 +90,6 @@ class OpTimes:
         return checked(time_s, "the cost model's kernel_s or host_s")
 
     def stall(self, domain: str) -> Num:
-        if domain not in self._stalls:
-            self._stalls[domain] = checked(self.cost.stall(domain), "the cost model's stall")
-        return self._stalls[domain]
+        if domain not in self.stalls:
+            self.stalls[domain] = checked(self.cost.stall(domain), "the cost model's stall")
+        return self.stalls[domain]

@@ -16,6 +16,8 @@ class KernelConventions(Config):
     frees_gradients: bool = False  # after the update, so a step's first pass starts without them
     plans_memory: bool = False  # a compiler places every buffer, so there is no caching allocator
     keeps_fp8_inputs: bool = True  # under fp8, matmul inputs are kept for backward in fp8
+    separate_matrices: bool = False  # Q, K, V, gate and up run as the model's modules have them
+    recompute_stops_early: bool = False  # at the last saved tensor, as non-reentrant checkpoints do
     repeats_kv: bool = False  # backward keeps a copy of K and V for each query head
     longest_fused: Count | None = None  # past this many positions, attention is unfused by default
     dropout: bool = True  # applied where the model's config asks for it
@@ -27,6 +29,8 @@ class UpdateConventions(Config):
 
     fp32_adapters: bool = False  # each casts its own copy of its input, and keeps that
     widens_quantised: bool = False  # all else in a quantised model is fp32
+    fp32_frozen: bool = False  # frozen weights stay in fp32, and autocast narrows each for its use
+    host_optimizers: tuple[str, ...] = ()  # if any, offload swaps every other for the CPU's Adam
     foreach_update: bool = False  # its kernels need a temporary the size of the master weights
     widens_gradients: bool = False  # and the update makes a copy of them as wide as those
     clips_gradients: bool = True
@@ -42,6 +46,8 @@ class ShardingConventions(Config):
     spare_kv_ranks: Literal["replicate", "gather", "refuse"] = "replicate"  # tp past the KV heads
     vocab_multiple: Count = 1  # the vocabulary is padded to this many rows per tp rank
     regathers_input: bool = True  # sequence parallelism keeps a shard and gathers it again
+    gathers_logits: bool = False  # without sequence parallelism, each rank computes the whole loss
+    whole_embedding_gradient: bool = False  # each rank makes that of the whole vocabulary
     overlaps_input_gradient: bool = False  # reduces it under the weight-gradient GEMM
     experts_need_sequence_parallel: bool = False
     whole_groups: bool = False  # interleaving needs micro-batches in multiples of pp
@@ -57,6 +63,8 @@ class DataParallelConventions(Config):
     zero1_all_reduces: bool = False  # in place of a reduce-scatter
     overlaps_gather: bool = True  # ZeRO 1's gather of updated weights hides under forward
     shards_are_master: bool = False  # FSDP: fp32 shards, gathered in 16 bits for every pass
+    root_unit: bool = False  # the embedding and the head stay gathered until backward ends
+    copies_buckets: bool = False  # below ZeRO 2, the buckets are a second copy of the gradients
     both_gradients: bool = False  # keeps a 16-bit and an fp32 gradient
     shards_bf16_state: bool = False  # its bf16 optimizer shards its state even without ZeRO
     bucket_bytes: Amount = 25 * 2**20

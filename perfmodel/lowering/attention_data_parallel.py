@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from perfmodel.arrays import Mask, Num, ceil, maximum, some, where
 from perfmodel.frameworks.conventions import Conventions
-from perfmodel.lowering.layer import LoweredLayer, lower_layer
+from perfmodel.lowering.layer import lower_layer
+from perfmodel.lowering.lowered import LoweredLayer
 from perfmodel.lowering.options import Batch, Gradients, Options
 from perfmodel.models.structure import Layer
 from perfmodel.operations import Axis, Collective, Group

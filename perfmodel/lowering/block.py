@@ -1,20 +1,25 @@
 """A block's work on one device. Nothing is lowered until it is asked for."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from perfmodel.arrays import Num, some
 from perfmodel.lowering.attention_data_parallel import lower_uneven_layer
 from perfmodel.lowering.data_parallel import Unit
-from perfmodel.lowering.launch import Launching
-from perfmodel.lowering.layer import LoweredLayer, lower_layer
+from perfmodel.lowering.launch import Launching, launched
+from perfmodel.lowering.layer import lower_layer
+from perfmodel.lowering.lowered import LoweredLayer
+from perfmodel.lowering.offload import with_copies
 from perfmodel.lowering.options import Batch, Gradients, Options
-from perfmodel.lowering.tables.lookups import lower_tables
+from perfmodel.lowering.tables.lookups import averaging, lower_tables
 from perfmodel.lowering.tables.planner import TableSet, table_set
 from perfmodel.lowering.tables.shards import TableShards, even_shards
-from perfmodel.models.parts import Embedding, Table, Tables
+from perfmodel.models.parts import Embedding, Linear, Table, Tables
 from perfmodel.models.structure import Block, Layer
-from perfmodel.parallel.layout import Plan
+from perfmodel.operations import Collective
+from perfmodel.parallel.layout import Plan, degree
+from perfmodel.program import Run, present
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,15 +33,15 @@ class BlockWork:
     launching: Launching
     planned: TableShards | None = None  # its tables' shards; by default they are exactly even
     # Shared by the blocks that have this plan, batch and options, as layers often recur in them.
-    lowered: dict[Layer, LoweredLayer] = field(default_factory=dict)
+    lowered: dict[tuple[str, Layer, bool], LoweredLayer] = field(default_factory=dict)
 
     @cached_property
     def _sparse_tables(self) -> tuple[Table, ...]:
-        """Its tables, if it is trained by the rows it looks up rather than as dense weights."""
+        """Return its tables, if it is trained by the rows it looks up, not as dense weights."""
         parts = [part for layer in self.block.layers for part in layer.core]
         dense = [part for part in parts if isinstance(part, Embedding)]
         if len(dense) == len(parts) and self.options.policy.words_are_sparse(self.plan):
-            dtype = self.options.formats.get("embedding", self.options.matrices).stored
+            dtype = self.options.format_of("embedding").stored
             return tuple(Table(part.rows, part.width, 1.0, dtype) for part in dense)
         return tuple(table for part in parts if isinstance(part, Tables) for table in part.tables)
 
@@ -57,25 +62,62 @@ class BlockWork:
         if self.tables:
             whole = replace(plan, micro_batch=batch.tokens)
             return [lower_tables(self._sparse_tables, self.tables, whole, options, self.gradients)]
-        lower = lower_layer if batch.mean_tokens is None else lower_uneven_layer
-        found = []
-        for layer in self.block.layers:
-            if (each := self.lowered.get(layer)) is None:
-                each = self.lowered[layer] = lower(layer, plan, options, self.gradients, batch)
-            found.append(each)
-        return found
+        uneven, layers = batch.mean_tokens is not None, []
+        ends = {cut.stop - 1 for cut in self.block.units} if self.gradients.backward else ()
+        for index, layer in enumerate(self.block.layers):
+            if (key := (self.block.name, layer, index in ends)) not in self.lowered:
+                placed = layer, plan, options, self.gradients, batch
+                lowered = lower_uneven_layer(*placed) if uneven else lower_layer(*placed, key[2])
+                self.lowered[key] = lowered
+            layers.append(self.lowered[key])
+        return layers
 
     @cached_property
     def units(self) -> list[Unit]:
-        return self.options.policy.units(self)
+        policy = self.options.policy
+        if policy.joins_layers:
+            units = [self._launched(cut) for cut in self.block.units if self.layers[cut]]
+        else:
+            units = [policy.unit(self.plan, [x], x.forward, x.backward, False) for x in self.layers]
+        if self.tables and self.gradients.weights:
+            size_bytes = self.tables.replicated_params * policy.activation_bytes
+            op = Collective("replicated tables", "all_reduce", "dp", self.plan.mp, size_bytes)
+            units[0].reductions += map(Run, present(op))
+            units[0].after_update += averaging(self.tables, self.plan, self.options)
+        return units
 
-    @cached_property
-    def output_bytes(self) -> Num:
-        """What one pass hands to the next layer."""
-        width = self.block.layers[-1].width * self.options.activation_bytes
-        return self.batch.tokens * width / (self.plan.mp.size if self.tables else 1)
+    def _launched(self, cut: slice) -> Unit:
+        """Return some of its layers as one unit, with the host's work of launching them."""
+        layers, options = self.layers[cut], self.options
+        forward = [step for layer in layers for step in layer.forward]
+        backward = [step for layer in layers[::-1] for step in layer.backward]
+        if not self.tables:
+            forward, backward = with_copies(layers, self.plan, options, forward, backward)
+        hooked = options.conventions.data_parallel.hooks_modules
+        how = (
+            "ahead" if self.tables else self.launching,
+            options.exchanges.ep_overlap,
+            _hooks(self.block.layers[cut], self.plan) if hooked else 0,
+            options.kernels.launched_share,
+        )
+        passes = launched(forward, *how), launched(backward, *how)
+        return options.policy.unit(self.plan, layers, *passes, self.in_root_unit)
+
+    @property
+    def in_root_unit(self) -> bool:
+        """FSDP wraps each layer by itself. What is left, such as the embedding, is the root's."""
+        block = self.block
+        wrapped = block.depth or block.group == "mlp" or (block.is_tower and block.repeats)
+        return self.options.conventions.data_parallel.root_unit and not wrapped
 
     @property
     def tied_params(self) -> Num:
         tied = self.block.tied_params
         return tied / self.plan.tp.size if some(tied) else 0
+
+
+def _hooks(layers: Sequence[Layer], plan: Plan) -> Num:
+    """Count one for each module with weights, and one more if that is gathered from other ranks."""
+    parts = (part for layer in layers for part in layer.parts if some(part.params))
+    modules = sum(len(x.fuses) if isinstance(x, Linear) and x.separable else 1 for x in parts)
+    return modules * (1 + (degree(plan.levels, "fsdp") > 1))

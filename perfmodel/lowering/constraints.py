@@ -6,7 +6,7 @@ from typing import NamedTuple
 from perfmodel.arrays import Mask, Num, divides, divisors, scalar, some
 from perfmodel.errors import ConfigError, either
 from perfmodel.frameworks.conventions import Conventions
-from perfmodel.lowering.layer import shard_units
+from perfmodel.lowering.shards import shard_units
 from perfmodel.models.structure import Layer, Model, Sample
 
 
@@ -44,7 +44,7 @@ def shardable(layers: list[Layer], ranks: Num, conventions: Conventions) -> Mask
     for layer in layers:
         units = shard_units(layer)
         whole = not (layer.scores or layer.scan) and units == 1
-        if conventions.sharding.shards == "fractional" or not some(whole ^ True):
+        if conventions.sharding.shards == "fractional" or not some(whole == 0):
             continue
         cut = divides(ranks, units) if conventions.sharding.shards == "even" else ranks <= units
         legal = legal & (cut | whole)

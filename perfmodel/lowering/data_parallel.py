@@ -3,19 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from perfmodel.arrays import Mask, Num, maximum, minimum, some
 from perfmodel.errors import ConfigError
 from perfmodel.frameworks.conventions import Conventions
+from perfmodel.lowering.exchanges import Exchanges
 from perfmodel.lowering.expert_parallel import expert_collectives
-from perfmodel.lowering.launch import launched
-from perfmodel.lowering.layer import LoweredLayer, Weights
-from perfmodel.lowering.offload import with_copies
-from perfmodel.lowering.options import Options
-from perfmodel.lowering.tables.lookups import averaging
+from perfmodel.lowering.lowered import LoweredLayer, Weights
 from perfmodel.lowering.tensor_parallel import LayerCollectives
-from perfmodel.models.parts import Linear
 from perfmodel.models.structure import Layer, Model
 from perfmodel.operations import Collective, CollectiveKind, Group, MemoryPass, Operation
 from perfmodel.parallel.layout import Layout, Level, Plan, degree, from_strategies
@@ -35,9 +31,6 @@ from perfmodel.program import (
 from perfmodel.registry import Registry
 from perfmodel.systems.cluster import System
 from perfmodel.systems.routing import Routes
-
-if TYPE_CHECKING:
-    from perfmodel.lowering.block import BlockWork
 
 _REPLICAS_PER_BUCKET = 40  # past this many, Megatron's buckets grow with the replicas
 PREFETCH, GATHERED, _REPLICAS = Clock("prefetch"), Clock("gathered"), Clock("replicas")
@@ -65,6 +58,7 @@ class Unit:
     backward: Sequence[Step]
     params: Sequence[ParamGroup]
     zero: int
+    root: bool = False  # FSDP's outermost unit, which stays gathered from forward to backward
     gathers: list[Run] = field(default_factory=list)  # before forward
     regathers: list[Run] = field(default_factory=list)  # before backward
     reductions: list[Run] = field(default_factory=list)  # after backward
@@ -89,6 +83,7 @@ class CommPolicy:
     overlap: bool = False
 
     concurrent: ClassVar[bool] = True  # several domains' collectives can be in flight at once
+    joins_layers: ClassVar[bool] = True  # a transformer layer's attention and MLP are one unit
 
     @staticmethod
     def plan(strategies: Sequence[str], sizes: Sequence[int], base: Plan) -> Plan:
@@ -101,9 +96,9 @@ class CommPolicy:
         return [Run(op)]
 
     def expert_collectives(
-        self, layer: Layer, plan: Plan, options: Options, tokens: Num
+        self, layer: Layer, plan: Plan, exchanges: Exchanges, tokens: Num
     ) -> LayerCollectives:
-        return expert_collectives(layer, plan, options, tokens)
+        return expert_collectives(layer, plan, exchanges, tokens)
 
     def words_are_sparse(self, plan: Plan) -> bool:
         return some(plan.mp.size > 1)
@@ -115,60 +110,35 @@ class CommPolicy:
         return touched_bytes
 
     def reduced_params(self, params: ParamGroup, level: int) -> Num:
-        """Those whose gradients one level reduces. Replicas of shards reduce only their own."""
+        """Return the parameters whose gradients one level reduces. Replicas of shards
+        reduce only their own."""
         shard = params.levels[level].strategy == "ddp" and self._scatters(params)
         return params.weights.trained / params.shards if shard else params.weights.trained
 
-    def units(self, work: "BlockWork") -> list[Unit]:
-        units = []
-        for cut in work.block.units:
-            if not (layers := work.layers[cut]):
-                continue
-            forward = [step for layer in layers for step in layer.forward]
-            backward = [step for layer in layers[::-1] for step in layer.backward]
-            forward, backward = with_copies(work, layers, forward, backward)
-            hooks = (
-                _hooks(work.block.layers[cut], work.plan)
-                if self.conventions.data_parallel.hooks_modules
-                else 0
-            )
-            how = (
-                "ahead" if work.tables else work.launching,
-                work.options.ep_overlap,
-                hooks,
-                work.options.launched_share,
-            )
-            units.append(self.unit(work, layers, launched(forward, *how), launched(backward, *how)))
-        return units
-
     def unit(
         self,
-        work: "BlockWork",
+        plan: Plan,
         layers: Sequence[LoweredLayer],
         forward: Sequence[Step],
         backward: Sequence[Step],
+        root: bool,
     ) -> Unit:
-        """Some layers' passes, with their data-parallel collectives."""
-        plan = work.plan
-        dense = sum((each.dense for each in layers[1:]), layers[0].dense)
-        experts = sum((each.experts for each in layers[1:]), layers[0].experts)
+        """Return some layers' passes, with their data-parallel collectives."""
+        dense = sum((layer.dense for layer in layers[1:]), layers[0].dense)
+        experts = sum((layer.experts for layer in layers[1:]), layers[0].experts)
         if plan.expert_levels is plan.levels:
             dense, experts = dense + experts, Weights()
         pairs = (dense, plan.levels), (experts, plan.expert_levels)
         groups = [ParamGroup(*pair, plan.zero) for pair in pairs if some(pair[0].params)]
-        unit = Unit(layers, forward, backward, groups, plan.zero)
+        unit = Unit(layers, forward, backward, groups, plan.zero, root)
         for params in groups:
             self._add_gathers(unit, params)
             if some(params.weights.trained):
                 self._add_reductions(unit, params)
-        if work.tables and work.gradients.weights:
-            whole = work.tables.replicated_params * self.activation_bytes
-            unit.reductions += _run("replicated tables", "all_reduce", plan.mp, whole)
-            unit.after_update += averaging(work.tables, plan, work.options)
         return unit
 
     def forward(self, unit: Unit, edge: bool) -> list[Step]:
-        if not unit.zero or not self._is_due(self._regathers(unit.zero), edge):
+        if not unit.zero or not self._is_due(self.shards_weights(unit.zero), edge):
             return [*unit.forward]
         return [*self._prefetched(self._due(unit.gathers, edge)), *unit.forward]
 
@@ -195,7 +165,7 @@ class CommPolicy:
                 continue
             if some(apart := unit.apart.get(step.op, False) & self.concurrent):
                 steps.append(Launch(step.op, _REPLICAS, step.times * apart))
-            if some(shared := apart ^ True):
+            if some(shared := apart == 0):
                 steps.append(Launch(step.op, self.stream("dp"), step.times * shared, held=hold))
         return steps
 
@@ -211,7 +181,7 @@ class CommPolicy:
         ]
 
     def deferred(self, unit: Unit) -> list[Step]:
-        """Reductions that wait until the last backward has ended."""
+        """Return the reductions that wait until the last backward has ended."""
         return [] if self.overlap else [*unit.reductions]
 
     def drain(self) -> list[Step]:
@@ -222,7 +192,8 @@ class CommPolicy:
         """Under a pipeline FSDP keeps its weights gathered, and reduces once."""
         return (self.layout.pp.size == 1) * 1.0
 
-    def _regathers(self, zero: int) -> bool:
+    def shards_weights(self, zero: int) -> bool:
+        """Return whether a rank holds only its shard of the weights between steps."""
         return zero == 3 or (zero == 2 and self.conventions.data_parallel.shards_are_master)
 
     def _scatters(self, params: ParamGroup) -> bool:
@@ -249,15 +220,16 @@ class CommPolicy:
     def _add_gathers(self, unit: Unit, params: ParamGroup) -> None:
         weights, width = params.weights, self.activation_bytes
         for group in (level.group for level in params.levels if level.strategy == "fsdp"):
-            if self._regathers(params.zero):
+            if self.shards_weights(params.zero):
                 runs = _run("gather weights", "all_gather", group, weights.stored_bytes)
-                if (
-                    runs and self.conventions.data_parallel.shards_are_master
-                ):  # cast in, and copied out
+                if runs and self.conventions.data_parallel.shards_are_master:
+                    # The shards are cast and copied in, and the gathered weights copied out.
                     size = 2 * weights.stored_bytes * (group.size > 1)
-                    runs.append(Run(MemoryPass("unpack weights", size, "cast", 2)))
+                    runs.append(
+                        Run(MemoryPass("unpack weights", size, "cast", 3, (weights.params,)))
+                    )
                 unit.gathers += runs
-                unit.regathers += runs if params.zero == 3 else []
+                unit.regathers += runs if params.zero == 3 and not unit.root else []
             else:
                 runs = self._bucketed("gather weights", "all_gather", group, weights.trained, width)
                 hidden = self.overlap and self.conventions.data_parallel.overlaps_gather
@@ -278,16 +250,31 @@ class CommPolicy:
             if strategy == "fsdp":
                 shards = group
             elif runs and shards:
-                unit.apart[runs[0].op] = Routes(shards, self.system).crosses_nodes ^ True
-            if (
-                runs
-                and scatters
-                and params.zero >= 2
-                and self.conventions.data_parallel.shards_are_master
-            ):
-                size = count * (width + self.activation_bytes) * (group.size > 1)
-                runs.insert(0, Run(MemoryPass("pack gradients", size, "cast", 2)))
+                unit.apart[runs[0].op] = Routes(shards, self.system).crosses_nodes == 0
+            if runs:
+                before, after = self._copies(params, count * (group.size > 1), scatters)
+                runs = [*before, *runs, *after]
             unit.reductions += runs
+
+    def _copies(
+        self, params: ParamGroup, count: Num, scatters: bool
+    ) -> tuple[list[Run], list[Run]]:
+        """Return the kernels before and after a reduction of `count` gradients."""
+        rules, width = self.conventions.data_parallel, self.gradient_bytes
+        tensors, shape = params.weights.trained_tensors, (count,)
+        if params.zero < 2 and rules.copies_buckets:  # each gradient goes in, and comes out again
+            copy = Run(MemoryPass("bucket copy", count * (2 * width), "cast", tensors, shape))
+            return [copy], [copy]
+        if not (scatters and params.zero >= 2 and rules.shards_are_master):
+            return [], []
+        pack = MemoryPass(
+            "pack gradients", count * (width + self.activation_bytes), "cast", 2, shape
+        )
+        # All but a step's first micro-batch add the reduced shard to the fp32 sum.
+        later = (1 - 1 / self.layout.microbatches) * self._every_microbatch
+        size_bytes = 3 * 4 * count / params.shards
+        adding = MemoryPass("accumulate gradients", size_bytes, kernels=tensors, shape=shape)
+        return [Run(pack)], [Run(adding, later)] if some(later) else []
 
     def _bucketed(
         self, name: str, kind: CollectiveKind, group: Group, params: Num, width: float
@@ -302,14 +289,6 @@ class CommPolicy:
         # Seldom is a model smaller than a bucket, so buckets seldom vary with its depth.
         bucket = maximum(params, minimum(full, most) if some(full > most) else full)
         return [Run(Collective(name, kind, "dp", group, bucket * width), params / bucket)]
-
-
-def _hooks(layers: Sequence[Layer], plan: Plan) -> Num:
-    """One for each module with weights, and one more if that is gathered from other ranks. In
-    transformers a fused matrix is several modules."""
-    parts = (part for layer in layers for part in layer.parts if some(part.params))
-    modules = sum(max(len(part.fuses), 1) if isinstance(part, Linear) else 1 for part in parts)
-    return modules * (1 + (degree(plan.levels, "fsdp") > 1))
 
 
 def _run(name: str, kind: CollectiveKind, group: Group, size_bytes: Num) -> list[Run]:

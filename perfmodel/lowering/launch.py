@@ -2,8 +2,8 @@
 
 from typing import Literal, TypeAlias
 
-from perfmodel.arrays import Num, masked, scale, total
-from perfmodel.operations import DTYPE_BYTES, Collective, Gemm, Host, MemoryPass, Mixer, Offload
+from perfmodel.arrays import Num, masked, minimum, scale, total
+from perfmodel.operations import Collective, Gemm, Host, MemoryPass, Mixer, Offload
 from perfmodel.program import HOST, Launch, Step, Wait, Work, operations, overlapped
 
 # graph: replayed from a capture. paced: in step with the device. ahead: as early as the host can.
@@ -13,7 +13,7 @@ Launching: TypeAlias = Literal["graph", "paced", "ahead"]
 def launched(
     steps: list[Step], how: Launching, ep_overlap: Num, hooks: Num = 0, share: Num = 1.0
 ) -> tuple[Step, ...]:
-    """One pass over a unit, which can end no sooner than the host has launched it. Under
+    """Return one pass over a unit, which can end no sooner than the host has launched it. Under
     `ep_overlap` two micro-batches take turns, so one's expert traffic has the other's compute.
     `share` is that of the launches which no graph has captured."""
     work = tuple(overlapped(steps, "ep", ep_overlap))
@@ -35,12 +35,14 @@ def _host_work(steps: list[Step], hooks: Num) -> Host:
             peers.append(scale(collectives[-1], op.group.size))
         elif isinstance(op, MemoryPass):
             kernels.append(masked(scale(times, op.kernels), op.size_bytes > 0))
-            routers.append(masked(times, op.kind == "permute"))
+            if op.kind == "permute":  # the host waits once, however often tokens are sorted
+                routers.append(minimum(times, 1))
         elif isinstance(op, Offload):
             kernels.append(masked(times, op.size_bytes > 0))
         elif isinstance(op, Gemm):
-            kernels.append(scale(times, 2 if DTYPE_BYTES[op.dtype] < 2 else 1))
-            experts.append(times * op.count if op.role == "expert" else 0.0)
+            kernels.append(scale(times, op.kernels))
+            if op.role == "expert":
+                experts.append(times * op.count)
         else:
             kernels.append(times)
             mixers.append(times if isinstance(op, Mixer) else 0.0)

@@ -1,26 +1,27 @@
 """Copies to and from the second memory tier, beside a unit's passes."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from perfmodel.arrays import Num, masked, some, total
-from perfmodel.lowering.layer import LoweredLayer
+from perfmodel.lowering.lowered import LoweredLayer
+from perfmodel.lowering.options import Options
 from perfmodel.operations import Offload
-from perfmodel.parallel.layout import degree
+from perfmodel.parallel.layout import Plan, degree
 from perfmodel.program import Clock, Launch, Step, Wait
-
-if TYPE_CHECKING:
-    from perfmodel.lowering.block import BlockWork
 
 _FROM_HOST, _TO_HOST = Clock("from host"), Clock("to host")  # the link is full duplex
 
 
 def with_copies(
-    work: "BlockWork", layers: Sequence[LoweredLayer], forward: list[Step], backward: list[Step]
+    layers: Sequence[LoweredLayer],
+    plan: Plan,
+    options: Options,
+    forward: list[Step],
+    backward: list[Step],
 ) -> tuple[list[Step], list[Step]]:
     """Copies run a unit ahead or behind, so each has one unit's compute to hide under."""
-    offloaded, plan, policy = work.options.offloaded, work.plan, work.options.policy
-    if not any(offloaded) or work.tables:
+    offloaded, policy = options.offloaded, options.policy
+    if not any(offloaded):
         return forward, backward
     groups = [(x.dense, degree(plan.levels, "fsdp")) for x in layers]
     groups += [(x.experts, degree(plan.expert_levels, "fsdp")) for x in layers]
@@ -48,5 +49,5 @@ def _beside(steps: list[Step], fetched: dict[str, Num], stored: dict[str, Num]) 
         for name, size_bytes in sizes.items()
         if steps and some(size_bytes)
     ]
-    streams = dict.fromkeys(each.stream for each in copies)
+    streams = dict.fromkeys(copy.stream for copy in copies)
     return [*copies, *steps, *(Wait(stream, Offload.domain) for stream in streams)]

@@ -2,18 +2,17 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from functools import cached_property
+from typing import Literal, NamedTuple
 
 from perfmodel.arrays import Num, ceil
 from perfmodel.frameworks.conventions import Conventions
+from perfmodel.lowering.data_parallel import CommPolicy
+from perfmodel.lowering.exchanges import Dispatcher as Dispatcher
+from perfmodel.lowering.exchanges import Exchanges
 from perfmodel.models.structure import Layer
 from perfmodel.operations import DTYPE_BYTES
 from perfmodel.parallel.layout import Plan
-
-if TYPE_CHECKING:
-    from perfmodel.lowering.data_parallel import CommPolicy
-
-Dispatcher = Literal["nccl", "deepep", "deepep_low_latency"]
 
 
 class Format(NamedTuple):
@@ -21,9 +20,29 @@ class Format(NamedTuple):
 
     compute: str
     stored: str
-    weight_bytes: float | None = (
-        None  # as a checkpoint stores them, which also spares some matrices
-    )
+    weight_bytes: float | None = None  # in a checkpoint, which also spares some matrices
+
+
+class Precision(NamedTuple):
+    """The number formats of a job."""
+
+    matrices: Format
+    activations: str
+    by_kind: Mapping[str, Format] = {}  # the layer kinds whose matrices differ
+    kv_cache: str | None = None
+    fp8_recipe: str = "delayed"
+    autocast: bool = False  # trained weights and the residual stream are fp32; matmuls cast them
+    fp32_frozen: bool = False  # under autocast, frozen weights are fp32 too
+    widened: bool = False  # all that is not quantised is fp32
+
+
+class Kernels(NamedTuple):
+    """Which kernels a job runs."""
+
+    attention: str
+    fusion: str
+    loss: str | None = None  # how it is computed; None where the job only predicts
+    launched_share: Num = 1.0  # of the kernels; graphs replay the rest
 
 
 class Offloaded(NamedTuple):
@@ -35,7 +54,31 @@ class Offloaded(NamedTuple):
     activations: bool = False
 
 
+class Recomputation(NamedTuple):
+    """What backward computes again."""
+
+    policy: str = "none"
+    share: Num = 1.0  # of the layers that the policy would cover
+
+
+class Adapters(NamedTuple):
+    """LoRA's rank, and the matrices that get adapters: by default all that may."""
+
+    rank: Num = 0
+    targets: tuple[str, ...] = ()
+    autocast: bool = False  # they are fp32, and each casts and keeps its own copy of its input
+
+
+class Accumulation(NamedTuple):
+    """How a micro-batch's gradients are added to the step's sum."""
+
+    moved_bytes: float = 0.0  # for each trained parameter
+    share: Num = 1.0  # of the micro-batches; the first may simply become the sum
+
+
 class TableOptions(NamedTuple):
+    """How a recommender's tables are spread and trained."""
+
     sharding: str = "auto"
     optimizer: str = "rowwise_adagrad"
     exchange_dtype: str | None = None
@@ -44,73 +87,66 @@ class TableOptions(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Options:
-    """Precision and kernels."""
+    """A job's choices, by concern."""
 
-    policy: "CommPolicy"
-    matrices: Format
-    activation_dtype: str
-    attention: str  # the kernel
-    fusion: str
-    loss: str | None = None  # how it is computed; None where the job only predicts
-    formats: Mapping[str, Format] = field(default_factory=dict)  # layer kinds that differ
-    kv_dtype: str | None = None
-    recompute: str = "none"
-    cp_kind: str = "ring"
-    tp_overlap: bool = False
-    ep_overlap: Num = 0.0  # the share of expert traffic that has another micro-batch to run under
-    dispatcher: Dispatcher = "nccl"
-    dispatch_dtype: str | None = None
-    all_reduce: Literal["nccl", "custom"] = "nccl"
-    accumulation_bytes: Num = 0.0  # traffic per trained parameter to add up micro-batches
-    lora_rank: Num = 0
-    lora_targets: tuple[str, ...] = ()
-    redundant_experts: Num = 0  # copies of the busiest experts, in each layer
-    tables: TableOptions = field(default_factory=TableOptions)
-    recomputed_share: Num = 1.0  # of the layers that `recompute` would cover
-    widened: bool = False  # what is not quantised is fp32
-    fp8_recipe: str = "delayed"
+    policy: CommPolicy
+    precision: Precision
+    kernels: Kernels
+    exchanges: Exchanges
+    recomputation: Recomputation = field(default_factory=Recomputation)
+    accumulation: Accumulation = field(default_factory=Accumulation)
+    adapters: Adapters = field(default_factory=Adapters)
     offloaded: Offloaded = field(default_factory=Offloaded)
-    launched_share: Num = 1.0  # of the kernels; graphs replay the rest
+    tables: TableOptions = field(default_factory=TableOptions)
 
     @property
     def conventions(self) -> Conventions:
         return self.policy.conventions
 
-    def local_experts(self, layer: Layer, plan: Plan) -> Num:
-        return ceil((layer.experts + self.redundant_experts) / plan.ep.size)
+    @cached_property
+    def activation_bytes(self) -> float:
+        return DTYPE_BYTES[self.precision.activations]
 
     @property
-    def activation_bytes(self) -> float:
-        return DTYPE_BYTES[self.activation_dtype]
+    def stream_bytes(self) -> float:
+        """Return the bytes of one element of the residual stream."""
+        return 4.0 if self.precision.autocast or self.precision.widened else self.activation_bytes
+
+    def format_of(self, kind: str) -> Format:
+        return self.precision.by_kind.get(kind, self.precision.matrices)
+
+    def local_experts(self, layer: Layer, plan: Plan) -> Num:
+        return ceil((layer.experts + self.exchanges.redundant_experts) / plan.ep.size)
 
     def in_step(self, dispatcher: Dispatcher, ep_overlap: Num, launched_share: Num) -> "Options":
         """Return the options with what a serving engine chooses anew for each step."""
         return replace(
-            self, dispatcher=dispatcher, ep_overlap=ep_overlap, launched_share=launched_share
+            self,
+            kernels=self.kernels._replace(launched_share=launched_share),
+            exchanges=self.exchanges._replace(dispatcher=dispatcher, ep_overlap=ep_overlap),
         )
 
 
 def serving_options(
-    policy: "CommPolicy",
+    policy: CommPolicy,
     dtype: str,
     formats: Mapping[str, Format],
     kv_dtype: str,
     redundant_experts: Num = 0,
 ) -> Options:
     """Return a serving engine's options. `dtype` is that of all that `formats` does not name."""
-    return Options(
-        policy,
-        Format(dtype, dtype),
-        dtype,
-        "flash3",
-        policy.conventions.kernels.fusion,
-        formats=formats,
-        kv_dtype=kv_dtype,
+    exchanges = Exchanges(
+        DTYPE_BYTES[dtype],
+        policy.conventions.sharding,
         dispatcher="deepep",
-        dispatch_dtype=formats["experts"].compute,
+        dispatch_dtype=formats["experts"].compute if "experts" in formats else None,
         all_reduce="custom",
         redundant_experts=redundant_experts,
+        routes_first=True,
     )
+    precision = Precision(Format(dtype, dtype), dtype, formats, kv_dtype)
+    kernels = Kernels("flash3", policy.conventions.kernels.fusion)
+    return Options(policy, precision, kernels, exchanges)
 
 
 class Gradients(NamedTuple):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import singledispatch
 from typing import Literal, NamedTuple
 
-from perfmodel.arrays import Num, some
+from perfmodel.arrays import Num, add, some
 from perfmodel.errors import ConfigError
 from perfmodel.lowering.options import Batch, Format, Gradients, Options, Sequences
 from perfmodel.models.parts import Part
@@ -13,17 +13,7 @@ from perfmodel.operations import Group, Operation
 from perfmodel.program import Run, Step
 
 
-class HbmTraffic(NamedTuple):
-    """Activation-sized elements per unit of width, so an fp32 value counts as two."""
-
-    forward: float  # read plus written
-    backward: float
-    saved: float  # for backward
-    kernels: float = 1.0
-
-
-@dataclass(frozen=True, eq=False)
-class Context:
+class Context(NamedTuple):
     """Where a part runs: on which tokens, and on what share of its width."""
 
     options: Options
@@ -32,6 +22,8 @@ class Context:
     format: Format
     tokens: Num
     cp: Group
+    module: str  # the layer's name, with which its parts' module paths begin
+    in_core: bool = False
     role: Literal["dense", "expert", "head"] = "dense"
     share: Num = 1.0
     kv_share: Num = 1.0  # of the key and value weights
@@ -39,25 +31,48 @@ class Context:
     experts: Num | None = None  # that share the tokens, in a grouped GEMM
 
     def name(self, kernel: str, sequences: Sequences) -> str:
-        """A mixed step runs a kernel for each phase."""
+        """Return a kernel's name, with its phase if the step mixes several."""
         return f"{kernel} {sequences.phase}" if len(self.batch.sequences) > 1 else kernel
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class LoweredPart:
-    """A part on one device. Elementwise traffic stays apart, to be priced once for a layer."""
+    """A part on one device."""
 
     forward: list[Step] = field(default_factory=list)
     input_gradient: list[Step] = field(default_factory=list)
     weight_gradient: list[Step] = field(default_factory=list)  # it runs only if they are trained
-    traffic: HbmTraffic | None = None
-    unit_bytes: Num = 0.0  # of the tensor that `traffic` counts in
     saved: dict[str, Num] = field(default_factory=dict)  # bytes, by what recomputing drops them
     params: Num = 0.0  # by default the part's own, times its share
     stored_bytes: Num = 0.0
     adapter_params: Num = 0.0
     output_bytes: Num = 0.0
-    scratch_bytes: Num = 0.0
+    scratch_bytes: Num = 0.0  # alive only while one of its passes runs
+    # The most that backward holds beyond `saved`. Default: scratch, and two outputs' gradients.
+    working_bytes: Num | None = None
+    logits_bytes: Num = 0.0  # a loss: the most that forward has of logits and their copies
+    keeps_input: bool = False  # one of the saved tensors is its input, as it came
+    borrowed_params: Num = 0.0  # whose gradients it makes, though another part or rank stores them
+    weight_tensors: int = 1  # that hold `params`; `lower_part` leaves only those that are trained
+    adapter_tensors: int = 0
+
+    @property
+    def backward(self) -> list[Step]:
+        return self.input_gradient + self.weight_gradient
+
+    @property
+    def backward_bytes(self) -> Num:
+        if self.working_bytes is not None:
+            return self.working_bytes
+        return add(self.scratch_bytes, 2 * self.output_bytes)
+
+    @property
+    def trained_tensors(self) -> int:
+        return self.weight_tensors + self.adapter_tensors
+
+    def trained(self, gradients: Gradients) -> Num:
+        """Return how many of its parameters are trained."""
+        return self.params if gradients.weights else self.adapter_params
 
 
 @singledispatch
@@ -72,13 +87,15 @@ def lower(part: Part, context: Context) -> LoweredPart:
 
 def lower_part(part: Part, context: Context) -> LoweredPart:
     lowered = lower.dispatch(type(part))(part, context)
-    if type(part).__module__ != Part.__module__:
+    if not type(part).__module__.startswith("perfmodel."):
         _check(lowered, f"the lowering of {type(part).__name__}")
         if not some(lowered.params):
             lowered.params = part.params * context.share
             lowered.stored_bytes = lowered.params * context.options.activation_bytes
     if not (context.gradients.weights or context.options.conventions.update.frozen_backward):
         lowered.weight_gradient = []
+    if not (context.gradients.weights and some(lowered.params)):
+        lowered.weight_tensors = 0
     return lowered
 
 

@@ -24,17 +24,17 @@ class PipelineSends:
     def _tensors(self) -> list[tuple[int, Num]]:
         """The bytes that pass between layers, from each layer at which they change. A block that
         does not run passes on what it gets, and cross-attention needs the encoder's output too."""
-        found: list[tuple[int, Num]] = []
+        sizes: list[tuple[int, Num]] = []
         start = 0
-        for work in (each for each in self.blocks if each.block.depth):
-            batch, before = work.batch, found[-1][1] if found else 0.0
+        for work in (x for x in self.blocks if x.block.depth):
+            batch, before = work.batch, sizes[-1][1] if sizes else 0.0
             width = work.block.layers[-1].width * work.options.activation_bytes
             source = batch.source_tokens if work.block.cross_attends else 0
-            own = add(scale(batch.tokens, work.passes / self.rounds), source) * width
-            size = where(work.passes > 0, own, before)
-            found += [(start, size)] if not found or some(size != before) else []
+            sent = add(scale(batch.tokens, work.passes / self.rounds), source) * width
+            size = where(work.passes > 0, sent, before)
+            sizes += [(start, size)] if not sizes or some(size != before) else []
             start = start + work.block.repeat * work.block.depth
-        return found
+        return sizes
 
     def steps(self, stage: Stage, downstream: bool, whole: bool = True) -> list[Step]:
         """One micro-batch across the boundary after a stage, or before it; for all its chunks if
@@ -49,8 +49,8 @@ class PipelineSends:
         for start, stop in stage.spans:
             cut = where(stop < layers if downstream else start == 0, stop, start)
             size = self._tensors[0][1]
-            for first, each in self._tensors[1:]:
-                size = where((cut >= first) | (stop - start == layers), each, size)
+            for first, later in self._tensors[1:]:
+                size = where((cut >= first) | (stop - start == layers), later, size)
             sizes.append(size)
         return self._steps(total(sizes) / len(sizes), whole)
 
@@ -66,8 +66,8 @@ class PipelineSends:
         )
         gathers = () if layout.main.sequence_parallel else present(gather)
         steps: list[Step] = [Run(op, chunks) for op in gathers]
-        if some(interleaved ^ True):
-            steps.append(Run(send, chunks * (interleaved ^ True)))
+        if some(interleaved == 0):
+            steps.append(Run(send, chunks * (interleaved == 0)))
         if some(interleaved):
             steps.append(Launch(send, STREAMS["pp"], chunks * interleaved))
         return steps

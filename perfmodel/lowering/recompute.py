@@ -3,13 +3,13 @@
 from dataclasses import dataclass, replace
 
 from perfmodel.arrays import Num, scale, some
-from perfmodel.models.parts import Indexer, Linear, Part, Scan, Scores, ShortConv
+from perfmodel.models.parts import Indexer, Linear, Part, Pointwise, Scan, Scores, ShortConv
 from perfmodel.models.structure import Layer
 
 # What a layer saves when nothing is recomputed. `norm output` is also that of an activation.
 SAVED = (
     *("pointwise", "norm output", "qkv", "latent qkv", "scores", "attention output"),
-    *("exchanged", "routing"),
+    *("exchanged", "routing", "cast weights", "logits"),
 )
 
 
@@ -33,6 +33,9 @@ class Recompute:
         return bool(self.drops)
 
     def of(self, part: Part, layer: Layer) -> float:
+        """Return the share of a part of a layer's core that runs again."""
+        if isinstance(part, Pointwise):
+            return self.elementwise
         if isinstance(part, Scores):
             return self.attention
         if isinstance(part, Scan | ShortConv | Indexer):
@@ -43,9 +46,9 @@ class Recompute:
         return self.matmuls
 
     def keeps(self, tag: str) -> Num:
-        """The share of a tensor that stays in memory from forward to backward."""
+        """Return the share of a tensor that stays in memory from forward to backward."""
         if tag in SAVED:
-            return 1 - scale(self.layers, tag in self.drops)
+            return 1 - self.layers if tag in self.drops else 1.0
         return scale(self.layers, dict(self.saves).get(tag, 0.0))
 
     def restores(self, tag: str) -> bool:

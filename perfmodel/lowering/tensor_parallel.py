@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from perfmodel.arrays import Mask, Num, maximum, some
-from perfmodel.lowering.options import Options
+from perfmodel.lowering.exchanges import Exchanges
 from perfmodel.models.parts import Linear
 from perfmodel.models.structure import Layer
 from perfmodel.operations import Collective, CollectiveKind, Group
@@ -31,50 +31,53 @@ class LayerCollectives:
 
 
 def outside_tokens(plan: Plan, tokens: Num) -> Num:
-    """What one rank holds between the cores."""
+    """Return the tokens that one rank holds between the cores."""
     return tokens / plan.tp.size if plan.sequence_parallel else tokens
 
 
 def mirrored(ops: tuple[Collective, ...]) -> tuple[Collective, ...]:
-    """What backward sends where forward sent these."""
+    """Return what backward sends where forward sent these."""
     return tuple(replace(op, kind=_REVERSED[op.kind]) for op in ops[::-1])
 
 
 def tensor_collectives(
-    layer: Layer, plan: Plan, options: Options, tokens: Num, group: Group, rows: Mask = True
+    layer: Layer, plan: Plan, exchanges: Exchanges, tokens: Num, group: Group, rows: Mask = True
 ) -> LayerCollectives:
-    """Tensor parallelism over `group`, in the `rows` of a batch that use it."""
+    """Return the collectives over `group`, in the `rows` of a batch that use it."""
     matrices = [part for part in layer.core if isinstance(part, Linear)]
     opens = bool(matrices) and matrices[0].split == "column"
     closes = not matrices or matrices[-1].split == "row"
-    token_bytes = tokens * options.activation_bytes * rows
+    token_bytes = tokens * exchanges.activation_bytes * rows
     inward, outward = token_bytes * (layer.inputs * opens), token_bytes * (layer.outputs * closes)
     name = layer.kind
 
     if plan.sequence_parallel:
         enter = present(Collective(f"{name} input", "all_gather", "tp", group, inward))
         leave = present(Collective(f"{name} output", "reduce_scatter", "tp", group, outward))
-        again = enter if options.conventions.sharding.regathers_input else ()
+        again = enter if exchanges.sharding.regathers_input else ()
         return LayerCollectives(
             group, tokens, enter, leave, mirrored(leave), again + mirrored(enter)
         )
 
     def summed(what: str, size_bytes: Num) -> tuple[Collective, ...]:
         levels = [level.group for level in plan.levels if level.strategy == "tp"]
-        op = Collective(f"{name} {what}", "all_reduce", "tp", group, size_bytes, options.all_reduce)
-        return present(*([replace(op, group=each) for each in levels] if levels[1:] else [op]))
+        op = Collective(
+            f"{name} {what}", "all_reduce", "tp", group, size_bytes, exchanges.all_reduce
+        )
+        return present(*([replace(op, group=x) for x in levels] if levels[1:] else [op]))
 
     groups = maximum(group.size / plan.tp.size, 1)
     if not some(groups > 1):
-        return LayerCollectives(
-            group, tokens, (), summed("output", outward), (), summed("input", inward)
-        )
+        separate = opens and exchanges.separate_matrices and matrices[0].separable
+        readers = len(matrices[0].fuses) if separate and layer.kind != "experts" else 1
+        enter_back = summed("input", inward) * readers
+        return LayerCollectives(group, tokens, (), summed("output", outward), (), enter_back)
 
     # DP_TP: the core spans several attention TP groups, so it first gathers their tokens.
     wide = groups > 1
     peers = split(group, plan.tp.size)[1]
     enter = present(Collective(f"{name} input", "all_gather", "tp", peers, inward * groups))
-    if layer.kind == "experts" and not options.loss:  # engines route first, then gather
+    if layer.kind == "experts" and exchanges.routes_first:
         choices = tokens * groups * rows * (layer.top_k * _CHOICE_BYTES)
         parts = ("expert weights", "expert ids")
         enter += present(*(Collective(x, "all_gather", "tp", peers, choices) for x in parts))

@@ -20,7 +20,7 @@ class Update:
     master_bytes: float
 
     def steps(self, blocks: Sequence[BlockWork], repeats: Sequence[Num]) -> list[Step]:
-        """For a stage that holds `repeats` of each block."""
+        """Return the steps of a stage that holds `repeats` of each block."""
         owned = [scale(n, _owned(work)) for work, n in zip(blocks, repeats, strict=True)]
         if not some(params := total(owned)):
             return []
@@ -35,21 +35,23 @@ class Update:
                 steps.append(Run(Offload("gradients to host", params * policy.gradient_bytes)))
         else:
             size = total(scale(count, self._traffic_bytes(work)) for work, count in held)
-            steps.append(Run(MemoryPass("optimizer", size, "optimizer", _KERNELS)))
+            steps.append(Run(MemoryPass("optimizer", size, "optimizer", _KERNELS, (params,))))
             steps.append(Run(Host("optimizer launch", _KERNELS)))
         if offloaded.optimizer != offloaded.params:  # they are updated in one tier, kept in another
             steps.append(Run(Offload("updated weights", params * policy.activation_bytes)))
         return steps
 
     def _traffic_bytes(self, work: BlockWork) -> float:
-        """Per parameter: state read and written; the gradient measured, clipped, read and zeroed;
-        any 16-bit copy of the weight written."""
+        """Return the bytes moved for each parameter: its state is read and written; its gradient is
+        measured, clipped, read and zeroed; and any 16-bit copy of it is written."""
         state = self.optimizer.state_bytes(self.master_bytes, work.block.depth > 0)
         state += self.master_bytes * (1 + self.optimizer.row_states)
-        rules = work.options.conventions
+        rules, policy = work.options.conventions, work.options.policy
         passes = 1 + 3 * rules.update.clips_gradients + (not rules.kernels.frees_gradients)
-        copy = 2 * (work.options.activation_bytes == 2)
-        return 2 * state + passes * work.options.policy.gradient_bytes + copy
+        if rules.data_parallel.shards_are_master:  # there is no copy, and gradients are as wide
+            return 2 * state + passes * self.master_bytes
+        copy = policy.activation_bytes if policy.activation_bytes < self.master_bytes else 0.0
+        return 2 * state + passes * policy.gradient_bytes + copy
 
 
 def _owned(work: BlockWork) -> Num:

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from perfmodel.arrays import Num
-from perfmodel.lowering.block import BlockWork
 from perfmodel.lowering.data_parallel import POLICIES, CommPolicy, ParamGroup, Unit
-from perfmodel.lowering.options import Options
+from perfmodel.lowering.exchanges import Exchanges
 from perfmodel.lowering.tensor_parallel import LayerCollectives, tensor_collectives
 from perfmodel.models.structure import Layer
-from perfmodel.operations import Axis, Collective, Group
+from perfmodel.operations import Axis, Collective, Group, MemoryPass
 from perfmodel.parallel.layout import Level, Plan, degree, from_strategies
 from perfmodel.program import STREAMS, Clock, Launch, Run, Step, Wait, present
 
@@ -24,6 +23,7 @@ class LevelGroup(Group):
 
 class MadMaxPolicy(CommPolicy):
     concurrent = False
+    joins_layers = False
 
     @staticmethod
     def plan(strategies: Sequence[str], sizes: Sequence[int], base: Plan) -> Plan:
@@ -44,11 +44,11 @@ class MadMaxPolicy(CommPolicy):
         return [Launch(op, _SHARED), Wait(_SHARED, op.domain)]
 
     def expert_collectives(
-        self, layer: Layer, plan: Plan, options: Options, tokens: Num
+        self, layer: Layer, plan: Plan, exchanges: Exchanges, tokens: Num
     ) -> LayerCollectives:
         """An all-to-all over the TP group on each side of the experts."""
-        dense = tensor_collectives(layer, plan, options, tokens, plan.tp)
-        size_bytes = tokens * layer.outputs * options.activation_bytes / layer.experts
+        dense = tensor_collectives(layer, plan, exchanges, tokens, plan.tp)
+        size_bytes = tokens * layer.outputs * exchanges.activation_bytes / layer.experts
         route = present(Collective("route", "all_to_all", "tp", plan.tp, size_bytes))
         leave, back = route + dense.leave, route + dense.enter_back
         return LayerCollectives(plan.tp, tokens * layer.top_k, route, leave, route, back)
@@ -66,18 +66,20 @@ class MadMaxPolicy(CommPolicy):
         later = degree(params.levels[level + 1 :], "tp", "fsdp")
         return params.weights.trained * degree(params.levels, "tp") / later
 
-    def units(self, work: BlockWork) -> list[Unit]:
-        return [self.unit(work, [layer], layer.forward, layer.backward) for layer in work.layers]
-
     def with_reductions(self, unit: Unit, steps: list[Step], reductions: list[Step]) -> list[Step]:
         """Those inside a tp level go before that level's own collectives. Only models of images
         and sound queue the next gather first."""
         outer = unit.params[0].levels[-1] if unit.params else None
         if outer and outer.strategy == "tp":
-            at = max((i + 1 for i, step in enumerate(steps) if isinstance(step, Run)), default=0)
+            runs = (i for i, x in enumerate(steps) if isinstance(x, Run) and _is_priced(x))
+            at = max(runs, default=-1) + 1
             return [*steps[:at], *self.launch_reductions(unit, reductions, False), *steps[at:]]
         late = self.model.is_language_model or self.model.has_tables
         return [*steps, *self.launch_reductions(unit, reductions, unit.zero == 3 and not late)]
+
+
+def _is_priced(run: Run) -> bool:
+    return not isinstance(run.op, MemoryPass)
 
 
 POLICIES.add("madmax", MadMaxPolicy, built_in=True)

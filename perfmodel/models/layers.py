@@ -9,14 +9,18 @@ from perfmodel.models.structure import Layer
 
 NormKind: TypeAlias = Literal["rms_norm", "layer_norm"]
 Split: TypeAlias = Literal["column", "row", "none"]
+ActivationVariant: TypeAlias = Literal["fused", "gelu_formula", "quick_gelu", "relu"]
 T = TypeVar("T")
 
 _MAX_PERIOD = 32  # the longest pattern of layers that is looked for
 
 
-def norm(width: int, kind: NormKind = "rms_norm", *, bias: bool = True) -> Pointwise:
+def norm(
+    width: int, kind: NormKind = "rms_norm", *, bias: bool = True, variant: str = ""
+) -> Pointwise:
     """A norm with a scale; a layer norm also has a shift, unless `bias` is false."""
-    return Pointwise(kind, width, params=width * (2 if kind == "layer_norm" and bias else 1))
+    params = width * (2 if kind == "layer_norm" and bias else 1)
+    return Pointwise(kind, width, params, "norm", variant)
 
 
 def vectors(params: int) -> Pointwise:
@@ -29,6 +33,8 @@ def residual(
 ) -> Layer:
     """x + dropout(then(layer(norm(x))))."""
     dropped = Pointwise("dropout", layer.width) if dropout else None
+    if then and then.name == "norm":
+        then = replace(then, name="post_norm")
     return replace(
         layer,
         before=_present(norm, *layer.before),
@@ -54,10 +60,13 @@ def attention(
     gate: Literal["none", "head", "full"] = "none",
     makes: Literal["keys and values", "keys", "neither"] = "keys and values",
     chunked: bool = False,
+    packed: bool = False,
+    norm_variant: str = "",
 ) -> Layer:
     """Self-attention, MHA or GQA. `rotary` is the share of each head that RoPE turns. A `gate`
     scales each head's output, or each element of it. A layer that `makes` only keys uses them as
-    its values too, and one that makes neither reads an earlier layer's."""
+    its values too, and one that makes neither reads an earlier layer's. Where Q, K and V are
+    `packed`, the model's own module has one matrix for them."""
     kv_heads = kv_heads or heads
     q = heads * head_dim if head_dim else hidden
     dim = -(-q // heads)
@@ -65,15 +74,30 @@ def attention(
     k = q * kv_heads // heads * (makes != "neither")
     v = out * kv_heads // heads * (makes == "keys and values")
     gates = {"none": 0, "head": heads, "full": out}[gate]
-    scales = {"none": 0, "head": 2 * dim, "full": q + k}[qk_norm]
-    fused = tuple(each for each in (("q", q + gates), ("k", k), ("v", v)) if each[1])
+    norms = [
+        Pointwise("rms_norm", width, dim if qk_norm == "head" else width, name, norm_variant)
+        for name, width in (("q_norm", q), ("k_norm", k))
+        if qk_norm != "none" and (width or qk_norm == "head")
+    ]
+    fused = tuple(pair for pair in (("q", q + gates), ("k", k), ("v", v)) if pair[1])
+    slices = Pointwise("slice", q + k + out, variant="rotary" if rotary else "")
     scores = Scores(
         heads, kv_heads, dim, value_dim or dim, causal, window, chunked=chunked,
         position_products=position_products, dropout=dropout, shares_cache=makes == "neither",
     )  # fmt: skip
     core = _present(
-        Linear("qkv", hidden, q + gates + k + v, "column", bias, kv_outputs=k + v, fuses=fused),
-        Pointwise("rms_norm", q + k, scales) if scales else None,
+        Linear(
+            "qkv",
+            hidden,
+            q + gates + k + v,
+            "column",
+            bias,
+            kv_outputs=k + v,
+            fuses=fused,
+            packed=packed,
+        ),
+        slices if packed else None,
+        *norms,
         Pointwise("rope", rotary * (q + k)) if rotary else None,
         scores,
         Pointwise("gate", out) if gates else None,
@@ -134,12 +158,23 @@ def cross_attention(
     return Layer("attention", hidden, hidden, core)
 
 
-def mlp(hidden: int, width: int, *, gated: bool = False, bias: bool = False) -> Layer:
-    """A transformer's feed-forward layer: two matrices, or three if gated."""
+def mlp(
+    hidden: int,
+    width: int,
+    *,
+    gated: bool = False,
+    bias: bool = False,
+    packed: bool = False,
+    activation: str = "",
+) -> Layer:
+    """A transformer's feed-forward layer: two matrices, or three if gated. Where gate and up are
+    `packed`, the model's own module has one matrix for them. `activation` names a variant."""
     fused = (("gate", width), ("up", width)) if gated else ()
     core = (
-        Linear("up", hidden, 2 * width if gated else width, "column", bias, fuses=fused),
-        Pointwise("gate" if gated else "activation", width),
+        Linear(
+            "up", hidden, 2 * width if gated else width, "column", bias, fuses=fused, packed=packed
+        ),
+        Pointwise("gate" if gated else "activation", width, variant=activation),
         Linear("down", width, hidden, "row", bias),
     )
     return Layer("mlp", hidden, hidden, core)
@@ -172,10 +207,19 @@ def embedding(
     return Layer("embedding", 1, hidden, core, after=after)
 
 
-def head(hidden: int, vocab: int, norm: Pointwise | None, *, tied: bool = False) -> Layer:
-    """The final norm, the logits and their loss."""
+def head(
+    hidden: int, vocab: int, norm: Pointwise | None, *, tied: bool = False, loss: str = ""
+) -> Layer:
+    """The final norm, the logits and their loss, of which `loss` is the variant."""
     logits = Linear("head", hidden, vocab, "column", tied=tied, quantised=False)
-    return Layer("head", hidden, vocab, (logits, Pointwise("loss", vocab)), _present(norm))
+    return Layer(
+        "head", hidden, vocab, (logits, Pointwise("loss", vocab, variant=loss)), _present(norm)
+    )
+
+
+def label_loss(labels: int) -> Pointwise:
+    """A loss that works in the logits' own number format, as all but a causal model's do."""
+    return Pointwise("loss", labels, variant="as_given")
 
 
 def tables(*sparse: Table) -> Layer:

@@ -65,6 +65,12 @@ class Linear(Part):
     spared: bool = False  # a quantised checkpoint leaves it in 16 bits
     off_source: bool = False  # joint attention: the tokens include the source's, and it skips them
     per_sample: bool = False  # runs on one vector for each sequence: a diffusion model's modulation
+    packed: bool = False  # the model's own module stores what it `fuses` as one matrix
+
+    @property
+    def separable(self) -> bool:
+        """Whether a framework that runs the model's own modules runs it as several matrices."""
+        return len(self.fuses) > 1 and not self.packed
 
     @property
     def depth(self) -> int:
@@ -89,8 +95,9 @@ class Linear(Part):
 
 
 PointwiseKind: TypeAlias = Literal[
-    "layer_norm", "rms_norm", "activation", "gate", "rope", "residual", "dropout", "copy", "loss"
-]
+    "layer_norm", "rms_norm", "activation", "gate", "rope", "residual", "dropout", "copy", "loss",
+    "slice",
+]  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -100,6 +107,8 @@ class Pointwise(Part):
     kind: PointwiseKind
     width: Stacked[float]
     params: Stacked[int] = 0
+    name: str = ""  # by default its kind
+    variant: str = ""  # how the model's own module spells it: see data/elementwise.toml
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 from perfmodel.arrays import Num, integer, maximum, minimum, scalar, scale, total, where
 from perfmodel.costs.base import CostModel
 from perfmodel.engine.estimate import LOCAL_WAITS, Estimate
+from perfmodel.lowering.block import BlockWork
+from perfmodel.lowering.layer import module_of
 from perfmodel.operations import Collective, Host, Offload, Operation, category
 from perfmodel.parallel.layout import ALONE, Layout
 from perfmodel.parallel.qos import DOMAINS, ParallelCommDomain
@@ -123,10 +125,32 @@ def comm_domains(layout: Layout, found: Mapping[str, Domain]) -> Iterator[Parall
         yield ParallelCommDomain(name, ranks, len(ranks[0]), *sent)
 
 
+def operation_rows(steps: Iterable[WeightedStep], counted: Iterable[Entry]) -> list[dict[str, Any]]:
+    """Return the rows of a result's table of operations."""
+    estimates = [estimate for estimate, _ in steps]
+    paths = {op: path for x in estimates for work in x.workload.blocks for op, path in _paths(work)}
+    cost = estimates[0].uncontended.cost
+    return [{**operation_row(x, cost), "module": paths.get(x.op, x.op.module)} for x in counted]
+
+
+def _paths(work: BlockWork) -> Iterator[tuple[Operation, str]]:
+    """Yield a block's operations with their module paths. Of two for one, the later is longer."""
+    for unit in work.units:
+        steps = *unit.forward, *unit.backward, *unit.gathers, *unit.reductions, *unit.after_update
+        yield from ((run.op, work.block.name) for run in operations(steps))
+    for layer, lowered in zip(work.block.layers, work.layers, strict=False):  # tables are one layer
+        for run in operations((*lowered.forward, *lowered.backward)):
+            yield run.op, f"{work.block.name}.{run.op.module or module_of(layer)}"
+
+
 def operation_row(entry: Entry, cost: CostModel) -> dict[str, Any]:
     phase, op, times, each_s = entry
     row = {"name": op.name, "pass": phase, "category": category(op), "count": times}
     row |= {"each_s": each_s, "time_s": each_s * times, "flops": 0.0, "bytes": 0.0}
+    row["shape"] = tuple(integer(size) for size in op.shape)
+    row["kernels"] = (
+        0.0 if isinstance(op, Host) else scalar(op.kernels)
+    )  # the host runs none itself
     if isinstance(op, Collective):
         row |= {
             "bytes": scalar(op.size_bytes),
@@ -138,6 +162,7 @@ def operation_row(entry: Entry, cost: CostModel) -> dict[str, Any]:
         return row
     if isinstance(op, Offload):
         return row | {"bytes": scalar(op.size_bytes), "link": "host"}
+    row["source"] = cost.kernel_source(op)
     return row | {"flops": scalar(op.flops), "bytes": scalar(op.moved_bytes)}
 
 

@@ -328,8 +328,7 @@ class Evaluation(ABC, Generic[TaskT]):
         return self.workload.layout.groups
 
     def operations(self) -> list[dict[str, Any]]:
-        cost = self.steps[0].estimate.uncontended.cost
-        return [breakdown.operation_row(entry, cost) for entry in self._entries]
+        return breakdown.operation_rows(self.steps, self._entries)
 
     def table_plan(self) -> list[Shard]:
         return []

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 FLOP_CONVENTION = "matmuls only; causal attention counts half; recomputation is not counted"
 _OPERATION_COLUMNS = (
     *("name", "pass", "category", "count", "each_s", "time_s", "flops", "bytes"),
-    *("domain", "ranks", "algorithm", "link"),
+    *("domain", "ranks", "algorithm", "link", "module", "shape", "kernels", "source"),
 )
 
 

@@ -15,7 +15,7 @@ from perfmodel.costs.mixers import mixer_s
 from perfmodel.frameworks.conventions import conventions
 from perfmodel.lowering.data_parallel import CommPolicy
 from perfmodel.lowering.layer import lower_layer
-from perfmodel.lowering.options import Batch, Format, Gradients, Options, Sequences
+from perfmodel.lowering.options import Batch, Format, Gradients, Sequences, serving_options
 from perfmodel.models import mixers
 from perfmodel.models.layers import latent_attention
 from perfmodel.models.parts import Indexer, Part, Scan, ShortConv
@@ -132,7 +132,7 @@ def _lowered(layer: Layer, rows: dict[str, Any]) -> list[Step]:
     engine = conventions("other", None, "engine")
     policy = CommPolicy(Model(()), system, engine, Layout({}, plan, 1, 1), 2.0)
     matrices, cache = (DTYPES[rows.get(name, "bf16")] for name in ("gemm_type", "kv_cache_dtype"))
-    options = Options(policy, Format(matrices, matrices), "bf16", "flash3", "fused", kv_dtype=cache)
+    options = serving_options(policy, "bf16", {layer.kind: Format(matrices, matrices)}, cache)
     queries = rows["isl" if "isl" in rows else "seq_len"]
     sequences = Sequences(rows["batch_size"], queries, queries + rows.get("step", 0))
     if rows["phase"] == "generation":

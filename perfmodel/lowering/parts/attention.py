@@ -2,15 +2,23 @@
 
 from dataclasses import replace
 
-from perfmodel.arrays import masked, maximum, minimum, some, where
+from perfmodel.arrays import masked, maximum, minimum, some, total, where
 from perfmodel.lowering.context_parallel import add_context_exchange
 from perfmodel.lowering.part import Context, LoweredPart, lower
-from perfmodel.lowering.parts.elementwise import hbm_traffic
-from perfmodel.lowering.parts.linear import gradient_gemms
+from perfmodel.lowering.parts.elementwise import (
+    KernelCounts,
+    kernel_counts,
+    memory_passes,
+    tables_for,
+)
+from perfmodel.lowering.parts.gemms import gradient_gemms
 from perfmodel.lowering.parts.sparse import lower_sparse
 from perfmodel.models.parts import Scores
-from perfmodel.operations import Attention, Gemm, MemoryPass
+from perfmodel.operations import Attention, Gemm
 from perfmodel.program import Run, scaled
+
+# Heads are moved to the front and back again: Q, K, V and the output are each copied once.
+_TRANSPOSES = KernelCounts(kernels=(4, 4), moved=(8, 8))
 
 
 @lower.register
@@ -18,7 +26,7 @@ def _scores(part: Scores, context: Context) -> LoweredPart:
     context = _off_source(context) if part.off_source else context
     options, cp = context.options, context.cp.size
     # A bias from relative positions is added to the scores, so they must exist in memory.
-    unfused = options.attention == "unfused" or part.position_products
+    unfused = options.kernels.attention == "unfused" or part.position_products
     if part.is_sparse and part.is_latent and not unfused:
         return lower_sparse(part, context)
     heads, kv_heads = part.heads * context.share, context.kv_heads
@@ -28,7 +36,7 @@ def _scores(part: Scores, context: Context) -> LoweredPart:
     kv_bytes = kv_tokens * kv_heads * ((part.qk_dim + part.v_dim) * options.activation_bytes)
 
     lowered = LoweredPart(output_bytes=output_bytes)
-    kind = "all_gather" if part.is_sparse else options.cp_kind  # any key may be picked
+    kind = "all_gather" if part.is_sparse else options.exchanges.cp_kind  # any key may be picked
     by_heads = kind == "all_to_all"  # else a rank takes a share of the queries
     if by_heads:
         heads, kv_heads = heads / cp, maximum(kv_heads / cp, 1)
@@ -39,7 +47,7 @@ def _scores(part: Scores, context: Context) -> LoweredPart:
         op = Attention(
             context.name("attention", sequences),
             sequences.phase,
-            options.attention,
+            options.kernels.attention,
             sequences.batch,
             sequences.queries / pieces,
             (context.batch.source_len if part.cross else sequences.keys) / pieces,
@@ -49,9 +57,10 @@ def _scores(part: Scores, context: Context) -> LoweredPart:
             part.latent_dim - part.rope_dim if absorbed else part.v_dim,
             part.causal,
             part.window or part.top_k,  # picked blocks of keys cost what a window of them does
-            options.activation_dtype,
-            options.kv_dtype or options.activation_dtype,
+            options.precision.activations,
+            options.precision.kv_cache or options.precision.activations,
             absorbed,
+            module=context.module,
         )
         if unfused:
             op = replace(op, keys=op.keys * (1 + 1 / part.pooling)) if part.pooling else op
@@ -76,6 +85,8 @@ def _scores(part: Scores, context: Context) -> LoweredPart:
             lowered.input_gradient = scaled(lowered.input_gradient, times)
             lowered.saved["scores"] = lowered.saved.get("scores", 0.0) * times
         add_context_exchange(context, lowered, kind, query_bytes, kv_bytes)
+    if context.gradients.backward:  # it holds the gradients of the output, Q, K and V
+        lowered.working_bytes = total([lowered.scratch_bytes, output_bytes, query_bytes, kv_bytes])
     return lowered
 
 
@@ -86,7 +97,7 @@ def _off_source(context: Context) -> Context:
         x._replace(queries=maximum(x.queries - less, 1), keys=maximum(x.keys - less, 1))
         for x in batch.sequences
     )
-    return replace(context, tokens=tokens, batch=replace(batch, sequences=sequences))
+    return context._replace(tokens=tokens, batch=replace(batch, sequences=sequences))
 
 
 def _in_chunks(op: Attention, part: Scores) -> Attention:
@@ -101,26 +112,35 @@ def _in_chunks(op: Attention, part: Scores) -> Attention:
 
 
 def _add_unfused(op: Attention, part: Scores, context: Context, lowered: LoweredPart) -> None:
-    """Two batched matmuls round a softmax, over the whole square whatever the mask."""
+    """Add two batched matmuls round a softmax, over the whole square whatever the mask."""
     options = context.options
-    dtype = context.format.compute if context.format.compute == "tf32" else options.activation_dtype
+    dtype = (
+        context.format.compute
+        if context.format.compute == "tf32"
+        else options.precision.activations
+    )
     count = op.batch * op.heads
     products = [
-        Gemm("scores", op.queries, op.keys, op.qk_dim, dtype, count=count, role="scores"),
-        Gemm("values", op.queries, op.v_dim, op.keys, dtype, count=count, role="scores"),
+        Gemm(name, op.queries, n, k, dtype, count=count, role="scores", module=context.module)
+        for name, n, k in (("scores", op.keys, op.qk_dim), ("values", op.v_dim, op.keys))
     ]
-    passes = [hbm_traffic(options.fusion, "softmax")]
-    if part.dropout and options.loss and options.conventions.kernels.dropout:
-        passes.append(hbm_traffic("eager", "dropout")._replace(saved=1.5))  # its mask and output
-    if part.position_products:
-        passes.append(hbm_traffic(options.fusion, "residual"))
-    forward, backward, saved, kernels = map(sum, zip(*passes, strict=True))
-    size = count * op.queries * op.keys * options.activation_bytes
-    # Heads are moved to the front and back again: Q, K, V and the output are each copied once.
-    copies = 8 * count * op.queries * op.qk_dim * options.activation_bytes
     for gemm, times in zip(products, (1 + part.position_products, 1.0), strict=True):
         lowered.forward.append(Run(gemm, times))
         lowered.input_gradient += scaled(gradient_gemms(gemm), times)
-    for steps, moved in ((lowered.forward, forward), (lowered.input_gradient, backward)):
-        steps.append(Run(MemoryPass("softmax", size * moved + copies, "softmax", kernels + 4)))
-    lowered.saved["scores"] = lowered.scratch_bytes = size * saved
+
+    tables = tables_for(options, options.activation_bytes)
+    passes = {"softmax": kernel_counts(tables, "softmax")}
+    if part.dropout and options.kernels.loss and options.conventions.kernels.dropout:
+        # The next matmul saves its output, beside its own mask.
+        passes["scores dropout"] = kernel_counts(("eager",), "dropout")._replace(saved=1.5)
+    if part.position_products:
+        passes["position bias"] = kernel_counts(tables[-2:], "residual")
+    row_bytes = count * op.queries * options.activation_bytes
+    work = [(name, counts, op.keys) for name, counts in passes.items()]
+    for name, counts, width in (*work, ("transpose heads", _TRANSPOSES, op.qk_dim)):
+        shape = count, op.queries, width
+        steps = memory_passes(name, counts, row_bytes * width, shape, context, "softmax")
+        lowered.forward += steps[0]
+        lowered.input_gradient += steps[1]
+    saved = sum(counts.saved for counts in passes.values())
+    lowered.saved["scores"] = lowered.scratch_bytes = row_bytes * op.keys * saved

@@ -10,11 +10,13 @@ from perfmodel.program import Run
 def _embedding(part: Embedding, context: Context) -> LoweredPart:
     width = DTYPE_BYTES[context.format.stored]
     row_bytes = part.width * width
-    size = context.tokens * row_bytes
+    size, module = context.tokens * row_bytes, context.module
     params = part.params * (context.share if part.split else 1.0)
+    whole = context.options.conventions.sharding.whole_embedding_gradient
     return LoweredPart(
-        [Run(Lookup("lookup", size, size, row_bytes))],
-        [Run(Lookup("lookup gradient", size, size, row_bytes, update=True))],
+        [Run(Lookup("lookup", size, size, row_bytes, module=module))],
+        [Run(Lookup("lookup gradient", size, size, row_bytes, update=True, module=module))],
         params=params,
         stored_bytes=params * width,
+        borrowed_params=part.params - params if whole else 0.0,
     )

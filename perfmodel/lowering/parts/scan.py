@@ -6,7 +6,7 @@ from perfmodel.arrays import Num, masked, maximum, some, total
 from perfmodel.lowering.context_parallel import add_context_exchange
 from perfmodel.lowering.options import Sequences
 from perfmodel.lowering.part import Context, LoweredPart, lower
-from perfmodel.lowering.parts.elementwise import hbm_traffic
+from perfmodel.lowering.parts.elementwise import kernel_counts
 from perfmodel.models.parts import Scan, ShortConv
 from perfmodel.operations import DTYPE_BYTES, Collective, MemoryPass, Recurrence
 from perfmodel.program import Run
@@ -39,8 +39,9 @@ def _scan(part: Scan, context: Context) -> LoweredPart:
             part.key_dim,
             part.value_dim,
             part.chunk,
-            options.activation_dtype,
+            options.precision.activations,
             part.state_dtype,
+            module=context.module,
         )
         lowered.forward.append(Run(op, masked(1.0, op.batch > 0)))
         lowered.input_gradient.append(Run(replace(op, name="scan backward", phase="backward")))
@@ -54,7 +55,7 @@ def _scan(part: Scan, context: Context) -> LoweredPart:
 
 
 def carried_positions(sequences: Sequences, taps: Num) -> Num:
-    """What a convolution moves besides its tokens: decode reads and writes its last inputs."""
+    """Return what a convolution moves besides its tokens: the last inputs, in decode."""
     return 2 * (taps - 1) * sequences.batch if sequences.phase == "decode" else 0.0
 
 
@@ -62,16 +63,22 @@ def carried_positions(sequences: Sequences, taps: Num) -> Num:
 def _short_conv(part: ShortConv, context: Context) -> LoweredPart:
     width, batch = context.options.activation_bytes, context.batch
     channels = (part.channels - part.grouped) * context.share + part.grouped * context.kv_share
-    row_bytes, traffic = channels * width, hbm_traffic("fused", "short_conv")
+    row_bytes, counts = channels * width, kernel_counts(("fused",), "short_conv")
     size = context.tokens * row_bytes
     carried = total(carried_positions(each, part.taps) for each in batch.sequences) * row_bytes
-    forward = MemoryPass("short conv", traffic.forward * size + carried, "convolution")
-    backward = MemoryPass("short conv backward", traffic.backward * size, "convolution")
+    shape, module = (context.tokens, channels), f"{context.module}.conv"
+    forward, backward = (
+        MemoryPass(name, moved_bytes, "convolution", shape=shape, module=module)
+        for name, moved_bytes in (
+            ("short conv", counts.moved[0] * size + carried),
+            ("short conv backward", counts.moved[1] * size),
+        )
+    )
 
     lowered = LoweredPart([Run(forward)], [Run(backward)], output_bytes=size)
     lowered.params = channels * (part.taps + part.bias)
     lowered.stored_bytes = lowered.params * width
-    lowered.saved["pointwise"] = traffic.saved * size
+    lowered.saved["pointwise"] = counts.saved * size
     if some(context.cp.size > 1):  # a rank needs only the last positions of the rank before it
         halo_bytes = total(each.batch for each in batch.sequences) * (part.taps - 1) * row_bytes
         halo = Run(Collective("conv halo", "send_recv", "cp", context.cp, halo_bytes))

@@ -5,9 +5,9 @@ from dataclasses import replace
 from perfmodel.arrays import Num, masked, some
 from perfmodel.lowering.context_parallel import add_context_exchange
 from perfmodel.lowering.part import Context, LoweredPart, lower
-from perfmodel.lowering.parts.elementwise import hbm_traffic
+from perfmodel.lowering.parts.elementwise import kernel_counts, memory_passes
 from perfmodel.models.parts import Indexer, Scores
-from perfmodel.operations import MemoryPass, Selection, SparseAttention, mean_context
+from perfmodel.operations import Selection, SparseAttention, mean_context
 from perfmodel.program import Run
 
 _INDEX_BYTES = 4
@@ -27,7 +27,7 @@ def lower_sparse(part: Scores, context: Context) -> LoweredPart:
         op = SparseAttention(
             context.name("sparse attention", sequences),
             sequences.phase,
-            options.attention,
+            options.kernels.attention,
             sequences.batch,
             sequences.queries / cp,
             sequences.keys * entries,
@@ -36,22 +36,23 @@ def lower_sparse(part: Scores, context: Context) -> LoweredPart:
             part.latent_dim,
             v_dim,
             part.causal,
-            dtype=options.activation_dtype,
-            kv_dtype=options.kv_dtype or options.activation_dtype,
+            dtype=options.precision.activations,
+            kv_dtype=options.precision.kv_cache or options.precision.activations,
             latent=True,
             seen=part.seen(sequences.queries, sequences.keys),
             slots=_slots(part, sequences.keys),
+            module=context.module,
         )
         lowered.forward.append(Run(op, masked(1.0, op.batch > 0)))
         gradient = replace(op, name="sparse attention backward", phase="backward")
         lowered.input_gradient.append(Run(gradient))
     if part.expands_latent:
         # MLA's `kv_up` has the FLOPs of absorbing, but not the traffic of latent-wide heads.
-        traffic, size = hbm_traffic("fused", "absorb"), head_bytes * part.latent_dim
-        ahead = MemoryPass("absorb", traffic.forward * size, kernels=traffic.kernels)
-        back = MemoryPass("absorb backward", traffic.backward * size, kernels=traffic.kernels)
-        lowered.forward.append(Run(ahead))
-        lowered.input_gradient.append(Run(back))
+        counts, size = kernel_counts(("fused",), "absorb"), head_bytes * part.latent_dim
+        shape = context.tokens, heads, part.latent_dim
+        forward, backward = memory_passes("absorb", counts, size, shape, context)
+        lowered.forward += forward
+        lowered.input_gradient += backward
         lowered.saved["attention output"] = head_bytes * v_dim
         lowered.scratch_bytes = size + head_bytes * v_dim
     if some(cp > 1):  # a query may pick any key, whatever `cp_kind` is
@@ -85,8 +86,9 @@ def _indexer(part: Indexer, context: Context) -> LoweredPart:
             part.heads,
             part.dim,
             part.top_k,
-            options.activation_dtype,
-            options.kv_dtype or options.activation_dtype,
+            options.precision.activations,
+            options.precision.kv_cache or options.precision.activations,
+            module=f"{context.module}.indexer",
         )
         lowered.forward.append(Run(op, masked(1.0, op.batch > 0)))
         # It learns from a loss of its own, on the keys that it picked.

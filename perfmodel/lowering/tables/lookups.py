@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from perfmodel.arrays import Num, clip, maximum, minimum, some, where
-from perfmodel.lowering.layer import LoweredLayer
+from perfmodel.lowering.lowered import LayerTensors, LoweredLayer, PartBackward
 from perfmodel.lowering.options import Gradients, Options
 from perfmodel.lowering.tables.shards import TableShards
 from perfmodel.models.parts import Table
@@ -28,7 +28,7 @@ def lower_tables(
     distinct = held.gathered_bytes / held.looked_up_bytes
 
     # Only a fused library pools straight into the activations' type and the exchange's buffer.
-    rules, fused = options.conventions, options.fusion == "epilogue"
+    rules, fused = options.conventions, options.kernels.fusion == "epilogue"
     widening = 1.0 if fused else max(DTYPE_BYTES[tables[0].dtype] / width, 1)
     written = maximum(pooled * held.node_ranks, received) * widening
     moved = (written + written / widening) * (widening > 1) + 2 * (pooled + received) * (ranks > 1)
@@ -64,14 +64,23 @@ def lower_tables(
         replace(plan.mp, axes=across.axes),
     )
     send = Collective("embedding exchange", "all_to_all", "emb", peers, sent)
+    replicated = held.replicated_params * width
     return LoweredLayer(
         forward,
         [*backward, *write_back] if gradients.weights else [],
-        saved_bytes=received,
-        widest_bytes=written + held.replicated_params * width * (gradients.weights & (ranks > 1)),
+        _tensors(received, written + replicated * (gradients.weights & (ranks > 1)), gradients),
         sends=[send] if some(ranks > 1) else [],
         inputs=present(Collective("distribute ids", "all_to_all", "emb", plan.mp, ids)),
     )
+
+
+def _tensors(received_bytes: Num, widest_bytes: Num, gradients: Gradients) -> LayerTensors:
+    """The vectors that a rank receives stay until their gradients go back."""
+    if not gradients.backward:
+        return LayerTensors(received_bytes, widest_bytes)
+    kept = {"activations": received_bytes}
+    backward = [PartBackward({"activations": widest_bytes}, kept)]
+    return LayerTensors(received_bytes, widest_bytes, kept=kept, backward=backward)
 
 
 def _update(lookup: Lookup, held: TableShards, batch: Num, options: Options) -> Lookup:

@@ -15,6 +15,8 @@ _PER_LAYER = (
     *("num_attention_heads", "num_key_value_heads", "intermediate_size", "moe_intermediate_size"),
     *("n_routed_experts", "n_shared_experts", "num_experts_per_tok"),
 )
+_ACTIVATIONS = dict.fromkeys(("gelu_new", "gelu_fast"), "gelu_formula")
+_ACTIVATIONS |= {"quick_gelu": "quick_gelu", "relu": "relu"}
 
 
 def _with_sizes(keys: Keys, layers: Any, sizes: Keys) -> Keys:
@@ -38,6 +40,13 @@ def head_of_class(
         return {"head": "labels", "num_labels": labels} | keys
     bare = name.endswith("Model") and not re.search("LMHead|DoubleHeads|For[A-Z]", name)
     return {"head": "none" if bare else "vocabulary"} | keys
+
+
+@rule
+def activation_by_name(keys: Keys, hidden_act: Any = None, activation_function: Any = None) -> Keys:
+    """Some of transformers' activations are several operators, and ReLU saves only its output."""
+    variant = _ACTIVATIONS.get(str(activation_function or hidden_act))
+    return {"activation_variant": variant} | keys
 
 
 @rule
@@ -77,6 +86,12 @@ def dense_without_experts(keys: Keys, n_routed_experts: Whole = 0) -> Keys:
         return keys
     width = keys.get("shared_expert_intermediate_size") or keys.get("intermediate_size")
     return keys | {"type": "LLM", "intermediate_size": width, "mlp_layer_types": None}
+
+
+@rule
+def groups_if_used(keys: Keys, topk_method: str = "") -> Keys:
+    """A greedy router picks among all the experts, whatever groups the file states."""
+    return keys | {"n_group": None, "topk_group": None} if topk_method == "greedy" else keys
 
 
 @rule

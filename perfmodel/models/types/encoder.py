@@ -53,6 +53,11 @@ class EncoderConfig(Config):
     head_bias: bool = True
     """Of the pooler and the transform."""
     tie_word_embeddings: bool = True
+    norm_after: bool = True
+    """Each norm follows its sublayer's sum, as BERT's do."""
+    packed: bool = False
+    """The model's own code has one matrix for Q, K and V, and one for gate and up."""
+    untried = (*Config.untried, "norm_after", "packed")  # they act only on eager modules
 
 
 @register_model("Encoder")
@@ -102,17 +107,27 @@ def _layer(config: EncoderConfig, window: int | None) -> tuple[Layer, ...]:
         rotary=1.0 if config.positions == "rope" else 0.0,
         bias=config.attention_bias,
         dropout=config.attention_dropout > 0,
+        packed=config.packed,
     )
-    mlp = layers.mlp(hidden, config.intermediate_size, gated=config.gated_mlp, bias=config.mlp_bias)
+    mlp = layers.mlp(
+        hidden,
+        config.intermediate_size,
+        gated=config.gated_mlp,
+        bias=config.mlp_bias,
+        packed=config.packed,
+    )
     norm = _norm(config, hidden)
-    return tuple(layers.residual(layer, norm, dropout=dropout) for layer in (attention, mlp))
+    if not config.norm_after:
+        return tuple(layers.residual(layer, norm, dropout=dropout) for layer in (attention, mlp))
+    summed = (layers.residual(layer, None, dropout=dropout) for layer in (attention, mlp))
+    return tuple(replace(layer, after=(*layer.after, norm)) for layer in summed)
 
 
 def _heads(config: EncoderConfig) -> Iterator[Block]:
     """What runs on every token, and then what runs on the first alone."""
     hidden, count, words = config.hidden_size, config.num_labels, config.head == "vocabulary"
     width = (config.embedding_size or hidden) if words else hidden
-    labels = Linear("head", hidden, count, bias=True, quantised=False), Pointwise("loss", count)
+    labels = Linear("head", hidden, count, bias=True, quantised=False), layers.label_loss(count)
 
     def dense(name: str, outputs: int) -> tuple[Part, ...]:
         matrix = Linear(name, hidden, outputs, bias=config.head_bias, quantised=False)
@@ -123,7 +138,7 @@ def _heads(config: EncoderConfig) -> Iterator[Block]:
     if words:
         vocab, tied = config.vocab_size, config.tie_word_embeddings
         logits = Linear("head", width, vocab, "column", bias=True, tied=tied, quantised=False)
-        each = Layer("head", width, vocab, (logits, Pointwise("loss", vocab)), transform)
+        each = Layer("head", width, vocab, (logits, layers.label_loss(vocab)), transform)
         yield Block("head", (each,), group="emb")
     elif config.head == "token_labels":
         yield Block("head", (Layer("head", hidden, count, labels, transform),), group="emb")

@@ -66,7 +66,9 @@ def encoder_decoder(config: EncoderDecoderConfig) -> Model:
 
     heads, generates = config.decoder_attention_heads or heads, config.head == "vocabulary"
     stack = _layer(config, heads, config.decoder_ffn_dim or config.intermediate_size, decoder=True)
-    head = layers.head(hidden, config.vocab_size, norm, tied=config.tie_word_embeddings)
+    head = layers.head(
+        hidden, config.vocab_size, norm, tied=config.tie_word_embeddings, loss="as_given"
+    )
     writing = partial(Block, tokens=_output_tokens, decodes=generates)
     blocks = (
         # The encoder's own norm costs the same at either end of it.

@@ -62,12 +62,16 @@ def vit(config: ViTConfig) -> Model:
     window = config.window and max(config.window // config.patch, 1) ** 2
     windows = [None if index in config.full_layers else window for index in range(config.layers)]
     pooled = tokens if config.pooler == "attention" else None
+    last_norm = Layer(
+        "head", config.hidden, config.hidden, (), (layers.norm(config.hidden, config.norm),)
+    )
     blocks = (
         Block("emb", (_patch_embedding(config),), group="emb", tokens=patches),
         *(
             Block("transformer", _encoder(config, run), count, depth=len(run), tokens=tokens)
             for run, count in layers.runs(windows)
         ),
+        Block("head", (last_norm,), group="emb", tokens=tokens),
         Block("head", _head(config), group="emb", tokens=single, source_tokens=pooled),
     )
     seeing = tuple(replace(block, modality="vision") for block in blocks)
@@ -122,11 +126,9 @@ def _head(config: ViTConfig) -> tuple[Layer, ...]:
     if classes:
         core += [
             Linear("head", pooled, classes, bias=True, quantised=False),
-            Pointwise("loss", classes),
+            layers.label_loss(classes),
         ]
-    head = Layer(
-        "head", hidden, classes or pooled, tuple(core), (layers.norm(hidden, config.norm),)
-    )
+    head = Layer("head", hidden, classes or pooled, tuple(core))
     if config.pooler != "attention":
         return (head,)
     return layers.cross_attention(hidden, config.heads, bias=True), _mlp(config), head

@@ -57,8 +57,9 @@ _TUNING_KEYS = ("freeze", "min_frozen_layer", "lora_", "quantize")
 _TRAINING_KEYS = (
     *("grad_dtype", "master_weights", "optimizer", "emb_optimizer", "train_tokens", "fp8_recipe"),
     *("recompute", "recompute_layers", "fused_loss", "offload_optimizer", "offload_activations"),
-    *("restart_s", "checkpoint_interval_s", "table_sync_steps"),
+    *("restart_s", "checkpoint_interval_s", "table_sync_steps", "optimizer_dtype"),
 )
+FREEZE_SWITCHES = ("emb", "bot_mlp", "top_mlp", "transformer")  # MAD-Max has freeze_NAME for each
 _CHECKPOINTING = "gradient_checkpointing"
 # PEFT's names of matrices, where they are not ours with _proj after it.
 _MATRICES = {"query": "q", "key": "k", "value": "v", "out_proj": "o", "lm_head": "head"}
@@ -73,6 +74,14 @@ _MODULES |= dict.fromkeys(("multi_modal_projector", "merger"), "projector")
 
 class _Checkpointing(Config):
     gradient_checkpointing: bool
+
+
+class _FreezeSwitches(Config):
+    freeze: Names = ()
+    freeze_emb: bool = False
+    freeze_bot_mlp: bool = False
+    freeze_top_mlp: bool = False
+    freeze_transformer: bool = False
 
 
 class Task(TaskKeys):
@@ -134,6 +143,8 @@ class Task(TaskKeys):
     """Tensor parallelism of experts. Default: tp."""
     dp: Batched[Degree] | None = None
     """Inferred from the other degrees; if given, it must agree."""
+    world_size: Batched[Degree] | None = None
+    """GPUs that get a rank. The system's others stay idle, and are still paid for. Default: all."""
     order: Name = "tp-cp-ep-dp-pp"
     """The axes of the rank grid, fastest first."""
     zero: Annotated[int, Field(ge=0, le=3), Number] = 0
@@ -175,6 +186,8 @@ class Task(TaskKeys):
     local_transformer_bs: Batched[Count] | None = None
 
     optimizer: Annotated[Literal[TableOptimizer, "adam8bit", "muon"], Word] = "adam"
+    optimizer_dtype: Annotated[Literal["fp32", "bf16", "fp16"], Word] | None = None
+    """Of the optimizer's moments. Default: that of the weights that it updates."""
     emb_optimizer: Annotated[TableOptimizer, Word] | None = None
     """DLRM tables. Default: `optimizer` if that is given, else rowwise_adagrad."""
     grad_dtype: Annotated[Literal["fp32", "bf16", "fp16"], Word] = "fp32"
@@ -184,10 +197,6 @@ class Task(TaskKeys):
 
     freeze: Names = ()
     """Fine-tuning: modules that are not trained, such as vision, speech_encoder or head."""
-    freeze_emb: bool = False
-    freeze_bot_mlp: bool = False
-    freeze_top_mlp: bool = False
-    freeze_transformer: bool = False
     freeze_layers: Whole = 0
     """Freeze this many transformer layers from the input up, and the embedding under them."""
     min_frozen_layer: Whole | None = None
@@ -196,7 +205,7 @@ class Task(TaskKeys):
     """Train adapters of this rank, and nothing else."""
     lora_targets: Names = ()
     """Matrices that get adapters, such as q and v. Default: all but routers and the head."""
-    quantize: Annotated[Literal["nf4", "int8"], Word] | None = None
+    quantize: Annotated[Literal["nf4", "int8", "fp8"], Word] | None = None
     """QLoRA: how the frozen matrices are stored."""
 
     loader_workers: Batched[Count] | None = None
@@ -262,15 +271,28 @@ class Task(TaskKeys):
     @model_validator(mode="before")
     @classmethod
     def _checkpointing(cls, data: Any) -> Any:
-        """Hugging Face's switch for full recomputation."""
+        """Translate Hugging Face's switch for full recomputation."""
         if not isinstance(data, dict) or _CHECKPOINTING not in data:
             return data
-        own = dict(data)
-        switch = parse(_Checkpointing, {_CHECKPOINTING: own.pop(_CHECKPOINTING)}, "task")
+        keys = dict(data)
+        switch = parse(_Checkpointing, {_CHECKPOINTING: keys.pop(_CHECKPOINTING)}, "task")
         policy = "full" if switch.gradient_checkpointing else "none"
-        if own.setdefault("recompute", policy) != policy:
+        if keys.setdefault("recompute", policy) != policy:
             raise ValueError(f"{_CHECKPOINTING} means recompute {policy}; keep one of the two keys")
-        return own
+        return keys
+
+    @model_validator(mode="before")
+    @classmethod
+    def _freeze_switches(cls, data: Any) -> Any:
+        """Translate MAD-Max's switches to names in `freeze`."""
+        spellings = _FreezeSwitches.model_fields
+        if not isinstance(data, dict) or data.keys() & spellings.keys() <= {"freeze"}:
+            return data
+        given = parse(_FreezeSwitches, {x: data[x] for x in spellings if x in data}, "task")
+        keys = {key: value for key, value in data.items() if key not in spellings}
+        switched = [name for name in FREEZE_SWITCHES if getattr(given, f"freeze_{name}")]
+        names = tuple(dict.fromkeys((*given.freeze, *switched)))
+        return keys | {"freeze": names} if names else keys
 
     @field_validator("lora_targets")
     @classmethod
@@ -309,6 +331,8 @@ class Task(TaskKeys):
             raise ValueError(f"table_tier {self.table_tier} has no cache; remove cache_ratio")
         if self.sharding_group_size is not None and self.emb_parallel:
             raise ValueError("sharding_group_size and emb_parallel both place the tables; keep one")
+        if self.optimizer_dtype and self.optimizer == "adam8bit":
+            raise ValueError("adam8bit keeps its moments in 8 bits; remove optimizer_dtype")
         if self.recompute_layers is not None and self.recompute == "half":
             raise ValueError("recompute_layers and recompute half both say how many; use full")
         for key, needed in (
@@ -343,10 +367,11 @@ class Task(TaskKeys):
     @property
     def madmax_format(self) -> bool:
         """Whether it uses MAD-Max's keys alone."""
-        own = self.model_fields_set - {"name", "note", "type", "min_frozen_layer"}
-        return self.has_strategies and all(
-            key.startswith(("local_", "freeze_")) or "_parallel" in key for key in own
-        )
+        keys = self.model_fields_set - {"name", "note", "type", "min_frozen_layer"}
+        if set(self.freeze) <= set(FREEZE_SWITCHES):
+            keys -= {"freeze"}
+        theirs = (key.startswith(("local_", "freeze_")) or "_parallel" in key for key in keys)
+        return self.has_strategies and all(theirs)
 
     @property
     def trains(self) -> bool:

@@ -20,15 +20,20 @@ from perfmodel.lowering.constraints import (
 from perfmodel.models.parts import Scan, Scores, ShortConv
 from perfmodel.operations import Group
 from perfmodel.parallel.stages import total_layers
-from perfmodel.tasks.training.config import LAYER_GROUPS
+from perfmodel.tasks.training.config import FREEZE_SWITCHES, LAYER_GROUPS
 from perfmodel.tasks.training.finetune import matrix_names
 from perfmodel.tasks.training.job import Job
 from perfmodel.tasks.training.pipeline import pipeline_rules
 
 
 def rules(job: Job) -> Iterator[Rule]:
-    """In order: each may take those before it to hold."""
+    """Yield the rules in order. Each may take those before it to hold."""
     _check_keys(job)
+    yield Rule(
+        "world_size must be at most num_devices",
+        job.system.num_devices <= job.given_gpus,
+        lambda: f"the system has {shown(job.given_gpus)} GPUs; leave world_size out to use all",
+    )
     yield images_rule("seq_len", job.model, job.sample)
     if job.model.denoises and job.task.seq_len is not None:
         prompt = job.model.joined_tokens(job.sample)
@@ -39,7 +44,8 @@ def rules(job: Job) -> Iterator[Rule]:
         )
     yield from _strategy_rules(job) if job.task.has_strategies else _grid_rules(job)
     yield from _batch_rules(job)
-    yield from _table_rules(job)
+    yield from job.recommender.rules() if job.recommender else ()
+    yield from _length_rules(job)
     yield from _group_rules(job) if job.task.has_strategies else ()
     yield from _tensor_rules(job)
     if not job.task.has_strategies:
@@ -47,24 +53,8 @@ def rules(job: Job) -> Iterator[Rule]:
         yield from pipeline_rules(job)
 
 
-def launch_settings(job: Job) -> dict[str, Any]:
-    """What a framework's `refuses` may name: the task's keys, and what follows from several."""
-    task, model = job.task, job.model
-    latent = any(layer.scores and layer.scores.latent_dim for layer in model.layers)
-    split, length = task.tp * task.pp > 1, job.sample.seq_len if model.is_llm else 0
-    return {
-        **dict(task),
-        **job.degrees._asdict(),
-        "vpp": job.layout.vpp,
-        "latent_attention": latent,
-        "deepseek_or_llama4": latent or "llama4" in model.name.lower().replace("-", ""),
-        "ragged_sequence": (task.tp * task.cp > 1) & (length % (2 * task.tp * task.cp) > 0),
-        "unsharded_split": split & (job.degrees.shard == 1),
-    }
-
-
 def _check_keys(job: Job) -> None:
-    """Faults that no choice of degrees can mend."""
+    """Raise on faults that no choice of degrees can mend."""
     task, gpu = job.task, job.system.gpu
     gpu.peak_flops(task.precision)
     if task.precision == "fp8" and task.fp8_recipe == "mxfp8" and not gpu.supports("fp4"):
@@ -80,7 +70,7 @@ def _check_keys(job: Job) -> None:
         )
     modules = {block.name for block in job.blocks}
     for key, names, known in (
-        ("freeze", task.freeze, modules),
+        ("freeze", set(task.freeze).difference(FREEZE_SWITCHES), modules),
         (
             "lora_targets",
             task.lora_targets,
@@ -172,16 +162,10 @@ def _batch_rules(job: Job) -> Iterator[Rule]:
     )
 
 
-def _table_rules(job: Job) -> Iterator[Rule]:
-    task, world = job.task, job.system.num_devices
-    if (size := task.sharding_group_size) is not None:
-        yield Rule(
-            "sharding_group_size must divide num_devices",
-            divides(size, world),
-            lambda: f"it is {size}; use {nearest(size, divisors(integer(world)))}",
-        )
+def _length_rules(job: Job) -> Iterator[Rule]:
+    task = job.task
     if task.mean_seq_len is not None:
-        if not (job.model.has_tables and "seq_len" in job.model.sample):
+        if not (job.recommender and "seq_len" in job.model.sample):
             raise ConfigError(
                 "mean_seq_len is for recommenders that read a user's history; remove it"
             )

@@ -6,21 +6,19 @@ from dataclasses import replace
 from perfmodel.arrays import some
 from perfmodel.frameworks.conventions import Conventions
 from perfmodel.lowering.options import Gradients
-from perfmodel.lowering.parts.linear import adapter_targets
+from perfmodel.lowering.parts.adapters import adapter_targets
 from perfmodel.models.parts import Linear
 from perfmodel.models.structure import Block, Sample
 from perfmodel.tasks.training.config import Task
-
-FREEZE_SWITCHES = ("emb", "bot_mlp", "top_mlp", "transformer")
 
 
 def with_gradients(
     blocks: Sequence[Block], task: Task, sample: Sample, rules: Conventions
 ) -> list[tuple[Block, Gradients]]:
-    """The blocks, cut where frozen layers end, each with what backward does in it."""
+    """Return the blocks, cut where frozen layers end, each with what backward does in it."""
     if not task.trains:
         return [(block, Gradients()) for block in blocks]
-    frozen = {*task.freeze, *(name for name in FREEZE_SWITCHES if getattr(task, f"freeze_{name}"))}
+    frozen = set(task.freeze)
     if task.freeze_layers:
         frozen.add("emb")
     if "emb" in frozen:  # and so is a head that shares its weights
@@ -45,7 +43,7 @@ def with_gradients(
 
 
 def _frozen_ranges(blocks: Sequence[Block], task: Task) -> list[tuple[Block, bool]]:
-    """Blocks, and whether each lies between `freeze_layers` and `min_frozen_layer`."""
+    """Return the blocks, and whether each lies between `freeze_layers` and `min_frozen_layer`."""
     low, high = task.freeze_layers, task.min_frozen_layer
     if not low and high is None:
         return [(block, True) for block in blocks if not block.depth or some(block.repeat)]
@@ -77,6 +75,7 @@ def _has_adapters(block: Block, task: Task) -> bool:
 
 
 def matrix_names(blocks: Sequence[Block]) -> set[str]:
-    """What `lora_targets` may name."""
+    """Return what `lora_targets` may name."""
     parts = [part for block in blocks for part in _matrices(block)]
-    return {name for part in parts for name, _ in part.fuses or ((part.name, 0),)}
+    packed = {part.name for part in parts if part.packed}
+    return packed | {name for part in parts for name, _ in part.fuses or ((part.name, 0),)}

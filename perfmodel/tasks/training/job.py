@@ -9,16 +9,18 @@ from perfmodel.arrays import Num, maximum, minimum, some, where
 from perfmodel.engine.pipeline_schedules import SCHEDULES, PipelineSchedule
 from perfmodel.frameworks.conventions import Conventions, conventions
 from perfmodel.lowering.data_parallel import POLICIES
+from perfmodel.lowering.optimizer import OPTIMIZERS, Optimizer
 from perfmodel.lowering.options import Gradients
 from perfmodel.models.counts import block_flops
 from perfmodel.models.structure import Block, Checkpoint, Model, Sample
-from perfmodel.operations import Axis, Group
-from perfmodel.parallel.layout import Layout, Level, MegatronDegrees, Plan, from_degrees
+from perfmodel.operations import DTYPE_BYTES
+from perfmodel.parallel.layout import Layout, MegatronDegrees, Plan, from_degrees
 from perfmodel.parallel.ranks import parse_order
 from perfmodel.parallel.stages import Partition, total_layers
-from perfmodel.systems.cluster import USUAL_HOST_GIB, System
+from perfmodel.systems.cluster import System
 from perfmodel.tasks.training.config import LAYER_GROUPS, SAMPLE_KEYS, Task
 from perfmodel.tasks.training.finetune import with_gradients
+from perfmodel.tasks.training.recommenders import Recommender
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +30,7 @@ class Job:
     task: Task
     conventions: Conventions
     given_keys: set[str]  # of the task, before its defaults were filled in
+    given_gpus: Num  # all that the system has; `system` holds only those that get a rank
 
     @cached_property
     def sample(self) -> Sample:
@@ -44,15 +47,26 @@ class Job:
     def checkpoint(self) -> Checkpoint | None:
         return _stored_formats(self.model, self.task, self.given_keys)
 
+    @cached_property
+    def recommender(self) -> Recommender | None:
+        return Recommender(self.system, self.task) if self.model.has_tables else None
+
     @property
     def host_memory_gib(self) -> Num | None:
-        """Tables that were not asked to be there may count only on a usual host's."""
-        stated, task = self.system.host_memory_gib, self.task
-        unasked = self.model.has_tables and task.table_tier == "auto" and task.cache_ratio is None
-        return USUAL_HOST_GIB if stated is None and unasked else stated
+        return (self.recommender or self.system).host_memory_gib
+
+    @property
+    def master_bytes(self) -> float:
+        """Return the width of the weights that the optimizer updates."""
+        return 4.0 if self.task.master_weights else 2.0
+
+    @cached_property
+    def optimizer(self) -> Optimizer:
+        usual, dtype = OPTIMIZERS[self.task.optimizer], self.task.optimizer_dtype
+        return usual._replace(value_bytes=DTYPE_BYTES[dtype]) if dtype else usual
 
     def passes(self, block: Block) -> Num:
-        """Over one sample. Training takes a diffusion model through one step."""
+        """Return the passes over one sample. Training takes a diffusion model through one step."""
         return 1 if self.task.trains else block.inference_passes(self.sample)
 
     @cached_property
@@ -64,15 +78,15 @@ class Job:
         return MegatronDegrees(task.tp, task.cp, dp, task.pp, task.ep, etp, shard)
 
     def strategy(self, group: str) -> tuple[tuple[str, ...], tuple[int, ...]]:
-        """A layer group's strategies and their degrees. Dense layers that are given none follow
-        the model's main group."""
+        """Return a layer group's strategies and their degrees. Dense layers that are given none
+        follow the model's main group."""
         given = self.task.strategy(group)[:2]
-        if given[0] or (group == "emb" and self.model.has_tables):
+        if given[0] or (group == "emb" and self.recommender):
             return given
         return self.task.strategy(self.main_group)[:2]
 
     def replicas(self, group: str) -> Num:
-        """How many parts the global batch is cut into for a layer group."""
+        """Return how many parts the global batch is cut into for a layer group."""
         strategies, sizes = self.strategy(group)
         if not strategies:
             return self.degrees.dp
@@ -126,17 +140,16 @@ class Job:
         base = Plan(micro_batch, zero=task.zero, sequence_parallel=task.sequence_parallel)
         plan, pipeline = from_degrees(self.degrees, parse_order(task.order), world, base)
         plans = dict.fromkeys(LAYER_GROUPS, plan)
-        if self.model.has_tables:
-            plans["emb"] = _table_plan(batch, world, task.sharding_group_size)
+        if self.recommender:
+            plans["emb"] = self.recommender.plan(batch)
         for group in LAYER_GROUPS:
             strategies, sizes = self.strategy(group)
             if strategies:
-                own = replace(
+                local = replace(
                     base, micro_batch=batch / self.replicas(group), zero=self._zero(group)
                 )
-                plans[group] = POLICIES[self.conventions.data_parallel.comm_policy].plan(
-                    strategies, sizes, own
-                )
+                policy = POLICIES[self.conventions.data_parallel.comm_policy]
+                plans[group] = policy.plan(strategies, sizes, local)
         vpp = where(task.pp > 1, task.vpp, 1)
         return Layout(plans, plans[self.main_group], world, dp, microbatches, pipeline, vpp)
 
@@ -163,17 +176,10 @@ class Job:
         return Partition(blocks, *sizes, self.task.pp_layers, ratio, self.schedule.placement)
 
 
-def _table_plan(batch: Num, world: Num, group_size: Num | None) -> Plan:
-    """Under 2D sharding the copies of a shard are neighbours, as in TorchRec."""
-    if group_size is None:
-        return Plan(batch, mp=Group((Axis(world, 1),), world))
-    copies = maximum(world / group_size, 1)
-    averaged = Level("average", Group((Axis(copies, 1),), world))
-    return Plan(batch / copies, (averaged,), mp=Group((Axis(world / copies, copies),), world))
-
-
 def _stored_formats(model: Model, task: Task, given: set[str]) -> Checkpoint | None:
     """A checkpoint's formats hold where its weights are not trained, and the task states none."""
+    if task.trains and model.checkpoint and model.checkpoint.inference_only:
+        return None
     frozen = not task.trains or task.lora_rank is not None
     stated = "quantize" if task.trains else "precision"
     return model.checkpoint if frozen and stated not in given else None
@@ -193,7 +199,27 @@ def make_job(model: Model, system: System, task: Task, framework: str | None = N
     """Fill in what the task leaves out. A cost model may bring its own `framework`."""
     name = framework or task.framework or default_framework(model, task)
     rules = conventions(name, task.year, "framework", task.zero)
-    defaults: dict[str, Any] = {"framework": name, **rules.defaults}
+    given_gpus = system.num_devices
+    if task.world_size is not None:
+        system = system.model_copy(update={"num_devices": task.world_size})
+    defaults = {"framework": name, **_defaults(model, system, task, rules)}
+    filled = {key: value for key, value in defaults.items() if key not in task.model_fields_set}
+    on_host = rules.update.host_optimizers
+    if task.offload_optimizer and on_host and task.optimizer not in on_host:
+        filled["optimizer"] = "adam"
+    job = Job(
+        model, system, task.model_copy(update=filled), rules, task.model_fields_set, given_gpus
+    )
+    if rules.kernels.longest_fused and "attention" not in task.model_fields_set:
+        lengths = (block.tokens(job.sample) for block in model.blocks if block.depth)
+        if any(some(length > rules.kernels.longest_fused) for length in lengths):
+            return replace(job, task=job.task.model_copy(update={"attention": "unfused"}))
+    return job
+
+
+def _defaults(model: Model, system: System, task: Task, rules: Conventions) -> dict[str, Any]:
+    """Return the framework's defaults, and those that follow from the job's other choices."""
+    defaults = dict(rules.defaults)
     if model.precision:
         defaults["precision"] = model.precision
     if checkpoint := _stored_formats(model, task, task.model_fields_set):
@@ -225,10 +251,4 @@ def make_job(model: Model, system: System, task: Task, framework: str | None = N
         defaults.setdefault("dispatcher", "deepep")  # which was written for these schedules
     if "dispatcher" in defaults and not system.gpu.runs_deepep(model.has_experts):
         defaults["dispatcher"] = "nccl"
-    unset = {key: value for key, value in defaults.items() if key not in task.model_fields_set}
-    job = Job(model, system, task.model_copy(update=unset), rules, task.model_fields_set)
-    if rules.kernels.longest_fused and "attention" not in task.model_fields_set:
-        lengths = (block.tokens(job.sample) for block in model.blocks if block.depth)
-        if any(some(length > rules.kernels.longest_fused) for length in lengths):
-            return replace(job, task=job.task.model_copy(update={"attention": "unfused"}))
-    return job
+    return defaults

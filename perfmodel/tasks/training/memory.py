@@ -1,16 +1,18 @@
 """A job's memory: its tensors in both tiers, and what the allocator and the runtime add."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from perfmodel.arrays import GIB, Mask, Num, largest, masked, maximum, minimum, scalar, total
+from perfmodel.arrays import GIB, Mask, Num, largest, masked, maximum, minimum, scalar, some, total
 from perfmodel.constants import Constants
+from perfmodel.engine.memory_walk import MemoryWalk
 from perfmodel.engine.workload import Workload
 from perfmodel.parallel.stages import Stage
 from perfmodel.results import diagnosis
 from perfmodel.systems.runtime import runtime_bytes
 from perfmodel.tasks.training.job import Job
-from perfmodel.tasks.training.tensors import Footprint, Tensors, footprint, stage_tensors
+from perfmodel.tasks.training.live_bytes import PURPOSES, StepTensors
 
 _USUAL_COMMUNICATORS = 3  # in the runs behind `runtime_gib`: the world's, and two domains' or more
 
@@ -20,21 +22,34 @@ class Memory:
     job: Job
     workload: Workload
     constants: Constants
-    _stages: dict[Stage, Tensors] = field(default_factory=dict)
+    _walk: MemoryWalk = field(default_factory=MemoryWalk)
+    _caches: dict[Stage, Num] = field(default_factory=dict)
 
     @cached_property
-    def _footprints(self) -> list[Footprint]:
-        return [footprint(work, self.job) for work in self.workload.blocks]
+    def tensors(self) -> StepTensors:
+        return StepTensors(self.job, self.workload)
 
-    def tensors(self, stage: Stage) -> Tensors:
-        if stage not in self._stages:
-            self._stages[stage] = stage_tensors(self.job, self.workload, self._footprints, stage)
-        return self._stages[stage]
+    def allocated_bytes(self, stage: Stage) -> Num:
+        return self._walk.change(self.tensors.program(stage)).peak_bytes
+
+    def runtime_bytes(self, stage: Stage) -> Num:
+        """Return the CUDA context, NCCL's buffers, and fragments that cannot be freed."""
+        return self.constants("fragmentation") * self._cached_bytes(stage) + self._outside_bytes
+
+    @cached_property
+    def peak_bytes(self) -> Num:
+        return self._fullest(lambda stage: self.allocated_bytes(stage) + self.runtime_bytes(stage))
 
     def parts(self, stage: Stage) -> dict[str, Num]:
-        """`runtime` is the CUDA context, NCCL's buffers, and fragments that cannot be freed."""
-        stuck = self.constants("fragmentation") * self._cached_bytes(stage)
-        return self.tensors(stage).device | {"runtime": stuck + self._outside_bytes}
+        """Return what is alive at a stage's peak, for a batch of one."""
+        alive = self._walk.itemised(self.tensors.program(stage)).at_peak
+        # Sums of allocations and frees that cancel may leave a rounding error.
+        parts = {x: size if (size := alive.get(x, 0.0)) >= 1 else 0.0 for x in PURPOSES}
+        return {**parts, "runtime": self.runtime_bytes(stage)}
+
+    def _fullest(self, size_bytes: Callable[[Stage], Num]) -> Num:
+        stages = self.workload.partition.representatives
+        return largest(masked(size_bytes(stage), stage.weight > 0) for stage in stages)
 
     @cached_property
     def _outside_bytes(self) -> Num:
@@ -47,19 +62,34 @@ class Memory:
         return runtime_bytes(system.gpu, self.constants, self.constants("runtime_gib"), share)
 
     def _cached_bytes(self, stage: Stage) -> Num:
-        """What the allocator holds beyond the tensors, when it has room. Blocks whose sizes repeat
-        are used again, which bounds their cache; routed tokens ask for new sizes in every pass."""
-        rules, tensors = self.job.conventions, self.tensors(stage)
-        if rules.kernels.plans_memory:
+        """Return what the allocator holds beyond the tensors, when it has room."""
+        if self.job.conventions.kernels.plans_memory:
             return 0.0
-        freed = self.constants("allocator_cache", *rules.runtime) * tensors.short_lived
-        routed = masked(tensors.device["activations"], self.job.model.has_experts)
-        limit = self.constants("allocator_cache_limit_gib") * GIB
-        return minimum(freed, limit) + self.constants("allocator_routed_cache") * routed
+        if stage not in self._caches:
+            self._caches[stage] = total(self._cache_terms(stage))
+        return self._caches[stage]
+
+    def _cache_terms(self, stage: Stage) -> Iterator[Num]:
+        tensors, layout, constants = self.tensors, self.job.layout, self.constants
+        steady_bytes = peak_bytes = self.allocated_bytes(stage)
+        if some(tensors.peaks_in_first):
+            steady_bytes = self._walk.change(tensors.program(stage, accumulating=True)).peak_bytes
+            if layout.main.zero >= 2:
+                # Shards of gradients are made on the reductions' stream, whose blocks the allocator
+                # keeps apart. So they do not reuse those that activations have left.
+                yield steady_bytes - peak_bytes
+        # Blocks whose sizes repeat are used again, which bounds their cache.
+        short_lived_bytes = steady_bytes - total(tensors.state(stage).device.values())
+        freed_bytes = (
+            constants("allocator_cache", *self.job.conventions.runtime) * short_lived_bytes
+        )
+        yield minimum(freed_bytes, constants("allocator_cache_limit_gib") * GIB)
+        if self.job.model.has_experts:  # routed tokens ask for new sizes in every pass
+            yield constants("allocator_routed_cache") * tensors.activation_bytes(stage)
 
     @cached_property
     def _base_bytes(self) -> Num:
-        """What the allocator holds whatever the batch: workspaces, and buckets for collectives."""
+        """Return what the allocator holds whatever the batch: workspaces and buckets."""
         rules = self.job.conventions
         if rules.kernels.plans_memory:
             return 0.0
@@ -73,13 +103,11 @@ class Memory:
 
     def columns(self) -> dict[str, Num]:
         """The allocator gives its cache back rather than fail, so that stops at the capacity."""
-        allocated, reserved = [], []
-        for stage in self.workload.partition.representatives:
-            used = total(self.tensors(stage).device.values())
-            allocated.append(masked(used, stage.weight > 0))
-            spare = self._cached_bytes(stage) + self._base_bytes
-            reserved.append(masked(used + spare, stage.weight > 0))
-        most, wanted = largest(allocated), largest(reserved)
+        most = self._fullest(self.allocated_bytes)
+        wanted = self._fullest(
+            lambda stage: self.allocated_bytes(stage) + self._cached_bytes(stage)
+        )
+        wanted = wanted + self._base_bytes
         return {
             "allocated_bytes": most,
             "reserved_bytes": maximum(minimum(wanted, self.job.system.gpu.memory_bytes), most),
@@ -88,8 +116,7 @@ class Memory:
 
     @cached_property
     def host_bytes(self) -> Num:
-        stages = self.workload.partition.representatives
-        return largest(masked(self.tensors(x).host_bytes, x.weight > 0) for x in stages)
+        return self._fullest(self.tensors.host_bytes)
 
     @property
     def fits_host(self) -> Mask:
@@ -97,7 +124,7 @@ class Memory:
         return True if room_gib is None else self.host_bytes <= room_gib * GIB
 
     def verdict(self, peak_bytes: float) -> str:
-        """That of the fuller tier."""
+        """Return the verdict on the fuller of the two tiers."""
         system = self.job.system
         shares = [peak_bytes / system.gpu.memory_bytes]
         if (room_gib := self.job.host_memory_gib) is not None:

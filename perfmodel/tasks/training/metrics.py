@@ -7,7 +7,7 @@ from itertools import zip_longest
 from math import nan
 from typing import Any
 
-from perfmodel.arrays import Mask, Num, integer, largest, scale, some, total, where
+from perfmodel.arrays import Mask, Num, integer, scalar, scale, some, total, where
 from perfmodel.constants import Constants, shipped
 from perfmodel.costs.calibrated import Calibrated, Software
 from perfmodel.engine.estimate import Estimate
@@ -29,9 +29,11 @@ from perfmodel.systems.racks import placed
 from perfmodel.tasks.training import jagged, tables
 from perfmodel.tasks.training.changes import changes
 from perfmodel.tasks.training.config import LAYER_GROUPS, Task
-from perfmodel.tasks.training.constraints import launch_settings, rules
+from perfmodel.tasks.training.constraints import rules
 from perfmodel.tasks.training.job import Job, make_job
+from perfmodel.tasks.training.launch_settings import launch_settings
 from perfmodel.tasks.training.memory import Memory
+from perfmodel.tasks.training.memory_history import MemoryHistory, memory_history
 from perfmodel.tasks.training.step import workload
 from perfmodel.tasks.training.warnings import warnings
 from perfmodel.tasks.training.whole_run import failures, whole_run
@@ -39,7 +41,7 @@ from perfmodel.tasks.training.whole_run import failures, whole_run
 # Those that a layout shows if they are set, each with any degree that it needs above 1.
 _SWITCHES = {"pp_schedule": "pp", "tp_overlap": "tp", "ep_overlap": "ep", "recompute_layers": ""}
 _SWITCHES |= dict.fromkeys(("offload_optimizer", "offload_params", "offload_activations"), "")
-_SWITCHES |= dict.fromkeys(("sharding_group_size", "exchange_dtype"), "")
+_SWITCHES |= dict.fromkeys(("sharding_group_size", "exchange_dtype", "world_size"), "")
 
 
 class Training(Evaluation[Task]):
@@ -66,7 +68,7 @@ class Training(Evaluation[Task]):
 
     @cached_property
     def placed_system(self) -> System:
-        return placed(self.system, self.job.layout.spans())
+        return placed(self.job.system, self.job.layout.spans())
 
     @cached_property
     def plain_steps(self) -> list[WeightedStep]:
@@ -77,7 +79,7 @@ class Training(Evaluation[Task]):
         software = Software(
             "training" if self.model.is_llm and task.trains else "general",
             self.job.conventions.runtime,
-            step.blocks[0].options.fusion,
+            step.blocks[0].options.kernels.fusion,
             task.compiled,
             task.ep if task.routing == "real" else 1,
             (task.pp > 1) & (system.num_devices > system.node_ranks),
@@ -90,20 +92,20 @@ class Training(Evaluation[Task]):
 
     @cached_property
     def _planned(self) -> tuple[Workload, list[tables.Choice]]:
-        """The step with its tables planned. A batch of constants shares the shipped ones' plan."""
+        """Return the step with its tables planned. A batch of constants shares one plan."""
         system, choices = self.placed_system, []
-        job = self.job if system is self.system else replace(self.job, system=system)
+        job = self.job if system is self.job.system else replace(self.job, system=system)
         step = workload(job)
-        if not self.model.has_tables or job.conventions.sharding.shards == "fractional":
+        if not job.recommender or job.conventions.sharding.shards == "fractional":
             return step, []
         constants = shipped() if self.constants.is_batch else self.constants
 
-        def time_s(each: Workload) -> Num:
-            return self._estimate(each, constants).step_time_s
+        def time_s(candidate: Workload) -> Num:
+            return self._estimate(candidate, constants).step_time_s
 
-        def memory_bytes(each: Workload) -> tuple[Num, Num]:
-            memory, stages = Memory(job, each, constants), each.partition.representatives
-            return largest(total(memory.parts(x).values()) for x in stages), memory.host_bytes
+        def memory_bytes(candidate: Workload) -> tuple[Num, Num]:
+            memory = Memory(job, candidate, constants)
+            return memory.peak_bytes, memory.host_bytes
 
         for index, work in enumerate(step.blocks):
             if work.table_set:
@@ -113,8 +115,8 @@ class Training(Evaluation[Task]):
         return step, choices
 
     def table_plan(self) -> list[Shard]:
-        blocks = [x for x in self.workload.blocks if x.table_set and self.model.has_tables]
-        plans = (each.plan for each in self._planned[1])
+        blocks = [x for x in self.workload.blocks if x.table_set and self.job.recommender]
+        plans = (choice.plan for choice in self._planned[1])
         return [x for pair in zip_longest(blocks, plans) for x in shards(*pair)]
 
     @cached_property
@@ -123,6 +125,23 @@ class Training(Evaluation[Task]):
 
     def memory(self, stage: Stage) -> dict[str, Num]:
         return self._memory.parts(stage)
+
+    @cached_property
+    def peak_memory_bytes(self) -> Num:
+        return self._memory.peak_bytes
+
+    @property
+    def saved_bytes(self) -> Num:
+        """Return the activations that the first stage keeps for backward, wherever its peak is."""
+        return self._memory.tensors.saved_bytes(self.workload.partition.representatives[0])
+
+    def memory_history(self) -> MemoryHistory:
+        """Return the fullest stage's live bytes over a step, for a batch of one."""
+        stages = self.workload.partition.stages
+        fullest = max(
+            range(len(stages)), key=lambda i: scalar(total(self.memory(stages[i]).values()))
+        )
+        return memory_history(self._memory.tensors, self.timeline(), fullest)
 
     @property
     def fits_host(self) -> Mask:
@@ -138,7 +157,7 @@ class Training(Evaluation[Task]):
 
     def columns(self) -> dict[str, Num]:
         job, estimate, sample = self.job, self.steps[0].estimate, self.job.sample
-        step_s, gpu, devices = estimate.step_time_s, job.system.gpu, job.system.num_devices
+        step_s, gpu, devices = estimate.step_time_s, job.system.gpu, job.given_gpus
         samples_per_s = job.global_batch / step_s
         columns = {
             "global_batch": job.global_batch,
@@ -167,20 +186,20 @@ class Training(Evaluation[Task]):
         return columns | self.ranged(job_kind(job), columns)
 
     def warnings(self, figures: Mapping[str, Any]) -> Iterable[str]:
-        found = list(warnings(self.job, self.cost_model, figures, self.workload))
+        messages = list(warnings(self.job, self.cost_model, figures, self.workload))
         if (
             not figures["fits"]
             and self.cost_model.framework is None
             and (ways := ways_to_fit(self))
         ):
-            found[0] += f"; the cheapest change that fits is {ways[0]}"
-        return found
+            messages[0] += f"; the cheapest change that fits is {ways[0]}"
+        return messages
 
     def changes(self) -> Iterator[tuple[str, Any]]:
         return changes(self.job)
 
     def switches(self) -> Iterator[Switch]:
-        task, dense = self.task, not self.model.has_tables
+        task, dense = self.task, self.job.recommender is None
         replicated = self.job.layout.world > task.tp * task.pp
         acts = {
             "compiled": True,
@@ -192,7 +211,7 @@ class Training(Evaluation[Task]):
             **dict.fromkeys(("sequence_parallel", "tp_overlap"), task.tp > 1),
             **dict.fromkeys(("routing", "dispatcher", "ep_overlap"), task.ep > 1),
         }
-        return (Switch(key, getattr(task, key), each) for key, each in acts.items())
+        return (Switch(key, getattr(task, key), rows) for key, rows in acts.items())
 
     def finish(self, shared: dict[str, Any]) -> Result:
         return Result(
@@ -205,7 +224,7 @@ class Training(Evaluation[Task]):
 
 
 def _flops(job: Job) -> Num:
-    """Useful FLOPs of a sample: causal attention counts half, recomputation not at all."""
+    """Return a sample's useful FLOPs: causal attention counts half, recomputation not at all."""
     sample = job.sample
     share: Num = 1.0
     if job.task.mean_seq_len is not None:  # so many sequences of one length have the same sums
@@ -221,8 +240,8 @@ def _flops(job: Job) -> Num:
 
 
 def job_kind(job: Job) -> str:
-    """The kind of measured run whose errors apply to a job."""
-    if job.model.has_tables:
+    """Return the kind of measured run whose errors apply to a job."""
+    if job.recommender:
         return "dlrm"
     if not job.model.is_llm:
         return "vit"
@@ -234,7 +253,7 @@ def _layout(job: Job) -> dict[str, Any]:
     batch = {"micro_batch": layout.main.micro_batch, "microbatches": layout.microbatches}
     if task.has_strategies:
         levels = {group: zip(*task.strategy(group)[:2], strict=True) for group in LAYER_GROUPS}
-        written = {name: " x ".join(f"{s} {n}" for s, n in each) for name, each in levels.items()}
+        written = {name: " x ".join(f"{s} {n}" for s, n in pairs) for name, pairs in levels.items()}
         return {name: text for name, text in written.items() if text} | _whole(batch)
     degrees = {key: getattr(job.degrees, key) for key in ("tp", "cp", "pp", "dp", "ep", "etp")}
     chosen = {"zero": task.zero, "recompute": task.recompute}

@@ -12,8 +12,6 @@ from perfmodel.tasks.training.job import Job
 
 def pipeline_rules(job: Job) -> Iterator[Rule]:
     task, layers = job.task, total_layers(job.blocks)
-    if job.model.has_tables:
-        yield Rule("a recommender has no pipeline", task.pp == 1, lambda: "set pp to 1")
     yield from _schedule_rules(job)
     if (given := task.pp_layers) is not None:
         yield Rule(
@@ -58,7 +56,7 @@ def _schedule_rules(job: Job) -> Iterator[Rule]:
 
 
 def in_flight(workload: Workload, stage: Stage) -> Num:
-    """How many micro-batches' worth of a stage's activations are alive at the peak."""
+    """Return how many micro-batches' worth of a stage's activations are alive at the peak."""
     layout = workload.layout
     passes = workload.schedule.in_flight(
         stage.index, layout.pp.size, layout.vpp, layout.microbatches
@@ -66,7 +64,7 @@ def in_flight(workload: Workload, stage: Stage) -> Num:
     # Overlapping expert traffic runs each forward beside an earlier backward. A pipeline starts
     # one more pass for that; without one, backward frees a layer as forward fills the next.
     beside = where(layout.pp.size > 1, 1, 1 / maximum(workload.partition.layers, 1))
-    beside = masked(beside, workload.blocks[0].options.ep_overlap > 0)
+    beside = masked(beside, workload.blocks[0].options.exchanges.ep_overlap > 0)
     if workload.schedule.pairs_passes:  # it has counted that pass
         beside = masked(beside, layout.pp.size == 1)
     passes = checked(passes, "the pipeline schedule's in_flight") + beside

@@ -3,19 +3,23 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from perfmodel.arrays import Num, ceil, maximum, minimum, scale, where
+from perfmodel.arrays import Num, ceil, masked, maximum, minimum, scale, some, where
 from perfmodel.engine.workload import Workload
 from perfmodel.lowering.block import BlockWork
 from perfmodel.lowering.data_parallel import POLICIES
-from perfmodel.lowering.optimizer import OPTIMIZERS
+from perfmodel.lowering.exchanges import Exchanges
 from perfmodel.lowering.options import (
+    Accumulation,
+    Adapters,
     Batch,
     Format,
     Gradients,
+    Kernels,
     Offloaded,
     Options,
+    Precision,
+    Recomputation,
     Sequences,
-    TableOptions,
 )
 from perfmodel.lowering.update import Update
 from perfmodel.models.structure import Block
@@ -24,11 +28,12 @@ from perfmodel.parallel.layout import ALONE, Plan
 from perfmodel.parallel.world import locate
 from perfmodel.tasks.training import jagged
 from perfmodel.tasks.training.job import Job
+from perfmodel.tasks.training.recommenders import table_options
 
 
 def workload(job: Job) -> Workload:
     task, options = job.task, _options(job)
-    update = Update(OPTIMIZERS[task.optimizer], 4.0 if task.master_weights else 2.0)
+    update = Update(job.optimizer, job.master_bytes)
     input_s: Num = 0.0
     if task.loader_workers is not None and task.loader_samples_per_s is not None:
         # The ranks of a replica all read the same samples, so the loaders see one rank of each.
@@ -48,65 +53,96 @@ def workload(job: Job) -> Workload:
 
 
 def _options(job: Job) -> Options:
-    task, rules, precision = job.task, job.conventions, job.task.precision
-    activations = (
-        "bf16" if DTYPE_BYTES[precision] < 2 and not rules.kernels.uniform_precision else precision
-    )
-    width = DTYPE_BYTES[activations]
+    task, rules, precision = job.task, job.conventions, _precision(job)
+    width = DTYPE_BYTES[precision.activations]
     gradient = (
         width if rules.kernels.uniform_precision else max(DTYPE_BYTES[task.grad_dtype], width)
     )
-    compiles = task.compiled and rules.kernels.fusion == "eager"
-    loss = (
-        "compiled"
-        if compiles and rules.kernels.compiles_loss and rules.kernels.loss == "eager"
-        else rules.kernels.loss
-    )
     policy = POLICIES[rules.data_parallel.comm_policy]
-    widened = (
-        rules.update.widens_quantised and task.trains and bool(task.quantize or job.checkpoint)
+    exchanges = Exchanges(
+        width,
+        rules.sharding,
+        task.cp_kind,
+        task.tp_overlap,
+        (1 - 1 / job.layout.microbatches) * (task.ep > 1) if task.ep_overlap else 0.0,
+        task.dispatcher,
+        routes_first=not task.trains,
+        separate_matrices=rules.kernels.separate_matrices,
     )
-    words = "fp32" if widened else job.model.embedding_dtype or activations
-    formats = {"embedding": Format(activations, words)}
-    if job.checkpoint:
-        formats |= {kind: Format(precision, *x[:2]) for kind, x in job.checkpoint.formats.items()}
+    rank = 0 if task.lora_rank is None else task.lora_rank
+    offloaded = Offloaded(
+        task.offload_optimizer,
+        # ZeRO-Offload keeps the gradients' shard beside the optimizer's.
+        task.offload_optimizer and (job.layout.main.zero >= 2 or task.offload_params),
+        task.offload_params,
+        task.offload_activations,
+    )
     return Options(
         policy(job.model, job.system, rules, job.layout, width, gradient, task.dp_overlap),
-        # Training keeps 16-bit weights, and casts them for each fp8 matmul.
-        Format(precision, task.quantize or (activations if task.trains else precision)),
-        activations,
-        task.attention,
-        fusion="fused" if compiles else rules.kernels.fusion,
-        loss=("chunked" if task.fused_loss else loss) if task.trains else None,
-        formats=formats,
-        recompute=task.recompute,
-        cp_kind=task.cp_kind,
-        tp_overlap=task.tp_overlap,
-        ep_overlap=(1 - 1 / job.layout.microbatches) * (task.ep > 1) if task.ep_overlap else 0.0,
-        dispatcher=task.dispatcher,
-        lora_rank=0 if task.lora_rank is None else task.lora_rank,
-        lora_targets=task.lora_targets,
-        tables=TableOptions(
-            task.sharding,
-            (task.emb_optimizer or task.optimizer) if task.trains else "sgd",
-            task.exchange_dtype,
-            task.table_sync_steps,
+        precision,
+        _kernels(job),
+        exchanges,
+        Recomputation(task.recompute, _recomputed_share(job)),
+        adapters=Adapters(
+            rank, task.lora_targets, task.lora_rank is not None and rules.update.fp32_adapters
         ),
-        recomputed_share=_recomputed_share(job),
-        widened=widened,
-        fp8_recipe=task.fp8_recipe,
-        offloaded=Offloaded(
-            task.offload_optimizer,
-            # ZeRO-Offload keeps the gradients' shard beside the optimizer's.
-            task.offload_optimizer and (job.layout.main.zero >= 2 or task.offload_params),
-            task.offload_params,
-            task.offload_activations,
-        ),
+        offloaded=offloaded,
+        tables=table_options(task),
     )
+
+
+def _precision(job: Job) -> Precision:
+    task, rules, matmuls = job.task, job.conventions, job.task.precision
+    narrow = DTYPE_BYTES[matmuls] < 2 and not rules.kernels.uniform_precision
+    activations = "bf16" if narrow else matmuls
+    quantised = bool(task.quantize or job.checkpoint)
+    widened = rules.update.widens_quantised and task.trains and quantised
+    words = "fp32" if widened else job.model.embedding_dtype or activations
+    by_kind = {"embedding": Format(activations, words)}
+    if job.checkpoint:
+        by_kind |= {kind: Format(matmuls, *x[:2]) for kind, x in job.checkpoint.formats.items()}
+    # Where the weights are their own fp32 masters, FSDP narrows them as it gathers. Without FSDP,
+    # autocast does. A model that is tuned with adapters is loaded in 16 bits.
+    mixed = task.trains and task.master_weights and DTYPE_BYTES[activations] == 2
+    wide = mixed and rules.data_parallel.shards_are_master and not task.offload_optimizer
+    fp32_frozen = wide and rules.update.fp32_frozen and not quantised
+    autocast = wide and job.layout.main.zero < 2 and (task.lora_rank is None or fp32_frozen)
+    # Training keeps 16-bit weights, and casts them for each fp8 matmul.
+    matrices = Format(matmuls, task.quantize or (activations if task.trains else matmuls))
+    return Precision(
+        matrices, activations, by_kind, None, task.fp8_recipe, autocast, fp32_frozen, widened
+    )
+
+
+def _kernels(job: Job) -> Kernels:
+    task, rules = job.task, job.conventions.kernels
+    compiles = task.compiled and rules.fusion == "eager"
+    loss: str = rules.loss
+    if task.fused_loss:
+        loss = "chunked"
+    elif compiles and rules.compiles_loss and loss == "eager":
+        loss = "compiled"
+    return Kernels(
+        task.attention, "fused" if compiles else rules.fusion, loss if task.trains else None
+    )
+
+
+def _accumulation(job: Job, plan: Plan, options: Options) -> Accumulation:
+    # Sharded gradients are added as they are reduced; but a pipeline reduces only once a step.
+    adds = job.task.trains and (plan.zero < 2 or some(job.layout.pp.size > 1))
+    if not adds:
+        return Accumulation()
+    rules, sum_bytes = job.conventions.kernels, options.policy.gradient_bytes
+    addend_bytes = 4.0 if options.precision.autocast else options.activation_bytes
+    # Fused, the GEMM reads the sum and writes it back, in place of writing its own result.
+    moved_bytes = 2 * sum_bytes + (-addend_bytes if rules.fused_accumulation else addend_bytes)
+    # Where gradients are freed, a step's first gradient simply becomes the sum.
+    share = 1 - 1 / job.layout.microbatches if rules.frees_gradients else 1.0
+    return Accumulation(moved_bytes, masked(share, (plan.zero < 2) | (job.layout.pp.size > 1)))
 
 
 def _recomputed_share(job: Job) -> Num:
-    """That of the longest chunk, which stands for all."""
+    """Return the share of the longest chunk's layers that are recomputed; it stands for all."""
     if job.task.recompute_layers is None:
         return 1.0
     layers = ceil(job.partition.most_layers / job.partition.interleaving - 1e-9)
@@ -138,16 +174,10 @@ def _work(job: Job, block: Block, gradients: Gradients, options: Options) -> Blo
         plan = Plan(plan.micro_batch * layout.dp)
     if block.is_tower:  # the ranks that share a sequence share out its images
         plan = replace(plan, micro_batch=plan.micro_batch / plan.cp.size, cp=ALONE)
-    # Sharded gradients are added as they are reduced; but a pipeline reduces only once a step.
-    adds = task.trains and (plan.zero < 2 or layout.pp.size > 1)
-    # Fused, the GEMM reads the sum and writes it back, in place of writing its own result.
-    own = options.activation_bytes * (-1 if job.conventions.kernels.fused_accumulation else 1)
-    # Where gradients are freed, a step's first pass has no sum to read.
-    reads = 1 - 1 / layout.microbatches if job.conventions.kernels.frees_gradients else 1
     options = replace(
         options,
-        accumulation_bytes=adds * ((1 + reads) * options.policy.gradient_bytes + own),
-        recompute=task.recompute if _recomputes(block) else "none",
+        accumulation=_accumulation(job, plan, options),
+        recomputation=options.recomputation if _recomputes(block) else Recomputation(),
     )
     batch, passes = _batch(job, block, plan, generates(job, block))
     return BlockWork(block, plan, options, batch, passes, gradients, "paced")
@@ -159,7 +189,7 @@ def generates(job: Job, block: Block) -> bool:
 
 
 def _batch(job: Job, block: Block, plan: Plan, decodes: bool) -> tuple[Batch, Num]:
-    """What a block works on in one pass, and how many passes a micro-batch takes."""
+    """Return what a block works on in one pass, and how many passes a micro-batch takes."""
     length = block.tokens(job.sample)
     used, length = where(length > 0, 1, 0), maximum(length, 1)
     source_len = block.source_tokens(job.sample) if block.source_tokens else 0

@@ -24,18 +24,12 @@ def warnings(
         yield diagnosis.shortfall(peak, capacity) + ("" if overfills_host else doubt)
     if overfills_host:
         yield diagnosis.shortfall(figures["host_memory_bytes"], room, " in host memory")
-    if "cache_hit_rate" in figures and job.task.table_tier == "auto" and not job.task.cache_ratio:
-        assumed = (
-            ""
-            if job.system.host_memory_gib
-            else f", which is taken to be {room / GIB:.0f} GiB a GPU (host_memory_gib)"
-        )
-        yield f"HBM alone cannot hold the tables' best plan, so some are in host memory{assumed}"
-        if not any(work.table_set and work.table_set["skew"].any() for work in step.blocks):
-            yield "ids are taken as uniform, the worst case for a cache; give the model's id_skew"
+    if job.recommender and "cache_hit_rate" in figures:
+        yield from job.recommender.host_warnings(step.blocks)
     if "seq_len" in model.sample and job.sample.seq_len > (model.max_positions or inf):
         yield f"seq_len {job.sample.seq_len} exceeds the {model.max_positions} model positions"
-    if model.checkpoint and job.task.trains and job.task.lora_rank is None:
+    tunes_weights = job.task.type == "finetune" and job.task.lora_rank is None
+    if tunes_weights and model.checkpoint and not model.checkpoint.inference_only:
         yield f"the checkpoint is quantised ({model.checkpoint.method}), but training widens it"
     if model.denoises and not job.task.trains and job.task.denoising_steps is None:
         yield "denoising_steps is taken as 1, so this is one step and not a finished sample"
@@ -43,14 +37,10 @@ def warnings(
         yield "checkpoints and failures take more than half of the run's time"
     if figures.get("checkpoint_every_s", 0.0) > (job.task.checkpoint_interval_s or inf):
         yield "checkpoint_interval_s is shorter than a step, so it is taken as one step"
-    # The keys would act; it is these values that reach no layer.
-    if job.task.recompute == "moe" and not model.experts:
-        yield diagnosis.no_effect("recompute")
-    if (job.task.min_frozen_layer or -1) >= total_layers(job.blocks):
-        yield diagnosis.no_effect("min_frozen_layer")
+    yield from map(diagnosis.no_effect, sorted(job.given_keys.intersection(_idle_keys(job))))
     if job.task.trains and job.system.checkpoint_gbytes_per_s and "goodput" not in figures:
         yield diagnosis.no_effect("system.checkpoint_gbytes_per_s")
-    if cost_model.name != "calibrated":
+    if not cost_model.has_range:
         return
     yield from diagnosis.unmeasured_gpu(job.system)
     yield from diagnosis.unmeasured_type(model.type)
@@ -60,3 +50,12 @@ def warnings(
         yield "no published run checks speech models end to end, so expect more error"
         if "input_seconds" in job.given_keys and "output_tokens" not in job.given_keys:
             yield f"output_tokens is taken as {job.sample.output_len}, however long the audio is"
+
+
+def _idle_keys(job: Job) -> Iterator[str]:
+    """Yield the keys that would act, but whose values reach no layer."""
+    task = job.task
+    if task.recompute == "moe" and not job.model.experts:
+        yield "recompute"
+    if (task.min_frozen_layer or -1) >= total_layers(job.blocks):
+        yield "min_frozen_layer"

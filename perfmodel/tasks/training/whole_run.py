@@ -8,7 +8,6 @@ from perfmodel.arrays import Num, maximum, minimum, total, where
 from perfmodel.constants import Constants
 from perfmodel.engine.workload import Workload
 from perfmodel.lowering.block import BlockWork
-from perfmodel.lowering.optimizer import OPTIMIZERS
 from perfmodel.parallel.layout import degree
 from perfmodel.tasks.training.job import Job
 
@@ -51,7 +50,7 @@ def _checkpoint_bytes(job: Job, work: BlockWork) -> Num:
     """One copy of a block's trained weights, as the optimizer holds them, and of their state."""
     task, layout = job.task, job.layout
     width = 4.0 if task.master_weights else 2.0
-    each = width + OPTIMIZERS[task.optimizer].state_bytes(width, work.block.depth > 0)
+    each = width + job.optimizer.state_bytes(width, work.block.depth > 0)
     groups = (group for unit in work.units for group in unit.params)
     own = total(x.weights.trained / degree(x.levels, "ddp", "fsdp") for x in groups)
     size = own * (each * layout.world / layout.pp.size)

@@ -72,11 +72,12 @@ def _between_streams(config: LLMConfig) -> tuple[Part, ...]:
 
 def _head(config: LLMConfig) -> Layer:
     hidden, labels = config.hidden_size, config.num_labels
-    head = layers.head(hidden, config.vocab_size, norm(config), tied=config.tie_word_embeddings)
+    tied, loss = config.tie_word_embeddings, "soft_capped" if config.final_logit_softcapping else ""
+    head = layers.head(hidden, config.vocab_size, norm(config), tied=tied, loss=loss)
     if between := _between_streams(config):
         head = replace(head, before=(*between, *head.before))
     if config.head == "labels":
-        scores = Linear("head", hidden, labels, quantised=False), Pointwise("loss", labels)
+        scores = Linear("head", hidden, labels, quantised=False), layers.label_loss(labels)
         return replace(head, outputs=labels, core=scores)
     if config.head == "none":
         return replace(head, outputs=hidden, core=(Pointwise("copy", hidden),))

@@ -4,7 +4,18 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import Field, model_validator
 
-from perfmodel.config import MAX_LAYERS, Config, Count, Depth, Fraction, Items, Number, Share, Word
+from perfmodel.config import (
+    MAX_LAYERS,
+    Amount,
+    Config,
+    Count,
+    Depth,
+    Fraction,
+    Items,
+    Number,
+    Share,
+    Word,
+)
 from perfmodel.errors import ConfigError
 from perfmodel.models import layers
 from perfmodel.models.checks import Index, Size, Width
@@ -40,7 +51,7 @@ class ScanConfig(Config):
 
 
 class LayerSizes(Config):
-    """What one layer may have of its own."""
+    """What one layer may have of its keys."""
 
     num_attention_heads: Width | None = None
     num_key_value_heads: Width | None = None
@@ -65,23 +76,30 @@ SHORT_KEYS = {
 class LLMConfig(Config):
     """A decoder-only transformer. The defaults are Llama's."""
 
+    # Files always have the first two. The others act only under frameworks that run eager modules.
     untried = (
-        *Config.untried,
-        "num_attention_heads",
-        "intermediate_size",
-    )  # files always have them
+        *(*Config.untried, "num_attention_heads", "intermediate_size", "activation_variant"),
+        "use_parallel_residual",
+        *(
+            "packed_qkv",
+            "packed_mlp",
+            "norm_weighs_in_fp32",
+            "norm_after",
+            "final_logit_softcapping",
+        ),
+    )
 
     @model_validator(mode="before")
     @classmethod
     def _short_keys(cls, data: Any) -> Any:
         """As the other types call them."""
-        own = dict(data) if isinstance(data, dict) else {}
-        for short in own.keys() & SHORT_KEYS.keys():
-            if own.setdefault(SHORT_KEYS[short], own[short]) != own.pop(short):
+        keys = dict(data) if isinstance(data, dict) else {}
+        for short in keys.keys() & SHORT_KEYS.keys():
+            if keys.setdefault(SHORT_KEYS[short], keys[short]) != keys.pop(short):
                 raise ValueError(
                     f"{short} and {SHORT_KEYS[short]} are one key, and differ; keep one"
                 )
-        return own or data
+        return keys or data
 
     hidden_size: Width
     num_hidden_layers: Depth
@@ -155,6 +173,21 @@ class LLMConfig(Config):
     o_groups: Width = 8
     o_lora_rank: Width = 1024
     """Compressed attention: the heads' output passes through o_groups bottlenecks this wide."""
+
+    activation_variant: Annotated[layers.ActivationVariant, Word] = "fused"
+    """How the model's own code spells an ungated MLP's activation; gelu_formula is gelu_new."""
+    packed_qkv: bool = False
+    """Its own code has one matrix for Q, K and V."""
+    packed_mlp: bool = False
+    """Its own code has one matrix for gate and up."""
+    norm_weighs_in_fp32: bool = False
+    """Its RMS norms apply their scale before they narrow, as Gemma's do."""
+    norm_after: bool = False
+    """Each norm follows its sublayer, as OLMo 2's do."""
+    use_parallel_residual: bool = False
+    """Attention's norm and the MLP's read the same input, as GPT-NeoX's do."""
+    final_logit_softcapping: Amount | None = None
+    """A tanh bounds the logits to this."""
 
     hc_mult: Annotated[int, Field(ge=1, le=64), Number] = 1
     """Residual streams, mixed by hyper-connections."""

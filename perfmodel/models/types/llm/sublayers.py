@@ -21,7 +21,12 @@ _RULES: dict[str, Literal["decay", "delta", "channel_delta", "selective"]] = {
 
 
 def norm(config: LLMConfig) -> Pointwise:
-    return layers.norm(config.hidden_size, config.norm, bias=config.norm_bias)
+    variant = _norm_variant(config)
+    return layers.norm(config.hidden_size, config.norm, bias=config.norm_bias, variant=variant)
+
+
+def _norm_variant(config: LLMConfig) -> str:
+    return "weighs_in_fp32" if config.norm_weighs_in_fp32 else ""
 
 
 def transformer_layer(config: LLMConfig, spec: LayerSpec) -> tuple[Layer, ...]:
@@ -29,14 +34,16 @@ def transformer_layer(config: LLMConfig, spec: LayerSpec) -> tuple[Layer, ...]:
     mixing += [_attention(config, spec)] if spec.mixer not in ("linear_attention", "none") else []
     feeding = _feed_forward(config, spec)
     # Sublayers side by side read one norm's output, and join the residual stream together.
-    found = [
+    sublayers = [
         *mixing[:-1],
-        *(_residual(config, each, normed=True) for each in mixing[-1:]),
+        *(_residual(config, x, normed=True) for x in mixing[-1:]),
         *feeding[:-1],
         *(_residual(config, x, config.norms_per_layer > 1 or not mixing) for x in feeding[-1:]),
         *_per_layer_input(config),
     ]
-    opens = [x if x.is_first == (i == 0) else replace(x, opens=i == 0) for i, x in enumerate(found)]
+    opens = [
+        x if x.is_first == (i == 0) else replace(x, opens=i == 0) for i, x in enumerate(sublayers)
+    ]
     return tuple(opens)
 
 
@@ -47,11 +54,14 @@ def _residual(config: LLMConfig, layer: Layer, normed: bool) -> Layer:
     if streams > 1:  # weights for reading the streams, for writing them, and between each two
         mix = Linear("streams", streams * hidden, streams * (streams + 2), quantised=False)
         layer = replace(layer, before=(mix, Pointwise("activation", width), *layer.before))
+    sandwiched, first = config.norms_per_layer == 4, norm(config)
+    if config.use_parallel_residual and layer.kind != "attention":
+        first = replace(first, variant="shares_input")
     return layers.residual(
         layer,
-        norm(config) if normed else None,
+        first if normed and (sandwiched or not config.norm_after) else None,
         dropout=config.hidden_dropout > 0,
-        then=norm(config) if config.norms_per_layer == 4 else None,
+        then=norm(config) if sandwiched or (normed and config.norm_after) else None,
     )
 
 
@@ -103,8 +113,8 @@ def _attention(config: LLMConfig, spec: LayerSpec) -> Layer:
     if config.index_topk and spec.indexing != "none":
         heads, dim, top_k = config.index_n_heads, config.index_head_dim, config.index_topk
         indexer, rank = Indexer(heads, dim, top_k, spec.pooling or 1), config.q_lora_rank
-        own = mixers.indexing(hidden, rank or hidden, indexer, weighs=bool(rank))
-        layer = mixers.sparse(layer, top_k, own if spec.indexing == "full" else ())
+        indexing = mixers.indexing(hidden, rank or hidden, indexer, weighs=bool(rank))
+        layer = mixers.sparse(layer, top_k, indexing if spec.indexing == "full" else ())
     if rank := config.laurel_rank:
         branch = Linear("laurel_down", hidden, rank), Linear("laurel_up", rank, hidden)
         layer = replace(layer, before=(*layer.before, *branch))
@@ -119,7 +129,7 @@ def _grouped(config: LLMConfig, window: int | None, spec: LayerSpec) -> Layer:
         check_divides(config, "num_key_value_heads", "num_attention_heads")
     if not config.head_dim:
         check_divides(config, "num_attention_heads", "hidden_size", ", or give head_dim")
-    own: Literal["keys", "keys and values"] = (
+    makes: Literal["keys", "keys and values"] = (
         "keys" if config.keys_are_values else "keys and values"
     )
     return layers.attention(
@@ -136,8 +146,10 @@ def _grouped(config: LLMConfig, window: int | None, spec: LayerSpec) -> Layer:
         dropout=config.attention_dropout > 0,
         value_dim=config.value_head_dim,
         gate=config.attention_gate,
-        makes="neither" if spec.shares_cache else own,
+        makes="neither" if spec.shares_cache else makes,
         chunked=spec.mixer == "chunked_attention",
+        packed=config.packed_qkv,
+        norm_variant=_norm_variant(config),
     )
 
 
@@ -209,4 +221,11 @@ def _feed_forward(config: LLMConfig, spec: LayerSpec) -> list[Layer]:
 
 def _mlp(config: LLMConfig, width: int, hidden: int | None = None) -> Layer:
     hidden = hidden or config.hidden_size
-    return layers.mlp(hidden, width, gated=config.gated_mlp, bias=config.mlp_bias)
+    return layers.mlp(
+        hidden,
+        width,
+        gated=config.gated_mlp,
+        bias=config.mlp_bias,
+        packed=config.packed_mlp,
+        activation=config.activation_variant,
+    )
