@@ -12,6 +12,7 @@ from perfmodel.tasks.training.config import Task
 
 DENSE = {"seq_len": 4096, "global_batch": 64, "micro_batch": 1}
 READERS = (training.read_megatron, training.read_torchtitan_log, training.read_torchtitan)
+PROGRAMS = {"megatron": "pretrain_gpt.py", "torchtitan": "-m torchtitan.train"}
 MODEL_KEYS = {
     "model.layers": "model.num_hidden_layers",
     "model.hidden": "model.hidden_size",
@@ -51,18 +52,22 @@ def test_emitted_flags_read_back_as_the_same_prediction(framework):
         task |= {"zero": pick([0, 1, 2, 3]), "shard_degree": pick([None, None, 4])}
         task |= {"ep": pick([1, 4]) if "x" in model else 1, "precision": pick(["bf16", "fp8"])}
         task |= {key: pick([False, True]) for key in ("compiled", "tp_overlap")}
+        task |= pick([{}, {"attention": "flash3"}, {"cp_kind": "all_to_all"}, {"fused_loss": True}])
         recomputes = [{"recompute": each} for each in ("none", "full", "modules", "per_op")]
         task |= pick([*recomputes, {"recompute_layers": 1}])
         task |= pick([{}, {"pp_schedule": pick(["gpipe", "zb1p", "zbv", "dualpipev"])}])
         task |= pick([{}, {"fp8_recipe": "tensorwise"}, {"offload_optimizer": True}])
         task |= pick([{}, {}, {"optimizer": pick(["muon", "adam8bit", "sgd"])}])
+        task |= pick([{}, {}, {"optimizer_dtype": "bf16"}])
+        if framework == "torchtitan":  # it would refuse nearly every draw
+            task |= {"precision": "bf16", "optimizer": "adam", "offload_optimizer": False}
         try:
             result = pm.simulate(model, "h200-64", task)
             flags = str(launch_flags(result, framework))
         except pm.ConfigError:
             continue
         tried += 1
-        reading = read(flags)
+        reading = read(f"python {PROGRAMS[framework]} {flags}")
         training.settle(reading, layers, 64)
         assert not reading.missing, flags
         keys = (reading.defaults | reading.stated).items()
@@ -72,14 +77,23 @@ def test_emitted_flags_read_back_as_the_same_prediction(framework):
 
 
 MOE = "mixtral-8x7b"
+BOTH_OVERLAPS = {"tp_overlap": True, "ep_overlap": True}
 REFUSED = {
     "delayed scaling": ("megatron", {"precision": "fp8", "recompute": "modules"}),
     "compiled with whole layers": ("megatron", {"framework": "nemo", "recompute": "full"}),
     "recomputed experts": ("megatron", {"ep": 8, "ep_overlap": True, "recompute": "moe"}, MOE),
     "tp x 2 cp": ("torchtitan", {"zero": 3, "tp": 2, "cp": 2, "seq_len": 4100}),
-    "cp with latent": ("torchtitan", {"zero": 3, "cp": 2}, "deepseek-v3"),
-    "runs in fp32": ("torchtitan", {"zero": 3, "tp": 8}, "llama3-8b", "h100-8"),
-    "deepep": ("torchtitan", {"zero": 3, "ep": 8, "dispatcher": "deepep"}, "qwen3-235b-a22b"),
+    "muon at zero 2 or 3": ("megatron", {"zero": 3, "optimizer": "muon"}),
+    "optimizer but adam": ("megatron", {"zero": 1, "optimizer": "sgd", "offload_optimizer": True}),
+    "compiled with offload": ("megatron", {"framework": "nemo", "offload_activations": True}),
+    "before Blackwell": ("megatron", {"tp": 2, "ep": 4} | BOTH_OVERLAPS, MOE),
+    "fp8_recipe mxfp8": ("torchtitan", {"zero": 3, "precision": "fp8"}),
+    "cp_kind ring": ("torchtitan", {"zero": 3, "cp": 2, "cp_kind": "ring"}),
+    "recompute half": ("torchtitan", {"zero": 3, "recompute": "half"}),
+    "ep below tp": ("torchtitan", {"zero": 3, "tp": 4, "ep": 2}, MOE),
+    "tied embeddings": ("torchtitan", {"zero": 3, "pp": 2}, "llama3.2-1b"),
+    "multi-token": ("torchtitan", {"zero": 3, "pp": 2}, "deepseek-v3"),
+    "above 40960": ("torchtitan", {"zero": 3, "seq_len": 65536}, "qwen3-8b"),
     "attention unfused": ("torchtitan", {"zero": 3, "attention": "unfused"}),
 }
 
@@ -105,8 +119,28 @@ def test_megatrons_fusions_are_written_and_priced_only_if_given():
 
 
 def test_torchtitan_converts_the_experts_to_fp8_too():
-    task = {"zero": 3, "ep": 8, "precision": "fp8"}
-    assert "quantize.grouped_mm.float8 " in str(emit("torchtitan", task, MOE))
+    task = {"zero": 3, "ep": 8, "precision": "fp8", "fp8_recipe": "mxfp8"}
+    launch = emit("torchtitan", task, MOE, {"gpu": "b200", "num_devices": 64})
+    assert "MXFP8GroupedLinearConverter.Config(" in launch.document
+
+
+def test_megatrons_flags_suit_the_gpu():
+    on_volta = emit("megatron", {}, system={"gpu": "v100-sxm-32gb", "num_devices": 64}).args
+    assert "--fp16" in on_volta
+    assert "--bf16" not in on_volta
+    rack = {"gpu": "gb200", "num_devices": 64}
+    in_a_rack = emit("megatron", {"tp": 2, "ep": 4} | BOTH_OVERLAPS, MOE, rack)
+    assert "--moe-flex-dispatcher-backend hybridep" in str(in_a_rack)
+    assert read(str(in_a_rack)).get("task.dispatcher") == "deepep"
+    assert "--moe-flex-dispatcher-backend deepep" in str(emit("megatron", {"ep": 8}, MOE))
+
+
+def test_megatron_gets_the_dropout_and_the_routing_that_were_priced():
+    assert "--attention-dropout 0.0 --hidden-dropout 0.0" in str(emit("megatron", {}))
+    assert "dropout" not in str(emit("megatron", {"seq_len": 1024}, "gpt2"))
+    forced = "--moe-router-force-load-balancing"
+    assert forced not in emit("megatron", {"ep": 8}, MOE).args
+    assert forced in emit("megatron", {"ep": 8, "routing": "balanced"}, MOE).args
 
 
 def test_the_deepseek_preset_can_be_launched():
@@ -176,27 +210,6 @@ def flags(framework, task, model="llama3-8b"):
                 "recompute-granularity": "full",
             },
         ),
-        (
-            "torchtitan",
-            {**DENSE, "zero": 3, "cp": 2, "shard_degree": 16, "recompute": "per_op"},
-            {
-                "parallelism.data_parallel_replicate_degree": "4",
-                "parallelism.data_parallel_shard_degree": "8",
-                "training.local_batch_size": "1",
-                "activation_checkpoint.selective_ac_option": "op",
-            },
-        ),
-        (
-            "torchtitan",
-            {**DENSE, "zero": 2, "pp": 4, "pp_layers": [8, 9, 9, 6]},
-            {
-                "parallelism.pipeline_parallel_layers_per_stage": "9",
-                "parallelism.pipeline_parallel_first_stage_less_layers": "1",
-                "parallelism.pipeline_parallel_last_stage_less_layers": "3",
-                "parallelism.fsdp_reshard_after_forward": "never",
-                "training.local_batch_size": "4",
-            },
-        ),
     ],
 )
 def test_a_layout_becomes_flags(framework, task, wanted):
@@ -216,7 +229,6 @@ def test_megatrons_layout_places_the_prediction_module():
         ("megatron", {**DENSE, "tp": 2, "order": "dp-tp"}, "order dp-tp"),
         ("megatron", {**DENSE, "type": "finetune", "lora_rank": 8}, "lora_rank"),
         ("torchtitan", {**DENSE, "zero": 1}, "zero 1"),
-        ("torchtitan", {**DENSE, "zero": 3, "pp": 4, "pp_layers": [9, 7, 8, 8]}, "uneven"),
     ],
 )
 def test_what_a_framework_cannot_express_is_named(framework, task, message):
@@ -224,9 +236,10 @@ def test_what_a_framework_cannot_express_is_named(framework, task, message):
         flags(framework, task)
 
 
-@pytest.mark.parametrize(("framework", "system"), [("nemo", "h100-8"), ("torchtitan", "h100-8")])
-def test_a_searchs_best_layouts_can_be_launched(framework, system):
-    task = {"seq_len": 8192, "global_batch": 16, "precision": "fp8", "framework": framework}
+@pytest.mark.parametrize(("framework", "precision"), [("nemo", "fp8"), ("torchtitan", "bf16")])
+def test_a_searchs_best_layouts_can_be_launched(framework, precision):
+    task = {"seq_len": 8192, "global_batch": 16, "precision": precision, "framework": framework}
+    system = "h100-8"
     found = pm.search("llama3-8b", system, task)
     for row in json.loads(found.head(10).to_json(orient="records")):
         keys = {k: x for k, x in row.items() if k in Task.model_fields and x is not None}

@@ -13,6 +13,8 @@ from perfmodel.tasks.training.launch_settings import launch_settings
 
 Settings = dict[str, Any]  # by the keys of a flag table
 
+_GPUS_IN_A_HOST = 8  # at most
+
 
 def start(result: Result) -> tuple[Job, LaunchFlags]:
     """The job, and what neither framework's flags can say."""
@@ -32,6 +34,11 @@ def obey(framework: str, job: Job, launch: LaunchFlags) -> None:
     """Refuse what a search under this framework would not propose."""
     for what, found in refusals(conventions(framework, None, "framework"), launch_settings(job)):
         launch.refuse(what, found)
+
+
+def spans_hosts_by_nvlink(job: Job) -> bool:
+    """Say whether NVLink joins several hosts, as in an NVL72, where HybridEP replaces DeepEP."""
+    return bool(job.system.gpu.scaleup_domain > _GPUS_IN_A_HOST)
 
 
 def task_settings(result: Result, job: Job) -> Settings:

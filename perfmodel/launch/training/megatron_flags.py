@@ -1,11 +1,20 @@
 """Flags for Megatron-LM's `pretrain_gpt.py`."""
 
+from collections.abc import Iterator
 from itertools import groupby
 
 from perfmodel.launch.flags import LaunchFlags
 from perfmodel.launch.table import flag_table
-from perfmodel.launch.training.emitting import Settings, obey, ranks_as, start, task_settings
+from perfmodel.launch.training.emitting import (
+    Settings,
+    obey,
+    ranks_as,
+    spans_hosts_by_nvlink,
+    start,
+    task_settings,
+)
 from perfmodel.parallel.ranks import DEFAULT_ORDER
+from perfmodel.parallel.stages import total_layers
 from perfmodel.results.result import Result
 from perfmodel.tasks.training.job import Job
 from perfmodel.tasks.training.launch_settings import launch_settings
@@ -28,13 +37,35 @@ def megatron(result: Result) -> LaunchFlags:
     flag_table("megatron").write(settings, launch)
     modules = _recomputed_modules(job)
     launch.add("--recompute-modules", *modules, when=modules)
-    if task.zero >= 2:  # its FSDP needs several queues, and asserts against one
-        launch.env["CUDA_DEVICE_MAX_CONNECTIONS"] = "8"
-    elif task.tp * task.cp > 1 and job.system.gpu.architecture != "blackwell":
-        launch.env["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
-    if job.model.experts and task.routing == "balanced":
-        launch.notes.append("the prediction takes routing as balanced; see task.routing")
+    graphed = _graphed_modules(job)
+    launch.add("--cuda-graph-modules", *graphed, when=graphed)
+    if queues := _hardware_queues(job):
+        launch.env["CUDA_DEVICE_MAX_CONNECTIONS"] = str(queues)
+    launch.notes += _notes(job)
     return launch
+
+
+def _hardware_queues(job: Job) -> int | None:
+    """Return how many queues a GPU must have; tp and cp overlap by sharing one with compute."""
+    task = job.task
+    if task.ep_overlap and task.ep > 1:
+        return 32
+    if task.zero >= 2:  # its FSDP asserts against one
+        return 8
+    return 1 if task.tp * task.cp > 1 and not launch_settings(job)["gpu_has_free_queues"] else None
+
+
+def _notes(job: Job) -> Iterator[str]:
+    if job.model.experts and job.task.routing == "balanced":
+        yield "routing balanced forces a random choice of experts: it is for benchmarks alone"
+    if _is_before_ampere(job) and job.task.precision == "bf16":
+        yield f"{job.system.gpu.name} has no bf16, so the flags ask for fp16"
+    if _is_before_ampere(job) and job.model.experts:
+        yield f"{job.system.gpu.name} has no grouped GEMM, so the experts run slower than predicted"
+
+
+def _is_before_ampere(job: Job) -> bool:
+    return bool(launch_settings(job)["gpu_lacks_bf16"])
 
 
 def _refuse_what_has_no_flag(result: Result, job: Job, launch: LaunchFlags) -> None:
@@ -67,30 +98,41 @@ def _kernels(job: Job) -> Settings:
     task, rules = job.task, job.conventions
     spread = task.ep * job.degrees.etp > 1
     fusions = ("fused_permute", "loss", "fused_accumulation", "overlaps_gather")
-    dropouts = () if rules.kernels.dropout else ("model.attention_dropout", "model.hidden_dropout")
+    derived, is_old = launch_settings(job), _is_before_ampere(job)
+    # Its dropouts are 0.1 unless they are turned off.
+    unused = [key for key in ("attention_dropout", "hidden_dropout") if not derived[key]]
     return {
         **{f"conventions.{key}": rules.flat()[key] for key in fusions},
-        **dict.fromkeys(dropouts, 0.0),
+        **{f"model.{key}": 0.0 for key in unused},
         "own.experts": bool(job.model.experts),
+        "own.grouped_gemm": not is_old,
         "own.dispatcher": "flex" if task.dispatcher == "deepep" and spread else "alltoall",
-        "own.flex_backend": "deepep",
-        "own.attention": BACKENDS[task.attention],
+        "own.flex_backend": "hybridep" if spans_hosts_by_nvlink(job) else "deepep",
+        "own.attention": "auto"
+        if is_old and "flash" in task.attention
+        else BACKENDS[task.attention],
         "own.graphs": "transformer_engine" if task.compiled else None,
     }
 
 
 def _numbers(job: Job) -> Settings:
-    task, narrow = job.task, job.task.optimizer == "adam8bit"
+    task, is_8bit = job.task, job.task.optimizer == "adam8bit"
+    moments = "fp8" if is_8bit else None if task.optimizer_dtype == "fp32" else task.optimizer_dtype
+    is_fp16 = task.precision == "fp16" or (task.precision == "bf16" and _is_before_ampere(job))
+    narrow_gradients = "fp16" if is_fp16 else "bf16"  # it reduces them in the weights' type
+    decoder_layers = total_layers(job.model.deployed)
+    is_single = task.precision in ("fp32", "tf32")
     return {
-        "own.bf16": task.precision in ("bf16", "fp8"),
-        "own.fp16": task.precision == "fp16",
+        "own.bf16": not (is_fp16 or is_single),
+        "own.fp16": is_fp16,
+        "task.grad_dtype": "fp32" if is_single or task.grad_dtype == "fp32" else narrow_gradients,
         "own.fp8": "hybrid" if task.precision == "fp8" else None,
-        "own.optimizer": "adam" if narrow else task.optimizer,
-        "own.precision_aware": narrow or task.offload_optimizer,
-        **dict.fromkeys(("own.moments", "own.second_moments"), "fp8" if narrow else None),
+        "own.optimizer": "adam" if is_8bit else task.optimizer,
+        "own.precision_aware": bool(moments) or task.offload_optimizer,
+        **dict.fromkeys(("own.moments", "own.second_moments"), moments),
         "own.offloaded_share": 1.0,
         # It keeps the last layer's, which backward needs at once.
-        "own.offloaded_layers": (job.partition.layers - 1) * task.offload_activations,
+        "own.offloaded_layers": decoder_layers - 1 if task.offload_activations else 0,
     }
 
 
@@ -100,6 +142,7 @@ def _data_parallel(job: Job, replicas: int) -> Settings:
         "own.distributed_optimizer": task.zero > 0,
         "own.fsdp": task.zero >= 2,
         "own.sharding": SHARDING[task.zero],
+        "own.fsdp_gradients": "fp32" if task.grad_dtype == "fp32" else None,
         "own.checkpoint_format": "fsdp_dtensor",
         "own.copies": replicas // (task.shard_degree or replicas) if task.zero else 1,
     }
@@ -121,6 +164,14 @@ def _recompute(job: Job) -> Settings:
 
 def _recomputed_modules(job: Job) -> list[str]:
     latent = launch_settings(job)["latent_attention"]
-    cheap = ["layernorm", *["moe_act"] * bool(job.model.experts), *["mla_up_proj"] * latent]
+    has = {"layernorm": True, "moe_act": job.model.has_experts, "mla_up_proj": latent}
+    cheap = [name for name, is_present in has.items() if is_present]
     modules = {"attention": ["core_attn"], "moe": ["moe"], "modules": cheap}
     return modules.get(job.task.recompute, [])
+
+
+def _graphed_modules(job: Job) -> list[str]:
+    """Return none for whole layers. Experts get a varying number of tokens, so they stay out."""
+    if not (job.task.compiled and job.model.experts):
+        return []
+    return ["attn"] if job.task.recompute == "moe" else ["attn", "moe_router", "moe_preprocess"]

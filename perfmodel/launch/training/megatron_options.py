@@ -5,7 +5,7 @@ import re
 from perfmodel.config import MAX_LAYERS
 from perfmodel.frameworks.conventions import conventions
 from perfmodel.launch.reading import ACCUMULATION, PER_REPLICA, Reading, Unknown
-from perfmodel.launch.table import Options, take
+from perfmodel.launch.table import Options, named, take
 from perfmodel.launch.training.drafts import derive, draft, drop
 from perfmodel.launch.training.megatron_flags import SHARDING
 from perfmodel.launch.training.megatron_model import read_model
@@ -13,12 +13,20 @@ from perfmodel.launch.training.pending import COPIES
 
 _ATTENTION = {"unfused": "unfused", "local": "unfused", "flash": "flash2", "fused": "flash3"}
 _OPTIMIZERS = {"adam": "adam", "adamw": "adam", "sgd": "sgd", "muon": "muon", "dist_muon": "muon"}
+_DTYPES = {  # as a dump has them
+    "torch.float32": "fp32",
+    "torch.bfloat16": "bf16",
+    "torch.float16": "fp16",
+    "torch.uint8": "fp8",
+}
 _CHEAP_MODULES = {"layernorm", "moe_act", "mla_up_proj"}
 
 
 def megatron_draft(options: Options, form: str) -> Reading:
     modules = take(options, "recompute-modules") or ["core_attn"]
     torch_fsdp = options.get("use-torch-fsdp2") in ([], ["True"])
+    if options.get("moe-grouped-gemm") == ["False"]:  # as a dump has it
+        options["no-moe-grouped-gemm"] = []
     reading = draft("megatron", options, form)
     _read_sharding(reading, torch_fsdp)
     _read_recompute(reading, modules)
@@ -83,7 +91,7 @@ def _read_recompute(reading: Reading, modules: list[str]) -> None:
         found = (name for name, own in policies.items() if own & set(modules))
         policy = next(found, Unknown(" ".join(modules)))
         if others := [name for name in modules if name not in policies.get(policy, modules)]:
-            reading.ignored.append(f"recompute-modules {' '.join(others)}")
+            reading.ignored.append(named("recompute-modules", others))
     elif granularity:
         policy = Unknown(granularity)
     derive(reading, "task.recompute", policy, *(f"own.{key}" for key in sources))
@@ -96,6 +104,9 @@ def _read_numbers(reading: Reading) -> None:
     precision = "fp8" if get("own.fp8") else base
     derive(reading, "task.precision", precision, "own.bf16", "own.fp16", "own.dtype", "own.fp8")
     reading.defaults["task.grad_dtype"] = "fp16" if base == "fp16" else "fp32"
+    gradients = _DTYPES.get(get("own.fsdp_gradients"), get("own.fsdp_gradients"))
+    if get("own.fsdp") and gradients in ("fp32", "bf16", "fp16"):
+        reading.set("task.grad_dtype", gradients)
     if precision != "fp8":
         drop(reading, "task.fp8_recipe")
 
@@ -123,30 +134,30 @@ def _read_kernels(reading: Reading) -> None:
         "deepep" if get("own.dispatcher") == "flex" else "nccl",
         "own.dispatcher",
     )
+    if get("task.dispatcher") == "deepep" and get("own.flex_backend") == "ncclep":
+        reading.ignored.append("moe-flex-dispatcher-backend ncclep")
     if get("task.ep") == get("task.etp", get("task.tp")) == 1:  # no tokens travel
         drop(reading, "task.dispatcher")
     if get("own.graphs") != "none":
         derive(reading, "task.compiled", True, "own.graphs")
     if get("experts.n_routed_experts", 1) != 1:
-        if get("own.dispatcher", "allgather") == "allgather":
+        if get("own.dispatcher") == "allgather":
             reading.ignored.append("moe-token-dispatcher-type allgather")
-        if not get("own.experts"):
-            reading.ignored.append("no moe-grouped-gemm")
+        if get("own.grouped_gemm") is False:
+            reading.ignored.append("no-moe-grouped-gemm")
 
 
 def _read_update(reading: Reading) -> None:
     get, name = reading.get, reading.get("own.optimizer")
-    moments = {get("own.moments", "fp32"), get("own.second_moments", "fp32")}
-    narrow = name == "adam" and moments <= {"fp8", "torch.uint8"}
-    derive(
-        reading,
-        "task.optimizer",
-        "adam8bit" if narrow else _OPTIMIZERS.get(name, Unknown(name)),
-        "own.optimizer",
-        "own.moments",
-    )
-    if not narrow and moments - {"fp32", "torch.float32"}:
-        reading.ignored.append(f"exp-avg-dtype {get('own.moments')}")
+    sources = ("own.moments", "own.second_moments")
+    first, second = (_DTYPES.get(get(key, "fp32"), get(key, "fp32")) for key in sources)
+    is_8bit = name == "adam" and first == second == "fp8"
+    optimizer = "adam8bit" if is_8bit else _OPTIMIZERS.get(name, Unknown(name))
+    derive(reading, "task.optimizer", optimizer, "own.optimizer", *sources)
+    if first == second and first in ("bf16", "fp16"):
+        reading.set("task.optimizer_dtype", first)
+    elif not is_8bit and {first, second} != {"fp32"}:
+        reading.ignored += [named("exp-avg-dtype", [first]), named("exp-avg-sq-dtype", [second])]
     if get("task.offload_optimizer") and get("own.offloaded_share") != 1:
         reading.ignored.append(f"optimizer-offload-fraction {get('own.offloaded_share')}")
     derive(
@@ -211,7 +222,11 @@ def _read_framework(reading: Reading) -> None:
     if get("own.deepspeed"):
         reading.set("task.framework", "deepspeed")
         return
-    sparse = get("own.experts") or get("task.ep") != 1 or get("experts.n_routed_experts", 1) != 1
+    sparse = (
+        (get("own.grouped_gemm") and not get("model.type"))
+        or get("task.ep") != 1
+        or get("experts.n_routed_experts", 1) != 1
+    )
     gathers = get("task.dp_overlap") and get("task.zero") == 1
     acts = {
         "loss": True,

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from perfmodel.models.parts import Pointwise
 from perfmodel.tasks.training.job import Job
 
 _WITHOUT_BF16 = ("volta", "turing")
@@ -33,11 +34,13 @@ def _model_settings(job: Job) -> dict[str, Any]:
     scores = [layer.scores for layer in model.main_layers if layer.scores]
     is_latent = any(part.is_latent for part in scores)
     kv_heads = scores[0].kv_heads if scores else 1
+    after = [x.kind for layer in model.main_layers for x in layer.after if isinstance(x, Pointwise)]
     return {
         "experts": model.has_experts,
         "latent_attention": is_latent,
         "attention_dropout": any(part.dropout for part in scores)
         and job.conventions.kernels.dropout,
+        "hidden_dropout": "dropout" in after and job.conventions.kernels.dropout,
         "recurrent_layers": any(layer.scan for layer in model.main_layers),
         "prediction_layers": any(block.training_only for block in job.blocks),
         "tied_embeddings": sum(block.tied_params for block in job.blocks) > 0,
