@@ -1,11 +1,12 @@
 """Rank the explanations of a run that was slower than predicted.
 
-Most causes can explain any gap at some size. So each is weighed by the share of its usual sizes
-that give the measured time, and an experiment is chosen on which they disagree.
+A gap inside the prediction's own 80% range needs no fault, and is called that first. Most causes
+can explain any gap at some size. So each is weighed by the share of its usual sizes that give the
+measured time, and an experiment is chosen on which they disagree.
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations
 from typing import Any, NamedTuple
@@ -15,8 +16,8 @@ import numpy as np
 from perfmodel.arrays import Array, integer, scalar
 from perfmodel.config import parse
 from perfmodel.errors import ConfigError, either
-from perfmodel.systems.cluster import load_system
-from perfmodel.tasks.case import Case, load_task
+from perfmodel.results.evaluation import likely_range
+from perfmodel.tasks.case import Case
 from perfmodel.tasks.serving.config import ServingTask
 
 _FIGURES = ("step_time_s", "tpot_ms", "output_tokens_per_s", "samples_per_s", "e2e_s", "ttft_ms")
@@ -24,49 +25,38 @@ _NOISE = 0.02  # between two runs of one job, as a logarithm
 _POINTS, _FINE = 9, 400  # sizes that are priced, and that are interpolated
 _RARE = 0.03  # the weight of a size beyond the usual ones
 _COMPARED = 3  # the likeliest causes, which the experiment must tell apart
-
-
-def _system(case: Case, **keys: Any) -> Case:
-    return replace(case, system=load_system({**case.system.given(), **keys}))
-
-
-def _task(case: Case, **keys: Any) -> Case:
-    return replace(case, task=load_task({**case.task.given(), **keys}))
+_OVERLAPS = ("dp_overlap", "tp_overlap", "ep_overlap", "enable_microbatch")
 
 
 def _scaled(case: Case, name: str, factor: float) -> Case:
-    """A constant, for whichever kind of job this is."""
-    own = {key: x * factor for key, x in case.constants.values.items() if key.endswith(f".{name}")}
-    return replace(case, constants=case.constants.updated(own))
+    """Return the case with a constant scaled, for whichever kind of job it is."""
+    values = case.constants.values.items()
+    return case.changed({f"calibration.{k}": x * factor for k, x in values if k.endswith(name)})
 
 
 def _slow_nics(case: Case, job: Case, size: float) -> Case:
-    return _system(case, nic_gbps_per_gpu=case.system.nic_bytes_per_s * 8e-9 / size)
+    return case.changed({"system.nic_gbps_per_gpu": case.system.nic_bytes_per_s * 8e-9 / size})
 
 
 def _no_overlap(case: Case, job: Case, size: float) -> Case:
-    keys = (
-        ("enable_microbatch",)
-        if isinstance(case.task, ServingTask)
-        else ("dp_overlap", "tp_overlap", "ep_overlap")
-    )
-    return _task(case, **dict.fromkeys(keys, False))
+    keys = (key for key in _OVERLAPS if key in type(case.task).model_fields)
+    return case.changed({f"task.{key}": False for key in keys})
 
 
 def _slow_input(case: Case, job: Case, size: float) -> Case:
     columns = job.evaluation.columns()
-    each = scalar(columns["samples_per_s"] / job.evaluation.workload.layout.dp) / size
-    return _task(case, loader_workers=1, loader_samples_per_s=each)
+    rate = scalar(columns["samples_per_s"] / job.evaluation.workload.layout.dp) / size
+    return case.changed({"task.loader_workers": 1, "task.loader_samples_per_s": rate})
 
 
 def _slow_gpu(case: Case, job: Case, size: float) -> Case:
-    return _scaled(case, "site_compute", size)  # every step waits for the slowest
+    return _scaled(case, ".site_compute", size)  # every step waits for the slowest
 
 
 def _uneven_routing(case: Case, job: Case, size: float) -> Case:
-    if isinstance(case.task, ServingTask):
-        return _task(case, expert_load=1 + size / 4)
-    return _scaled(_task(case, routing="real"), "imbalance", size)
+    if load := getattr(case.task, "expert_load", None):
+        return case.changed({"task.expert_load": 1 + (load - 1) * size})
+    return _scaled(case.changed({"task.routing": "real"}), ".imbalance", size)
 
 
 class Cause(NamedTuple):
@@ -97,7 +87,7 @@ CAUSES = (
     ),
     Cause(
         "host",
-        lambda case, _, x: _scaled(case, "site_host", x),
+        lambda case, _, x: _scaled(case, ".site_host", x),
         (2, 6),
         (1, 30),
         lambda x: f"launches take {x:.1f} times as long",
@@ -122,7 +112,7 @@ CAUSES = (
     Cause(
         "unbalanced_routing",
         _uneven_routing,
-        (0.7, 2),
+        (0.7, 3),
         (0.1, 20),
         lambda x: f"{x:.1f} times the usual imbalance among experts",
         "force balanced routing",
@@ -137,18 +127,15 @@ class _Hypothesis:
     figure: str
 
     def log_figure(self, case: Case, size: float) -> float:
-        return float(
-            np.log(
-                scalar(self.cause.planted(case, self.job, size).checked().columns()[self.figure])
-            )
-        )
+        planted = self.cause.planted(case, self.job, size)
+        return float(np.log(scalar(planted.checked().columns()[self.figure])))
 
     @cached_property
     def sizes(self) -> Array:
         return np.geomspace(*self.cause.extreme, _FINE)
 
     def curve(self, case: Case) -> Array:
-        """The figure's logarithm at each of `sizes`."""
+        """Return the figure's logarithm at each of `sizes`."""
         low, high = self.cause.usual
         priced = np.unique(
             [*np.geomspace(low, high, _POINTS), *np.geomspace(*self.cause.extreme, _POINTS)]
@@ -158,11 +145,11 @@ class _Hypothesis:
         )
 
     @cached_property
-    def own_curve(self) -> Array:
+    def job_curve(self) -> Array:
         return self.curve(self.job)
 
     def weights(self, misses: Array) -> Array:
-        """Of each size, given how far it misses each measurement."""
+        """Return the weight of each size, given how far it misses each measurement."""
         usual = (self.sizes >= self.cause.usual[0]) & (self.sizes <= self.cause.usual[1])
         prior = usual / usual.sum() + _RARE / _FINE
         return np.asarray(prior * np.exp(-((misses / _NOISE) ** 2).sum(axis=0) / 2))
@@ -171,35 +158,38 @@ class _Hypothesis:
 def explanations(
     case: Case, measured: float | Mapping[str, float], experiment: float | None
 ) -> dict[str, Any]:
+    """Return a measurement beside its prediction, and the faults that would explain the gap."""
     figure, value = _measurement(case, measured)
-    predicted = scalar(case.evaluation.columns()[figure])
+    columns = {name: scalar(x) for name, x in case.evaluation.columns().items()}
+    predicted, ends = columns[figure], likely_range(columns, figure)
     slower = predicted / value if figure.endswith("_per_s") else value / predicted
-    found: dict[str, Any] = {"figure": figure, "measured": value, "predicted": predicted}
+    gap = {"figure": figure, "measured": value, "predicted": predicted, "range": ends}
+    gap["within_range"] = ends is not None and ends[0] <= value <= ends[1]
     if slower < 1 + _NOISE:
-        return found | {"explanations": [], "experiment": None}
-    misses = {x: (x.own_curve - np.log(value))[None] for x in _acting(case, figure, predicted)}
+        return gap | {"explanations": [], "experiment": None}
+    misses = {x: (x.job_curve - np.log(value))[None] for x in _acting(case, figure, predicted)}
     sizes = _ranked(misses)
     keys, outcomes = _best_experiment(case, dict(list(sizes.items())[:_COMPARED]))
     if experiment is not None:
         tried = _tried(case, keys)
         misses = {
-            x: np.stack([each[0], x.curve(tried) - np.log(experiment)])
-            for x, each in misses.items()
+            x: np.stack([miss[0], x.curve(tried) - np.log(experiment)])
+            for x, miss in misses.items()
         }
-    weights = {x: x.weights(each).sum() for x, each in misses.items()}
+    weights = {x: x.weights(miss).sum() for x, miss in misses.items()}
     rows = [
         {
             "cause": x.cause.name,
             "chance": float(weights[x] / max(sum(weights.values()), 1e-300)),
             "size": size,
             "explanation": x.cause.words(size),
-            figure: float(np.exp(np.interp(size, x.sizes, x.own_curve))),
+            figure: float(np.exp(np.interp(size, x.sizes, x.job_curve))),
             "experiment": x.cause.check,
             "then": outcomes.get(x),
         }
         for x, size in _ranked(misses).items()
     ]
-    return found | {"explanations": rows, "experiment": keys}
+    return gap | {"explanations": rows, "experiment": keys}
 
 
 def _measurement(case: Case, measured: float | Mapping[str, float]) -> tuple[str, float]:
@@ -217,34 +207,27 @@ def _measurement(case: Case, measured: float | Mapping[str, float]) -> tuple[str
 
 def _acting(case: Case, figure: str, predicted: float) -> Iterator[_Hypothesis]:
     for cause in CAUSES:
+        hypothesis = _Hypothesis(cause, case, figure)
         try:
-            if (
-                np.abs(
-                    (each := _Hypothesis(cause, case, figure)).own_curve - np.log(predicted)
-                ).max()
-                > _NOISE / 2
-            ):
-                yield each
+            if np.abs(hypothesis.job_curve - np.log(predicted)).max() > _NOISE / 2:
+                yield hypothesis
         except ConfigError:  # this kind of job has no such key
             continue
 
 
 def _ranked(misses: Mapping[_Hypothesis, Array]) -> dict[_Hypothesis, float]:
-    """Each with the size that comes nearest, the likeliest first."""
+    """Return each cause with the size that comes nearest, the likeliest first."""
     order = sorted(misses, key=lambda x: (-x.weights(misses[x]).sum(), np.abs(misses[x]).min()))
     return {x: float(x.sizes[(misses[x] ** 2).sum(axis=0).argmin()]) for x in order}
 
 
 def _tried(case: Case, keys: Mapping[str, Any]) -> Case:
-    own = {key.removeprefix("task."): x for key, x in keys.items() if key.startswith("task.")}
-    own |= {"dp": None} if "system.num_devices" in keys else {}
-    return _system(
-        _task(case, **own), num_devices=keys.get("system.num_devices", case.system.num_devices)
-    )
+    resized = {"task.dp": None, "task.world_size": None} if "system.num_devices" in keys else {}
+    return case.changed({**keys, **resized})
 
 
 def _experiments(case: Case) -> Iterator[dict[str, Any]]:
-    """Changes that alter the mix of kernels, traffic, launches and samples."""
+    """Yield changes that alter the mix of kernels, traffic, launches and samples."""
     task, evaluation = case.task, case.evaluation
     batch, layout = integer(evaluation.columns()["global_batch"]), evaluation.workload.layout
     if isinstance(task, ServingTask):
@@ -256,14 +239,14 @@ def _experiments(case: Case) -> Iterator[dict[str, Any]]:
     yield {"task.micro_batch": 2 * integer(layout.main.micro_batch)}
     yield from ({"task.seq_len": task.seq_len // x} for x in (2, 4) if task.seq_len)
     for share in (replicas, replicas // 2) if replicas > 2 else ():
-        fewer = {"system.num_devices": case.system.num_devices // share}
+        fewer = {"system.num_devices": integer(layout.world) // share}
         yield fewer | {"task.global_batch": batch // share}
 
 
 def _best_experiment(
     case: Case, sizes: Mapping[_Hypothesis, float]
 ) -> tuple[dict[str, Any], dict[_Hypothesis, float]]:
-    """That on which the two nearest of the likely causes are farthest apart."""
+    """Return the experiment on which the two nearest likely causes are farthest apart."""
     best: tuple[float, dict[str, Any], dict[_Hypothesis, float]] = (-1.0, {}, {})
     for keys in _experiments(case):
         try:

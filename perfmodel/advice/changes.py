@@ -1,20 +1,24 @@
-"""Rank the changes that help a job most."""
+"""Rank the changes that help a job most.
+
+Each change is made to the task's keys and predicted afresh, and its row gives exactly those keys.
+"""
 
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from perfmodel.advice.causes import explanations
+from perfmodel.advice.flags import Launcher
 from perfmodel.arrays import scalar
 from perfmodel.config import Config, Count, Positive, parse
 from perfmodel.constants import Calibration
 from perfmodel.errors import ConfigError
 from perfmodel.files import Source
-from perfmodel.launch import TARGETS
 from perfmodel.models.structure import Model
 from perfmodel.results.changes import Variant, as_given, neighbours, ways_to_fit
 from perfmodel.systems.cluster import System
 from perfmodel.tasks.case import AnyTask, Costs, load_case
+from perfmodel.tasks.effects import without_effect
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -28,6 +32,7 @@ _COLUMNS = (
     "peak_memory_bytes",
     "memory_gain_bytes",
     "fits",
+    "verdict",
     "changes_numerics",
     "flag",
     "keys",
@@ -50,11 +55,12 @@ def advise(
     cost_model: Costs = None,
     calibration: Calibration = None,
 ) -> "pd.DataFrame":
-    """The single changes that gain most time and still fit. For a job that does not fit, the
-    cheapest changes that make it.
+    """Return the single changes that gain most time and still fit. For a job that does not fit,
+    return the cheapest changes that make it.
 
     `measured` is its real step time, or a figure by name such as {"tpot_ms": 31}. The table's
-    `attrs` then rank the `explanations` of the gap, and give the `experiment` that would tell them
+    `attrs` then say whether the gap is `within_range` of the prediction's own error, rank the
+    faults that would be `explanations` of it, and give the `experiment` that would tell those
     apart; pass what that measures as `experiment` to rank them again.
     """
     import pandas as pd
@@ -62,14 +68,19 @@ def advise(
     asked = parse(_Asked, {"top": top, "experiment": experiment}, "advise")
     case = load_case(model, system, task, cost_model, calibration)
     start = as_given(case.checked())
+    launcher = Launcher(start)
     if start.fits:
-        found = sorted((x for x in neighbours(start) if _helps(x, start)), key=lambda x: x.cost_s)
+        helpful = (x for x in neighbours(start) if _helps(x, start) and launcher.can_launch(x))
+        ranked = sorted(helpful, key=lambda x: x.cost_s)
     else:
-        found = ways_to_fit(start.evaluation)
-    rows = [_row(each, start) for each in _one_for_each_key(found)][: asked.top]
+        ranked = ways_to_fit(start.evaluation, launcher.can_launch)
+    chosen = islice(_one_for_each_key(ranked), asked.top)
+    rows = [_row(variant, start, launcher.flags(variant)) for variant in chosen]
     table = pd.DataFrame(rows, columns=_COLUMNS)
     figures = ("step_time_s", "peak_memory_bytes")
     table.attrs = {name: scalar(start.columns[name]) for name in figures} | {"fits": start.fits}
+    table.attrs["cost_model"] = case.cost_model.name
+    table.attrs["warnings"] = without_effect([case], {})
     if measured is not None:
         table.attrs.update(explanations(case, measured, asked.experiment))
     elif experiment is not None:
@@ -86,43 +97,12 @@ def _helps(changed: Variant, start: Variant) -> bool:
 
 
 def _one_for_each_key(variants: list[Variant]) -> Iterator[Variant]:
-    keys = [frozenset(each.keys) for each in variants]
-    return (each for at, each in enumerate(variants) if keys.index(keys[at]) == at)
+    keys = [frozenset(variant.keys) for variant in variants]
+    return (variant for at, variant in enumerate(variants) if keys.index(keys[at]) == at)
 
 
-def _row(changed: Variant, start: Variant) -> tuple[Any, ...]:
-    before, after = (scalar(each.evaluation.peak_memory_bytes) for each in (start, changed))
+def _row(changed: Variant, start: Variant, flags: str) -> tuple[Any, ...]:
+    before, after = (scalar(job.evaluation.peak_memory_bytes) for job in (start, changed))
     time = scalar(changed.columns["step_time_s"]), 1 - changed.cost_s / start.cost_s
-    verdicts = changed.fits, not changed.exact
-    return (
-        str(changed),
-        *time,
-        after,
-        before - after,
-        *verdicts,
-        _flag(changed, start),
-        dict(changed.keys),
-    )
-
-
-def _flag(changed: Variant, start: Variant) -> str:
-    """In the job's framework if it has flags for both, and else as perfmodel's own."""
-    name = changed.evaluation.conventions.name
-    if (name := {"hf": "deepspeed", "deepspeed": ""}.get(name, name)) in TARGETS:
-        with suppress(ConfigError):
-            old, new = (
-                _spelled(TARGETS[name].write(x.evaluation.result()).args) for x in (start, changed)
-            )
-            added = [text for flag, text in new.items() if old.get(flag) != text]
-            if words := [*added, *(f"without {flag}" for flag in old if flag not in new)]:
-                return " ".join(words)
-    return " ".join(f"--set task.{each}" for each in str(changed).split(", "))
-
-
-def _spelled(args: list[str]) -> dict[str, str]:
-    """Each flag, with the words that follow it."""
-    starts = [at for at, word in enumerate(args) if word.startswith("--")]
-    return {
-        args[at]: " ".join(args[at:end])
-        for at, end in zip(starts, [*starts[1:], None], strict=False)
-    }
+    verdicts = changed.fits, changed.evaluation.result().verdict, not changed.exact
+    return str(changed), *time, after, before - after, *verdicts, flags, dict(changed.keys)

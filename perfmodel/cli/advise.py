@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from perfmodel.cli import options
-from perfmodel.cli.output import print_frame, print_json, show
+from perfmodel.cli.output import print_frame, print_json, show, warn
 from perfmodel.report.formatting import duration, gib, number
 
 
@@ -36,41 +36,54 @@ def advise(
     asked: dict[str, Any] = {"experiment": experiment, "top": top, "calibration": calibration}
     real = measured if measured is not None else logged or None
     table = changes.advise(*configs, measured=real, cost_model=cost_model, **asked)
-    found = table.attrs
+    advice = table.attrs
     if as_json:
-        print_json({**found, "changes": table.to_dict("records")})
+        print_json({**advice, "changes": table.to_dict("records")})
         return
-    verdict = "fits" if found["fits"] else "does not fit"
-    sizes = f"{duration(found['step_time_s'])} a step, {gib(found['peak_memory_bytes'])}"
+    verdict = "fits" if advice["fits"] else "does not fit"
+    sizes = f"{duration(advice['step_time_s'])} a step, {gib(advice['peak_memory_bytes'])}"
     show(f"As it is: {sizes}; it {verdict}.")
+    if "explanations" in advice:
+        _show_gap(advice)
     if table.empty:
-        what = "single change helps" if found["fits"] else "few changes make it fit"
+        what = "single change helps" if advice["fits"] else "few changes make it fit"
         show(f"No {what}; try `perfmodel search`.")
     else:
         short = table[["change"]].assign(
             time=(-table["time_gain"]).map("{:+z.1%}".format),
             GiB=(-table["memory_gain_bytes"] / GIB).map("{:+z.1f}".format),
+            memory=table["verdict"].replace("fits", ""),
             numerics=table["changes_numerics"].map({True: "differ", False: ""}),
             flag=table["flag"],
         )
-        print_frame(short)
-    if "explanations" in found:
-        _show_explanations(found)
+        print_frame(short.loc[:, (short != "").any()])
+    if advice.get("explanations"):
+        _show_faults(advice)
+    warn(advice["warnings"])
 
 
-def _show_explanations(found: dict[str, Any]) -> None:
+def _show_gap(advice: dict[str, Any]) -> None:
+    real, predicted = number(advice["measured"]), number(advice["predicted"])
+    show(f"{advice['figure']} is {real} measured, and {predicted} predicted.")
+    ends = " to ".join(map(number, advice["range"] or ()))
+    if advice["within_range"]:
+        show(f"That is inside the 80% range, {ends}: it may well be the prediction's own error.")
+    elif ends:
+        show(f"That is outside the 80% range, {ends}, as one sound run in five is.")
+    if not (advice["explanations"] or advice["within_range"]):
+        show("No fault that perfmodel knows would explain it; check the job's keys.")
+
+
+def _show_faults(advice: dict[str, Any]) -> None:
     import pandas as pd
 
-    figure, rows = found["figure"], found["explanations"]
-    real, predicted = number(found["measured"]), number(found["predicted"])
-    show(f"\n{figure} is {real} measured, and {predicted} predicted.")
-    if not rows:
-        show("The run is no slower than predicted, so there is nothing to explain.")
-        return
-    table = pd.DataFrame(rows).assign(chance=lambda each: each["chance"].map("{:.0%}".format))
+    figure, rows = advice["figure"], advice["explanations"]
+    still = " all the same" if advice["within_range"] else ""
+    show(f"\nIf a fault slows the run{still}, each of these alone would explain it:")
+    table = pd.DataFrame(rows).assign(chance=lambda rows: rows["chance"].map("{:.0%}".format))
     names = {figure: "gives", "experiment": "to check it"}
     print_frame(table[["explanation", "chance", figure, "experiment"]].rename(columns=names))
-    if found["experiment"]:
-        keys = " ".join(f"{key}={value}" for key, value in found["experiment"].items())
+    if advice["experiment"]:
+        keys = " ".join(f"{key}={value}" for key, value in advice["experiment"].items())
         outcomes = ", ".join(f"{number(x['then'])} for {x['cause']}" for x in rows if x["then"])
         show(f"To tell them apart, run with {keys}: expect {outcomes}. Pass it as --experiment.")

@@ -29,7 +29,7 @@ class Assumption(NamedTuple):
 
 
 def assumptions(evaluation: "Evaluation[Any]") -> list[Assumption]:
-    """The largest change first. A value with which the job would no longer fit is ruled out."""
+    """Return the switches, the largest change first. A value that would not fit is left out."""
     if evaluation.cost_model.framework:  # a cost model with its own conventions has no switches
         return []
     quick = evaluation.quick
@@ -37,13 +37,13 @@ def assumptions(evaluation: "Evaluation[Any]") -> list[Assumption]:
     others = {key: _other(key, value) for key, value in assumed.items()}
     runs, start = quick.conventions.runs, as_given(quick)
     able = [(key, x) for key, x in others.items() if x in runs.get(key, [x])]
-    found = [
-        Assumption(key, assumed[key], value, each.cost_s / start.cost_s - 1)
-        for each in changed(start, able)
-        if each.fits or not start.fits
-        for key, value in each.keys.items()
+    moves = [
+        Assumption(key, assumed[key], value, variant.cost_s / start.cost_s - 1)
+        for variant in changed(start, able)
+        if variant.fits or not start.fits
+        for key, value in variant.keys.items()
     ]
-    return sorted((x for x in found if abs(x.change) > NOTABLE), key=lambda x: -abs(x.change))
+    return sorted((x for x in moves if abs(x.change) > NOTABLE), key=lambda x: -abs(x.change))
 
 
 def _other(key: str, value: Any) -> Any:

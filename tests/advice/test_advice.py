@@ -153,3 +153,43 @@ def test_no_change_is_advised_that_the_framework_cannot_launch(framework):
 def test_a_dense_model_is_launched_without_flags_for_experts():
     result = pm.simulate("llama3-70b", H100, TIGHT | {"sequence_parallel": True})
     assert not [word for word in TARGETS["megatron"].write(result).args if "moe" in word]
+
+
+def test_the_printed_flags_give_the_advised_step_under_madmaxs_costs(cli):
+    table = pm.advise("dlrm_a", "zionex_128", "dlrm_train", top=2)
+    assert len(table)
+    for row in table.itertuples():
+        ran = cli("run", "--no-figures", "--json", *row.flag.split()).json
+        assert ran["step_time_s"] == pytest.approx(row.step_time_s)
+
+
+def test_a_stated_dp_follows_an_advised_degree():
+    task = {"seq_len": 2048, "global_batch": 64, "tp": 8, "dp": 8, "zero": 1}
+    row = pm.advise("llama3-8b", H100, task).query("change.str.startswith('tp=')").iloc[0]
+    assert row["keys"] == {"tp": 4, "dp": None}
+    assert pm.simulate("llama3-8b", H100, task | row["keys"]).step_time_s == row.step_time_s
+
+
+def test_no_advice_takes_away_the_trainers_batch():
+    flags = pm.advise("llama3-8b", "rtx-4090", "llama3-8b-hf-qlora").flag
+    assert not flags.str.contains("without --per_device_train_batch_size").any()
+
+
+def test_a_served_model_gets_advice_that_holds():
+    task = {"input_len": 2048, "batch": 64, "tp": 8}
+    table, start = (
+        pm.advise("llama3-70b", "h100-8", task),
+        pm.simulate("llama3-70b", "h100-8", task),
+    )
+    assert "weights=fp8" in set(table.change)
+    for row in table.itertuples():
+        changed = pm.simulate("llama3-70b", "h100-8", task | row.keys)
+        assert row.time_gain == pytest.approx(1 - start.samples_per_s / changed.samples_per_s)
+
+
+def test_a_gap_inside_the_range_is_called_that_before_any_fault(cli):
+    job = "-m", "llama3-8b", "-s", "h100-8", "-t", "llama3-8b-pretrain"
+    high_s = pm.simulate(*job[1::2]).step_time_s_high
+    inside, outside = (cli("advise", *job, "--measured", x * high_s).out for x in (0.99, 1.3))
+    assert inside.index("inside the 80% range") < inside.index("one GPU at")
+    assert "outside the 80% range" in outside
