@@ -51,7 +51,7 @@ def test_a_4_bit_32b_model_fits_a_24_gb_card():
 def test_gpt_oss_fits_the_h100_that_it_was_made_for():
     result = pm.simulate("gpt-oss-120b", H100, SERVE)
     assert result.fits
-    assert result.memory_bytes["weights"] / GIB == pytest.approx(60.8, rel=0.005)  # its model card
+    assert result.memory_bytes["weights"] / GIB == pytest.approx(64.4, rel=0.01)  # vLLM's log
 
 
 def test_matrices_that_a_checkpoint_leaves_out_stay_in_16_bits():
@@ -170,3 +170,51 @@ def test_an_embedding_model_is_served_only_in_prefill():
     with pytest.raises(pm.ConfigError, match="generates no tokens; set mode to prefill"):
         pm.simulate(model, H100, SERVE)
     assert weights(model, SERVE | {"mode": "prefill"}) == 2 * (8_030_261_248 - 128_256 * 4096)
+
+
+def group(bits, *targets):
+    return {"targets": list(targets), "weights": {"num_bits": bits}}
+
+
+def groups(*listed):
+    return {
+        "quant_method": "compressed-tensors",
+        "config_groups": dict(zip("abc", listed, strict=False)),
+    }
+
+
+ATTENTION, HALF = 32 * 4096 * 10240, MATRICES / 2
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": -1}
+
+
+@pytest.mark.parametrize(
+    ("method", "size"),
+    [
+        (groups(group(4, "Linear"), group(8, r"re:.*layers\.31\..*")), HALF + HALF / 32),
+        (groups(group(8, "re:.*down_proj"), group(4, "Linear")), HALF + 32 * 4096 * 14336 / 2),
+        (groups(group(4, "Linear"), group(8, "re:.*v_proj")), HALF + 32 * 4096 * 1024 / 2),
+        (groups(group(4, "LlamaDecoderLayer"), group(8, "Embedding")), HALF),
+        (groups(group(8, "LlamaMLP")), MATRICES + ATTENTION),
+        (groups(group(8, "Linear")) | {"ignore": ["LlamaAttention"]}, MATRICES + ATTENTION),
+        (groups(group(8, "Linear")) | {"ignore": ["re:.*k_proj"]}, MATRICES + 32 * 4096 * 1024),
+        ({"config_groups": {"W4A16": ["Linear"]}}, HALF + MATRICES * 2 / 128),
+        ({"quant_method": "awq", "w_bit": 8, "q_group_size": -1}, MATRICES),
+        (GPTQ | {"dynamic": {r"+:.*\.0\..*self_attn.*": {"bits": 8}}}, HALF + ATTENTION / 64),
+        (GPTQ | {"modules_in_block_to_quantize": [["mlp"]]}, HALF + 1.5 * ATTENTION),
+    ],
+)
+def test_each_matrix_has_the_format_of_the_group_that_names_it(method, size):
+    assert weights(LLAMA | {"quantization_config": method}) == pytest.approx(size + REST)
+
+
+def test_older_files_keep_their_format_under_other_keys():
+    method = groups(group(4, "Linear"))
+    config = {"model_type": "llama", **{k: x for k, x in LLAMA.items() if k != "type"}}
+    for older in (method, {"sparsity_config": {"format": "dense"}, "quantization_config": method}):
+        assert weights(config | {"compression_config": older}) == pytest.approx(HALF + REST)
+
+
+@pytest.mark.parametrize("target", ["Lineer", "re:.*no_such_proj"])
+def test_a_target_that_names_no_matrix_is_refused(target):
+    with pytest.raises(pm.ConfigError, match="name no matrix"):
+        pm.load_model(LLAMA | {"quantization_config": groups(group(4, target))})

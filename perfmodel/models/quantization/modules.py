@@ -2,7 +2,8 @@
 
 import fnmatch
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from itertools import chain
 from typing import NamedTuple
 
 from perfmodel.errors import ConfigError
@@ -52,8 +53,16 @@ class Matrix(NamedTuple):
     """One matrix as a checkpoint holds it. Ours may fuse several, such as q, k and v."""
 
     names: list[str]  # what the families call it
+    fused_names: list[str]  # in the families that store it fused with the others
+    piece_names: list[str]  # of all those pieces
     kind: str  # of its layer
     share: float  # of the fused matrix's weights
+
+    def is_picked(self, picks: Callable[[str], bool]) -> bool:
+        """A pattern for v_proj matches qkv_proj too, but it does not mean q and k."""
+        if any(map(picks, self.names)):
+            return True
+        return any(map(picks, self.fused_names)) and not any(map(picks, self.piece_names))
 
 
 def matrices(block: Block, layer: Layer, part: Linear, index: int) -> list[Matrix]:
@@ -65,11 +74,12 @@ def matrices(block: Block, layer: Layer, part: Linear, index: int) -> list[Matri
     pieces = [(name, size) for name, size in part.fuses if size] or [(part.name, 1)]
     outputs = sum(size for _, size in pieces)
 
-    def names(piece: str) -> list[str]:
-        ends = *_MATRICES.get(piece, (f"{piece}_proj",)), *_FUSED.get(part.name, ())
-        return [f"{module}.{end}" for module in modules for end in ends]
+    def spelled(ends: Iterable[str]) -> list[str]:
+        return [f"{module}.{end}" for end in ends for module in modules]
 
-    return [Matrix(names(piece), layer.kind, size / outputs) for piece, size in pieces]
+    names = {piece: spelled(_MATRICES.get(piece, (f"{piece}_proj",))) for piece, _ in pieces}
+    shared = spelled(_FUSED.get(part.name, ())), [*chain(*names.values())], layer.kind
+    return [Matrix(names[piece], *shared, size / outputs) for piece, size in pieces]
 
 
 def _modules(layer: Layer, part: Linear) -> list[str]:
@@ -113,9 +123,9 @@ class Modules:
 
     def match(self, matrix: Matrix) -> int:
         """Return how closely the list picks a matrix out, or 0 if it does not."""
-        if self.names and any(map(self._names, matrix.names)):
+        if self.names and matrix.is_picked(self._names):
             return _BY_NAME
-        if self.patterns and any(map(self._matches, matrix.names)):
+        if self.patterns and matrix.is_picked(self._matches):
             return _BY_PATTERN
         return _BY_CLASS if matrix.kind in self.kinds else 0
 
