@@ -25,6 +25,7 @@ _NOTICEABLE = 0.0005  # of a step: a smaller difference between two layouts is n
 _HEADINGS = {
     "shard_degree": "shard",
     "micro_batch": "mb",
+    "world_size": "GPUs",
     "sequence_parallel": "sp",
     "recompute_layers": "layers",
     "pp_schedule": "schedule",

@@ -15,6 +15,7 @@ from typer import Exit
 
 from perfmodel.arrays import GIB
 from perfmodel.cli.output import note, print_frame, warn, writing
+from perfmodel.cli.progress import progress_bar
 from perfmodel.errors import ConfigError
 from perfmodel.explore.search.progress import Progress
 from perfmodel.explore.search.training_candidates import LAYOUT_KEYS
@@ -34,7 +35,8 @@ def carry_out(
     plan: SweepPlan, out: Path | None, workers: int | None, scheduler: str | None, as_json: bool
 ) -> None:
     warn(plan.warnings())
-    with _executor(plan, workers, scheduler) as (executor, count), _progress(plan) as progress:
+    bar = progress_bar(f"{len(plan.space):,} points", "points" if len(plan.chunks) > 1 else "")
+    with _executor(plan, workers, scheduler) as (executor, count), bar as progress:
         if out:
             _write(plan, out, executor, progress, 2 * count)
             return
@@ -47,7 +49,7 @@ def carry_out(
 def _executor(
     plan: SweepPlan, workers: int | None, scheduler: str | None
 ) -> Iterator[tuple[Executor | None, int]]:
-    """Where chunks run, and how many at once."""
+    """Yield where chunks run, and how many at once."""
     count = min(workers or os.cpu_count() or 1, len(plan.chunks))
     if scheduler:
         try:
@@ -103,26 +105,6 @@ def _follow_parent() -> None:
     threading.Thread(target=wait, daemon=True).start()
 
 
-@contextmanager
-def _progress(plan: SweepPlan) -> Iterator[Progress | None]:
-    """A bar on a terminal; elsewhere, a line at every tenth."""
-    from rich import console, progress
-
-    terminal, tenths = console.Console(stderr=True), set[int]()
-    quiet = len(plan.chunks) == 1
-
-    def report(done: int, points: int) -> None:
-        bar.update(job, completed=done)
-        if done and not terminal.is_terminal and (tenth := 10 * done // points) not in tenths:
-            tenths.add(tenth)
-            note(f"{done:,} of {points:,} points")
-
-    hidden = quiet or not terminal.is_terminal
-    with progress.Progress(console=terminal, transient=True, disable=hidden) as bar:
-        job = bar.add_task(f"{len(plan.space):,} points", total=len(plan.space))
-        yield None if quiet else report
-
-
 def _write(
     plan: SweepPlan, out: Path, executor: Executor | None, progress: Progress | None, in_flight: int
 ) -> None:
@@ -161,7 +143,7 @@ def _summary(counts: Counter[str]) -> str:
 
 
 def _brief(table: "pd.DataFrame", plan: SweepPlan) -> "pd.DataFrame":
-    """The columns that fit a terminal."""
+    """Return the columns that fit a terminal."""
     switches = table.columns.intersection(["fits", "sequence_parallel"])
     blanked = {
         name: table[name].astype(object).where(table.step_time_s.notna()) for name in switches

@@ -35,7 +35,7 @@ def batch_rows(case: Case) -> int:
 
 
 def broken(rules: Iterable[Rule]) -> tuple[Array, list[tuple[str, Mask]]]:
-    """The rows that keep every rule, and for each reason the rows that break it first."""
+    """Return the rows that keep every rule, and for each reason the rows that break it first."""
     legal, faults = np.array(True), []
     for reason, holds, _ in rules:
         if not np.all(holds):
@@ -47,7 +47,7 @@ def broken(rules: Iterable[Rule]) -> tuple[Array, list[tuple[str, Mask]]]:
 
 
 def blocks(shape: Sequence[int], most: int) -> Iterator[tuple[slice, ...]]:
-    """Boxes of at most `most` cells that tile a grid. Cubes share the most work between rows."""
+    """Tile a grid with boxes of at most `most` cells. Cubes share the most work between rows."""
     sides = list(shape)
     pieces = [1] * len(sides)
     while math.prod(sides) > most:
@@ -94,7 +94,7 @@ class Rows:
             self._columns[name] = np.zeros(self.count, others) if kind in "Ub" else next(numbers)
 
     def frame(self, keys: Mapping[str, Any]) -> "pd.DataFrame":
-        """The table, after some columns of `keys`."""
+        """Return the table, after some columns of `keys`."""
         import pandas as pd
 
         texts = {
@@ -105,8 +105,8 @@ class Rows:
 
 
 def _as_box(rows: Array) -> tuple[int, list[int]] | None:
-    """The first row and each dimension's step, if rows are many and evenly spaced. Those are
-    copied several times as fast as they are scattered."""
+    """Return the first row and each dimension's step, if rows are many and evenly spaced. Those
+    are copied several times as fast as they are scattered."""
     if rows.size < _FEWEST_IN_BOX:
         return None
     first = rows.item(0)

@@ -29,12 +29,12 @@ def figures(evaluation: Evaluation[Any], breakdown: bool) -> dict[str, Num]:
 
 
 def case_columns(case: Case) -> dict[str, Any]:
-    """Those that no layout changes."""
+    """Return the columns that no layout changes."""
     return {"params": case.model.params, "cost_model": case.cost_model.name}
 
 
 def bottleneck(columns: Mapping[str, Any]) -> dict[str, Array]:
-    """The column that names each row's largest part, if there are parts."""
+    """Return the column that names each row's largest part, if there are parts."""
     names, largest = _largest(columns)
     return {"bottleneck": np.array(names)[largest]} if names[1:] else {}
 
@@ -63,7 +63,7 @@ def part_columns(columns: "Mapping[str, Any] | pd.DataFrame") -> list[str]:
 
 
 def _largest(columns: Mapping[str, Any]) -> tuple[list[str], Array]:
-    """The parts' names, after an empty one for rows without any, and each row's place in them."""
+    """Return the parts' names, after an empty one, and the place of each row's largest part."""
     names, places, most_s = [""], np.array(0), np.array(0.0)
     for column in part_columns(columns):
         places = np.where(columns[column] > most_s, len(names), places)

@@ -4,15 +4,18 @@ import math
 import operator
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 import numpy as np
+from pydantic import TypeAdapter
 
 from perfmodel.arrays import Array
+from perfmodel.config import Word
 from perfmodel.errors import ConfigError, UnknownKeyError, suggest
 from perfmodel.explore.figures import PART, part_columns
+from perfmodel.explore.words import known_words
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -29,6 +32,7 @@ _SIGNS: dict[str, Callable[[Any, Any], Any]] = {
 }
 _TEXT = re.compile(rf"\s*([A-Za-z_][\w.-]*)\s*({'|'.join(_SIGNS)})\s*([^\s<>=!]+)\s*")
 _SWITCHES = {"true": 1.0, "false": 0.0}
+_plain = TypeAdapter(Annotated[str, Word]).validate_python  # in lower case, and no synonym
 _EXAMPLE = "'step_time_s <= 2.5'"
 # The columns that no choice of layout moves.
 OF_MACHINE = ("capital_dollars", "power_w", "capacity_bytes", "params", "cost_model")
@@ -49,8 +53,12 @@ class Limit:
     def reason(self) -> str:
         return f"does not meet {self}"
 
+    @property
+    def word(self) -> str:
+        return self.written.strip("'\"")
+
     def holds(self, columns: "Mapping[str, Any] | pd.DataFrame") -> Array:
-        """The rows that meet it. One with no value in the column does not."""
+        """Mark the rows that meet the limit. One with no value in the column does not."""
         if self.column not in columns:
             return np.array(False)
         values = np.asarray(columns[self.column])
@@ -60,11 +68,11 @@ class Limit:
             return np.asarray(_SIGNS[self.sign](values, self.value) & ~np.isnan(values))
         if self.sign not in ("==", "!="):
             raise UnknownKeyError(f"where: {self}: that column holds words; use == or !=")
-        return np.asarray(_SIGNS[self.sign](values, self.written.strip("'\"")))
+        return np.asarray(_SIGNS[self.sign](values, self.word))
 
 
 def parse_limits(where: Where) -> tuple[Limit, ...]:
-    """From texts, or from a dict of each column's most, or of its (least, most)."""
+    """Read limits from texts, or from a dict of each column's most, or of its (least, most)."""
     if where is None:
         return ()
     if isinstance(where, Mapping):
@@ -73,6 +81,25 @@ def parse_limits(where: Where) -> tuple[Limit, ...]:
     if not isinstance(texts, list | tuple):
         raise ConfigError(f"where = {where!r}: give a text such as {_EXAMPLE}, a list or a dict")
     return tuple(map(_parsed, texts))
+
+
+def spelled(limits: Iterable[Limit], swept: Mapping[str, Any], cost_model: str) -> Iterator[Limit]:
+    """Yield the limits with each word as its column spells it. A word that the column cannot hold
+    is refused. `swept` has the values of the columns that a sweep varies."""
+    for limit in limits:
+        values = [cost_model] if limit.column == "cost_model" else swept.get(limit.column, ())
+        numbers = getattr(values, "dtype", np.dtype(object)).kind in "biuf"
+        words = [] if numbers else known_words(limit.column, values)
+        if not words or limit.sign not in ("==", "!="):  # `holds` names any other fault
+            yield limit
+            continue
+        alike = [word for word in words if _plain(word) == _plain(limit.word)]
+        if not alike:
+            raise UnknownKeyError(
+                f"where: {limit}: '{limit.word}' is not a value of that column; "
+                f"{suggest(limit.word, words)}"
+            )
+        yield limit if limit.word in alike else replace(limit, written=alike[0])
 
 
 def _parsed(text: object) -> Limit:

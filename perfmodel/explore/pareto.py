@@ -15,12 +15,12 @@ if TYPE_CHECKING:
 def pareto(
     table: "pd.DataFrame", minimize: str | Sequence[str] = (), maximize: str | Sequence[str] = ()
 ) -> "pd.DataFrame":
-    """The rows on the front of some columns, from the best in the first column down.
+    """Return the Pareto front of some columns, from the best in the first column down.
 
     Rows that are not `valid`, do not fit or lack a value take no part. Of equal rows, the first is
     kept.
     """
-    lower, higher = ([each] if isinstance(each, str) else [*each] for each in (minimize, maximize))
+    lower, higher = ([x] if isinstance(x, str) else [*x] for x in (minimize, maximize))
     if not lower + higher:
         raise ConfigError("pareto: name some columns to minimize or maximize")
     for name in lower + higher:
@@ -38,13 +38,13 @@ def pareto(
 
 
 def unbeaten(costs: Array) -> Array:
-    """The rows on the front of some columns that are all to be least, in order of the first."""
+    """Return the rows on the Pareto front of some costs, in order of the first cost."""
     order = np.lexsort(costs.T[::-1])
     return np.asarray(order[_unbeaten(costs[order])])
 
 
 def _unbeaten(costs: Array) -> Array:
-    """Positions on the front. The rows are sorted, so each can be beaten only by an earlier one."""
+    """Return the front's positions. The rows are sorted, so only an earlier one can beat a row."""
     left = np.arange(len(costs))
     if costs.shape[1] <= 2:
         last = costs[:, -1]

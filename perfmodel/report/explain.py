@@ -59,7 +59,7 @@ def explain(result: Result) -> str:
         lines += [f"  {line}" for line in _part(result, name, own, cost)]
         felt = _felt(own, cost)
         values = (f"{x} = {scalar(cost.calibrated.constants(x)):.4g}" for x in felt)
-        lines += [f"  constants: {', '.join(values)}"] * bool(felt)
+        lines += [f"  constants: {', '.join(values)}"] if felt else []
         used |= dict.fromkeys(felt)
     lines += ["", *_datasheet(result), *_constants(result, list(used), cost.calibrated.constants)]
     return "\n".join(_wrapped(printable(line)) for line in lines)
@@ -73,7 +73,7 @@ def _wrapped(line: str) -> str:
 
 
 def _merged(entries: list[breakdown.Entry]) -> list[breakdown.Entry]:
-    """Those of one name and time as one; the longest in all first."""
+    """Merge the operations of one name and time, and put the longest in all first."""
     found: dict[tuple[str, float], breakdown.Entry] = {}
     for each in entries:
         first = found.get(key := (each.op.name, each.each_s))
@@ -136,6 +136,10 @@ def _kernel(op: Kernel, each_s: float, cost: CostModel) -> Iterator[str]:
         yield f"arithmetic: {_work(op)}{_ratio(flops, peak, 'FLOP')}"
     yield f"memory: {_ratio(moved, rate, 'B')}"
     bound = max(ideals_s, key=ideals_s.__getitem__)
+    if (source := cost.kernel_source(op)) != "curve":
+        origin = "a measured time" if source == "measured" else f"the {source} cost model's"
+        yield f"each is {origin}; it reaches {ideals_s[bound] / each_s:.0%} of the {bound}"
+        return
     # On a chip with no limit to its rates, what is left is the kernel's fixed cost.
     rates = {
         f"gpu.{k}": 1e12 * x
@@ -220,7 +224,7 @@ def _datasheet(result: Result) -> Iterator[str]:
 
 
 def _constants(result: Result, names: list[str], applied: Constants) -> Iterator[str]:
-    yield from ["", "CONSTANTS"] * bool(names)
+    yield from ["", "CONSTANTS"] if names else []
     for name in sorted(names):
         # An engine's floors, and a retired constant, are variants of one that is declared.
         declared = name if name in priors() else name.rpartition(".")[0]

@@ -15,6 +15,7 @@ from perfmodel.constants import priors, shipped
 from perfmodel.explore.search.training_candidates import LAYOUT_KEYS
 from perfmodel.explore.sweep import run as sweeping
 from perfmodel.files import read_config
+from perfmodel.systems.cluster import with_system_keys
 
 H100 = {"gpu": "h100-sxm", "num_devices": 16, "price_per_gpu_hour": 2}
 TRAIN = {"global_batch": 64, "seq_len": 1024}
@@ -83,6 +84,8 @@ def simulated(configs, point):
         kind, _, path = key.partition(".")
         if kind in ("calibration", "constants"):
             constants[path] = value
+        elif kind == "system" and key != SCALE:
+            keys[kind] = with_system_keys(keys[kind], {path: value})
         elif key != SCALE:
             keys[kind] = with_key(keys[kind], path, value)
     for key, peak in pm.load_system(keys["system"]).gpu:

@@ -22,7 +22,7 @@ def test_the_winner_is_near_that_of_a_sweep_over_every_switch():
 
 
 def test_it_recomputes_no_more_layers_than_it_must():
-    job = {"seq_len": 8192, "global_batch": 512, "framework": "fsdp"}
+    job = {"seq_len": 8192, "global_batch": 512, "framework": "fsdp", "offload_activations": False}
     task = pm.search("llama3-70b", "h100-512", job, top=1).attrs["task"]
     fewer = task | {"recompute_layers": task["recompute_layers"] - 1}
     verdicts = [pm.simulate("llama3-70b", "h100-512", each).verdict for each in (task, fewer)]
@@ -45,7 +45,7 @@ def test_megatron_gets_only_what_it_starts_with():
     assert table.query("tp_overlap and not sequence_parallel").empty
 
 
-def test_offload_comes_only_where_nothing_else_fits():
+def test_offload_comes_only_where_it_is_needed_or_quicker():
     job = JOB | {"framework": "hf"}
     assert "offload_optimizer" not in pm.search("llama3-8b", "h100-8", job)
     alone = {"gpu": "h100-sxm", "num_devices": 1}

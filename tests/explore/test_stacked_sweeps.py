@@ -18,6 +18,7 @@ from perfmodel.files import read_config
 from perfmodel.models import Block, Layer, Model, embedding, head
 from perfmodel.models.parts import Part
 from perfmodel.systems.accelerators import catalogue
+from perfmodel.systems.cluster import with_system_keys
 
 SEEDS = 36
 SYSTEM = {"gpu": "h100-sxm", "num_devices": 32, "gpus_per_node": 8, "price_per_gpu_hour": 2}
@@ -78,7 +79,10 @@ def point_configs(configs, point):
     data = {kind: read_config(kind, source)[0] for kind, source in data.items()}
     for key in sorted(point.keys() - data.keys(), key=len):
         kind, _, path = key.partition(".")
-        data[kind] = with_key(data[kind], path, point[key])
+        if kind == "system":
+            data[kind] = with_system_keys(data[kind], {path: point[key]})
+        else:
+            data[kind] = with_key(data[kind], path, point[key])
     return data
 
 

@@ -13,6 +13,7 @@ import perfmodel as pm
 from perfmodel.config import with_key
 from perfmodel.explore import batch
 from perfmodel.files import read_config
+from perfmodel.systems.cluster import with_system_keys
 
 H100 = {"gpu": "h100-sxm", "num_devices": 32, "price_per_gpu_hour": 2}
 TRAIN = {"global_batch": 96, "seq_len": 2048}
@@ -213,7 +214,10 @@ def simulate_point(configs, point):
     data = {kind: read_config(kind, source)[0] for kind, source in configs.items()}
     for key, value in point.items():
         kind, _, path = key.partition(".")
-        data[kind] = with_key(data[kind], path, value)
+        if kind == "system":
+            data[kind] = with_system_keys(data[kind], {path: value})
+        else:
+            data[kind] = with_key(data[kind], path, value)
     return pm.simulate(**data)
 
 

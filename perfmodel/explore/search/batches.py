@@ -46,7 +46,7 @@ class BatchTargets(Config):
 
 @dataclass(frozen=True, eq=False)
 class BatchPlan:
-    """A row is some replicas, each of which takes `batch` samples at a time."""
+    """Deployments of a one-pass model. In a row, each replica takes `batch` samples at a time."""
 
     best: "pd.DataFrame"  # each size of replica at its largest batch; the fewest GPUs first
     front: "pd.DataFrame"  # every batch that fits, on one replica of each size
@@ -59,7 +59,7 @@ class BatchPlan:
     _keys: Mapping[str, Any] = field(repr=False)
 
     def system(self, row: "Mapping[str, Any] | pd.Series") -> System:
-        """That of one replica."""
+        """Return the system of one of a row's replicas."""
         return resized(self._systems[row["system"]], int(row["gpus"] // row["replicas"]))
 
     def task(self, row: "Mapping[str, Any] | pd.Series") -> dict[str, Any]:
@@ -106,7 +106,7 @@ def plan_batches(
     if len(miss):
         limit = f"no batch meets the target: the quickest takes {miss['latency_ms'].item():,.2f} ms"
     columns = [*_COLUMNS, *front.columns.intersection(["dollars_per_hour"])]
-    shown = [each[columns].reset_index(drop=True) for each in (best, front, miss)]
+    shown = [rows[columns].reset_index(drop=True) for rows in (best, front, miss)]
     plan = BatchPlan(
         shown[0],
         shown[1],
@@ -135,7 +135,7 @@ def _replica_sizes(system: System) -> list[int]:
 
 
 def _front(case: Case, targets: BatchTargets) -> "pd.DataFrame":
-    """A coarse ladder of batches, and finer ones round the largest that meets the target."""
+    """Price a coarse ladder of batches, and finer ones near the largest that meets the target."""
     import pandas as pd
 
     coarse = _priced(case, _LOCAL_BATCHES, targets.request_rate)
@@ -158,8 +158,8 @@ def _priced(case: Case, local_batches: Array, rate: float | None) -> "pd.DataFra
         evaluation = case.having({"global_batch": batch}).evaluation
         if not np.any(legal := broken(evaluation.rules())[0]):
             case.having({"global_batch": gpus}).checked()
-        found = evaluation.columns()
-    step_s = found["step_time_s"] + 0 * batch
+        columns = evaluation.columns()
+    step_s = columns["step_time_s"] + 0 * batch
     replicas = np.ceil(rate * step_s / batch / MOST_UTILISATION) if rate else np.ones(len(batch))
     served = rate or batch / step_s
     table = {"replica_gpus": gpus, "replicas": replicas, "gpus": replicas * gpus, "batch": batch}
@@ -167,5 +167,5 @@ def _priced(case: Case, local_batches: Array, rate: float | None) -> "pd.DataFra
     table |= {"samples_per_s": served, "samples_per_s_per_gpu": served / (replicas * gpus)}
     if (hourly := evaluation.bill.dollars_per_hour) is not None:
         table["dollars_per_hour"] = hourly * replicas
-    rows = pd.DataFrame(table)[np.broadcast_to(legal & found["fits"], batch.shape)]
+    rows = pd.DataFrame(table)[np.broadcast_to(legal & columns["fits"], batch.shape)]
     return rows.astype(dict.fromkeys(("replicas", "gpus", "batch"), int))

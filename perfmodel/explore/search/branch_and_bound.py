@@ -1,4 +1,9 @@
-"""Find the best of some candidates by branch and bound, and count why the others lost.
+"""Find the best of some candidates by branch and bound (Land and Doig, 1960).
+
+Pricing a layout in full is slow, and a lower bound on its step is quick. So bases (see
+`candidates.py`) are taken from the lowest bound up, and one whose bound is worse than the
+incumbent, the last of the best so far, is dropped unpriced. Those that are legal and fit are
+branched on vpp and the ZeRO shard group, and priced. Every dropped candidate is counted by reason.
 
 A table's `bound` has a row for each point, and is NaN at those where a candidate is out. The
 candidate stays in the table for as long as it is in at any point.
@@ -11,7 +16,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from perfmodel.arrays import Array, Mask, Num
+from perfmodel.arrays import Array, Mask, Num, scalar
 from perfmodel.engine.estimate import full_power_s
 from perfmodel.engine.lower_bound import bound_parts, lower_bound_s
 from perfmodel.engine.pipeline_schedules import SCHEDULES
@@ -30,6 +35,7 @@ from perfmodel.explore.search.candidates import (
     taken,
 )
 from perfmodel.explore.search.ranking import SPACES, Priced, Ranking, rounded, table_row
+from perfmodel.explore.search.training_candidates import job_of
 from perfmodel.lowering.constraints import Rule
 from perfmodel.results.bill import bill
 from perfmodel.results.evaluation import Evaluation
@@ -57,18 +63,18 @@ def add(ranking: Ranking, group: CandidateGroup, at: Mask = True) -> None:
 
 
 def fits_any(ranking: Ranking, group: CandidateGroup, at: Mask = True) -> Array:
-    """At which points some candidate fits. The last policy recomputes most, so needs least."""
+    """Return the points where some candidate fits, trying the policy that recomputes most."""
     points, policy = ranking.points, group.variants[-1].get("recompute")
-    found = np.zeros((len(points), 1), bool)
+    fits = np.zeros((len(points), 1), bool)
     if group.least_bytes > points.capacity_bytes.max():
-        return found
-    variant = next(each for each in group.variants if each.get("recompute") == policy)
+        return fits
+    variant = next(keys for keys in group.variants if keys.get("recompute") == policy)
     apart = Ranking(points, ranking.goal)  # so that nothing is counted twice
     for rows in _Trial(_Bases(apart, group, at), variant).fitting_bases():
-        found |= ~np.isnan(rows["bound"]).all(axis=1, keepdims=True)
-        if np.all(found == at):
+        fits |= ~np.isnan(rows["bound"]).all(axis=1, keepdims=True)
+        if np.all(fits == at):
             break
-    return found
+    return fits
 
 
 @dataclass(eq=False)
@@ -89,7 +95,7 @@ class _Bounds:
 
 @dataclass(eq=False)
 class _Bases:
-    """Those of a group, and what its variants find out about them."""
+    """A group's bases, and what its variants find out about them."""
 
     ranking: Ranking
     group: CandidateGroup
@@ -103,7 +109,7 @@ class _Bases:
 
     @cached_property
     def no_bound(self) -> Array:
-        """For each row of `dense`."""
+        """A bound of 0 for each row of `dense`, and NaN at the points that are not tried."""
         shape = len(self.ranking.points), length(self.group.dense)
         return np.broadcast_to(np.where(self.at, 0.0, np.nan), shape)
 
@@ -111,11 +117,12 @@ class _Bases:
         return self.group.bases(taken(self.pairs, chosen)) | {"base": chosen}
 
     def legal(self, variant: Keys) -> Array:
-        """The bases that are known to be, at its stage of ZeRO."""
+        """Return a mask of the bases known to be legal at a variant's stage of ZeRO."""
         return self._legal.setdefault(variant.get("zero"), np.zeros(self.group.size, bool))
 
     def bounds(self, variant: Keys) -> _Bounds:
-        """The first policy's hold for all, so each of the others starts from them."""
+        """Return the bounds under a variant's recompute policy. The first policy recomputes
+        least, so its bounds hold for the others, which start from them."""
         if not self._policies:
             first = _Trial(self, self.group.variants[0])
             least_s = first.dense_bounds()[:, self.pairs["dense"]]
@@ -127,7 +134,7 @@ class _Bases:
 
 
 class _Trial:
-    """One variant of a group."""
+    """The search of one variant of a group."""
 
     def __init__(self, bases: _Bases, variant: Keys) -> None:
         self.bases, self.ranking, self.group = bases, bases.ranking, bases.group
@@ -142,7 +149,7 @@ class _Trial:
         waiting: list[Table] = []
         for rows in self._promising_bases():
             waiting.append(self._with_vpp(self.fitting(rows)))
-            if sum(self._counts(each).sum() for each in waiting) >= self.points.batch_rows / 4:
+            if sum(self._counts(part).sum() for part in waiting) >= self.points.batch_rows / 4:
                 self._price_best(joined(waiting))
                 waiting = []
         if waiting:
@@ -156,31 +163,32 @@ class _Trial:
             yield from self._that_fit(self._legal(rows))
 
     def _that_fit(self, bases: Table) -> Iterator[Table]:
-        for part, found in self._asked(bases, self._memory):
-            yield self.fitting(part | self._by_point(part, found))
+        for part, answers in self._asked(bases, self._memory):
+            yield self.fitting(part | self._by_point(part, answers))
 
     def dense_bounds(self) -> Array:
         """Bases that differ only in their expert degrees share a bound, found once for all."""
         bounds, dense = self.bases.no_bound.copy(), self.group.dense
         if self.group.experts is not None:
             rows = dense | {"dense": np.arange(length(dense))}
-            for part, found in self._asked(rows, self._dense_parts):
-                bound = self._bound(self._by_point(part, found), part["most_vpp"])
+            for part, answers in self._asked(rows, self._dense_parts):
+                bound = self._bound(self._by_point(part, answers), part["most_vpp"])
                 bounds[:, part["dense"]] += np.nan_to_num(bound)  # some rows are illegal
         return bounds
 
     def _may_launch(self) -> Array:
-        """The rows of `dense` that the framework does not refuse whatever the other degrees."""
+        """Mark the rows of `dense` that the framework may launch with some other degrees."""
         group, keys, count = self.group, self.group.keys(self.group.dense), length(self.group.dense)
         unchosen = [key for key in group.free if key not in keys]
-        unchosen += ["vpp"] * bool(group.vpps) + ["shard_degree"] * bool(group.shard_degrees)
+        branches = {"vpp": group.vpps, "shard_degree": group.shard_degrees}
+        unchosen += [key for key, values in branches.items() if values]
         legal, faults = screened(self.points.first, keys, count, unchosen, self._launch_rules)
         for reason, where in faults.items():
             self.ranking.reject(reason, (self._counts(group.dense) * where).sum())
         return legal
 
     def _promising_bases(self) -> Iterator[Table]:
-        """From the lowest bound up, with their memory and the parts of their bound."""
+        """Yield bases from the lowest bound up, with their memory and their bound's parts."""
         if not (launches := self._may_launch()).any():
             return
         bounds, dense = self.bases.bounds(self.variant), self.bases.pairs["dense"]
@@ -194,16 +202,16 @@ class _Trial:
                 # Perhaps nothing will, and memory is quicker to find than time.
                 rows = joined([*self._that_fit(rows)] or [taken(rows, slice(0))])
             known = bounds.known[rows["base"]].all()
-            for part, found in self._asked(rows, self._memory if known else self._parts):
+            for part, answers in self._asked(rows, self._memory if known else self._parts):
                 part |= taken(bounds.parts, part["base"]) if known else {}
-                part |= self._by_point(part, found)
+                part |= self._by_point(part, answers)
                 if not known:
                     part["bound"] = self._raised(part, part["most_vpp"])
                     bounds.learn(part["base"], part["bound"], {x: part[x] for x in _PARTS})
                 yield self._not_pruned(part)
 
     def _best_first(self, bound: Array, counts: Array, work: Array, most: int) -> Iterator[Array]:
-        """Batches of rows that take `most` work, until the incumbent rules out the rest."""
+        """Yield batches of rows that take `most` work, until the incumbent rules out the rest."""
         left = np.arange(len(counts))
         if work.sum() > most:
             lowest = np.fmin.reduce(bound, axis=1, keepdims=True)
@@ -221,7 +229,7 @@ class _Trial:
         rows = self.group.with_vpp(bases)
         if "vpp" in rows:
             rows = self._not_pruned(rows | {"bound": self._raised(rows, rows["vpp"])})
-        return {key: each for key, each in rows.items() if key not in (*_PARTS, *_MEMORY)}
+        return {key: column for key, column in rows.items() if key not in (*_PARTS, *_MEMORY)}
 
     def _price_best(self, rows: Table) -> None:
         counts = self._counts(rows)
@@ -232,21 +240,23 @@ class _Trial:
     def _price(self, candidates: Table) -> None:
         points, ranking = self.points, self.ranking
         score, chips_w = SPACES[type(points.case.task)].score, bill(points.case.system).chips_w
-        for rows, found in self._asked(candidates, self._columns, points.first.batchable):
-            scores = score(found, ranking.goal.by, 1.0 if chips_w is None else _or_one(chips_w))
-            rows |= self._by_point(rows, {x: found[x] for x in _MEMORY})
-            rows["bound"] = 0 * rows["bound"] + points.each(rounded(scores), length(rows))  # exact
+        for rows, answers in self._asked(candidates, self._columns, points.first.batchable):
+            scores = score(answers, ranking.goal.by, 1.0 if chips_w is None else _or_one(chips_w))
+            rows |= self._by_point(rows, {x: answers[x] for x in _MEMORY})
+            rows["bound"] = 0 * rows["bound"] + points.by_point(
+                rounded(scores), length(rows)
+            )  # exact
             rows = self.fitting(rows | {"row": np.arange(length(rows))})
-            rows = self._within_limits(rows, found)  # only these may set the incumbent
+            rows = self._within_limits(rows, answers)  # only these may set the incumbent
             ranking.update_incumbent(rows["bound"])
             if length(rows := self._not_pruned(rows)):
-                columns = {name: points.column(x, rows["row"]) for name, x in found.items()}
+                columns = {name: points.column(x, rows["row"]) for name, x in answers.items()}
                 ranking.keep(Priced(self.variant, self.group.keys(rows), columns, rows["bound"]))
 
     # Ways to narrow a table. Each counts the candidates that it drops.
 
     def _legal(self, rows: Table) -> Table:
-        """Of some bases. Those that another policy found legal are not asked about again."""
+        """Return the legal bases. Those that passed under another policy are not checked again."""
         passed = self.bases.legal(self.variant)
         if not passed[rows["base"]].all():
             rows = self._obeying(rows, lambda evaluation: evaluation.rules())
@@ -254,7 +264,7 @@ class _Trial:
         return rows
 
     def _launchable(self, rows: Table) -> Table:
-        """And legal."""
+        """Return the candidates that are legal and that the framework can launch."""
         return self._obeying(rows, self._all_rules)
 
     def _all_rules(self, evaluation: Evaluation[Any]) -> Iterator[Rule]:
@@ -272,13 +282,15 @@ class _Trial:
             return rows
         counts = self._counts(rows)
         for reason, where in faults:
-            self.ranking.reject(reason, counts[self.points.each(where, count)[0]].sum())
-        return self._narrowed(rows, self.points.each(legal, count))[0]
+            self.ranking.reject(reason, counts[self.points.by_point(where, count)[0]].sum())
+        return self._narrowed(rows, self.points.by_point(legal, count))[0]
 
     def fitting(self, rows: Table) -> Table:
         if not length(rows):
             return rows
         ranking, peak_bytes = self.ranking, rows["peak_memory_bytes"][0]
+        too_large = rows["peak_memory_bytes"] > ranking.room_bytes
+        ranking.note_too_large(self.variant, np.where(too_large, rows["bound"], np.nan))
         if peak_bytes[least := peak_bytes.argmin()] < ranking.least_bytes:
             keys = {key: int(column[least]) for key, column in self.group.keys(rows).items()}
             ranking.least_memory, ranking.least_bytes = {**keys, **self.variant}, peak_bytes[least]
@@ -289,12 +301,12 @@ class _Trial:
         rows = self._keep(rows, rows["fits"], HOST_TOO_SMALL)
         return self._keep(rows, rows["peak_memory_bytes"] <= ranking.room_bytes, TOO_CLOSE)
 
-    def _within_limits(self, rows: Table, found: Mapping[str, Num]) -> Table:
+    def _within_limits(self, rows: Table, answers: Mapping[str, Num]) -> Table:
         ranking = self.ranking
         if not (ranking.goal.limits and length(rows)):
             return rows
         keys, scores = self.group.keys(rows), rows["bound"]
-        columns = {name: self.points.column(x, rows["row"]) for name, x in found.items()}
+        columns = {name: self.points.column(x, rows["row"]) for name, x in answers.items()}
         chosen = {**self.variant, **keys}
         shown = table_row(ranking.points.first, chosen, columns | bottleneck(columns))
         check_columns(ranking.goal.limits, shown)
@@ -320,7 +332,7 @@ class _Trial:
         return left
 
     def _narrowed(self, rows: Table, chosen: Array) -> tuple[Table, Array]:
-        """Those that are still in at some point, and which they are."""
+        """Return the rows that are still in at some point, and a mask of them."""
         bound = np.where(chosen, rows["bound"], np.nan)
         stays = np.asarray(~np.isnan(bound).all(axis=0))
         return taken(rows | {"bound": bound}, np.flatnonzero(stays)), stays
@@ -338,7 +350,7 @@ class _Trial:
 
     def _answered(self, rows: Table, ask: _Question) -> Iterator[tuple[Table, dict[str, Num]]]:
         try:
-            found = ask(rows)
+            answers = ask(rows)
         except ConfigError as error:  # such as a failed link that cuts some layouts in two
             if len(self.points) > 1:  # it may be true of only some of them
                 raise
@@ -349,10 +361,10 @@ class _Trial:
                 self.ranking.reject(str(error), self._counts(rows).sum())
                 self.ranking.failure = str(error)
         else:
-            yield rows, found
+            yield rows, answers
 
-    def _by_point(self, rows: Table, found: Mapping[str, Num]) -> Table:
-        return {name: self.points.each(value, length(rows)) for name, value in found.items()}
+    def _by_point(self, rows: Table, answers: Mapping[str, Num]) -> Table:
+        return {name: self.points.by_point(value, length(rows)) for name, value in answers.items()}
 
     def _evaluation(self, rows: Table, **more: bool) -> Evaluation[Any]:
         keys, alone = self.group.keys(rows), length(rows) == 1
@@ -363,7 +375,7 @@ class _Trial:
         return figures(self._evaluation(rows), self.ranking.goal.breakdown)
 
     def _memory(self, rows: Table, evaluation: Evaluation[Any] | None = None) -> dict[str, Num]:
-        """Memory too has a bound: that with no interleaving, and ZeRO over all replicas."""
+        """Return the least memory of each base: with no interleaving, and ZeRO over all ranks."""
         evaluation = evaluation or self._evaluation(rows)
         if not isinstance(evaluation, Training):
             return evaluation.columns()
@@ -381,14 +393,20 @@ class _Trial:
     def _dense_parts(self, rows: Table) -> dict[str, Num]:
         return bound_parts(self._evaluation(rows).plain_steps[0].estimate, experts=False)
 
+    @property
+    def _used_share(self) -> float:
+        """The share of the system's GPUs that get a rank."""
+        first = self.points.first
+        return scalar(job_of(first).system.num_devices / first.system.num_devices)
+
     def _raised(self, rows: Table, vpp: Array) -> Array:
-        """The rows' bound from their parts, at the points where they are in."""
+        """Return the rows' bounds from their parts, at the points where they are in."""
         return np.asarray(0 * rows["bound"] + self._bound(rows, vpp))
 
     def _bound(self, parts: Mapping[str, Num], vpp: Num) -> Array:
         bound = lower_bound_s(SCHEDULES[self.points.first.evaluation.task.pp_schedule], parts, vpp)
         if self.ranking.goal.by == "energy":
-            bound = full_power_s(bound, parts["kernels_s"])
+            bound = full_power_s(bound, parts["kernels_s"] * self._used_share)
         return np.asarray(bound * (1 - 1e-9))  # rounding must not cost a tie
 
 

@@ -1,4 +1,11 @@
-"""Candidates as tables: every value of the layout keys that a task leaves out."""
+"""Candidates as tables: every value of the layout keys that a task leaves out.
+
+A candidate is built in three steps, so that a bound can rule out many at once:
+
+- a variant sets the keys that change the list of operations, such as `zero` and `recompute`;
+- a base sets the degrees and the micro-batch, which are arrays: a row of a table;
+- `vpp` and `shard_degree` come last, since a base's lower bound holds for all their values.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -27,7 +34,7 @@ class TooManyCandidatesError(ConfigError):
 
 @dataclass(frozen=True, eq=False)
 class CandidateGroup:
-    """Candidates: each variant, with each base, with each of its `vpp` and shard groups. A base is
+    """The product of some variants, some bases, and each base's `vpp` and shard groups. A base is
     a row of `dense` with one of the rows of `experts` that have its pp, joined a batch at a time.
 
     The variants differ only in `zero` and `recompute`, and the first recomputes least. So they
@@ -46,13 +53,13 @@ class CandidateGroup:
 
     @property
     def size(self) -> int:
-        """Its bases."""
+        """The number of its bases."""
         return (
             length(self.dense) if self.experts is None else int(self.dense["expert_options"].sum())
         )
 
     def pairs(self) -> Table:
-        """Each base, as its rows of `dense` and `experts`."""
+        """Return each base, as its rows of `dense` and `experts`."""
         if self.experts is None:
             return {"dense": np.arange(length(self.dense))}
         dense, expert = _runs(self.dense["first_expert"], self.dense["expert_options"])
@@ -79,19 +86,19 @@ class CandidateGroup:
         return with_divisors(rows, "shard_degree", self.shard_degrees, rows["replicas"])
 
     def counts(self, rows: Table, variant: Keys) -> Array:
-        """The candidates that each row stands for."""
-        each = np.ones(length(rows)) * rows.get("expert_options", 1)
+        """Return the candidates that each row stands for."""
+        counts = np.ones(length(rows)) * rows.get("expert_options", 1)
         if self.vpps and "vpp" not in rows:
-            each *= rows["vpp_options"]
+            counts *= rows["vpp_options"]
         if self.shard_degrees and variant["zero"] and "shard_degree" not in rows:
-            each *= rows["shard_options"]
-        return each
+            counts *= rows["shard_options"]
+        return counts
 
     def count(self, rows: Table) -> int:
-        """Those that some rows stand for, in all the variants."""
-        by_zero = {each.get("zero"): each for each in self.variants}
-        sums = {zero: int(self.counts(rows, each).sum()) for zero, each in by_zero.items()}
-        return sum(sums[each.get("zero")] for each in self.variants)
+        """Return the number of candidates that some rows stand for, in all the variants."""
+        by_zero = {variant.get("zero"): variant for variant in self.variants}
+        sums = {zero: int(self.counts(rows, keys).sum()) for zero, keys in by_zero.items()}
+        return sum(sums[variant.get("zero")] for variant in self.variants)
 
 
 def check_size(bases: float) -> None:
@@ -105,13 +112,14 @@ def check_size(bases: float) -> None:
 def screened(
     case: Case, keys: Table, count: int, unchosen: Sequence[str], rules: Rules
 ) -> tuple[Array, dict[str, Array]]:
-    """Of `count` rows, those that keep each rule which no `unchosen` key bears on; and the others,
-    by reason. Such keys are given an axis of their own, which shows in the rules that read them."""
+    """Return a mask of the rows that keep every rule which no `unchosen` key bears on, and masks
+    of the others by reason. Those keys get an axis of their own, so a rule that reads one has two
+    dimensions."""
     probes = {key: np.array([[1.0], [2.0 + index]]) for index, key in enumerate(unchosen)}
     legal, faults = np.ones(count, bool), dict[str, Array]()
     for (cut,) in blocks([count], 4 * BATCH_ROWS):
-        found = rules(case.having(taken(keys, cut) | probes).evaluation)
-        legal[cut], reasons = broken(rule for rule in found if np.ndim(rule.holds) < 2)
+        applied = rules(case.having(taken(keys, cut) | probes).evaluation)
+        legal[cut], reasons = broken(rule for rule in applied if np.ndim(rule.holds) < 2)
         for reason, rows in reasons:
             faults.setdefault(reason, np.zeros(count, bool))[cut] |= rows
     return legal, faults
@@ -122,23 +130,23 @@ def length(table: Table) -> int:
 
 
 def taken(table: Table, rows: Any) -> Table:
-    return {key: each[rows] if each.ndim == 1 else each[:, rows] for key, each in table.items()}
+    return {key: x[rows] if x.ndim == 1 else x[:, rows] for key, x in table.items()}
 
 
 def joined(tables: Sequence[Table]) -> Table:
     if len(tables) == 1:
         return tables[0]
-    return {key: np.concatenate([each[key] for each in tables], axis=-1) for key in tables[0]}
+    return {key: np.concatenate([table[key] for table in tables], axis=-1) for key in tables[0]}
 
 
 def extended(table: Table, key: str, options: Sequence[int], allowed: Array) -> Table:
-    """Each row, once for each of the options that its row of `allowed` marks."""
+    """Repeat each row for each of the options that its row of `allowed` marks."""
     rows, chosen = np.nonzero(allowed)
     return {**taken(table, rows), key: np.array(options, float)[chosen]}
 
 
 def with_divisors(table: Table, key: str, options: Sequence[int], values: Array) -> Table:
-    """Each row, once for each of the options that divide its value. A row with none, as a given
+    """Repeat each row for each of the options that divide its value. A row with none, as a given
     key may leave, stays in with the first, for the rules to say why."""
     allowed, index = _dividing(options, values)
     sizes = allowed.sum(axis=1)
@@ -152,7 +160,7 @@ def count_divisors(options: Sequence[int], values: Array) -> Array:
 
 
 def _dividing(options: Sequence[int], values: Array) -> tuple[Array, Array]:
-    """Which options divide each distinct value, and each value's place among those."""
+    """Return which options divide each distinct value, and each value's place among those."""
     distinct, index = np.unique(values, return_inverse=True)
     allowed = distinct[:, None] % np.array(options, float) == 0
     allowed[:, 0] |= ~allowed.any(axis=1)
@@ -160,17 +168,17 @@ def _dividing(options: Sequence[int], values: Array) -> tuple[Array, Array]:
 
 
 def _runs(starts: Array, sizes: Array) -> tuple[Array, Array]:
-    """Runs of consecutive numbers, end to end: the run that each is in, and the number."""
+    """Lay runs of consecutive numbers end to end; return each one's run, and the number."""
     runs = np.arange(len(sizes)).repeat(sizes)
     return runs, np.arange(len(runs)) + (starts - (np.cumsum(sizes) - sizes))[runs]
 
 
 def thinner(vpps: Sequence[int], layers: Array) -> Array:
-    """Which values make a stage's largest chunk thinner. The others only add sends."""
+    """Mark each vpp that makes a stage's largest chunk thinner. The others only add sends."""
     distinct, index = np.unique(layers, return_inverse=True)
-    each, vpp = distinct[:, None], np.array(vpps, float)
+    depth, vpp = distinct[:, None], np.array(vpps, float)
     return np.asarray(
-        ((vpp == 1) | (np.ceil(each / vpp) < np.ceil(each / (vpp - 1).clip(1))))[index]
+        ((vpp == 1) | (np.ceil(depth / vpp) < np.ceil(depth / (vpp - 1).clip(1))))[index]
     )
 
 

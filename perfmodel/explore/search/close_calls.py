@@ -21,8 +21,8 @@ _STRESSED = ("site_network", "site_host")
 _TIE = 1e-9
 
 
-class Layout(NamedTuple):
-    """One that a search kept."""
+class RankedLayout(NamedTuple):
+    """A layout that a search kept, with its figures and its score."""
 
     variant: Keys  # what all the layouts of a batch must share
     degrees: dict[str, int]
@@ -35,7 +35,7 @@ class Layout(NamedTuple):
 
 
 class CloseCalls(NamedTuple):
-    """The first rows of a search's table."""
+    """The stressed times of a search's first rows, and the row that is preferred."""
 
     stressed_step_time_s: Array
     preferred: int
@@ -50,13 +50,13 @@ class CloseCalls(NamedTuple):
 
 
 def stressed(constants: Constants) -> Constants:
-    """A network and a host that are each worse by twice their prior's sigma: about as far as
-    the measured sites spread."""
+    """Return constants with the network and the host each worse by twice their prior's sigma:
+    about as far as the measured sites spread."""
     worse = {name: x for name, x in priors().items() if name.endswith(_STRESSED)}
     return constants.updated({k: constants(k) * math.exp(2 * x.sigma) for k, x in worse.items()})
 
 
-def close_calls(case: Case, best_first: Sequence[Layout]) -> CloseCalls:
+def close_calls(case: Case, best_first: Sequence[RankedLayout]) -> CloseCalls:
     if not best_first:
         return CloseCalls(np.empty(0), 0)
     harder, score = replace(case, constants=stressed(case.constants)), SPACES[type(case.task)].score
@@ -73,14 +73,14 @@ def close_calls(case: Case, best_first: Sequence[Layout]) -> CloseCalls:
     return CloseCalls(step_s, quickest)
 
 
-def _batches(best_first: Sequence[Layout], most_rows: int) -> list[list[int]]:
-    """The close rows from the first on, as far as a few batches hold them."""
+def _batches(best_first: Sequence[RankedLayout], most_rows: int) -> list[list[int]]:
+    """Group the close rows into batches, from the first on, as far as a few batches hold them."""
     batches: list[list[int]] = []
     filling: dict[Any, list[int]] = {}
-    for row, each in enumerate(best_first):
-        if each.score > (1 + CLOSE) * best_first[0].score:
+    for row, layout in enumerate(best_first):
+        if layout.score > (1 + CLOSE) * best_first[0].score:
             break
-        shared = frozenset(each.variant.items()), frozenset(each.degrees)
+        shared = frozenset(layout.variant.items()), frozenset(layout.degrees)
         if shared not in filling or len(filling[shared]) == most_rows:
             if len(batches) == _MOST_BATCHES:
                 break
@@ -90,9 +90,9 @@ def _batches(best_first: Sequence[Layout], most_rows: int) -> list[list[int]]:
     return batches
 
 
-def _stacked(layouts: Sequence[Layout]) -> Iterator[tuple[str, Any]]:
-    """What all share stays a plain number, which the engine prices more quickly."""
+def _stacked(layouts: Sequence[RankedLayout]) -> Iterator[tuple[str, Any]]:
+    """Yield some layouts' keys as arrays. A shared value stays a number, which is quicker."""
     yield from layouts[0].variant.items()
     for key in layouts[0].degrees:
-        values = [each.degrees[key] for each in layouts]
+        values = [layout.degrees[key] for layout in layouts]
         yield key, np.array(values, float) if len(set(values)) > 1 else values[0]

@@ -14,9 +14,9 @@ from perfmodel.tasks.case import Case
 
 @dataclass(frozen=True, eq=False)
 class Points:
-    """They differ only in numbers that no candidate depends on, such as rates, prices and sizes
-    of memory. Those are arrays in `case`, on the axes before the last, which is the candidates'.
-    So the engine works out each figure only for the points that it differs between."""
+    """The points differ only in numbers that no candidate depends on, such as rates, prices and
+    sizes of memory. Those are arrays in `case`, on the axes before the last, which is the
+    candidates'. So the engine works out a figure only for the points that it differs between."""
 
     case: Case
     first: Case  # with plain numbers, for what all the points share
@@ -35,21 +35,21 @@ class Points:
 
     @cached_property
     def capacity_bytes(self) -> Array:
-        return self.each(self.case.system.gpu.memory_bytes, 1)
+        return self.by_point(self.case.system.gpu.memory_bytes, 1)
 
     @property
     def batch_rows(self) -> int:
-        """The candidates of one pass through the engine."""
+        """The number of candidates that one pass through the engine takes."""
         return min(2 * BATCH_ROWS, 12 * BATCH_ROWS // len(self))
 
-    def each(self, value: Num, rows: int) -> Array:
-        """A figure of some candidates, with a row for each point and a column for each of them."""
+    def by_point(self, value: Num, rows: int) -> Array:
+        """Return a figure with a row for each point and a column for each of `rows` candidates."""
         return np.broadcast_to(value, (*self.shape, rows)).reshape(len(self), rows)
 
     def column(self, value: Num, chosen: Array) -> Array:
-        """A figure of the `chosen` candidates. It has rows only if the points differ in it."""
+        """Return a figure of the `chosen` candidates, with rows only if the points differ in it."""
         array = np.atleast_1d(value)
         array = array[..., chosen] if array.shape[-1] > 1 else array
         if array.ndim > 1:
-            return self.each(array, len(chosen))
+            return self.by_point(array, len(chosen))
         return np.broadcast_to(array, len(chosen))

@@ -11,7 +11,7 @@ Progress: TypeAlias = Callable[[int, int], object]  # how much is done, and how 
 
 @dataclass(eq=False)
 class Meter:
-    """It reads full only once it is finished, since some work cannot be foreseen."""
+    """A count of work done. It reads full only when finished, since not all work is foreseen."""
 
     progress: Progress | None = None
     total: int = 0

@@ -30,6 +30,7 @@ PRUNED = "cannot be among the best"
 # Switches are tried on the best layouts without them: at most this many, and this much slower.
 # Recomputing every layer adds a third to a step.
 _SEEDS, _SEED_SLACK = 1000, 1.4
+_LEAST_GAIN = 0.005  # over the best, for which a layout may offload or leave GPUs idle
 _SCORE_BITS = 36  # rounding, which depends on what else is in a batch, must not settle a tie
 
 
@@ -53,7 +54,7 @@ class Goal:
 
 @dataclass(frozen=True, eq=False)
 class Priced:
-    """Candidates that fit."""
+    """A batch of candidates that fit, with their figures."""
 
     variant: Keys
     keys: Table
@@ -70,7 +71,7 @@ class Seeds(NamedTuple):
 
 
 def table_row(case: Case, keys: Keys, columns: Keys) -> dict[str, Any]:
-    """Some candidates, as a table shows them."""
+    """Return some candidates as a table shows them."""
     layout = SPACES[type(case.task)].layout(case.having(keys), keys)
     return {**layout, "valid": True, **columns, **case_columns(case)}
 
@@ -97,15 +98,19 @@ class Ranking:
     failure: str = ""  # why a legal candidate could not be priced
     pruned: str = PRUNED  # why those that cannot reach the incumbent lose
     places: dict[frozenset[Any], int] = field(default_factory=dict)  # of the variants, as tried
+    # For each variant, the least bound at each point among its candidates that did not fit.
+    _too_large: dict[frozenset[Any], Array] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._best = np.empty((len(self.points), 0))
         # The score that a candidate must reach to be among the best.
         self.incumbent = np.full((len(self.points), 1), np.inf)
+        # The best score before switches, which layouts with offload or idle GPUs must reach.
+        self.bar = self.incumbent.copy()
 
     @cached_property
     def outside(self) -> "Ranking":
-        """The best that fit but break a limit, which a switch may yet bring within it."""
+        """The best layouts that fit but break a limit, which a switch may yet bring within it."""
         return Ranking(self.points, Goal(self.goal.by, self.goal.margin))
 
     @property
@@ -125,7 +130,38 @@ class Ranking:
         self.rejected[reason] += int(count)
         self.meter.add(int(count))
 
+    def note_too_large(self, variant: Keys, bounds: Array) -> None:
+        least = np.fmin.reduce(bounds, axis=1, keepdims=True, initial=np.inf)
+        self._too_large[frozenset(variant.items())] = np.minimum(self.too_large(variant), least)
+
+    def too_large(self, variant: Keys) -> Array:
+        """Return, at each point, the least bound of a variant's candidates that did not fit."""
+        return self._too_large.get(frozenset(variant.items()), np.full(self.bar.shape, np.inf))
+
+    def lower_bar(self) -> None:
+        """Lower the bar to the best score; where no layout is within the limits, to any's."""
+        best = np.where(np.isinf(self.placed(1)), self.outside.placed(1), self.placed(1))
+        self.bar = np.where(np.isneginf(self.incumbent), -np.inf, np.minimum(self.bar, best))
+
+    def absorb(self, other: "Ranking") -> None:
+        """Take in the layouts of another search that clearly beat all of this one's."""
+        if not self.some_fit.any() and other.some_fit.any():
+            self.rejected += other.rejected
+        needed = (1 - _LEAST_GAIN) * self.placed(1)
+        for priced in other.kept:
+            if (rows := (better := priced.scores < needed).any(axis=0)).any():
+                scores = np.where(better, priced.scores, np.nan)[:, rows]
+                keys, columns = taken(priced.keys, rows), taken(priced.columns, rows)
+                self.precedence(priced.variant)
+                self.kept.append(Priced(priced.variant, keys, columns, scores))
+                self.update_incumbent(scores)
+        self.outside.update_incumbent(other.outside._best)
+        for limit, at in other.broken.items():
+            self.broken[limit] = at | self.broken.get(limit, np.array(False))
+        self.bar = np.where(other.some_fit[:, None], np.minimum(self.bar, other.bar), self.bar)
+
     def set_aside(self, variant: Keys, keys: Table, scores: Array) -> None:
+        """Note candidates that fit but break a limit."""
         outside = self.outside
         outside.update_incumbent(scores)
         if (near := (scores <= outside._worst_seed).any(axis=0)).any():
@@ -139,7 +175,7 @@ class Ranking:
             self.incumbent = np.minimum(self.incumbent, np.maximum(self.placed(top), seed))
 
     def placed(self, place: int) -> Array:
-        """The score of the first, the second and so on."""
+        """Return the score in a place, counted from 1, at each point; infinite if it is empty."""
         if self._best.shape[1] < place:
             return np.full((len(self.points), 1), np.inf)
         return np.asarray(np.fmin(self._best[:, place - 1 : place], np.inf))
@@ -154,25 +190,25 @@ class Ranking:
         return len(variant), self.places.setdefault(plain, len(self.places)), str(variant)
 
     def seeds(self) -> list[Seeds]:
-        """Those within the limits and those outside, apart: neither crowds the other out. They do
-        not depend on the goal's `top`, nor on the other points."""
+        """Return the layouts to try switches on. Those within the limits and those outside are
+        chosen apart, so that neither crowds the other out, and whatever the goal's `top`."""
         sets = [(self.kept, self._worst_seed)]
         if self.outside.kept:
             sets.append((self.outside.kept, np.minimum(sets[0][1], self.outside._worst_seed)))
-        found: dict[tuple[Any, ...], list[Table]] = {}
+        tables: dict[tuple[Any, ...], list[Table]] = {}
         for index, (kept, worst) in enumerate(sets):
-            for each in kept:
-                if (rows := (near := each.scores <= worst).any(axis=0)).any():
+            for priced in kept:
+                if (rows := (near := priced.scores <= worst).any(axis=0)).any():
                     scores = np.full((len(sets), len(self.points), rows.sum()), np.nan)
-                    scores[index] = np.where(near, each.scores, np.nan)[:, rows]
-                    table = taken(each.keys, rows) | {"scores": scores}
-                    found.setdefault(tuple(each.variant.items()), []).append(table)
-        seeds = [_as_seeds(dict(variant), joined(parts)) for variant, parts in found.items()]
-        return sorted(seeds, key=lambda each: self.precedence(each.variant))
+                    scores[index] = np.where(near, priced.scores, np.nan)[:, rows]
+                    table = taken(priced.keys, rows) | {"scores": scores}
+                    tables.setdefault(tuple(priced.variant.items()), []).append(table)
+        seeds = [_as_seeds(dict(variant), joined(parts)) for variant, parts in tables.items()]
+        return sorted(seeds, key=lambda layouts: self.precedence(layouts.variant))
 
 
 def _as_seeds(variant: Keys, table: Table) -> Seeds:
-    """In order of their keys."""
+    """Return a table's layouts in order of their keys."""
     scores = table.pop("scores")
     order = np.lexsort(list(table.values())) if table else np.arange(1)
     return Seeds(variant, taken(table, order), scores[..., order])

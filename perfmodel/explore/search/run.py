@@ -11,24 +11,24 @@ from perfmodel.constants import Calibration
 from perfmodel.errors import ConfigError
 from perfmodel.explore.batch import batching
 from perfmodel.explore.figures import checked_switch, with_bottleneck
-from perfmodel.explore.limits import Where, parse_limits
+from perfmodel.explore.limits import Where, parse_limits, spelled
 from perfmodel.explore.search.branch_and_bound import fits_any
 from perfmodel.explore.search.candidates import TooManyCandidatesError, left_out
 from perfmodel.explore.search.close_calls import MOST_CLOSE, close_calls
-from perfmodel.explore.search.found import candidates, find
+from perfmodel.explore.search.found import Found, candidates, find
+from perfmodel.explore.search.hints import hints
 from perfmodel.explore.search.points import Points
 from perfmodel.explore.search.progress import Progress
 from perfmodel.explore.search.ranking import SPACES, Goal, Ranking
 from perfmodel.explore.search.training_candidates import (
     LAYOUT_KEYS,
-    OFFLOAD_KEYS,
     WHOLE_KEYS,
     job_of,
 )
 from perfmodel.files import Source
 from perfmodel.models.structure import Model
 from perfmodel.results.diagnosis import MARGIN
-from perfmodel.systems.cluster import USUAL_HOST_GIB, System, load_system
+from perfmodel.systems.cluster import System
 from perfmodel.tasks.case import AnyTask, Case, Costs, load_case, load_task
 from perfmodel.tasks.effects import without_effect
 from perfmodel.tasks.training.config import Task
@@ -55,11 +55,14 @@ def search(
     calibration: Calibration = None,
     progress: Progress | None = None,
 ) -> "pd.DataFrame":
-    """The `top` layouts by time, cost or energy that leave `margin` of memory free, best first.
+    """Return the `top` layouts by time, cost or energy that leave `margin` of memory free.
 
     `top=None` prices and returns all that fit. The table's `attrs` hold `candidates`, the count
     `rejected` for each reason, `warnings`, and the winner as a `task`. Where none fits without
     offload, they hold the `nearest_miss` and the `fewest_gpus` that would do.
+
+    Layouts that offload, or that leave GPUs idle (`world_size`), are listed where they beat the
+    others. `warnings` say so, and name fewer GPUs or a nearby batch that would be 5% better.
 
     The first rows, within 3% of the best, are `too_close_to_call`, and have a
     `stressed_step_time_s` on a worse network and host. The quickest of them there is `preferred`,
@@ -69,46 +72,42 @@ def search(
     a column for each part of the step, and `bottleneck`. `progress` is called with the candidates
     that are settled, and the candidates in all.
     """
-    goal = Goal(by, margin, top, parse_limits(where), checked_switch(breakdown))
     case = load_case(model, system, task, cost_model, calibration)
-    (found,) = find(Points.alone(case), goal, candidates(case, goal), progress)
-    table = with_bottleneck(found.rows().frame({}))
-    layout = [key for key in LAYOUT_KEYS if key in table]
-    table = table[[*layout, *table.columns.drop(layout)]]
-    whole = [key for key in (*WHOLE_KEYS, "global_batch", "params") if key in table]
-    table = table.astype(dict.fromkeys(whole, int))
-    if "recompute_layers" in table:
-        table = table.astype({"recompute_layers": "Int64"})
-    leaders = [found.layout(place) for place in range(min(len(table), MOST_CLOSE))]
-    close = close_calls(found.case, leaders)
+    limits = tuple(spelled(parse_limits(where), {}, case.cost_model.name))
+    goal = Goal(by, margin, top, limits, checked_switch(breakdown))
+    (result,) = find(Points.alone(case), goal, candidates(case, goal), progress)
+    table = _table(result)
+    leaders = [result.layout(place) for place in range(min(len(table), MOST_CLOSE))]
+    close = close_calls(result.case, leaders)
     table = table.assign(**close.columns(len(table)))
-    table.attrs = {"candidates": sum(found.rejected.values()) + len(table)}
-    offloads = _offload_warnings(case, table)
-    table.attrs |= {"rejected": found.rejected, "warnings": offloads}
+    warnings = hints(result)
+    table.attrs = {"candidates": sum(result.rejected.values()) + len(table)}
+    table.attrs |= {"rejected": result.rejected, "warnings": warnings}
     if len(table):
-        table.attrs |= {"task": found.task(), "preferred": found.task(close.preferred)}
-        best = replace(case, task=load_task(found.task()))
-        chosen = found.task().keys() - case.task.given()
-        table.attrs["warnings"] = [*offloads, *without_effect([best], {}, chosen)]
-    if table.empty and found.some_fit:
-        table.attrs["warnings"] = [found.unmet()]
-    elif offloads or table.empty:
-        table.attrs["nearest_miss"] = found.nearest_miss()
+        table.attrs |= {"task": result.task(), "preferred": result.task(close.preferred)}
+        best = replace(case, task=load_task(result.task()))
+        warnings += without_effect([best], {}, result.task().keys() - case.task.given())
+    elif result.some_fit:
+        warnings.append(result.unmet())
+    if not result.fits_plainly:
+        table.attrs["nearest_miss"] = result.nearest_miss()
         table.attrs["fewest_gpus"] = fewest_gpus(case, goal)
     return table
 
 
-def _offload_warnings(case: Case, table: "pd.DataFrame") -> list[str]:
-    if table.columns.intersection(list(OFFLOAD_KEYS)).empty:
-        return []
-    warning = "no layout fits in the GPUs' memory alone, so these offload to the host"
-    if case.system.host_memory_gib is None:
-        warning += f"; it is taken to have {USUAL_HOST_GIB:.0f} GiB a GPU (host_memory_gib)"
-    return [warning]
+def _table(result: Found) -> "pd.DataFrame":
+    """Return a search's rows with the layout's keys first, as whole numbers."""
+    table = with_bottleneck(result.rows().frame({}))
+    layout = [key for key in LAYOUT_KEYS if key in table]
+    table = table[[*layout, *table.columns.drop(layout)]]
+    table = table.fillna({"world_size": integer(result.case.system.num_devices)})
+    whole = [key for key in (*WHOLE_KEYS, "global_batch", "params") if key in table]
+    table = table.astype(dict.fromkeys(whole, int))
+    return table.astype({"recompute_layers": "Int64"}) if "recompute_layers" in table else table
 
 
 def best_row(case: Case, goal: Goal) -> dict[str, Any]:
-    """The winner as a row of a sweep, or the reason that there is none."""
+    """Return the winner as a row of a sweep, or the reason that there is none."""
     try:
         return find(Points.alone(case), goal, candidates(case, goal))[0].best_row()
     except ConfigError as error:
@@ -130,7 +129,7 @@ def fewest_gpus(case: Case, goal: Goal) -> int | None:
 
 
 def _doublings(start: int) -> Iterator[int]:
-    """Powers of two, which most models and batches divide; and multiples of the count given."""
+    """Yield powers of two, which most models and batches divide, and multiples of `start`."""
     powers = (1 << start.bit_length() + step for step in range(_MOST_DOUBLINGS))
     multiples = (start << step + 1 for step in range(_MOST_DOUBLINGS))
     return (count for count in sorted({*powers, *multiples}) if count <= MAX_DEVICES)
@@ -138,7 +137,7 @@ def _doublings(start: int) -> Iterator[int]:
 
 def _fits_on(case: Case, goal: Goal, count: int) -> bool:
     try:
-        case = replace(case, system=load_system({**case.system.given(), "num_devices": count}))
+        case = case.changed({"system.num_devices": count})
     except ConfigError:  # the fabric cannot grow so far
         return False
     ranking = Ranking(Points.alone(case), goal)

@@ -1,4 +1,9 @@
-"""The switches that a search tries on its best layouts, and offload where nothing else fits."""
+"""The switches that a search tries on its best layouts, such as overlap and pipeline schedules.
+
+Trying every switch on every layout would multiply the work, so this is a greedy search. The best
+layouts so far are its seeds. Each switch is turned in turn on the seeds that it acts on, and the
+results join the seeds for the next switch.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,7 +14,6 @@ from perfmodel.arrays import Array
 from perfmodel.engine.pipeline_schedules import SCHEDULES
 from perfmodel.explore.search.candidates import (
     CandidateGroup,
-    Keys,
     Table,
     extended,
     joined,
@@ -19,7 +23,7 @@ from perfmodel.explore.search.candidates import (
 )
 from perfmodel.explore.search.points import Points
 from perfmodel.explore.search.ranking import Ranking, Seeds
-from perfmodel.explore.search.training_candidates import OFFLOAD_KEYS, job_of, options
+from perfmodel.explore.search.training_candidates import job_of, options
 from perfmodel.parallel.stages import total_layers
 from perfmodel.tasks.case import Case
 from perfmodel.tasks.training.config import Task
@@ -37,7 +41,7 @@ _MOST_ROWS = 256  # of each variant
 
 
 def free_switches(case: Case) -> list[str]:
-    """Those that the task leaves out, and that have another value which its framework runs."""
+    """Return the switches that the task leaves out, if its framework runs another value of them."""
     if not isinstance(case.task, Task) or case.cost_model.framework or case.model.has_tables:
         return []
     if case.task.has_strategies:
@@ -60,12 +64,12 @@ def _values(case: Case, key: str) -> Sequence[Any]:
 
 
 def switched(ranking: Ranking, key: str) -> Iterator[tuple[CandidateGroup, Array]]:
-    """Each other value of a switch, on the best seeds that it acts on; and for each of a group's
-    rows, the points at which it is one of those."""
+    """Yield the best seeds that a switch acts on, with its other values. Each group comes with a
+    mask of the points at which each of its rows is among those seeds."""
     case = ranking.points.first
     if not (seeds := ranking.seeds()):
         return
-    acted = [_acted_on(case.having(each.variant), key, each) for each in seeds]
+    acted = [_acted_on(case.having(layouts.variant), key, layouts) for layouts in seeds]
     best = [
         np.where(np.isnan(some.scores).all(axis=-1), np.nan, np.fmin.reduce(every.scores, axis=-1))
         for some, every in zip(acted, seeds, strict=True)
@@ -81,8 +85,8 @@ def switched(ranking: Ranking, key: str) -> Iterator[tuple[CandidateGroup, Array
         rows = taken(keys | {"at": at}, at.any(axis=0))
         variants = [{**variant, key: value} for value in values]
         if key == "recompute_layers":
-            own, room_bytes = ranking.points.having(variant), ranking.room_bytes
-            variants, rows = [dict(variant)], _fewest_recomputed(own, rows, values, room_bytes)
+            points, room_bytes = ranking.points.having(variant), ranking.room_bytes
+            variants, rows = [dict(variant)], _fewest_recomputed(points, rows, values, room_bytes)
         elif key == "pp_schedule" and "vpp" in rows:
             rows = _with_few_chunks(rows)
         if length(rows):
@@ -90,7 +94,7 @@ def switched(ranking: Ranking, key: str) -> Iterator[tuple[CandidateGroup, Array
 
 
 def _among_best(scores: Array, count: int) -> Array:
-    """Along the last axis. Of equals, the first are taken."""
+    """Mark the `count` lowest scores along the last axis. Of equals, the first are taken."""
     chosen = ~np.isnan(scores)
     np.put_along_axis(chosen, np.argsort(scores, kind="stable")[..., count:], False, -1)
     return np.asarray(chosen)
@@ -104,7 +108,7 @@ def _acted_on(case: Case, key: str, seeds: Seeds) -> Seeds:
 
 
 def _with_few_chunks(rows: Table) -> Table:
-    """Some schedules take one chunk alone, and some two."""
+    """Add each row with a vpp of 1 and of 2, which are all that some schedules take."""
     every = joined([rows, *(rows | {"vpp": np.full(length(rows), vpp)} for vpp in (1.0, 2.0))])
     tried = every.pop("at")
     cells, index = np.unique(list(every.values()), axis=1, return_inverse=True)
@@ -117,30 +121,15 @@ def _with_few_chunks(rows: Table) -> Table:
 def _fewest_recomputed(
     points: Points, rows: Table, counts: Sequence[int], room_bytes: Array
 ) -> Table:
-    """Each row with the fewest layers at which it fits, if that is some but not all of them."""
+    """Give each row the fewest recomputed layers at which it fits; drop it if none or all."""
     job = job_of(points.first)
     chunks = rows.get("pp", job.task.pp) * rows.get("vpp", job.task.vpp)
     most = np.broadcast_to(np.ceil(total_layers(job.blocks) / chunks), length(rows))
     rows = rows | {"seed": np.arange(length(rows))}
     rows = extended(rows, "recompute_layers", counts, np.array(counts) < most[:, None])
     seed, at = rows.pop("seed"), rows.pop("at")
-    peak_bytes = points.each(points.case.having(rows).evaluation.peak_memory_bytes, len(seed))
+    peak_bytes = points.by_point(points.case.having(rows).evaluation.peak_memory_bytes, len(seed))
     fits = at & (peak_bytes <= room_bytes)
     earlier: Array = np.cumsum(fits, axis=1) - fits
     at = fits & (earlier == earlier[:, np.searchsorted(seed, seed)])
     return taken(rows | {"at": at}, at.any(axis=0) & (rows["recompute_layers"] > 0))
-
-
-def offloads(case: Case) -> Iterator[Keys]:
-    """More and more of a job in host memory."""
-    if not isinstance(case.task, Task) or case.cost_model.framework or case.model.has_tables:
-        return
-    keys = OFFLOAD_KEYS if case.task.trains else ("offload_params",)
-    free = [key for key in keys if left_out(case, key)]
-    for count in range(1, len(free) + 1):
-        yield dict.fromkeys(free[:count], True)
-
-
-def can_offload(case: Case, variant: Keys, keys: Keys) -> bool:
-    runs = job_of(case.having(variant)).conventions.runs
-    return all(True in runs.get(key, [True]) for key in keys)

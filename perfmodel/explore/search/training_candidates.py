@@ -35,7 +35,10 @@ from perfmodel.tasks.training.job import Job, make_job
 
 _BASE_KEYS = ("pp", "tp", "cp", "micro_batch", "ep", "etp")
 _DENSE_STRATEGIES = ("ddp", "fsdp", "tp")
-WHOLE_KEYS = ("tp", "cp", "pp", "vpp", "dp", "ep", "etp", "zero", "shard_degree", "micro_batch")
+WHOLE_KEYS = (
+    *("tp", "cp", "pp", "vpp", "dp", "ep", "etp", "zero", "shard_degree", "micro_batch"),
+    "world_size",
+)
 _LIST_KEYS = tuple(f"{group}_parallel{end}" for group in LAYER_GROUPS for end in ("", "_degree"))
 SWITCH_KEYS = ("pp_schedule", "pp_balance", "tp_overlap", "ep_overlap")
 OFFLOAD_KEYS = ("offload_optimizer", "offload_params", "offload_activations")
@@ -48,6 +51,10 @@ LAYOUT_KEYS = (
 def job_of(case: Case) -> Job:
     assert isinstance(case.task, Task)
     return make_job(case.model, case.system, case.task, case.cost_model.framework)
+
+
+def _world(case: Case) -> int:
+    return integer(job_of(case).system.num_devices)
 
 
 def groups(case: Case) -> Iterator[CandidateGroup]:
@@ -67,7 +74,7 @@ def _choices(case: Case, key: str, every: Sequence[Any]) -> list[Keys]:
 
 
 def options(case: Case, key: str, every: Sequence[Any]) -> list[Any]:
-    """The value that the task gives, or else those that its framework can run."""
+    """Return the value that the task gives, or else those that its framework can run."""
     if key in case.task.model_fields_set:
         return [getattr(case.task, key)]
     runs = job_of(case).conventions.runs
@@ -75,7 +82,7 @@ def options(case: Case, key: str, every: Sequence[Any]) -> list[Any]:
 
 
 def _recomputes(case: Case) -> list[Keys]:
-    """The policies that have something to drop."""
+    """Return the recompute policies that have something to drop."""
     job = job_of(case)
     if not job.task.trains or not total_layers(job.blocks):
         return [{}]
@@ -85,14 +92,14 @@ def _recomputes(case: Case) -> list[Keys]:
 
 
 def _strategy_groups(case: Case, tables: Keys) -> Iterator[CandidateGroup]:
-    """A strategy for each layer group: one level, or one inside a node and another across."""
+    """Yield a strategy for each layer group: one level, or one in a node and another across."""
     task, used = job_of(case).task, {block.group for block in case.model.blocks}
 
     def choices(group: str) -> list[Keys]:
         if group not in used or task.strategy(group)[0]:
             return [{}]
         keys = f"{group}_parallel", f"{group}_parallel_degree"
-        return [dict(zip(keys, each, strict=True)) for each in _strategies(case, group)]
+        return [dict(zip(keys, levels, strict=True)) for levels in _strategies(case, group)]
 
     # MAD-Max's format has no key for recomputation.
     recomputes = [{}] if case.cost_model.framework else _recomputes(case)
@@ -100,11 +107,13 @@ def _strategy_groups(case: Case, tables: Keys) -> Iterator[CandidateGroup]:
         least_bytes = _table_bytes(case.having({**tables, **emb}))
         for mlp, transformer in product(choices("mlp"), choices("transformer")):
             keys = {**tables, **emb, **mlp, **transformer}
-            yield CandidateGroup([{**keys, **each} for each in recomputes], least_bytes=least_bytes)
+            yield CandidateGroup(
+                [{**keys, **policy} for policy in recomputes], least_bytes=least_bytes
+            )
 
 
 def _strategies(case: Case, group: str) -> list[tuple[tuple[str, ...], tuple[int, ...]]]:
-    world, node = integer(case.system.num_devices), case.system.node_size
+    world, node = _world(case), case.system.node_size
     inner = [size for size in divisors(world)[1:-1] if world <= node or size % node == 0]
     if group == "emb":
         nested = [(("mp", "ddp"), (size, world // size)) for size in inner]
@@ -123,15 +132,15 @@ def _degree_groups(case: Case, tables: Keys) -> Iterator[CandidateGroup]:
         zeros = [zero for zero in stages if _runs_at(case, zero)]
         if not zeros:
             continue
-        own = case.having({**fixed, "zero": zeros[0]})
-        vpps = _left_to_vary(own, "vpp", range(1, total_layers(job_of(own).blocks) // 2 + 2))
-        dense, experts = _dense(own, vpps), _experts(own) if case.model.experts else None
-        free = tuple(key for key in _BASE_KEYS if left_out(own, key))
-        shards = _left_to_vary(own, "shard_degree", divisors(integer(case.system.num_devices)))
-        for switch, rows in _sequence_parallel(own, dense):
+        staged = case.having({**fixed, "zero": zeros[0]})
+        vpps = _left_to_vary(staged, "vpp", range(1, total_layers(job_of(staged).blocks) // 2 + 2))
+        dense, experts = _dense(staged, vpps), _experts(staged) if case.model.experts else None
+        free = tuple(key for key in _BASE_KEYS if left_out(staged, key))
+        shards = _left_to_vary(staged, "shard_degree", divisors(_world(case)))
+        for switch, rows in _sequence_parallel(staged, dense):
             variants = [
                 {**fixed, "zero": zero, **switch, **recompute}
-                for recompute in _recomputes(own)
+                for recompute in _recomputes(staged)
                 for zero in zeros
             ]
             group = CandidateGroup(variants, rows, free, vpps, shards, bounded=True)
@@ -160,7 +169,7 @@ def _given_split(case: Case) -> Keys:
 
 
 def _sequence_parallel(case: Case, bases: Table) -> Iterator[tuple[Keys, Table]]:
-    """Each setting of the switch. Where tp is 1 it does nothing, and keeps its default."""
+    """Yield each setting of the switch with its bases. Where tp is 1 it keeps its default."""
     job = job_of(case)
     default = job.task.sequence_parallel
     settings = {default: bases}
@@ -172,8 +181,8 @@ def _sequence_parallel(case: Case, bases: Table) -> Iterator[tuple[Keys, Table]]
 
 
 def _dense(case: Case, vpps: Sequence[int]) -> Table:
-    """The degrees that tile the GPUs, each with the micro-batches that divide its share."""
-    job, world = job_of(case), integer(case.system.num_devices)
+    """Return the degrees that tile the GPUs, with the micro-batches that divide each's share."""
+    job, world = job_of(case), _world(case)
     degrees, batch = divisors(world), int(job.global_batch)
     table = {"stage": np.array([float(world)])}
     table = _varied(case, table, "pp", table["stage"], degrees)
@@ -192,8 +201,8 @@ def _dense(case: Case, vpps: Sequence[int]) -> Table:
 
 
 def _experts(case: Case) -> Table:
-    """The degrees of the experts that tile a stage, in order of pp."""
-    world = integer(case.system.num_devices)
+    """Return the degrees of the experts that tile a stage, in order of pp."""
+    world = _world(case)
     degrees, table = divisors(world), {"stage": np.array([float(world)])}
     table = _varied(case, table, "pp", table["stage"], degrees)
     table = _varied(case, table, "ep", world / table["pp"], degrees)
@@ -202,7 +211,8 @@ def _experts(case: Case) -> Table:
 
 
 def _with_experts(case: Case, group: CandidateGroup, experts: Table) -> CandidateGroup:
-    """The two tables are screened apart, since nearly all of their product can be illegal."""
+    """Add the experts' degrees to a group. The two tables are screened apart, since nearly all
+    of their product can be illegal."""
 
     def beside(dense: Table, chosen: Array | slice) -> Table:
         pp = experts["pp"][chosen]
@@ -230,21 +240,21 @@ def _with_experts(case: Case, group: CandidateGroup, experts: Table) -> Candidat
 def _screened(
     case: Case, group: CandidateGroup, rows: Table
 ) -> tuple[Array, list[tuple[str, Array]]]:
-    """The rows that may be legal at some stage of ZeRO, and why the others are not."""
+    """Return the rows that may be legal at some stage of ZeRO, and why the others are not."""
     keys, count = group.keys(rows), length(rows)
     unchosen = [key for key in group.free if key not in keys]
     first = group.variants[0].get("recompute")
-    found = [
-        screened(case.having(each), keys, count, unchosen, lambda evaluation: evaluation.rules())
-        for each in group.variants
-        if each.get("recompute") == first
+    verdicts = [
+        screened(case.having(variant), keys, count, unchosen, lambda evaluation: evaluation.rules())
+        for variant in group.variants
+        if variant.get("recompute") == first
     ]
-    legal = np.any([each for each, _ in found], axis=0)
-    return legal, [(reason, where & ~legal) for reason, where in found[0][1].items()]
+    legal = np.any([passed for passed, _ in verdicts], axis=0)
+    return legal, [(reason, where & ~legal) for reason, where in verdicts[0][1].items()]
 
 
 def _tally(tables: Sequence[Table]) -> Table:
-    """Only what it takes to count their candidates."""
+    """Return only the columns that it takes to count some tables' candidates."""
     names = "expert_options", "vpp_options", "shard_options"
     return {name: np.concatenate([x[name] for x in tables], dtype=np.int32) for name in names}
 
@@ -256,17 +266,17 @@ def _varied(case: Case, table: Table, key: str, within: Array, every: Sequence[i
 
 
 def _table_bytes(case: Case) -> float:
-    """A lower bound on memory: that of the embedding tables, whatever the other layers do."""
+    """Return a lower bound on memory: the embedding tables', whatever the other layers do."""
     evaluation = case.evaluation
     even = case.model.has_tables and evaluation.conventions.sharding.shards == "fractional"
     if not even or evaluation.task.micro_batch is not None:
         return 0.0  # a plan, or a given micro-batch, ties the tables to the dense layers
-    repeats = tuple(each.block.repeat if each.tables else 0 for each in evaluation.workload.blocks)
+    repeats = tuple(work.block.repeat if work.tables else 0 for work in evaluation.workload.blocks)
     return scalar(total(evaluation.memory(Stage(0, repeats, (), True, True)).values()))
 
 
 def score(rows: Table, by: str, full_power_w: Num) -> Array:
-    """In seconds, as the lower bounds are. On one system, cost goes with time."""
+    """Return scores in seconds, as the lower bounds are. On one system, cost goes with time."""
     return (
         np.asarray(rows["energy_per_step_j"] / full_power_w)
         if by == "energy"
@@ -275,12 +285,12 @@ def score(rows: Table, by: str, full_power_w: Num) -> Array:
 
 
 def layout(case: Case, chosen: Keys) -> dict[str, Any]:
-    """Every layout key, given or chosen, written so that it can go back into a task."""
+    """Return every layout key, given or chosen, written so that it can go back into a task."""
     job, task = job_of(case), case.task
     layout = {key: getattr(task, key) for key in LAYOUT_KEYS if key in chosen}
     if job.task.has_strategies:
         lists = {key: getattr(task, key) for key in _LIST_KEYS}
-        return layout | {key: ",".join(map(str, each)) for key, each in lists.items() if each}
+        return layout | {key: ",".join(map(str, items)) for key, items in lists.items() if items}
     layout |= {key: getattr(task, key) for key in ("tp", "cp", "pp", "vpp", "ep", "micro_batch")}
     layout |= {"dp": job.degrees.dp, "shard_degree": job.degrees.shard}
     if not case.model.has_tables:

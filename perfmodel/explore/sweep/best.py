@@ -12,7 +12,7 @@ from perfmodel.explore.search.found import candidates, find
 from perfmodel.explore.search.points import Points
 from perfmodel.explore.search.ranking import Goal
 from perfmodel.explore.sweep.factors import FACTORS
-from perfmodel.explore.sweep.space import Axis, Space, SweptKey
+from perfmodel.explore.sweep.space import Space, SweepAxis, SweptKey
 from perfmodel.explore.sweep.vectorize import Dimension, PointGrid, grids
 from perfmodel.tasks.case import Costs
 
@@ -22,23 +22,23 @@ _SHAPE_LAYOUTS = ("num_devices", "gpus_per_node", "gpu.scaleup_domain")
 
 
 def best_chunks(space: Space) -> list[tuple[slice, ...]]:
-    """Boxes of the points that are searched together."""
+    """Return the boxes of points that are searched together."""
     shared = [index for index, axis in enumerate(space.axes) if _is_shared(axis)]
     return list(space.boxes(space.sides(_MOST_POINTS, reversed(shared))))
 
 
-def _is_shared(axis: Axis) -> bool:
+def _is_shared(axis: SweepAxis) -> bool:
     return all(map(_leaves_layouts, axis.keys))
 
 
 def _leaves_layouts(key: SweptKey) -> bool:
-    """Whether it is a number that the candidates do not depend on."""
+    """Return whether a key is a number that the candidates do not depend on."""
     of_system = key.kind == "system" and key.path not in _SHAPE_LAYOUTS
     return key.kind in FACTORS or (of_system and key.values.dtype != object and key.may_be_array)
 
 
 def best_rows(space: Space, cost_model: Costs, constants: Constants, goal: Goal) -> Rows:
-    """Those of one of `best_chunks`."""
+    """Return the rows of one of `best_chunks`."""
     table = Rows(len(space))
     for grid in grids(space, cost_model, constants, table):
         for row, values in _searched(grid, goal) if grid.rows.size else ():
@@ -47,7 +47,7 @@ def best_rows(space: Space, cost_model: Costs, constants: Constants, goal: Goal)
 
 
 def _searched(grid: PointGrid, goal: Goal) -> Iterator[tuple[Any, dict[str, Any]]]:
-    """Each point's row of the table, and its values."""
+    """Yield each point's row of the table, and its values."""
     first = next(_parts(grid, 1)).spread()
     try:
         groups = candidates(first, goal)
@@ -59,14 +59,14 @@ def _searched(grid: PointGrid, goal: Goal) -> Iterator[tuple[Any, dict[str, Any]
     parts = list(_parts(grid, most))
     for part in parts:
         try:
-            found = find(_points(part), goal, groups)
+            results = find(_points(part), goal, groups)
         except ConfigError as error:
             if part.rows.size == 1:
                 yield part.rows, {"reason": str(error)}
             else:  # it may be true of only some points, or of some layouts
                 parts.extend(_parts(part, 1))
         else:
-            yield from zip(part.rows.flat, (each.best_row() for each in found), strict=True)
+            yield from zip(part.rows.flat, (x.best_row() for x in results), strict=True)
 
 
 def _parts(grid: PointGrid, most: int) -> Iterator[PointGrid]:

@@ -24,8 +24,8 @@ def digest(path: Path) -> str:
 
 
 def fingerprint(plan: SweepPlan) -> str:
-    """Of everything that decides the rows and how they fall into chunks. A checkout can change
-    without its version, so the package's own files count too."""
+    """Return a hash of all that decides the rows and how they fall into chunks. A checkout can
+    change without its version, so the package's own files count too."""
     from importlib.metadata import version
 
     code = [digest(path) for path in sorted(PACKAGE.rglob("*")) if path.suffix in _CODE]
@@ -44,16 +44,16 @@ def fingerprint(plan: SweepPlan) -> str:
 
 
 def _plain(value: Any) -> Any:
-    """As JSON, with the content of each file that it names, and no object's address."""
+    """Return a value as JSON, with a hash of each file that it names, and no object's address."""
     if isinstance(value, np.ndarray) and value.dtype != object:
         return str(value.dtype), hashlib.sha256(value.tobytes()).hexdigest()
     if isinstance(value, str):
         named = os.path.isfile(value)  # noqa: PTH113 (a graph, or a trace)
         return [value, digest(Path(value))] if named else value
     if isinstance(value, Mapping):
-        return [(str(key), _plain(each)) for key, each in value.items()]
+        return [(str(key), _plain(item)) for key, item in value.items()]
     if isinstance(value, Collection):
-        return [_plain(each) for each in value]
+        return [_plain(item) for item in value]
     if isinstance(value, CostModel | KernelSource):
         return type(value).__name__, getattr(value, "name", ""), _plain(vars(value))
     return re.sub(r" at 0x[0-9a-f]+", "", repr(value))

@@ -33,14 +33,15 @@ def value_count(key: object, values: Any) -> int:
 
 
 def unzipped(key: object, values: Collection[Any]) -> list[tuple[str, Collection[Any]]]:
-    """Each key of one axis, with its own values."""
+    """Return each key of one axis with its values."""
     names = key_names(key)
     if len(names) == 1 and not isinstance(key, tuple):
         return [(names[0], values)]
-    for each in values:
-        listed = isinstance(each, list | tuple) or (isinstance(each, np.ndarray) and each.ndim)
-        if not listed or len(each) != len(names):
+    for point in values:
+        listed = isinstance(point, list | tuple) or (isinstance(point, np.ndarray) and point.ndim)
+        if not listed or len(point) != len(names):
             raise ConfigError(
-                f"over: {','.join(names)}: {each!r} must hold {len(names)} values, one for each key"
+                f"over: {','.join(names)}: {point!r} must hold {len(names)} values, "
+                "one for each key"
             )
     return list(zip(names, zip(*values, strict=True), strict=True))

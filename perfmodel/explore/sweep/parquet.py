@@ -173,7 +173,7 @@ def _types(part: Path) -> dict[str, Any]:
 
 
 def _read(part: Path, start: int = 0, count: int | None = None) -> "pd.DataFrame":
-    """A part, or so many of its rows."""
+    """Return a part, or `count` of its rows."""
     import pyarrow.parquet as pq
 
     with part.open("rb") as file:
@@ -186,12 +186,12 @@ def _read(part: Path, start: int = 0, count: int | None = None) -> "pd.DataFrame
 
 
 def _runs(plan: SweepPlan) -> Iterator[Chunk]:
-    """Consecutive points, as many at a time as a chunk has, or more if those are few."""
+    """Cut the sweep into runs of consecutive points, each at least as long as a chunk."""
     return plan.space.chunks(max(len(plan.space.only(plan.chunks[0])), _FEWEST_ROWS))
 
 
 def _piece_rows(plan: SweepPlan) -> int:
-    """What a run reads of one part."""
+    """Return how many rows a run reads from one part."""
     piece = _shared(next(_runs(plan)), plan.chunks[0])
     return max(len(plan.space.only(piece)), _FEWEST_ROWS)
 
@@ -202,8 +202,8 @@ def _shared(one: Chunk, other: Chunk) -> Chunk:
 
 
 def _merged(plan: SweepPlan, parts: Sequence[Path]) -> Iterator["pd.DataFrame"]:
-    """The table in its order, with every column that some part has. The points that a run shares
-    with a part are consecutive there too."""
+    """Yield the table in order, with every column that some part has. The points that a run
+    shares with a part are consecutive there too."""
     blanks, chunks = blank_row(map(_types, parts)), plan.chunks
     starts = np.array([[cut.start for cut in chunk] for chunk in chunks])
     stops = np.array([[cut.stop for cut in chunk] for chunk in chunks])

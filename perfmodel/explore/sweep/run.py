@@ -1,4 +1,8 @@
-"""Sweeps: one row for each point in the product of some keys' values."""
+"""Sweeps: one row for each point in the product of some keys' values.
+
+The product is cut into chunks, boxes of points that each take about a second. A chunk goes through
+the engine on arrays (`vectorize.py`), or through a search at each point (`best.py`).
+"""
 
 import json
 import math
@@ -30,6 +34,7 @@ from perfmodel.explore.limits import (
     check_columns,
     constrained,
     parse_limits,
+    spelled,
     unknown,
 )
 from perfmodel.explore.search.progress import Progress
@@ -77,7 +82,7 @@ class SweepPlan:
 
     @cached_property
     def chunks(self) -> list[Chunk]:
-        """Each takes about a second at most."""
+        """The boxes of points, each of which takes about a second at most."""
         if self.goal:
             return best_chunks(self.space)
         # A chunk takes arrays first, then stacks, so that it shares the most between its points.
@@ -90,7 +95,7 @@ class SweepPlan:
         return list(self.space.boxes(sides))
 
     def _is_slow(self, sides: Sequence[int]) -> bool:
-        """Whether a box of points has too many configs to load, or passes to make."""
+        """Return whether a box of points has too many configs to load, or passes to make."""
         looped, loaded = 1, {"model": 1, "system": 1}
         for axis, side in zip(self.space.axes, sides, strict=True):
             if not axis.may_stack:
@@ -111,8 +116,8 @@ class SweepPlan:
         return all(map(can_stack, islice(self._trials.loaded_cases(), 1)))
 
     def warnings(self, table: "pd.DataFrame | None" = None) -> list[str]:
-        idle = ["margin has no effect without best"] * (not self.goal and self.margin != MARGIN)
-        return idle + self._trials.warnings(table)
+        idle = [] if self.goal or self.margin == MARGIN else ["margin has no effect without best"]
+        return [*idle, *self._trials.warnings(table)]
 
     def check_limits(self) -> bool:
         """Refuse a limit that suits no column of a few points. False if none of them is legal."""
@@ -130,7 +135,7 @@ class SweepPlan:
     def frames(
         self, chunks: Iterable[Chunk], executor: Executor | None, in_flight: int
     ) -> Iterator["pd.DataFrame"]:
-        """The table of each chunk, in order. Few are in memory at once."""
+        """Yield the table of each chunk, in order. Few are in memory at once."""
         pending: deque[tuple[Chunk, Future[Rows]]] = deque()
         try:
             for chunk in chunks:
@@ -154,7 +159,7 @@ class SweepPlan:
                 future.cancel()
 
     def whole(self, progress: Progress | None) -> "pd.DataFrame":
-        """The table of a sweep without a search. Each chunk writes straight into it."""
+        """Return the table of a sweep without a search. Each chunk writes straight into it."""
         rows, done = Rows(len(self.space)), 0
         for part in map(self.space.only, self.chunks):
             predict(part, self.cost_model, self.constants, self.breakdown, rows)
@@ -224,6 +229,7 @@ def plan_sweep(
         )
     given = dict(pair for axis in over.items() for pair in unzipped(*axis))
     labels = {key.key: _labels(key, given[key.key]) for key in space.keys}
+    limits = tuple(spelled(limits, labels, getattr(cost_model, "name", "calibrated")))
     if goal:  # a design that breaks one of the others still shows its best layout
         of_layout = (x for x in limits if x.column not in labels and x.column not in OF_MACHINE)
         goal = replace(goal, limits=tuple(of_layout))
@@ -233,7 +239,8 @@ def plan_sweep(
 
 
 def _labels(axis: SweptKey, given: Collection[Any]) -> Any:
-    """Numbers, switches and words as they are; a config by its name; anything else as JSON."""
+    """Return a key's values as the table shows them: a config by its name, and JSON for whatever
+    is no number, switch or word."""
     import pandas as pd
 
     if axis.values.dtype != object:
@@ -241,13 +248,13 @@ def _labels(axis: SweptKey, given: Collection[Any]) -> Any:
     values: Array | list[Any] = axis.values
     if not axis.path:
         pairs = zip(given, values, strict=True)
-        values = [_name(each, keys) for each, keys in pairs]
-    kinds = {type(each) for each in values} - {type(None)}
-    if kinds <= {int, float} and all(abs(each or 0) < 2**53 for each in values):
+        values = [_name(source, keys) for source, keys in pairs]
+    kinds = {type(value) for value in values} - {type(None)}
+    if kinds <= {int, float} and all(abs(value or 0) < 2**53 for value in values):
         return np.array(values, float)
     if kinds == {bool} and None not in list(values):
         return np.array(values, bool)
-    return pd.Index([_text(each) for each in values]).array
+    return pd.Index([_text(value) for value in values]).array
 
 
 def _name(given: Any, keys: Any) -> Any:
@@ -313,7 +320,7 @@ def collect(
 
 
 def in_order(frames: Sequence["pd.DataFrame"], rows: Sequence[Array]) -> "pd.DataFrame":
-    """One table of several, by the numbers of their rows, which rise within each."""
+    """Join several tables by the numbers of their rows, which rise within each."""
     import pandas as pd
 
     if len(frames) == 1:
@@ -325,7 +332,7 @@ def in_order(frames: Sequence["pd.DataFrame"], rows: Sequence[Array]) -> "pd.Dat
 
 
 def blank_row(tables: Iterable[dict[str, Any]]) -> dict[str, Any]:
-    """Every column of some tables, given by their types, and what it holds where it is absent."""
+    """Return each column of some tables, given by their types, with its value where absent."""
     blanks: dict[str, Any] = {}
     for types in tables:
         blanks |= {name: {"b": False, "O": ""}.get(t.kind, np.nan) for name, t in types.items()}

@@ -48,7 +48,7 @@ class SweptKey:
         return SweptKey(self.key, self.kind, self.path, self.axis, values, offsets)
 
     def within_limits(self, schema: type[Config]) -> Array | None:
-        """Which values its declaration allows; None if they cannot be an array."""
+        """Return which values its declaration allows; None if they cannot be an array."""
         numbers = self.values.dtype != object and len(self) > 1
         if numbers and schema not in self._allowed:
             self._allowed[schema] = within_limits(schema, self.path, self.values)
@@ -60,9 +60,9 @@ class SweptKey:
 
     @cached_property
     def may_be_array(self) -> bool:
-        if self.kind in FACTORS:
-            return True
-        schemas = [System] if self.kind == "system" else get_args(AnyTask) * (self.kind == "task")
+        if self.kind not in ("system", "task"):
+            return self.kind in FACTORS
+        schemas = [System] if self.kind == "system" else get_args(AnyTask)
         return self.path != "gpus_per_node" and any(
             self.within_limits(x) is not None for x in schemas
         )
@@ -76,7 +76,7 @@ class SweptKey:
 
 
 @dataclass(frozen=True, eq=False)
-class Axis:
+class SweepAxis:
     """One side of the product: a key, or several that move together."""
 
     keys: tuple[SweptKey, ...]
@@ -84,10 +84,10 @@ class Axis:
     def __len__(self) -> int:
         return len(self.keys[0])
 
-    def only(self, chosen: Any) -> "Axis":
+    def only(self, chosen: Any) -> "SweepAxis":
         if isinstance(chosen, slice) and len(range(len(self))[chosen]) == len(self):
             return self  # with what is known of its keys
-        return Axis(tuple(key.only(chosen) for key in self.keys))
+        return SweepAxis(tuple(key.only(chosen) for key in self.keys))
 
     @property
     def may_be_array(self) -> bool:
@@ -99,7 +99,7 @@ class Axis:
 
 
 @dataclass(frozen=True, eq=False)
-class Variant:
+class ConfigVariant:
     """A config with every key set, and the keys that go on to take arrays of legal values."""
 
     config: Any  # or None, if it breaks a rule
@@ -113,7 +113,7 @@ class Space:
     """The product of some keys' values, over three configs."""
 
     bases: Mapping[Kind, Any]  # the keys of each config
-    axes: tuple[Axis, ...]
+    axes: tuple[SweepAxis, ...]
 
     def __len__(self) -> int:
         return math.prod(map(len, self.axes))
@@ -123,11 +123,11 @@ class Space:
         return [key for axis in self.axes for key in axis.keys]
 
     def chunks(self, most: int) -> Iterator[tuple[slice, ...]]:
-        """Runs of at most `most` consecutive points, each a product itself."""
+        """Yield runs of at most `most` consecutive points, each a product itself."""
         return self.boxes(self.sides(most, reversed(range(len(self.axes)))))
 
     def sides(self, most: int, order: Iterable[int]) -> list[int]:
-        """Those of a box of at most `most` points, which takes whole axes in this `order`."""
+        """Return the sides of a box of at most `most` points, with whole axes in this `order`."""
         sides, taken = [1] * len(self.axes), 1
         for index in order:
             length = len(self.axes[index])
@@ -143,12 +143,12 @@ class Space:
         return product(*cuts)
 
     def only(self, chunk: Sequence[slice]) -> "Space":
-        """Some of its points, which keep the numbers of their rows."""
+        """Return some of its points, which keep the numbers of their rows."""
         pairs = zip(self.axes, chunk, strict=True)
         return Space(self.bases, tuple(axis.only(cut) for axis, cut in pairs))
 
     def part(self, chunk: Sequence[slice]) -> "Space":
-        """Some of its points, numbered from 0."""
+        """Return some of its points, numbered from 0."""
         return Space(self.bases, _numbered(self.only(chunk).axes))
 
     @property
@@ -156,7 +156,7 @@ class Space:
         return np.ravel(sum(np.ix_(*(axis.keys[0].offsets for axis in self.axes))))
 
     def untied(self, arrays: bool, stacks: bool = False) -> Iterator["Space"]:
-        """Once for each value of the axes of several keys that cannot all be arrays."""
+        """Yield a space for each value of the zipped axes whose keys cannot all be arrays."""
         arrays = arrays and not any(key.path in madmax.KEYS for key in self.keys)
         choices = [
             [axis]
@@ -166,8 +166,8 @@ class Space:
         ]
         return (Space(self.bases, axes) for axes in product(*choices))
 
-    def variants(self, kind: Kind, arrays: bool = True) -> list[Variant]:
-        """One config for each choice of its keys that cannot be arrays."""
+    def variants(self, kind: Kind, arrays: bool = True) -> list[ConfigVariant]:
+        """Return one config for each choice of its keys that cannot be arrays."""
         # A whole config is set before its keys, and a GPU before its rates.
         axes = [key for key in self.keys if key.kind == kind]
         axes.sort(key=lambda axis: len(axis.path))
@@ -177,16 +177,16 @@ class Space:
         looped = [axis for axis in axes if axis not in spread]
         return list(_variants(kind, self.bases[kind], (), looped, spread))
 
-    def factor_variants(self) -> Iterator[Variant]:
-        """The legal values of the keys that no config holds, and a reason for each other value."""
+    def factor_variants(self) -> Iterator[ConfigVariant]:
+        """Yield a reason for each illegal value of the keys that no config holds, then the rest."""
         left = [key for key in self.keys if key.kind in FACTORS]
         for index, key in enumerate(left):
             reasons = faults(key.kind, key.path, key.values)
             for place, reason in reasons.items():
                 rows = (*left[:index], key.only([place]), *left[index + 1 :])
-                yield Variant(None, (), rows, reason)
+                yield ConfigVariant(None, (), rows, reason)
             left[index] = key.only(np.delete(np.arange(len(key)), list(reasons)))
-        yield Variant(None, (), tuple(left))
+        yield ConfigVariant(None, (), tuple(left))
 
 
 def make_space(sources: Mapping[Kind, Any], over: Over, most_points: int, way_out: str) -> Space:
@@ -201,13 +201,13 @@ def make_space(sources: Mapping[Kind, Any], over: Over, most_points: int, way_ou
 
     def swept(key: str, given: Collection[Any], axis: int) -> SweptKey:
         kind, path = paths[key]
-        values = _as_array(given if path else [_keys(kind, each, as_written) for each in given])
+        values = _as_array(given if path else [_keys(kind, x, as_written) for x in given])
         if kind in FACTORS:
             check_numbers(key, values)
         return SweptKey(key, kind, path, axis, values, np.arange(0))
 
     axes = [
-        Axis(tuple(swept(name, given, index) for name, given in unzipped(*pair)))
+        SweepAxis(tuple(swept(name, given, index) for name, given in unzipped(*pair)))
         for index, pair in enumerate(over.items())
     ]
     bases: dict[Kind, Any] = {
@@ -221,7 +221,7 @@ def make_space(sources: Mapping[Kind, Any], over: Over, most_points: int, way_ou
 
 
 def _paths(keys: Sequence[str]) -> dict[str, tuple[Any, str]]:
-    """The kind and the path of each key."""
+    """Return the kind and the path of each key."""
     first: dict[tuple[str, str], str] = {}
     for key in keys:
         if (path := factor_named(key) or _split(key)) in first:
@@ -246,25 +246,23 @@ def _split(key: str) -> tuple[Kind, str]:
 def _as_array(values: Collection[Any]) -> Array:
     if isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind in "iuf":
         return values
-    plain = [
-        each.tolist() if isinstance(each, np.generic | np.ndarray) else each for each in values
-    ]
-    if all(type(each) in (int, float) and abs(each) < 2**53 for each in plain):
+    plain = [x.tolist() if isinstance(x, np.generic | np.ndarray) else x for x in values]
+    if all(type(x) in (int, float) and abs(x) < 2**53 for x in plain):
         return np.array(plain)
-    plain = [each.given() if isinstance(each, Config) else each for each in plain]
+    plain = [x.given() if isinstance(x, Config) else x for x in plain]
     return np.fromiter(plain, object, len(plain))
 
 
-def _numbered(axes: Sequence[Axis]) -> tuple[Axis, ...]:
+def _numbered(axes: Sequence[SweepAxis]) -> tuple[SweepAxis, ...]:
     strides = [math.prod(map(len, axes[index + 1 :])) for index in range(len(axes))]
     return tuple(
-        Axis(tuple(replace(key, offsets=np.arange(len(axis)) * stride) for key in axis.keys))
+        SweepAxis(tuple(replace(key, offsets=np.arange(len(axis)) * stride) for key in axis.keys))
         for axis, stride in zip(axes, strides, strict=True)
     )
 
 
 def _keys(kind: Kind, source: Any, as_written: bool) -> Any:
-    """A config's keys. Those of one that does not load yet are left for the sweep to complete."""
+    """Return a config's keys. One that does not load yet is left for the sweep to complete."""
     if not (as_written and kind == "system" and not isinstance(source, System)):
         with contextlib.suppress(ConfigError):
             source = LOADERS[kind](source)
@@ -307,23 +305,23 @@ def _variants(
     held: tuple[SweptKey, ...],
     looped: Sequence[SweptKey],
     spread: Sequence[SweptKey],
-) -> Iterator[Variant]:
+) -> Iterator[ConfigVariant]:
     lengths = {key.axis: len(key) for key in looped}
     singles = [[key.only(slice(i, i + 1)) for i in range(len(key))] for key in looped]
     for chosen in product(*map(range, lengths.values())):
         places = dict(zip(lengths, chosen, strict=True))
-        more = [each[places[key.axis]] for key, each in zip(looped, singles, strict=True)]
+        more = [values[places[key.axis]] for key, values in zip(looped, singles, strict=True)]
         keys = _with(data, looped, [key.values.item() for key in more])
         yield from _checked(kind, keys, (*held, *more), spread)
 
 
 def _checked(
     kind: Kind, data: Any, held: tuple[SweptKey, ...], axes: Sequence[SweptKey]
-) -> Iterator[Variant]:
-    """The variant with the legal values of `axes`, and one with a reason for each other value."""
+) -> Iterator[ConfigVariant]:
+    """Yield a variant with a reason for each illegal value of `axes`, and one with the rest."""
     if not axes:
         config, reason = _load(kind, data)
-        yield Variant(config, held, (), reason)
+        yield ConfigVariant(config, held, (), reason)
         return
     named = _with(data, axes, [1] * len(axes))
     schema = task_schema(named) if kind == "task" else System
@@ -345,13 +343,13 @@ def _checked(
         }
         for position in (refused := [i for i in doubtful if reasons[i]]):
             rows = (*left[:index], axis.only([position]), *left[index + 1 :])
-            yield Variant(None, held, rows, reasons[position])
+            yield ConfigVariant(None, held, rows, reasons[position])
         left[index] = axis.only(np.delete(np.arange(len(axis)), refused)) if refused else axis
-    yield Variant(config, held, tuple(left), reason)
+    yield ConfigVariant(config, held, tuple(left), reason)
 
 
 def _load(kind: Kind, keys: Any) -> tuple[Any, str]:
-    """A config, or else why it is refused."""
+    """Return a config, or else why it is refused."""
     try:
         return LOADERS[kind](keys), ""
     except ConfigError as error:

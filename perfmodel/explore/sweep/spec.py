@@ -74,7 +74,7 @@ class Spec(Config):
 
 
 def read_spec(path: Path) -> Spec:
-    """A spec. The files that it names are looked for beside it first."""
+    """Read a spec. The files that it names are looked for beside it first."""
     spec = parse(Spec, read_keys(path), str(path))
 
     def located(source: Any) -> Any:
@@ -88,10 +88,10 @@ def read_spec(path: Path) -> Spec:
             return located(value) if names[0] in update else value
         if type(value) is not list or len(value) != len(names):
             return value  # the sweep will name the fault
-        return [point([name], each) for name, each in zip(names, value, strict=True)]
+        return [point([name], item) for name, item in zip(names, value, strict=True)]
 
     over = {
-        key: [point(key_names(key), each) for each in values]
+        key: [point(key_names(key), value) for value in values]
         if type(values) is list and update.keys() & key_names(key)
         else values
         for key, values in spec.over.items()
@@ -100,7 +100,7 @@ def read_spec(path: Path) -> Spec:
 
 
 def expanded(over: Mapping[str, Any]) -> dict[str, Any]:
-    """The values of each key, with spans written out."""
+    """Return the values of each key, with spans written out."""
     return {
         key: parse(ValueRange, values, f"over: {key}").values()
         if isinstance(values, dict)

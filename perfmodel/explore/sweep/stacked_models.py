@@ -40,7 +40,7 @@ _LABELS = ("name", "config", "max_positions")  # see `shared_by_models` for the 
 
 @dataclass(frozen=True, eq=False)
 class _StackedLayer(Layer):
-    """Arrays have no hash, so it equals only itself."""
+    """A layer whose sizes are arrays. Those have no hash, so it equals only itself."""
 
     __hash__ = object.__hash__
 
@@ -49,7 +49,7 @@ class _StackedLayer(Layer):
 
 
 class _Fields(NamedTuple):
-    """Of one kind of node in a model's tree."""
+    """How to read the sizes, and the rest, of one kind of node in a model's tree."""
 
     stacked: list[str]
     sizes: Callable[[Any], tuple[float, ...]]
@@ -61,7 +61,7 @@ def _stacked(kind: type) -> list[str]:
 
 
 def _rest(kind: type, *traits: str) -> Callable[[Any], Hashable]:
-    """Reads what a stack shares. `traits` follow from sizes, and change the operations."""
+    """Return a reader of what a stack shares. `traits` follow from sizes, but change operations."""
     apart = *_stacked(kind), *_WALKED, *(_LABELS if kind is Model else ())
     return attrgetter("__class__", *(x.name for x in fields(kind) if x.name not in apart), *traits)
 
@@ -77,7 +77,7 @@ _LENGTHS_OF = attrgetter(*_LENGTHS)
 
 
 def outline(model: Model) -> tuple[Hashable, list[float]] | None:
-    """Its structure, and its sizes. None if it cannot be stacked."""
+    """Return a model's structure and its sizes; None if it cannot be stacked."""
     shape: list[Any] = []
     sizes: list[float] = []
     seen: dict[int, int] = {}
@@ -91,38 +91,38 @@ def outline(model: Model) -> tuple[Hashable, list[float]] | None:
             shape.append(seen.setdefault(id(layer), len(seen)))
             if new and not _add_layer(layer, shape, sizes):
                 return None
-    stored = model.checkpoint and (*model.checkpoint.formats.items(), model.checkpoint.kv_dtype)
+    stored = repr(model.checkpoint)
     shape += (stored, *model.sample.items(), _OF_MODEL(model))
     return ((*shape, *map(bool, sizes)), sizes) if type(model) is Model else None
 
 
 def _add_layer(layer: Layer, shape: list[Any], sizes: list[float]) -> bool:
     shape += map(len, (layer.before, layer.core, layer.after))
-    for each in (layer, *layer.parts):
-        if (known := _FIELDS.get(type(each))) is None:
+    for node in (layer, *layer.parts):
+        if (known := _FIELDS.get(type(node))) is None:
             return False
-        shape.append(known.rest(each))
-        sizes += known.sizes(each)
-        for name, outputs in each.fuses if isinstance(each, Linear) else ():
+        shape.append(known.rest(node))
+        sizes += known.sizes(node)
+        for name, outputs in node.fuses if isinstance(node, Linear) else ():
             shape.append(name)
             sizes.append(outputs)
     return True
 
 
 def _function(value: object) -> Hashable:
-    """Equal for two of a block's lengths only if they are the same function of the sample."""
+    """Return a key that two of a block's lengths share only if they are the same function."""
     if isinstance(value, partial) and not value.keywords:
         return tuple(map(_function, (value.func, *value.args)))
     return (value,) if type(value) is int else id(value)
 
 
 def has_own_lowerings() -> bool:
-    """Whether a user has replaced that of a built-in part."""
+    """Return whether a user has replaced the lowering of a built-in part."""
     return any(not lower.dispatch(x).__module__.startswith("perfmodel.") for x in _PARTS)
 
 
 def resized(model: Model, sizes: Iterator[Num]) -> Model:
-    """The model with other sizes, in the order that `outline` gives them."""
+    """Return the model with other sizes, in the order that `outline` gives them."""
     layers: dict[int, Layer] = {}
     blocks = []
     for block in model.blocks:
@@ -130,8 +130,8 @@ def resized(model: Model, sizes: Iterator[Num]) -> Model:
         for layer in block.layers:
             if id(layer) not in layers:
                 layers[id(layer)] = _resized_layer(layer, sizes)
-        own = tuple(layers[id(layer)] for layer in block.layers)
-        blocks.append(replace(block, layers=own, repeat=repeat))
+        sized = tuple(layers[id(layer)] for layer in block.layers)
+        blocks.append(replace(block, layers=sized, repeat=repeat))
     return replace(model, blocks=tuple(blocks))
 
 
@@ -142,8 +142,8 @@ def _resized_layer(layer: Layer, sizes: Iterator[Num]) -> Layer:
     return _StackedLayer(**keys)
 
 
-def _taken(each: Layer | Part, sizes: Iterator[Num]) -> dict[str, Any]:
-    keys: dict[str, Any] = {name: next(sizes) for name in _FIELDS[type(each)].stacked}
-    if isinstance(each, Linear):
-        keys["fuses"] = tuple((name, next(sizes)) for name, _ in each.fuses)
+def _taken(node: Layer | Part, sizes: Iterator[Num]) -> dict[str, Any]:
+    keys: dict[str, Any] = {name: next(sizes) for name in _FIELDS[type(node)].stacked}
+    if isinstance(node, Linear):
+        keys["fuses"] = tuple((name, next(sizes)) for name, _ in node.fuses)
     return keys

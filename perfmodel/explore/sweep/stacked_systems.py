@@ -35,7 +35,7 @@ class UnlikeGpusError(Exception):
 
 
 class _StackedGpu(Accelerator):
-    """A peak that some of its members lack is NaN in their rows."""
+    """Several GPUs as one. A peak that some of them lack is NaN in their rows."""
 
     members: Any = ()
     place: Any = 0  # of each row's GPU, among them
@@ -52,11 +52,11 @@ class _StackedGpu(Accelerator):
 
     @property
     def family(self) -> str:
-        return "<family>"
+        return "<family>" if len(self.members) > 1 else super().family
 
     @property
     def best_flash(self) -> str:
-        return "<best_flash>"
+        return "<best_flash>" if len(self.members) > 1 else super().best_flash
 
     @property
     def runs_ports(self) -> bool:
@@ -81,7 +81,7 @@ class _StackedGpu(Accelerator):
 
 @dataclass(frozen=True, eq=False)
 class StackedConstants(Constants):
-    """A value that is keyed by the GPU is an array, of that of each row's."""
+    """Constants for a stack: one that is keyed by the GPU is an array, with each row's value."""
 
     words: Sequence[tuple[str | None, ...]]  # each distinct setting of the placeholders
     place: Array  # of each row's, among them
@@ -90,12 +90,14 @@ class StackedConstants(Constants):
     def _look_up(self, name: str, *keys: str) -> Num:
         if "<" not in name and not any("<" in key for key in keys):
             return super()._look_up(name, *keys)
-        if keys and (own := self.values.get(f"{name}.{keys[0]}")) is not None:
-            return own
-        found = [self._first(*each) for each in zip(*map(self._spell, (name, *keys)), strict=True)]
+        if keys and (shared := self.values.get(f"{name}.{keys[0]}")) is not None:
+            return shared
+        values = [
+            self._first(*words) for words in zip(*map(self._spell, (name, *keys)), strict=True)
+        ]
         # A GPU without a value has no use for it, so another's may stand in its masked rows.
-        spare = next(value for value in found if value is not None)
-        return _by_row([spare if value is None else value for value in found], self.place)
+        spare = next(value for value in values if value is not None)
+        return _by_row([spare if value is None else value for value in values], self.place)
 
     def _first(self, name: str, *keys: str) -> Num | None:
         try:
@@ -109,7 +111,7 @@ class StackedConstants(Constants):
             for index, mark in enumerate(f"<{word}>" for word in _WORDS):
                 if mark in key:
                     pairs = zip(spelled, self.words, strict=True)
-                    spelled = [each.replace(mark, words[index] or "") for each, words in pairs]
+                    spelled = [text.replace(mark, words[index] or "") for text, words in pairs]
             self._spelled[key] = spelled
         return self._spelled[key]
 
@@ -125,25 +127,25 @@ def _by_row(values: Sequence[Num], place: Array) -> Num:
 
 @cache
 def _rates(schema: type[Config]) -> list[str]:
-    """Its keys that may be arrays."""
+    """Return a config's keys that may be arrays."""
     keys = (key for key in schema.model_fields if key != "gpus_per_node")
     return [key for key in keys if within_limits(schema, key, np.ones(1)) is not None]
 
 
 def outline(system: System) -> tuple[Hashable, list[float]]:
-    """Its structure, and its rates."""
+    """Return a system's structure and its rates."""
     gpu, fabric = system.gpu, system.fabric
     rates = {key: getattr(gpu, key) for key in _rates(Accelerator)}
-    own = {key: getattr(system, key) for key in _rates(System)}
+    of_system = {key: getattr(system, key) for key in _rates(System)}
     # Prices follow the largest peak that a chip has; otherwise a peak matters only once it is used.
     absent = [key for key, x in rates.items() if x is None and (system.prices or key not in _PEAKS)]
-    absent += [f"system.{key}" for key, x in own.items() if x is None]
+    absent += [f"system.{key}" for key, x in of_system.items() if x is None]
     # Behind switches, or in a mesh, the fabric holds all that the kind of scale-up decides.
     direct = fabric.torus or gpu.scaleup_kind == "pcie"
     apart = {*rates, *_LABELS, *_WORDS, *(() if direct else _SCALE_UP)}
     shape: tuple[Any, ...] = (
         *(value for key, value in gpu if key not in apart),
-        *(value for key, value in system if key not in (*own, *_LABELS, "gpu")),
+        *(value for key, value in system if key not in (*of_system, *_LABELS, "gpu")),
         *absent,
         fabric._replace(num_devices=0),
         "num_devices" in System.fixed_keys({"network": system.network.given()})
@@ -152,14 +154,19 @@ def outline(system: System) -> tuple[Hashable, list[float]]:
         bool(system.network.model_fields_set),
         bool(gpu.stock("tdp_w")),
     )
-    return shape, [math.nan if x is None else x for x in (*rates.values(), *own.values())]
+    return shape, [math.nan if x is None else x for x in (*rates.values(), *of_system.values())]
+
+
+def identity(system: System) -> Hashable:
+    """Return what may differ between a stack's members, besides their rates."""
+    return system.name, *(getattr(system.gpu, key) for key in (*_LABELS, *_WORDS, *_SCALE_UP))
 
 
 def stacked(
     members: Sequence[System], place: Array, rates: Iterator[Num], constants: Constants
 ) -> tuple[System, Constants]:
-    """The system whose rows have these `rates`, in the order that `outline` gives them, and the
-    GPU of the member at each `place`."""
+    """Return the system whose rows have these `rates`, in the order that `outline` gives them,
+    and the GPU of the member at each `place`."""
     gpus, first = [system.gpu for system in members], members[0]
     lacking = {key: sum(getattr(x, key) is None for x in gpus) for key in _rates(Accelerator)}
     pairs = zip(lacking.items(), rates, strict=False)
@@ -169,8 +176,9 @@ def stacked(
     numbers = {words: index for index, words in enumerate(kinds)}
     place = np.array([numbers[_WORDS_OF(gpu)] for gpu in gpus])[place]
     keys |= {"members": list(kinds.values()), "place": place}
-    keys |= {"base": "<base>", "architecture": "<architecture>"}
+    if len(kinds) > 1:
+        keys |= {"base": "<base>", "architecture": "<architecture>"}
     gpu = _StackedGpu.model_construct(first.gpu.model_fields_set, **dict(first.gpu) | keys)
-    own = zip(_rates(System), rates, strict=True)
-    update = {key: x for key, x in own if getattr(first, key) is not None} | {"gpu": gpu}
+    of_system = zip(_rates(System), rates, strict=True)
+    update = {key: x for key, x in of_system if getattr(first, key) is not None} | {"gpu": gpu}
     return first.model_copy(update=update), StackedConstants(constants.values, list(kinds), place)

@@ -1,4 +1,9 @@
-"""Models, or systems, that differ only in their numbers: one pass prices a stack of them."""
+"""Models, or systems, that differ only in their numbers: one pass prices a stack of them.
+
+Each config has an outline: its structure, and a list of its numbers. Configs of one structure are
+the members of a stack, which is one config with an array wherever their numbers differ. A side of
+a stack is an axis of the sweep along which its members differ.
+"""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +16,7 @@ from perfmodel.arrays import Array, Mask, Num, collapsed
 from perfmodel.costs.base import CostModel
 from perfmodel.errors import ConfigError
 from perfmodel.explore.sweep import stacked_models, stacked_systems
-from perfmodel.explore.sweep.space import SweptKey, Variant
+from perfmodel.explore.sweep.space import ConfigVariant, SweptKey
 from perfmodel.lowering.data_parallel import POLICIES, CommPolicy
 from perfmodel.models.structure import Model
 from perfmodel.tasks.case import Case
@@ -28,14 +33,14 @@ _OUTLINES: dict[str, Callable[[Any], tuple[Hashable, list[float]] | None]] = {
 
 
 class Member(NamedTuple):
-    variant: Variant
+    variant: ConfigVariant
     numbers: Sequence[float] = ()
 
 
 @dataclass(frozen=True, eq=False)
 class Stack:
-    """Its members lie in a box, with a side for each axis along which they differ. So a number that
-    follows one axis alone, as a width does, has no other dimension. The box may have holes."""
+    """Configs of one structure. They lie in a box, which may have holes, so a number that follows
+    one side alone, as a width does, has no other dimension."""
 
     kind: StackKind
     members: Sequence[Member]
@@ -45,19 +50,19 @@ class Stack:
 
     @cached_property
     def held(self) -> list[dict[int, int]]:
-        """For each member, its offset along each axis that it was loaded for."""
-        return [{x.axis: x.offsets.item() for x in each.variant.held} for each in self.members]
+        """Each member's offset along each axis that it was loaded for."""
+        return [{x.axis: x.offsets.item() for x in m.variant.held} for m in self.members]
 
     @cached_property
     def _sides(self) -> dict[int, tuple[Array, Array]]:
-        """By axis: the offsets that its members have, and each one's place among them."""
-        along = {axis: [each[axis] for each in self.held] for axis in self.held[0]}
-        found = {axis: np.unique(each, return_inverse=True) for axis, each in along.items()}
-        return {axis: side for axis, side in found.items() if len(side[0]) > 1}
+        """The offsets that the members have along each axis, and each member's place among them."""
+        along = {axis: [held[axis] for held in self.held] for axis in self.held[0]}
+        sides = {axis: np.unique(x, return_inverse=True) for axis, x in along.items()}
+        return {axis: side for axis, side in sides.items() if len(side[0]) > 1}
 
     @cached_property
-    def variant(self) -> Variant:
-        """Its first member, with a key for each side."""
+    def variant(self) -> ConfigVariant:
+        """The first member, with a key for each side."""
         first = self.members[0].variant
         if len(self) == 1:
             return first
@@ -66,7 +71,7 @@ class Stack:
             for axis, (offsets, _) in self._sides.items()
         )
         held = tuple(key for key in first.held if key.axis not in self._sides)
-        return Variant(first.config, held, (*first.axes, *sides))
+        return ConfigVariant(first.config, held, (*first.axes, *sides))
 
     @cached_property
     def _box(self) -> Array:
@@ -78,7 +83,7 @@ class Stack:
     @cached_property
     def _tables(self) -> list[Num]:
         """Each number over the box, with a length of 1 along any side that it does not follow."""
-        listed = np.array([each.numbers for each in self.members], float)
+        listed = np.array([member.numbers for member in self.members], float)
         missing = np.isnan(listed)
         varies = ((listed != listed[0]) & ~missing.all(axis=0)).any(axis=0)
         numbers = np.where(self._box >= 0, listed.T[varies][:, self._box], np.nan)
@@ -92,7 +97,7 @@ class Stack:
         return tuple(np.asarray(places[f"{SIDE}{axis}"], int) for axis in self._sides)
 
     def holds(self, places: Places) -> Mask:
-        """Which rows are not holes."""
+        """Mark the rows that are not holes."""
         if len(self) == 1 or len(self) == self._box.size:
             return True
         return np.asarray(self._box[self._cell(places)] >= 0)
@@ -106,7 +111,7 @@ class Stack:
             yield collapsed(table[at])
 
     def put_in(self, case: Case, places: Places) -> Case:
-        """The case of its first member, with arrays of all of them."""
+        """Return the case of the first member, with arrays of all the members' numbers."""
         if len(self) == 1:
             return case
         numbers = self._numbers(cell := self._cell(places))
@@ -117,7 +122,7 @@ class Stack:
         return replace(case, system=system, constants=constants)
 
     def split(self, question: Callable[[Any], Hashable]) -> list["Stack"]:
-        """A stack for each answer that its configs give."""
+        """Return a stack for each answer that the members' configs give."""
         return _grouped(self.kind, ((question(x.variant.config), x) for x in self.members))
 
     def singles(self) -> list["Stack"]:
@@ -125,7 +130,7 @@ class Stack:
 
 
 def _least(table: Array, spare: float) -> Array:
-    """A table without the sides along which it does not change, and with `spare` in its holes."""
+    """Drop the sides along which a table does not change, and put `spare` in its holes."""
     for side in range(table.ndim):
         most = np.fmax.reduce(table, side, keepdims=True)
         if not (table < most).any():
@@ -137,23 +142,23 @@ def _grouped(kind: StackKind, members: Iterable[tuple[Hashable, Member]]) -> lis
     groups: dict[Hashable, list[Member]] = {}
     for key, member in members:
         groups.setdefault(key, []).append(member)
-    return [Stack(kind, each) for each in groups.values()]
+    return [Stack(kind, alike) for alike in groups.values()]
 
 
-def stacks(kind: StackKind, variants: Sequence[Variant]) -> list[Stack]:
-    """One that was refused, or that has a structure of its own, is a stack of one."""
+def stacks(kind: StackKind, variants: Sequence[ConfigVariant]) -> list[Stack]:
+    """Group configs by their structure. One that was refused is a stack of one."""
 
-    def keyed(variant: Variant) -> tuple[Hashable, Member]:
-        if variant.reason or len(variants) == 1 or not (found := _OUTLINES[kind](variant.config)):
+    def keyed(variant: ConfigVariant) -> tuple[Hashable, Member]:
+        if variant.reason or len(variants) == 1 or not (outline := _OUTLINES[kind](variant.config)):
             return variant, Member(variant)
         rates = tuple((key.key, key.offsets.tobytes()) for key in variant.axes)
-        return (found[0], rates), Member(variant, found[1])
+        return (outline[0], rates), Member(variant, outline[1])
 
     return _grouped(kind, map(keyed, variants))
 
 
 def pairs(models: Sequence[Stack], systems: Sequence[Stack]) -> Iterator[tuple[Stack, Stack]]:
-    """Those that share a point: all, unless keys of the model and the system move together."""
+    """Yield the pairs that share a point: all, unless a model's and a system's keys are zipped."""
     tied = sorted(set.intersection(*(set(stack.held[0]) for stack in (*models, *systems))))
 
     def places(stack: Stack) -> set[tuple[int, ...]]:
@@ -169,10 +174,10 @@ def pairs(models: Sequence[Stack], systems: Sequence[Stack]) -> Iterator[tuple[S
 
 
 def can_stack(case: Case) -> bool:
-    """Not where tables are planned, or where a user's code may take sizes for plain numbers."""
+    """Return False where tables are planned, or a user's lowering or policy may need numbers."""
     if not case.batchable or case.model.has_tables or getattr(case.task, "has_strategies", False):
         return False
-    if type(case.cost_model) is not CostModel or stacked_models.has_own_lowerings():
+    if case.cost_model.framework or stacked_models.has_own_lowerings():
         return False
     try:
         return POLICIES[case.evaluation.conventions.data_parallel.comm_policy] is CommPolicy
@@ -181,7 +186,7 @@ def can_stack(case: Case) -> bool:
 
 
 def shared_by_models(case: Case) -> Callable[[Model], Hashable] | None:
-    """What the models of a stack must share for a task, besides their structure."""
+    """Return what the models of a stack must share for a task, besides their structure."""
     task = case.task
     if isinstance(task, ServingTask):
         if task.weights == "int4" and case.model.has_experts:  # sizes decide what it spares
@@ -190,3 +195,8 @@ def shared_by_models(case: Case) -> Callable[[Model], Hashable] | None:
     if task.pp_layers is not None or task.freeze_layers or task.min_frozen_layer is not None:
         return lambda model: tuple(block.repeat for block in model.blocks)
     return None
+
+
+def runs_users_costs(case: Case) -> bool:
+    """Return whether a user's code prices the case. It may read anything of a GPU."""
+    return type(case.cost_model) is not CostModel or case.cost_model.kernels is not None

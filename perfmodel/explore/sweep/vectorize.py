@@ -1,4 +1,9 @@
-"""Evaluate every point of a space, with each key that is a number on an axis of its own."""
+"""Evaluate every point of a space, with each key that is a number on an axis of its own.
+
+Keys that change the list of operations split the space into grids. Within a grid each numeric key
+is an array along one dimension, so NumPy's broadcasting works out a figure only in the dimensions
+that it depends on. Illegal points get their reasons first, and only the legal ones are priced.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
@@ -13,9 +18,17 @@ from perfmodel.errors import ConfigError
 from perfmodel.explore.batch import Rows, batch_rows, batching, blocks, broken
 from perfmodel.explore.figures import case_columns, figures
 from perfmodel.explore.sweep.factors import FACTORS, with_factors
-from perfmodel.explore.sweep.space import LOADERS, Space, Variant
-from perfmodel.explore.sweep.stacked_systems import UnlikeGpusError
-from perfmodel.explore.sweep.stacks import SIDE, Stack, can_stack, pairs, shared_by_models, stacks
+from perfmodel.explore.sweep.space import LOADERS, ConfigVariant, Space
+from perfmodel.explore.sweep.stacked_systems import UnlikeGpusError, identity
+from perfmodel.explore.sweep.stacks import (
+    SIDE,
+    Stack,
+    can_stack,
+    pairs,
+    runs_users_costs,
+    shared_by_models,
+    stacks,
+)
 from perfmodel.tasks.case import Case, Costs, load_case
 
 LONG_AXIS = 12  # values from which NumPy's broadcasting costs less than the work that it shares
@@ -28,7 +41,7 @@ class Dimension(NamedTuple):
     offsets: Array
 
     def only(self, chosen: slice) -> "Dimension":
-        values = {key: each[chosen] for key, each in self.values.items()}
+        values = {key: array[chosen] for key, array in self.values.items()}
         return Dimension(values, self.offsets[chosen])
 
     @property
@@ -49,7 +62,7 @@ class PointGrid(NamedTuple):
         return _rows(self.offset, self.dimensions)
 
     def spread(self) -> Case:
-        """The case with arrays at its keys. A single point has plain numbers."""
+        """Return the case with arrays at its keys. A single point has plain numbers."""
         keys, case = _arrays(self.dimensions), self.case
         for stack in self.stacks:
             case = stack.put_in(case, keys[stack.kind])
@@ -59,7 +72,7 @@ class PointGrid(NamedTuple):
 
 
 def _arrays(dimensions: Sequence[Dimension]) -> dict[str, dict[str, Num]]:
-    """Each key's values, by kind and path, on its own dimension."""
+    """Return each key's values, by kind and path, on its own dimension."""
     keys: dict[str, dict[str, Num]] = {kind: {} for kind in (*LOADERS, *FACTORS)}
     for index, dimension in enumerate(dimensions):
         later = len(dimensions) - index - 1
@@ -70,7 +83,7 @@ def _arrays(dimensions: Sequence[Dimension]) -> dict[str, dict[str, Num]]:
 
 
 def _present(dimensions: Sequence[Dimension], among: Sequence[Stack]) -> Array:
-    """The rows that are no holes of a stack."""
+    """Mark the rows that are no holes of a stack."""
     keys = _arrays(dimensions) if among else {}
     present: Mask = True
     for stack in among:
@@ -79,11 +92,11 @@ def _present(dimensions: Sequence[Dimension], among: Sequence[Stack]) -> Array:
 
 
 def _rows(offset: int, dimensions: Sequence[Dimension]) -> Array:
-    return sum(np.ix_(*(each.offsets for each in dimensions)), np.array(offset))
+    return sum(np.ix_(*(dim.offsets for dim in dimensions)), np.array(offset))
 
 
-def _joined(variants: Sequence[Variant]) -> tuple[int, list[Dimension]] | None:
-    """The first row and the dimensions of the points that some variants share, if there are any.
+def _joined(variants: Sequence[ConfigVariant]) -> tuple[int, list[Dimension]] | None:
+    """Return the first row and the dimensions of the points that some variants share, if any.
     Keys that move together share only the places on their axis that each of them kept."""
     spread = [key for variant in variants for key in variant.axes]
     places: dict[int, Array] = {}
@@ -97,14 +110,14 @@ def _joined(variants: Sequence[Variant]) -> tuple[int, list[Dimension]] | None:
         kept = key.values[np.searchsorted(key.offsets, places[key.axis])]
         values.setdefault(key.axis, {})[key.kind, key.path] = kept
     offset = sum(int(offsets[0]) for axis, offsets in places.items() if axis not in values)
-    return offset, [Dimension(each, places[axis]) for axis, each in values.items()]
+    return offset, [Dimension(keys, places[axis]) for axis, keys in values.items()]
 
 
 def grids(
     space: Space, cost_model: Costs, constants: Constants, table: Rows, arrays: bool = True
 ) -> Iterator[PointGrid]:
-    """The points whose configs load, model by model and system by system. The others get their
-    reasons in `table`."""
+    """Yield the points whose configs load, model by model and system by system. The others get
+    their reasons in `table`."""
     load = partial(load_case, cost_model=cost_model, calibration=constants)
     for part in space.untied(arrays):
         configs = [part.variants(kind, arrays) for kind in LOADERS]
@@ -114,9 +127,12 @@ def grids(
 
 
 def _grid(
-    variants: Sequence[Variant], among: Sequence[Stack], load: Callable[..., Case], table: Rows
+    variants: Sequence[ConfigVariant],
+    among: Sequence[Stack],
+    load: Callable[..., Case],
+    table: Rows,
 ) -> PointGrid | None:
-    """The points that some variants share, unless one of them was refused."""
+    """Return the points that some variants share, unless one of them was refused."""
     if (joined := _joined(variants)) is None:
         return None
     if reason := next((variant.reason for variant in variants if variant.reason), ""):
@@ -135,22 +151,22 @@ def _needs_plain_constants(case: Case) -> bool:
 
 
 def _by_constants(grid: PointGrid) -> Iterator[PointGrid]:
-    """The grid, once for each setting of its constants, which its case then holds."""
+    """Yield the grid, once for each setting of its constants, which its case then holds."""
     choices = [
-        [each.only(slice(index, index + 1)) for index in range(len(each.offsets))]
-        if any(kind == "calibration" for kind, _ in each.values)
-        else [each]
-        for each in grid.dimensions
+        [dim.only(slice(index, index + 1)) for index in range(len(dim.offsets))]
+        if any(kind == "calibration" for kind, _ in dim.values)
+        else [dim]
+        for dim in grid.dimensions
     ]
     for dimensions in product(*choices):
-        keys = (pair for each in dimensions for pair in each.values.items())
+        keys = (pair for dim in dimensions for pair in dim.values.items())
         constants = {name: float(x[0]) for (kind, name), x in keys if kind == "calibration"}
         case = with_factors(grid.case, constants, None)
-        yield PointGrid(case, grid.offset, [_without_constants(each) for each in dimensions])
+        yield PointGrid(case, grid.offset, [_without_constants(dim) for dim in dimensions])
 
 
 def _without_constants(dimension: Dimension) -> Dimension:
-    values = {key: each for key, each in dimension.values.items() if key[0] != "calibration"}
+    values = {key: array for key, array in dimension.values.items() if key[0] != "calibration"}
     return Dimension(values, dimension.offsets)
 
 
@@ -164,8 +180,8 @@ def predict(
             models = stacks("model", part.variants("model"))
             systems = stacks("system", part.variants("system"))
             others = list(product(part.variants("task"), part.factor_variants()))
-            for pair, each in product(pairs(models, systems), others):
-                run.fill(*pair, *each)
+            for pair, rest in product(pairs(models, systems), others):
+                run.fill(*pair, *rest)
 
 
 class _Run(NamedTuple):
@@ -173,12 +189,12 @@ class _Run(NamedTuple):
     table: Rows
     breakdown: bool
 
-    def fill(self, models: Stack, systems: Stack, *others: Variant) -> None:
+    def fill(self, models: Stack, systems: Stack, *others: ConfigVariant) -> None:
         for pair in self._price_or_split(models, systems, others):
             self.fill(*pair, *others)
 
     def _price_or_split(
-        self, models: Stack, systems: Stack, others: Sequence[Variant]
+        self, models: Stack, systems: Stack, others: Sequence[ConfigVariant]
     ) -> Iterable[tuple[Stack, Stack]]:
         """Price two stacks together, or else give the smaller ones that take their place."""
         among = [stack for stack in (models, systems) if len(stack) > 1]
@@ -189,28 +205,34 @@ class _Run(NamedTuple):
             return pairs(models.singles(), systems.singles())
         if (question := shared_by_models(grid.case)) and len(alike := models.split(question)) > 1:
             return pairs(alike, [systems])
+        if runs_users_costs(grid.case) and len(alike := systems.split(identity)) > 1:
+            return pairs([models], alike)
         try:
-            for each in _by_constants(grid) if _needs_plain_constants(grid.case) else [grid]:
-                _price_legal(each, self.table, self.breakdown)
+            for part in _by_constants(grid) if _needs_plain_constants(grid.case) else [grid]:
+                _price_legal(part, self.table, self.breakdown)
         except UnlikeGpusError as unlike:
             asked = unlike.question
             return pairs([models], systems.split(lambda system: asked(system.gpu)))
         except ConfigError:  # its words are true of one member only
             return pairs(models.singles(), systems.singles())
+        except (TypeError, ValueError):  # a user's code may take a stacked size for a plain number
+            if not (among and runs_users_costs(grid.case)):
+                raise
+            return pairs(models.singles(), systems.singles())
         return ()
 
 
 def _price_legal(grid: PointGrid, table: Rows, breakdown: bool) -> None:
-    """Raises a ConfigError only for a grid with stacks: any other's is its rows' reason."""
+    """Price a grid's legal points. A ConfigError is their reason, but is raised under stacks."""
     if legal := _legal_points(grid, table):
-        shape = [len(each.offsets) for each in legal.dimensions]
+        shape = [len(dim.offsets) for dim in legal.dimensions]
         for block in blocks(shape, _cells(legal)):
             dimensions = list(map(Dimension.only, legal.dimensions, block))
             _price(legal._replace(dimensions=dimensions), table, breakdown)
 
 
 def _cells(grid: PointGrid) -> int:
-    """How many points to price at once. With several dimensions, few arrays have them all."""
+    """Return how many points to price at once. Few arrays have all of several dimensions."""
     rows = batch_rows(grid.case)
     return 16 * rows if rows > 1 and len(grid.dimensions) > 1 else rows
 
@@ -234,21 +256,19 @@ def _legal_points(grid: PointGrid, table: Rows) -> PointGrid | None:
         return None
     legal = legal.reshape((1,) * (len(grid.dimensions) - legal.ndim) + legal.shape)
     joins = [
-        size > 1 or (each.of_layout and len(each.offsets) < LONG_AXIS)
-        for each, size in zip(grid.dimensions, legal.shape, strict=True)
+        size > 1 or (dim.of_layout and len(dim.offsets) < LONG_AXIS)
+        for dim, size in zip(grid.dimensions, legal.shape, strict=True)
     ]
     marked = list(zip(grid.dimensions, joins, strict=True))
-    shape = [len(each.offsets) if joined else 1 for each, joined in marked]
-    dimensions = [each for each, joined in marked if not joined]
+    shape = [len(dim.offsets) if joined else 1 for dim, joined in marked]
+    dimensions = [dim for dim, joined in marked if not joined]
     if any(joins):
         positions = np.nonzero(np.broadcast_to(legal, shape))
-        chosen = [
-            (each, at) for (each, joined), at in zip(marked, positions, strict=True) if joined
-        ]
-        values = {key: column[at] for each, at in chosen for key, column in each.values.items()}
-        dimensions.append(Dimension(values, np.sum([each.offsets[at] for each, at in chosen], 0)))
+        chosen = [(dim, at) for (dim, joined), at in zip(marked, positions, strict=True) if joined]
+        values = {key: column[at] for dim, at in chosen for key, column in dim.values.items()}
+        dimensions.append(Dimension(values, np.sum([dim.offsets[at] for dim, at in chosen], 0)))
     # NumPy is quickest along the last dimension.
-    return grid._replace(dimensions=sorted(dimensions, key=lambda each: len(each.offsets)))
+    return grid._replace(dimensions=sorted(dimensions, key=lambda dim: len(dim.offsets)))
 
 
 def _price(grid: PointGrid, table: Rows, breakdown: bool) -> None:

@@ -60,14 +60,14 @@ def _checkpoint_bytes(job: Job, work: BlockWork) -> Num:
 
 
 def whole_run(job: Job, step: Mapping[str, Num]) -> dict[str, Num]:
-    """The columns that follow from a step's."""
+    """Return the run's columns, which follow from a step's. Idle GPUs count as any other."""
     if job.task.train_tokens is None:
         return {}
     length = job.sample.seq_len if job.model.is_language_model else 1
     steps = job.task.train_tokens / (job.global_batch * length)
     steps = steps / step.get("goodput", 1.0)  # lost time is paid for like any other
     hours = step["step_time_s"] * (steps / 3600)
-    run = {"days": hours / 24, "gpu_hours": hours * job.system.num_devices}
+    run = {"days": hours / 24, "gpu_hours": hours * job.given_gpus}
     if "dollars_per_step" in step:
         run["dollars"] = step["dollars_per_step"] * steps
     if "energy_per_step_j" in step:
