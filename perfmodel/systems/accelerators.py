@@ -20,6 +20,7 @@ Architecture = Literal[
 # data-centre part's tensor memory, so libraries give it Ada's kernels.
 _FAMILIES = {"turing": "volta", "blackwell-rtx": "ada", "cdna4": "cdna3"}
 _FLASH2_IS_BEST = ("volta", "ampere", "ada")
+_WITHOUT_BF16 = ("volta", "turing")
 _WITH_DEEPEP = ("hopper", "blackwell")
 
 # The datasheet key of each type's peak, then the peaks that stand in where the chip lacks it.
@@ -139,6 +140,11 @@ class Accelerator(Config):
 
     def is_of(self, architectures: Collection[str]) -> Mask:
         return self.each(lambda gpu: gpu.architecture in architectures) > 0
+
+    @property
+    def lacks_bf16(self) -> Mask:
+        """Whether its 16-bit peak is for fp16 alone."""
+        return self.is_of(_WITHOUT_BF16)
 
     def is_named(self, word: str) -> Mask:
         """Return whether the driver's name for it holds a word, which is given in lower case."""

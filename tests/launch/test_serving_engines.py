@@ -40,7 +40,7 @@ def test_reference_files_are_read_right(shared):
 @pytest.mark.parametrize(
     ("text", "wanted"),
     [
-        ("vllm serve m -tp 2 -dp 4", {"tp": 2, "dp": 4, "moe_tp": 8, "memory_fraction": 1.0}),
+        ("vllm serve m -tp 2 -dp 4", {"tp": 2, "dp": 4, "moe_tp": 8, "memory_fraction": None}),
         ("vllm serve m -q fp8 --max-model-len 32K", {"kv_cache": "bf16", "max_model_len": 32768}),
         ("vllm serve m --tensor-parallel 4 -ep --no-enable-expert-parallel", {"tp": 4, "ep": 1}),
         ("docker run --gpus all vllm/vllm-openai:latest --model m -pp 2", {"pp": 2}),
@@ -111,12 +111,14 @@ def test_two_batch_overlap_is_refused_on_a_dense_model():
 
 def test_assumed_budget_and_fraction_are_written_out():
     vllm, sglang = flags(emit("vllm")), flags(emit("sglang"))
-    assert (vllm["gpu-memory-utilization"], vllm["max-num-batched-tokens"]) == ("0.9", "8192")
-    assert (sglang["mem-fraction-static"], sglang["chunked-prefill-size"]) == ("0.9", "8192")
+    assert vllm["max-num-batched-tokens"] == sglang["chunked-prefill-size"] == "8192"
+    assert "gpu-memory-utilization" not in vllm  # it measures what is free, and says to give none
+    assert flags(emit("vllm", year=2025))["gpu-memory-utilization"] == "0.9"
+    assert float(sglang["mem-fraction-static"]) == pytest.approx(0.83, abs=0.005)
 
 
 def test_a_prefill_pool_has_its_raised_fraction_and_takes_longer_requests():
-    launch = emit("vllm", "llama3-70b", tp=2, mode="prefill")
+    launch = emit("vllm", "llama3-70b", tp=2, mode="prefill", year=2025)
     assert float(flags(launch)["gpu-memory-utilization"]) > 0.9
     assert flags(launch).get("max-model-len", "auto") == "auto"
     assert not any("4 replicas" in note for note in launch.notes)
@@ -167,7 +169,12 @@ def test_emitted_flags_read_back_as_the_same_prediction(engine):
         found = reading.defaults | reading.stated
         task = {key[5:]: x for key, x in found.items() if key.startswith("task.")}
         again = pm.simulate(model, "h200-64", load | task)
-        for name in ("step_time_s", "peak_memory_bytes"):
-            wanted = pytest.approx(getattr(result, name), rel=1e-5)
-            assert getattr(again, name) == wanted, (model, keys, load, line)
+        case = model, keys, load, line
+        assert again.step_time_s == pytest.approx(result.step_time_s, rel=1e-5), case
+        # A cap below the engine's own needs fewer graphs and logits, which the cache gains.
+        assert again.fits >= result.fits, case
+        assert again.max_batch >= min(result.max_batch, load["batch"]), case
+        for part in ("weights", "kv_cache"):
+            wanted = pytest.approx(result.memory_bytes[part], rel=1e-5)
+            assert again.memory_bytes[part] == wanted or "max_model_len" in task["untuned"], case
     assert tried >= 15

@@ -71,6 +71,9 @@ def test_the_catalogue_agrees_with_the_published_tables(shared):
     for row in rows(shared, "gpus.csv"):
         inline, listed = Accelerator.model_validate(row), Accelerator(base=row["gpu"])
         for key, value in listed:
+            if key == "hbm_gib":  # the tables have nvidia-smi's total, and a job gets CUDA's
+                assert 0 <= inline.hbm_gib - value < 0.7, row["gpu"]
+                continue
             assert isinstance(value, str) or getattr(inline, key) == value, (row["gpu"], key)
         assert Accelerator.model_validate({**row, "gpu": "new"}).base is None
     for row in rows(shared, "host_links.csv"):

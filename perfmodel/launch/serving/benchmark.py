@@ -16,6 +16,8 @@ _LABELS = {
     "total generated tokens": "total_output_tokens",
     "maximum request concurrency": "max_concurrency",
     "max request concurrency": "max_concurrency",
+    "max reqeuest concurrency": "max_concurrency",  # as SGLang spelled it in early 2025
+    "failed requests": "failed",
     "traffic request rate": "request_rate",
     "request rate configured (rps)": "request_rate",
     "burstiness factor": "burstiness",
@@ -23,8 +25,9 @@ _LABELS = {
     "mean ttft (ms)": "mean_ttft_ms",
     "mean tpot (ms)": "mean_tpot_ms",
 }
+# A label follows no word of a longer one, such as "Peak"; a logger's prefix may stand before it.
 _LINE = re.compile(
-    rf"({'|'.join(map(re.escape, _LABELS))}):[ \t]+(not set|[\w.,+-]+)", re.IGNORECASE
+    rf"(?<![\w-])(?<![a-z] )(?i:({'|'.join(map(re.escape, _LABELS))}):[ \t]+(not set|[\w.,+-]+))"
 )
 _MEASURED = {
     "ttft_ms": "mean_ttft_ms",
@@ -79,21 +82,32 @@ def _reading(run: Mapping[str, Any]) -> Reading:
     for key, name in _MEASURED.items():
         if run.get(name) is not None:
             reading.set(f"measured.{key}", _positive(run[name], "float"))
+    if not isinstance(failed := _positive(run.get("failed"), "int"), Unknown):
+        reading.ignored.append(f"{failed} requests that failed")
     _load(reading, run, completed)
     return reading
 
 
 def _load(reading: Reading, run: Mapping[str, Any], completed: Any) -> None:
-    capped, paced = (
-        str(run.get(name)).lower() not in _NO_LIMIT for name in ("max_concurrency", "request_rate")
+    cap, rate = (
+        None if str(run.get(name)).lower() in _NO_LIMIT else _positive(run[name], kind)
+        for name, kind in (("max_concurrency", "int"), ("request_rate", "float"))
     )
-    if capped:
+    if cap and rate:
+        if (reached := _reaches_cap(reading, cap, rate, completed)) is None:
+            reading.missing["task.batch"] = "the output does not show whether its cap was reached"
+            return
+        unused = f"request rate {rate}" if reached else f"concurrency cap {cap}"
+        reading.ignored.append(f"{unused}, which did not limit the load")
+        cap = cap if reached else None
+    if cap:
+        one_wave = isinstance(cap, int) and isinstance(completed, int) and completed <= cap
         reading.set("task.mode", "concurrency")
-        reading.set("task.batch", _positive(run["max_concurrency"], "int"))
-        reading.ignored += [f"request rate {run.get('request_rate')}, beside a concurrency"] * paced
-    elif paced:
+        reading.set("task.batch", completed if one_wave else cap)
+        reading.set("task.num_requests", completed if one_wave else None)
+    elif rate:
         reading.set("task.mode", "rate")
-        reading.set("task.request_rate", _positive(run["request_rate"], "float"))
+        reading.set("task.request_rate", rate)
         reading.set("task.num_requests", completed)
         if (burstiness := _positive(run.get("burstiness") or 1, "float")) != 1:
             reading.set("task.arrivals", burstiness)
@@ -102,6 +116,19 @@ def _load(reading: Reading, run: Mapping[str, Any], completed: Any) -> None:
         reading.set("task.num_requests", completed)
     else:
         reading.missing["task.batch"] = "the output gives no concurrency; see the client's command"
+
+
+def _reaches_cap(reading: Reading, cap: Any, rate: Any, completed: Any) -> bool | None:
+    """Say whether a rate keeps as many requests in flight as the cap allows, by Little's law."""
+    if any(isinstance(value, Unknown) for value in (cap, rate, completed)):
+        return None
+    if completed <= cap:
+        return False
+    keys = "measured.ttft_ms", "measured.tpot_ms", "task.output_len"
+    ttft_ms, tpot_ms, output_len = map(reading.get, keys)
+    if None in (ttft_ms, tpot_ms, output_len):
+        return None
+    return bool(rate * (ttft_ms + tpot_ms * (output_len - 1)) / 1e3 >= cap)
 
 
 def _positive(value: Any, kind: str) -> Any:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from perfmodel.frameworks.conventions import conventions
 from perfmodel.launch.job_file import JobFile
 from perfmodel.launch.reading import CHECKPOINT, Reading, Unknown, agreed
 from perfmodel.launch.serving.servers import Server, servers
@@ -14,6 +15,9 @@ _Own = Callable[[Reading, Options], None]  # what follows from several of an eng
 _GPUS, _DRAFTED = "system.num_devices", "task.speculative_tokens"
 _QUANTIZED = re.compile(r"fp[48]|int[48]|awq|gptq|w[48]a\d+|[48]bit", re.IGNORECASE)
 _MAY_BE_ZERO = ("task.redundant_experts", _DRAFTED, "engine.chunk")
+_UNTUNED = ("max_model_len", "max_num_seqs", "memory_fraction")  # a command runs as it is written
+_FITTED_LENGTHS = ("auto", "-1")  # vLLM then takes the longest that its cache holds
+_LOW_LATENCY_BACKENDS = ("deepep_low_latency", "nixl_ep", "mooncake_ep", "alltoall_batched")
 _WITHOUT_EXTENSIBLE_CACHE = 0.92  # vLLM's memory fraction
 
 
@@ -41,17 +45,22 @@ def _reading(server: Server, engine: str, own: _Own) -> Reading:
     if options.get("enable-chunked-prefill") == []:  # older releases took a value
         options["enable-chunked-prefill"] = [True]
     quantizes = not {"quantization", "model-format"}.isdisjoint(options)
+    fits_length = str(*options.get("max-model-len", [])[:1]) in _FITTED_LENGTHS
+    if fits_length:
+        del options["max-model-len"]
     table.read(options, reading)
     _check_counts(reading)
-    if server.unseen:
-        for key in reading.defaults.keys() - reading.stated.keys():
-            reading.missing.setdefault(key, f"{', '.join(server.unseen)} may set it")
-        reading.ignored += [f"whatever {each} holds" for each in server.unseen]
+    reading.doubt(server.unseen)
+    untuned = [key for key in _UNTUNED if not (fits_length and key == "max_model_len")]
+    reading.defaults["task.untuned"] = untuned
     own(reading, options)
     _formats(reading, quantizes)
     if reading.get(_DRAFTED) or _DRAFTED in reading.missing:
         reading.missing["task.acceptance_rate"] = "no command gives it; the server's log does"
-    reading.ignored += table.unread(options)
+        method = reading.get("engine.speculation") or "a draft model"
+        if not re.search("eagle|mtp|nextn", method, re.IGNORECASE):
+            reading.ignored.append(f"speculation by {method}: set task.draft_layers")
+    reading.ignored += [*table.unread(options), *table.unread_environment(server.command)]
     return _in_our_keys(reading)
 
 
@@ -108,7 +117,8 @@ def _vllm(reading: Reading, options: Options) -> None:
     if reading.get(spreads) is False and reading.get(dp) != 1:  # experts are cut over all ranks
         _derive(reading, "task.moe_tp", lambda a, b: a * b, tp, dp)
     _no_copies_unless_asked(reading)
-    if any(name.startswith("speculative-") for name in options) and not reading.get(_DRAFTED):
+    drafters = {"engine.speculation", "engine.draft_model"} & {*reading.stated, *reading.missing}
+    if drafters and not reading.get(_DRAFTED):
         reading.missing.setdefault(_DRAFTED, "the draft model's config gives it")
     packed = {"engine.eplb_config": "task.redundant_experts", "engine.speculative_config": _DRAFTED}
     for flag, key in packed.items():
@@ -120,6 +130,10 @@ def _vllm(reading: Reading, options: Options) -> None:
             reading.defaults["task.memory_fraction"] = _WITHOUT_EXTENSIBLE_CACHE
     if reading.get("engine.pcp") not in (None, 1):
         reading.ignored.append(f"prefill-context-parallel-size {reading.get('engine.pcp')}")
+    batched = reading.get("engine.all2all") in _LOW_LATENCY_BACKENDS
+    if batched and reading.get(spreads) and reading.get(dp) != 1:
+        tokens = conventions("vllm", None, "engine").serving.low_latency_tokens
+        reading.defaults["task.max_num_tokens"] = tokens
     _other_than_deepep(reading)
 
 
@@ -147,8 +161,6 @@ def _sglang(reading: Reading, options: Options) -> None:
     _sglang_drafts(reading)
     _no_copies_unless_asked(reading)
     _other_than_deepep(reading)
-    if "task.memory_fraction" not in reading.stated | reading.missing:
-        reading.ignored.append("the mem-fraction-static that it computes: set task.memory_fraction")
 
 
 def _sglang_dense_layers(reading: Reading) -> None:
@@ -196,6 +208,10 @@ def _lmdeploy(reading: Reading, options: Options) -> None:
         _derive(reading, _GPUS, int, "task.tp")
     if reading.get("engine.speculation"):
         reading.defaults[_DRAFTED] = 1
+    elif "engine.speculation" not in reading.missing and reading.stated.pop(_DRAFTED, None):
+        reading.ignored.append(
+            "speculative-num-draft-tokens, which needs an algorithm"
+        )
     if (reading.get("task.kv_fraction") or 0) > 1:
         reading.missing["task.kv_fraction"] = "--cache-max-entry-count counts blocks here"
     if reading.get("engine.prefix_caching"):

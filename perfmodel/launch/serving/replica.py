@@ -66,6 +66,11 @@ class Replica:
         )
 
     @property
+    def drafts_itself(self) -> bool:
+        """Whether the checkpoint has layers that predict further tokens."""
+        return any(block.training_only for block in self.deployment.model.blocks)
+
+    @property
     def holds_whole_context(self) -> bool:
         """Whether the cache has room for the longest request that the model takes."""
         positions = self.deployment.model.max_positions
@@ -75,8 +80,9 @@ class Replica:
         """By the dotted keys of the flag tables."""
         deployment, task = self.deployment, self.deployment.task
         quantized = deployment.checkpoint and deployment.headline.stored not in _PLAIN
+        half = task.weights == "bf16" and deployment.system.gpu.lacks_bf16
         keys = dict(task) | {
-            "weights": None if quantized else task.weights,
+            "weights": None if quantized else "fp16" if half else task.weights,
             "kv_cache": None if deployment.kv_dtype in _PLAIN else deployment.kv_dtype,
             "speculative_tokens": task.speculative_tokens or None,
             "chunked_prefill": deployment.chunked,

@@ -7,78 +7,52 @@ from typing import Any, NamedTuple
 
 from perfmodel.files import parse_keys, read_data
 from perfmodel.launch.job_file import JobFile
+from perfmodel.launch.programs import Command
 from perfmodel.launch.reading import Unknown
-from perfmodel.launch.shell import Command
 from perfmodel.launch.table import Options, command_options, file_options, flag_table, spelled
 
-# The words that come last before its arguments.
-_PROGRAMS = {
-    "vllm": r"vllm serve|vllm\.entrypoints\.[\w.]*api_server|vllm-openai(:\S+)?",
-    "sglang": r"sglang serve|sglang(_router)?\.launch_server",
-    "lmdeploy": r"lmdeploy serve api_server",
-}
-# Flags that tell a line with no program for this engine's. The first engine that matches has it.
-_MARKS = {
-    "sglang": {"tp-size", "mem-fraction-static", "max-running-requests", "chunked-prefill-size"},
-    "lmdeploy": {"cache-max-entry-count", "session-len", "max-prefill-token-num", "quant-policy"},
-    "vllm": {"tensor-parallel-size", "gpu-memory-utilization", "max-num-seqs", "max-model-len"},
-}
-_SWITCH = re.compile(r"(enable|disable|no|trust|enforce|async)-")
+_ENGINES = ("sglang", "lmdeploy", "vllm")
 _SUFFIXES = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 
 
 class Server(NamedTuple):
+    command: Command
     options: Options
-    unseen: list[str]  # variables and files that may hold any other flag
+    unseen: list[Unknown]  # variables and files that may hold any other flag
 
 
 def servers(file: JobFile, engine: str) -> Iterator[Server]:
-    for command in file.commands:
-        if (words := _arguments(command.words, engine)) is not None:
-            yield _server(words, engine, file, command)
+    return (_server(x, engine, file) for x in file.commands if _engine_of(x) == engine)
 
 
-def _arguments(words: list[str], engine: str) -> list[str] | None:
-    if not words or words[0] in ("echo", "printf", "pkill", "pgrep", "grep"):
-        return None
-    if words[0].startswith("--"):
-        names = command_options(words).keys()
-        owner = next((name for name, marks in _MARKS.items() if marks & names), None)
-        return words if owner == engine else None
-    program = re.compile(rf"(^|[ /])({_PROGRAMS[engine]})$")
-    ends = [
-        n + 1 for n in range(len(words)) if program.search(" ".join(words[max(n - 2, 0) : n + 1]))
-    ]
-    if not ends or ("vllm-openai" in words[ends[-1] - 1] and "run" not in words):
-        return None
-    return words[ends[-1] :]
+def _engine_of(command: Command) -> str | None:
+    """Return the engine whose program a command runs, or else the first whose flags it has."""
+    named = [name for name in _ENGINES if flag_table(name).arguments(command) is not None]
+    return next(iter(named or [x for x in _ENGINES if flag_table(x).owns(command)]), None)
 
 
-def _server(words: list[str], engine: str, file: JobFile, command: Command) -> Server:
-    options = command_options(words)
-    unseen = _strays(options)
+def _server(command: Command, engine: str, file: JobFile) -> Server:
+    table = flag_table(engine)
+    words = table.arguments(command)
+    options = _renamed(command_options(command.arguments if words is None else words), engine)
+    unseen = _strays_before_flags(options) + table.take_strays(options)
     if (config := options.pop("config", None)) is not None:
         name = config[0] if config else ""
         if linked := None if isinstance(name, Unknown) else file.linked(name, command):
             keys = parse_keys(linked.text, linked.path.with_suffix(".yaml"))
-            options = _renamed(_from_config(keys), engine) | _renamed(options, engine)
+            options = _renamed(_from_config(keys), engine) | options
         else:
-            unseen.append(f"--config {name}")
-    options = _renamed(options, engine)
+            unseen.append(Unknown.because(f"--config {name}", "was not found"))
     for name in ("eplb-config", "speculative-config"):
         options = _unpacked(options, name)
-    return Server(_in_usual_words(options, engine), unseen)
+    return Server(command, _in_usual_words(options, engine), unseen)
 
 
-def _strays(options: Options) -> list[str]:
-    """Take out the variables that stand where a flag may."""
-    found: list[str] = []
-    named = not {"model", "model-path"}.isdisjoint(options)
-    for name, values in options.items():
-        own = 0 if _SWITCH.match(name) or (named and not name) else 1
-        found += [word for word in values[own:] if isinstance(word, Unknown)]
-        values[own:] = [word for word in values[own:] if not isinstance(word, Unknown)]
-    return found
+def _strays_before_flags(options: Options) -> list[Unknown]:
+    """Remove the variables that stand where the model would, if a flag names the model."""
+    if {"model", "model-path"}.isdisjoint(options):
+        return []
+    return [word for word in options.pop("", []) if isinstance(word, Unknown)]
 
 
 def _from_config(keys: dict[str, Any]) -> Options:
@@ -90,7 +64,8 @@ def _from_config(keys: dict[str, Any]) -> Options:
 
 def _renamed(options: Options, engine: str) -> Options:
     """Each flag under one name, so that the last mention counts whichever name it has."""
-    flags = flag_table(engine).flags
+    table = flag_table(engine)
+    flags = table.flags
     names = {spelled(x): spelled(each.name) for each in flags for x in (each.name, *each.aliases)}
     found: Options = {}
     for name, values in options.items():
@@ -98,7 +73,8 @@ def _renamed(options: Options, engine: str) -> Options:
             found[names[name[3:]]] = [False]
             continue
         # As in argparse, the start of one flag's name stands for it.
-        begun = {full for x, full in names.items() if "-" in name and x.startswith(name)}
+        shortened = "-" in name and not table.knows(name)
+        begun = {full for x, full in names.items() if shortened and x.startswith(name)}
         found[names.get(name) or (begun.pop() if len(begun) == 1 else name)] = values
     return found
 

@@ -16,6 +16,7 @@ from perfmodel.tasks.serving.replay.pools import prefill_pool
 Settings = dict[str, Any]
 _Own = Callable[[Replica, LaunchFlags], Settings]  # what an engine counts its own way
 
+_DRAFT = "DRAFT_MODEL"  # stands for a path that only the user knows
 _DEEPEP_TOKENS = "SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK"
 _USUAL_DISPATCH, _LARGEST_DISPATCH = 128, 1024  # tokens from one GPU
 _USUAL_PREFILL_TOKENS = 16384  # SGLang's second cap on a step
@@ -53,6 +54,8 @@ def _pool_flags(replica: Replica, own: _Own) -> LaunchFlags:
         launch.refuse(_in_words(rule.reason, replica), not rule.holds)
     launch.refuse(f"qos {task.qos}", task.qos)
     flag_table(replica.engine).write(replica.settings() | own(replica, launch), launch)
+    if any(_DRAFT in word for word in launch.args):
+        launch.notes.append(f"replace {_DRAFT} by the path of a draft model")
     return launch
 
 
@@ -83,19 +86,20 @@ def _notes(pool: Serving) -> list[str]:
     formats = {task.attention_weights, task.mlp_weights, task.expert_weights} - {None}
     if deployment.headline.stored not in ("bf16", "fp16", "fp8") or formats - {task.weights}:
         notes.append("the weights' formats come from the checkpoint: load a quantized one")
-    if task.speculative_tokens:
-        notes.append(f"add a draft model, with {task.speculative_tokens} tokens a step")
     return notes
 
 
 def _vllm(replica: Replica, launch: LaunchFlags) -> Settings:
     deployment, task = replica.deployment, replica.deployment.task
     launch.refuse("kv_fraction (use memory_fraction)", task.kv_fraction not in (None, 1))
-    backend = "deepep_low_latency" if task.mode == "decode" else "deepep_high_throughput"
+    backend = "deepep_low_latency" if deployment.decodes_only else "deepep_high_throughput"
     copies = json.dumps({"num_redundant_experts": task.redundant_experts})
-    drafts = json.dumps({"num_speculative_tokens": task.speculative_tokens})
+    drafter = {"method": "eagle" if task.draft_layers == 1 else "draft_model", "model": _DRAFT}
+    drafter = {"method": "mtp"} if replica.drafts_itself else drafter
+    drafts = json.dumps(drafter | {"num_speculative_tokens": task.speculative_tokens})
     return _vllm_limits(replica, launch) | {
         "task.tp": integer(deployment.degrees.attn_tp),
+        "task.memory_fraction": replica.memory_fraction if replica.memory_fraction < 1 else None,
         "engine.expert_parallel": task.ep > 1,
         "engine.all2all": backend if task.ep > 1 and task.dp > 1 else None,
         "engine.eplb_config": copies if task.enable_eplb else None,
@@ -116,7 +120,8 @@ def _vllm_limits(replica: Replica, launch: LaunchFlags) -> Settings:
         longest = "auto"  # else it would not start
     if deployment.task.max_num_tokens is not None:
         requests = min(requests, budget)  # as it does with its own default
-    if (budget := max(budget, requests)) > predicted:
+    queries = 1 + integer(deployment.task.speculative_tokens)
+    if (budget := max(budget, requests * queries)) > predicted:
         launch.notes.append(
             f"vLLM needs a budget of {budget} tokens, and {predicted} were predicted; "
             f"set task.max_num_tokens to {budget}"
@@ -146,7 +151,8 @@ def _sglang(replica: Replica, launch: LaunchFlags) -> Settings:
     }
     if drafted := task.speculative_tokens:
         draft: Settings = {
-            "speculation": "EAGLE",
+            "speculation": "EAGLE" if task.draft_layers == 1 else "STANDALONE",
+            "draft_model": None if replica.drafts_itself else _DRAFT,
             "draft_branches": 1,
             "verified_tokens": drafted + 1,
         }
@@ -177,7 +183,17 @@ def _lmdeploy(replica: Replica, launch: LaunchFlags) -> Settings:
     launch.refuse("chunked_prefill false", task.chunked_prefill is False)
     features = task.enable_microbatch, task.enable_eplb, task.speculative_tokens
     beyond_turbomind = max(task.dp, task.ep) > 1 or deployment.kv_dtype == "fp8" or any(features)
-    return {
+    return _lmdeploy_drafts(replica) | {
         "engine.backend": "pytorch" if beyond_turbomind else None,
         "engine.prefix_caching": task.prefix_hit_rate > 0,
     }
+
+
+def _lmdeploy_drafts(replica: Replica) -> Settings:
+    """Return its algorithm, without which it would start and not speculate."""
+    if not replica.deployment.task.speculative_tokens:
+        return {}
+    if not replica.drafts_itself:
+        return {"engine.speculation": "eagle", "engine.draft_model": _DRAFT}
+    recurs = any(layer.scan for layer in replica.deployment.model.layers)
+    return {"engine.speculation": "qwen3_5_mtp" if recurs else "deepseek_mtp"}

@@ -94,7 +94,9 @@ def test_cached_prefixes_and_chunks():
     assert 0.25 < hit.ttft_ms / whole.ttft_ms < 0.35  # the last quarter attends to the most
     cut = run(mode="prefill", input_len=8192, max_num_tokens=2048)
     assert cut.ttft_ms == pytest.approx(4 * cut.step_time_s * 1e3)
-    assert cut.memory_bytes["activations"] < whole.memory_bytes["activations"] / 2
+    few = {"mode": "prefill", "input_len": 8192, "max_num_seqs": 1}  # so no sampler hides them
+    small, large = (run(**few, max_num_tokens=x).memory_bytes["activations"] for x in (2048, 16384))
+    assert small < large / 2
     uncut = run(mode="prefill", input_len=8192, max_num_tokens=2048, chunked_prefill=False)
     assert uncut.ttft_ms == whole.ttft_ms
 

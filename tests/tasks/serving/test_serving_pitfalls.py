@@ -58,7 +58,7 @@ def test_capacity_is_what_everything_else_leaves():
     result = run("llama3-70b", 4, tp=4, input_len=3000, output_len=1000)
     memory = result.memory_bytes
     left = result.capacity_bytes - memory["weights"] - memory["activations"] - memory["runtime"]
-    assert memory["runtime"] > 0.1 * result.capacity_bytes  # vLLM uses nine tenths
+    assert memory["runtime"] > 0.75 * memory["activations"]  # the margin that vLLM leaves
     assert memory["activations"] > 0
     assert result.kv_capacity_tokens == pytest.approx(left / 81_920)
     full, over = (
