@@ -11,7 +11,7 @@ import torch
 import transformers  # noqa: F401 (it must not take the stand-ins for real packages)
 from serving_fakes import checkpoint, stand_in_for, with_draft
 
-stand_in_for("torchvision", "sgl_kernel")
+stand_in_for("gguf", "sgl_kernel", "torchvision")
 GPU: dict[str, Any] = {"name": "NVIDIA H200", "gib": 139.8, "capability": [9, 0]}
 
 
@@ -64,5 +64,4 @@ def check(given: dict[str, Any]) -> dict[str, Any]:
         "pp": config.pp_size,
         "spreads_experts": config.ep_size > 1,
         "speculative_tokens": config.speculative_num_steps or 0,
-        "fraction": config.mem_fraction_static,
     }

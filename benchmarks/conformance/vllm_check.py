@@ -8,10 +8,11 @@ from unittest import mock
 
 from serving_fakes import checkpoint, stand_in_for, with_draft
 
-os.environ["VLLM_LOGGING_LEVEL"] = "ERROR"
+os.environ |= {"VLLM_LOGGING_LEVEL": "ERROR", "VLLM_CACHE_ROOT": "cache"}
 import transformers  # noqa: F401 (it must not take the stand-ins for real packages)
 
-stand_in_for("vllm._C_stable_libtorch", "vllm._moe_C_stable_libtorch", "openai_harmony")
+stand_in_for("vllm._C_stable_libtorch", "vllm._moe_C_stable_libtorch")
+stand_in_for("llguidance", "openai_harmony", "xgrammar")
 
 import vllm.platforms
 from vllm.platforms.cuda import NonNvmlCudaPlatform
@@ -41,9 +42,11 @@ class FakedPlatform(NonNvmlCudaPlatform):
 vllm.platforms.current_platform = FakedPlatform()
 
 from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.model_executor.models import registry
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+registry._run_in_subprocess = lambda inspect: inspect()  # a new process would lack the fakes
 PARSER = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
 
 

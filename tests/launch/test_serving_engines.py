@@ -68,7 +68,7 @@ def test_a_file_becomes_task_keys(text, wanted):
     ("text", "key"),
     [
         ("vllm serve m -tp $N", "system.num_devices"),
-        ("vllm serve m --trust-remote-code $MORE", "task.tp"),
+        ("vllm serve m --trust-remote-code $(cat more)", "task.tp"),
         ("vllm serve m --config absent.yaml", "task.tp"),
         ("vllm serve m --speculative-config {", "task.speculative_tokens"),
         ("sglang serve --tp 8 --ep 4", "task.ep"),
@@ -178,3 +178,68 @@ def test_emitted_flags_read_back_as_the_same_prediction(engine):
             wanted = pytest.approx(result.memory_bytes[part], rel=1e-5)
             assert again.memory_bytes[part] == wanted or "max_model_len" in task["untuned"], case
     assert tried >= 15
+
+
+def printed(*lines):
+    totals = "Successful requests: 100\nTotal input tokens: 1000\nTotal generated tokens: 10100"
+    return read("\n".join([totals, *lines]))
+
+
+def test_a_benchmarks_labels_match_whole():
+    reading = printed(
+        "[12:00:01] Output token throughput (tok/s): 874",
+        "Peak output token throughput (tok/s): 1600",
+        "Max reqeuest concurrency: 8",
+    )
+    assert (reading.get("measured.output_tokens_per_s"), reading.get("task.batch")) == (874, 8)
+
+
+@pytest.mark.parametrize(
+    ("cap", "rate", "wanted"),
+    [
+        (256, "inf", ("concurrency", 100, 100)),
+        (256, 2, ("rate", None, 100)),
+        (32, 2, ("rate", None, 100)),
+        (32, 50, ("concurrency", 32, None)),
+    ],
+)
+def test_a_benchmarks_cap_is_its_batch_only_if_it_is_reached(cap, rate, wanted):
+    load = f"Maximum request concurrency: {cap}", f"Traffic request rate: {rate}"
+    reading = printed(*load, "Mean TTFT (ms): 100", "Mean TPOT (ms): 10")
+    assert tuple(reading.get(f"task.{key}") for key in ("mode", "batch", "num_requests")) == wanted
+
+
+@pytest.mark.parametrize(
+    "command", ["vllm serve m", "sglang serve --model-path m", "lmdeploy serve api_server m"]
+)
+def test_a_flag_is_read_or_has_no_bearing_or_is_named(command):
+    assert read(f"{command} --trust-remote-code --nnodes 1").ignored == []
+    assert read(f"{command} --a-newer-flag 3").ignored == ["a-newer-flag 3"]
+
+
+def test_low_latency_dispatch_has_a_small_budget():
+    command = "vllm serve m -dp 8 -ep --all2all-backend deepep_low_latency"
+    assert read(command).get("task.max_num_tokens") == 256
+    pool = {"model": "deepseek-v3", "system": "h200-64", "dp": 16, "ep": 16}
+    for keys in {"mode": "decode"}, {"prefill_gpus": 32}:
+        written = flags(emit("vllm", **pool, **keys))
+        assert written["all2all-backend"] == "deepep_low_latency"
+        assert written["max-num-batched-tokens"] == "256"
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_gpu_without_bf16_gets_fp16(engine):
+    assert flags(emit(engine, "llama3.2-1b", {"gpu": "t4", "num_devices": 1}))["dtype"] == "float16"
+
+
+def test_speculation_names_its_drafter():
+    drafts = {"speculative_tokens": 2, "acceptance_rate": 0.7}
+    mtp = {"model": "deepseek-v3", "system": "h200-64", "tp": 8, **drafts}
+    assert json.loads(flags(emit("vllm", **mtp))["speculative-config"])["method"] == "mtp"
+    assert flags(emit("lmdeploy", **mtp))["speculative-algorithm"] == "deepseek_mtp"
+    for engine in ENGINES:
+        launch = emit(engine, **drafts)
+        assert "DRAFT_MODEL" in str(launch)
+        assert any("replace DRAFT_MODEL" in note for note in launch.notes)
+    alone = read("lmdeploy serve api_server m --speculative-num-draft-tokens 3")
+    assert alone.get("task.speculative_tokens") is None

@@ -12,6 +12,7 @@ from perfmodel.launch.reading import Unknown
 from perfmodel.launch.table import Options, command_options, file_options, flag_table, spelled
 
 _ENGINES = ("sglang", "lmdeploy", "vllm")
+_SWITCH = re.compile(r"(enable|disable|no|trust|enforce|async)-")
 _SUFFIXES = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 
 
@@ -35,7 +36,7 @@ def _server(command: Command, engine: str, file: JobFile) -> Server:
     table = flag_table(engine)
     words = table.arguments(command)
     options = _renamed(command_options(command.arguments if words is None else words), engine)
-    unseen = _strays_before_flags(options) + table.take_strays(options)
+    unseen = _strays(options) + table.take_strays(options)
     if (config := options.pop("config", None)) is not None:
         name = config[0] if config else ""
         if linked := None if isinstance(name, Unknown) else file.linked(name, command):
@@ -48,11 +49,14 @@ def _server(command: Command, engine: str, file: JobFile) -> Server:
     return Server(command, _in_usual_words(options, engine), unseen)
 
 
-def _strays_before_flags(options: Options) -> list[Unknown]:
-    """Remove the variables that stand where the model would, if a flag names the model."""
-    if {"model", "model-path"}.isdisjoint(options):
-        return []
-    return [word for word in options.pop("", []) if isinstance(word, Unknown)]
+def _strays(options: Options) -> list[Unknown]:
+    """Remove the variables that follow a switch, or stand where a model that a flag names would."""
+    names = [name for name in options if _SWITCH.match(name)]
+    names += [] if {"model", "model-path"}.isdisjoint(options) else [""]
+    strays = [word for name in names for word in options[name] if isinstance(word, Unknown)]
+    for name in names:
+        options[name] = [word for word in options[name] if not isinstance(word, Unknown)]
+    return strays
 
 
 def _from_config(keys: dict[str, Any]) -> Options:

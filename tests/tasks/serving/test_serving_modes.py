@@ -137,11 +137,12 @@ def test_random_deployments_add_up_and_a_batch_equals_its_rows(seed):
     rows = [random_task(rng) for _ in range(6)]
     arrays = {key: np.array([row[key] for row in rows]) for key in rows[0]}
     batch = with_arrays(pm.load_task(shared), arrays)
-    columns = Case(model, system, batch).evaluation.columns()
+    columns = Case(model, system, batch).evaluation.reported()
     for index, row in enumerate(rows):
         result = pm.simulate(model, system, {**shared, **row})
         for name, column in columns.items():
-            assert np.broadcast_to(column, 6)[index] == pytest.approx(getattr(result, name)), name
+            alone = np.nan if getattr(result, name) is None else getattr(result, name)
+            assert np.broadcast_to(column, 6)[index] == pytest.approx(alone, nan_ok=True), name
         assert sum(result.breakdown_s.values()) == pytest.approx(result.step_time_s)
         assert sum(result.memory_bytes.values()) == pytest.approx(result.peak_memory_bytes)
         assert result.fits == (result.peak_memory_bytes <= result.capacity_bytes)

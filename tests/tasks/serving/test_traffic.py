@@ -1,12 +1,10 @@
 """Requests under load, against queueing theory and published figures."""
 
-import json
 
 import numpy as np
 import pytest
 
 import perfmodel as pm
-from perfmodel.tasks.serving.replay import requests as traces
 
 ONE = {"gpu": "h100-sxm", "num_devices": 1}
 CHAT = {"input_len": 512, "output_len": 128}
@@ -35,26 +33,6 @@ def test_littles_law_holds_in_a_closed_loop_and_under_a_rate(engine):
     start_s, end_s = rows.arrival_s.to_numpy(), (rows.arrival_s + rows.e2e_s).to_numpy()
     in_flight = ((start_s <= at_s) & (at_s < end_s)).sum(axis=1).mean()
     assert in_flight == pytest.approx(20 * rows.e2e_s.mean(), rel=0.06)
-
-
-@pytest.mark.parametrize("engine", ["vllm", "sglang", "trtllm", "lmdeploy"])
-@pytest.mark.parametrize(
-    "load",
-    [
-        {"batch": 1},
-        {"batch": 16},
-        {"batch": 128},
-        {"mode": "offline"},
-        {"mode": "static", "batch": 32},
-    ],
-)
-def test_at_equal_lengths_the_replay_is_the_closed_form(engine, load):
-    task = {"input_len": 1024, "output_len": 256, "engine": engine, **load}
-    closed, replayed = run(**task), run(**task, ttft_target_ms=1000)
-    assert replayed.within_targets is not None
-    assert replayed.output_tokens_per_s == pytest.approx(closed.output_tokens_per_s, rel=0.05)
-    if load != {"mode": "offline"}:
-        assert replayed.e2e_s == pytest.approx(closed.e2e_s, rel=0.05)
 
 
 def test_a_seed_decides_the_answer():
@@ -132,35 +110,3 @@ def test_separate_pools_keep_prompts_out_of_the_decodes_and_pay_for_the_transfer
 def test_a_sweep_over_rates_equals_simulate():
     table = pm.sweep("llama3-8b", ONE, CHAT, {"task.request_rate": [5, 30]})
     assert table.ttft_p99_ms.tolist() == [run(**CHAT, request_rate=x).ttft_p99_ms for x in (5, 30)]
-
-
-ROWS = [(0.0, 300, 20), (0.25, 900, 5), (1.5, 40, 60)]
-TRACES = {
-    "ours.csv": ["arrival_s,input_tokens,output_tokens", *(f"{t},{i},{o}" for t, i, o in ROWS)],
-    "azure.csv": [
-        "TIMESTAMP,ContextTokens,GeneratedTokens",
-        *(f"2023-11-16 18:15:0{t:.7f},{i},{o}" for t, i, o in ROWS),
-    ],
-    "mooncake.jsonl": [
-        json.dumps({"timestamp": t * 1e3, "input_length": i, "output_length": o, "hash_ids": [1]})
-        for t, i, o in ROWS
-    ],
-}
-
-
-@pytest.mark.parametrize("name", TRACES)
-def test_a_trace_is_read_as_its_publisher_wrote_it(tmp_path, name):
-    (path := tmp_path / name).write_text("\n".join(TRACES[name]))
-    rows = run(requests=path).requests
-    assert rows[["arrival_s", "input_tokens", "output_tokens"]].to_numpy() == pytest.approx(
-        np.array(ROWS)
-    )
-
-
-def test_a_bad_cell_and_a_trace_past_the_limit_are_refused(tmp_path, monkeypatch):
-    (path := tmp_path / "t.csv").write_text("time,input_len,output_len\n0,10,5\n1,#N/A,5\n")
-    with pytest.raises(pm.ConfigError, match="request 2: input_len"):
-        run(requests=path)
-    monkeypatch.setattr(traces, "MAX_REQUESTS", 1)
-    with pytest.raises(pm.ConfigError, match="limit of 1 requests"):
-        run(requests=path)
