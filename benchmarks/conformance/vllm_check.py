@@ -11,7 +11,7 @@ from serving_fakes import checkpoint, stand_in_for, with_draft
 os.environ |= {"VLLM_LOGGING_LEVEL": "ERROR", "VLLM_CACHE_ROOT": "cache"}
 import transformers  # noqa: F401 (it must not take the stand-ins for real packages)
 
-stand_in_for("vllm._C_stable_libtorch", "vllm._moe_C_stable_libtorch")
+stand_in_for("vllm._C_stable_libtorch", "vllm._moe_C_stable_libtorch", "vllm.vllm_flash_attn")
 stand_in_for("llguidance", "openai_harmony", "xgrammar")
 
 import vllm.platforms

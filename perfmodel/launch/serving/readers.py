@@ -209,9 +209,7 @@ def _lmdeploy(reading: Reading, options: Options) -> None:
     if reading.get("engine.speculation"):
         reading.defaults[_DRAFTED] = 1
     elif "engine.speculation" not in reading.missing and reading.stated.pop(_DRAFTED, None):
-        reading.ignored.append(
-            "speculative-num-draft-tokens, which needs an algorithm"
-        )
+        reading.ignored.append("speculative-num-draft-tokens, which needs an algorithm")
     if (reading.get("task.kv_fraction") or 0) > 1:
         reading.missing["task.kv_fraction"] = "--cache-max-entry-count counts blocks here"
     if reading.get("engine.prefix_caching"):

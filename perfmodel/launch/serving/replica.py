@@ -61,9 +61,14 @@ class Replica:
     def max_model_len(self) -> int | None:
         """None where the task has only a mean length: that limit would refuse longer requests."""
         task = self.deployment.task
-        return (
-            integer(self.deployment.longest) if task.max_model_len or task.length_spread else None
-        )
+        limited = task.max_model_len or task.length_spread or self.outruns_positions
+        return integer(self.deployment.longest) if limited else None
+
+    @property
+    def outruns_positions(self) -> bool:
+        """Whether a request is longer than the model's config allows."""
+        positions = self.deployment.model.max_positions
+        return bool(positions and self.deployment.longest > positions)
 
     @property
     def drafts_itself(self) -> bool:

@@ -17,6 +17,11 @@ Settings = dict[str, Any]
 _Own = Callable[[Replica, LaunchFlags], Settings]  # what an engine counts its own way
 
 _DRAFT = "DRAFT_MODEL"  # stands for a path that only the user knows
+# Without these, an engine refuses a limit on length past the model's positions.
+_LONGER_CONTEXT = {
+    "vllm": "VLLM_ALLOW_LONG_MAX_MODEL_LEN",
+    "sglang": "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN",
+}
 _DEEPEP_TOKENS = "SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK"
 _USUAL_DISPATCH, _LARGEST_DISPATCH = 128, 1024  # tokens from one GPU
 _USUAL_PREFILL_TOKENS = 16384  # SGLang's second cap on a step
@@ -54,6 +59,8 @@ def _pool_flags(replica: Replica, own: _Own) -> LaunchFlags:
         launch.refuse(_in_words(rule.reason, replica), not rule.holds)
     launch.refuse(f"qos {task.qos}", task.qos)
     flag_table(replica.engine).write(replica.settings() | own(replica, launch), launch)
+    if replica.outruns_positions and replica.engine in _LONGER_CONTEXT:
+        launch.env[_LONGER_CONTEXT[replica.engine]] = "1"
     if any(_DRAFT in word for word in launch.args):
         launch.notes.append(f"replace {_DRAFT} by the path of a draft model")
     return launch

@@ -28,7 +28,7 @@ from perfmodel.tasks.serving.footprint import Footprint
 
 _TUNED_SHARE = 0.5  # of the free memory: whoever tunes a job gives the cache at least this
 _PAST_WINDOWS = 2**24  # tokens, at which only layers without a sliding window still grow
-_STATE_DTYPE_KEYS = {"mamba_ssm_dtype", "mamba_ssm_cache_dtype", "scan"}
+_STATE_DTYPE_KEYS = {"mamba_ssm_dtype", "mamba_ssm_cache_dtype", "state_dtype"}
 
 
 class Budget(NamedTuple):
@@ -139,7 +139,8 @@ class KVCache:
         """Return what a running request takes of that pool, which is in fp32 by default."""
         deployment, config = self.deployment, self.deployment.model.config
         state = self.sequence_bytes(stage, 0)
-        if _STATE_DTYPE_KEYS.isdisjoint({*config, *config.get("text_config", ())}):
+        stated = {*config, *(config.get("text_config") or ()), *(config.get("scan") or ())}
+        if _STATE_DTYPE_KEYS.isdisjoint(stated):
             ranks, widened = deployment.degrees.attn_tp, []
             for block in deployment.blocks:
                 states = (x.scan.state(Lengths(0, 0), ranks) for x in block.layers if x.scan)

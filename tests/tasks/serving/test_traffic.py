@@ -1,6 +1,5 @@
 """Requests under load, against queueing theory and published figures."""
 
-
 import numpy as np
 import pytest
 
