@@ -259,13 +259,6 @@ def load_system(source: Source | System) -> System:
         return source
     data, origin = read_config("system", source)
     data = _without_nulls(data)
-    if "num_gpus" in data:
-        gpus = data.pop("num_gpus")
-        if data.setdefault("num_devices", gpus) != gpus:
-            raise ConfigError(
-                f"{origin}: num_gpus = {gpus} and num_devices = {data['num_devices']} mean the "
-                "same; keep one"
-            )
     load_plugin("madmax")
     for keys, translate in SYSTEM_FORMATS.items():
         data = data if keys.isdisjoint(data) else translate(data, origin)

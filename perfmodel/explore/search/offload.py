@@ -56,6 +56,9 @@ def promising(
     plain = tried[0][1]
 
     by_policy = _ACTIVATIONS in keys  # what else is offloaded does not depend on recomputation
+    if by_policy and plain.points.first.system.host_memory_gib is None:
+        # Activations grow to fill the host, so only need, and not speed, may rest on a guess at it.
+        bar = np.where(np.isposinf(bar), bar, -np.inf)
 
     @cache
     def added_s(policy: str | None) -> Array:

@@ -15,7 +15,7 @@ from perfmodel.config import Config, with_key, within_limits
 from perfmodel.errors import ConfigError, UnknownKeyError
 from perfmodel.explore.sweep.factors import FACTORS, Factor, check_numbers, factor_named, faults
 from perfmodel.explore.sweep.over import Over, key_names, unzipped, value_count
-from perfmodel.files import MAX_NESTING, Kind, read_config
+from perfmodel.files import MAX_NESTING, Kind, own_key, read_config
 from perfmodel.madmax import system as madmax
 from perfmodel.models.registry import check_read, load_model
 from perfmodel.models.structure import Model
@@ -239,8 +239,7 @@ def _split(key: str) -> tuple[Kind, str]:
             f"over: unknown key '{key}'; write model.KEY, system.KEY or task.KEY, as in task.tp, "
             "or calibration.NAME"
         )
-    path = ".".join(steps)
-    return kind, "num_devices" if key == "system.num_gpus" else path
+    return kind, own_key(kind, ".".join(steps))
 
 
 def _as_array(values: Collection[Any]) -> Array:
