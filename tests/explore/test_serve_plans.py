@@ -25,6 +25,10 @@ def test_the_best_meet_the_targets_and_simulate_reproduces_them(plans, model):
     assert plan.best.eval(
         f"ttft_ms <= 500 and tpot_ms <= 30 and gpus <= {system.num_devices}"
     ).all()
+    for _, row in plan.best.groupby("pools").head(1).iterrows():
+        result = pm.simulate(model, plan.system(row), plan.task(row))
+        assert (result.ttft_ms, result.tpot_ms) == pytest.approx((row.ttft_ms, row.tpot_ms))
+        assert result.requests.ttft_ms.mean() <= 500
     assert set(plan.front["pools"]) == {"together", "separate"}
     for row in plan.front[::8].to_dict("records"):
         if row["pools"] == "together":
@@ -94,6 +98,12 @@ def test_a_model_that_does_not_fit_and_a_lone_gpu():
     assert "on 12 GPUs" in plan.limit
     alone = pm.serve("llama3-8b", {"gpu": "h100-sxm", "num_devices": 1}, **LENGTHS)
     assert alone.best["pools"].tolist() == ["together"]
+
+
+def test_what_the_engine_refuses_is_not_proposed_even_if_it_was_given():
+    plan = pm.serve("llama3-8b", "h100-8", **LENGTHS, engine="lmdeploy", pp=2)
+    assert plan.best.empty
+    assert "lmdeploy refuses pp above 1" in plan.limit
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
-"""`serve` under a rate: every row that it shows holds when it is simulated."""
+"""Every row that `serve` shows holds when it is simulated, with any seed."""
 
+import numpy as np
 import pytest
 
 import perfmodel as pm
@@ -9,6 +10,10 @@ SYSTEMS = [
     {"gpu": "h100-sxm", "num_devices": 8, "price_per_gpu_hour": 30},
     {"gpu": "a100-sxm-80gb", "num_devices": 8, "price_per_gpu_hour": 1},
 ]
+
+
+def again(plan, row, seed, model="llama3-8b"):
+    return pm.simulate(model, plan.system(row), plan.task(row) | {"seed": seed})
 
 
 @pytest.fixture(scope="module")
@@ -26,11 +31,13 @@ def test_each_row_meets_its_targets_when_simulated(plan):
         assert result.tpot_ms <= 25
 
 
-def test_one_replica_fewer_misses_them(plan):
+def test_no_row_is_sized_far_past_its_need(plan):
+    """With one replica fewer, some seed misses a target or comes within a fifth of one."""
     row = plan.best.query("pools == 'together' and replicas > 1").iloc[0].copy()
     row["gpus"] -= row.gpus // row.replicas
-    result = pm.simulate("llama3-8b", plan.system(row), plan.task(row))
-    assert result.ttft_p99_ms > 400 or result.tpot_ms > 25 or result.max_request_rate < 60
+    runs = [again(plan, row, seed) for seed in range(5)]
+    shares = [(x.ttft_p99_ms / 400, x.tpot_ms / 25, 60 / x.max_request_rate) for x in runs]
+    assert np.max(shares) > 0.8
 
 
 def test_priced_systems_are_ranked_by_cost(plan):
@@ -45,11 +52,29 @@ def test_an_impossible_target_is_not_chased_with_gpus():
     assert plan.nearest_miss.gpus.item() <= 64
 
 
-def test_without_a_rate_a_prefill_pool_has_headroom():
-    keys = {"input_len": 2048, "output_len": 256, "ttft_ms": 500, "tpot_ms": 30, "weights": "fp8"}
-    plan = pm.serve("llama3-70b", "h100-8", **keys)
-    row = plan.best.query("pools == 'separate'").iloc[0]
-    assert pm.simulate("llama3-70b", "h100-8", plan.task(row)).ttft_ms < 500
+@pytest.mark.parametrize("target", [{"ttft_p99_ms": 500}, {"ttft_ms": 150}])
+def test_without_a_rate_each_row_holds_on_seeds_that_it_was_not_sized_on(target):
+    keys = {"input_len": 2048, "output_len": 64, "length_spread": 1.0, "tp": 1, "pp": 1}
+    plan = pm.serve("llama3-8b", SYSTEMS[0], **keys, **target)
+    assert set(plan.best.pools) == {"together", "separate"}
+    ((name, limit_ms),) = target.items()
+    for _, row in plan.best.iterrows():
+        times_ms = sorted(getattr(again(plan, row, seed), name) for seed in range(100, 104))
+        assert 0.5 * limit_ms < times_ms[-2] <= limit_ms
+        assert times_ms[-1] <= 1.1 * limit_ms
+
+
+def test_a_burst_gets_the_gpus_that_absorb_it(tmp_path):
+    """One GPU serves this trace's mean rate a hundred times over."""
+    times_s = np.sort([*np.arange(0, 3600, 60.0), *np.linspace(1800, 1800.5, 200)])
+    rows = "".join(f"{time_s},4096,16\n" for time_s in times_s)
+    (path := tmp_path / "burst.csv").write_text(f"arrival_s,input_tokens,output_tokens\n{rows}")
+    plan = pm.serve("llama3-8b", SYSTEMS[0], requests=path, ttft_p99_ms=500, tp=1, pp=1)
+    row = plan.best.iloc[0].copy()
+    assert row.gpus > 200 * 4096 * 2 * 6.98e9 / 989e12  # the burst's FLOPs, within a second
+    assert again(plan, row, 0).ttft_p99_ms <= 500
+    row["gpus"] -= 1
+    assert again(plan, row, 0).ttft_p99_ms > 500
 
 
 def test_the_command_sizes_and_draws(cli, tmp_path):
