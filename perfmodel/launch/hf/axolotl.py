@@ -1,53 +1,103 @@
-"""Axolotl's YAML."""
+"""Axolotl's YAML, and the command that trains by one."""
 
-from perfmodel.launch.hf import settings
-from perfmodel.launch.hf.deepspeed_json import follow
-from perfmodel.launch.hf.fsdp import read_fsdp, read_mesh
+from perfmodel.launch.hf import settings, tools, tuning
+from perfmodel.launch.hf.fsdp import read_mesh
+from perfmodel.launch.hf.settings import Site
 from perfmodel.launch.job_file import JobFile
-from perfmodel.launch.reading import Reading, Unknown
-from perfmodel.launch.table import Options, flag_table, take
+from perfmodel.launch.reading import ACCUMULATION, Reading
+from perfmodel.launch.table import Options, flag_table, named, take, typed
+
+_OBJECTIVES = ("rl", "reward_model", "process_reward_model", "kd_trainer")
+_DIFFUSION = ("diffusion.", "diffusion-lm.", "diffusion-decision.")
+# Plugins that do nothing but through their own keys, which are read or named.
+_KEYED_PLUGINS = ("Liger", "Kernels", "SwanLab", "ContextParallel", "ExpertParallel", "LMEval")
+_RING_KEYS = ("sequence-parallel-degree", "ring-attn-func", "heads-k-stride")  # of older releases
 
 
 def read_axolotl(file: JobFile) -> Reading | None:
-    data = file.data
-    if "base_model" not in data:
-        return None
-    reading, options = settings.start("axolotl_yaml"), settings.options_of(data)
-    _reword(options, reading)
-    flag_table("axolotl").read(options, reading)
+    return tools.read_job(tools.Tool("axolotl", lambda x: "base-model" in x, _read), file)
+
+
+def _read(options: Options, site: Site) -> Reading:
+    reading = settings.start("axolotl_yaml")
     adapter = settings.text(options, "adapter")
-    targets = take(options, "lora_target_modules")
-    if adapter in ("lora", "qlora"):
-        if "task.lora_rank" not in reading.stated:
-            reading.missing.setdefault("task.lora_rank", "the adapter has no lora_r")
-        if not settings.is_on(options, "lora_target_linear"):
-            settings.set_targets(reading, targets)
-    else:
-        settings.drop_adapters(reading)
-        reading.ignored += [f"adapter {adapter}"] * bool(adapter)
-    pretrains = data.get("pretraining_dataset") and not adapter
+    is_ring = any(key in options for key in _RING_KEYS)
+    _reword(options, reading)
+    _reword_offload(options, bool(adapter))
+    flag_table("axolotl").read(options, reading)
+    _read_adapters(options, reading, adapter)
+    pretrains = any(name.startswith("pretraining-dataset") for name in options) and not adapter
     reading.set("task.type", "pretrain" if pretrains else "finetune")
-    if data.get("fsdp") or data.get("fsdp_config"):
-        read_fsdp(options, reading)
-    follow(reading, data.get("deepspeed"), file)
+    if reading.get("task.precision") in ("bf16", "fp8"):
+        reading.defaults["own.dtype"] = "bfloat16"
+    tuning.read_loaded_dtype(reading)
+    if reading.get("task.cp") != 1:
+        reading.defaults["task.cp_kind"] = "ring" if is_ring else "all_to_all"
+    _read_batch(options, reading)
+    tools.read_sharding(options, reading, site)
+    take(options, "fsdp_version")
     read_mesh(reading)
-    if not settings.is_on(options, "sample_packing") and not data.get("pad_to_sequence_len"):
-        reading.ignored.append("unpacked samples, which may be shorter than sequence_len")
-    return settings.finish(reading, options, "axolotl")
+    _read_objective(options, reading)
+    tuning.name_unpacked(reading, "sequence_len")
+    return reading
 
 
 def _reword(options: Options, reading: Reading) -> None:
     """Leave only the values that the table knows."""
     settings.reword_kernels(options, reading, "optimizer", "attn_implementation")
+    settings.reword(options, "bf16", {"true": True, "false": False})
     if options.get("bf16") == [False]:
-        reading.defaults["task.precision"] = "tf32" if options.get("tf32") == [True] else "fp32"
-    if options.get("bf16") == ["auto"] and options.get("fp16") == [True]:
-        reading.set("task.precision", Unknown("bf16: auto beside fp16: true"))
-    if str(options.get("gradient-checkpointing", [""])[0]).startswith(("offload", "unsloth")):
-        options |= {"gradient-checkpointing": [True], "activation-offloading": [True]}
-    for name in ("bf16", "torch_compile", "activation_offloading"):
-        settings.reword(options, name, {"auto|legacy|disk": True})
-    if plugins := options.pop("plugins", None):
-        loss = [each for each in plugins if "CutCrossEntropy" in str(each)]
-        options.setdefault("cut-cross-entropy", [bool(loss)])
-        options |= {"plugins": rest} if (rest := [x for x in plugins if x not in loss]) else {}
+        reading.defaults["task.precision"] = "tf32" if settings.is_on(options, "tf32") else "fp32"
+    for name in ("bf16", "context-parallel.backend", "expert-parallel-backend"):
+        if options.get(name) == ["auto"]:
+            del options[name]
+    settings.reword(options, "torch_compile", {"auto": True})
+    plugins = [str(x).rpartition(".")[2] for x in take(options, "plugins") or []]
+    if "CutCrossEntropyPlugin" in plugins:
+        options.setdefault("cut-cross-entropy", [True])
+    known = [f"{name}Plugin" for name in ("CutCrossEntropy", *_KEYED_PLUGINS)]
+    if others := [name for name in plugins if name not in known]:
+        options["plugins"] = others
+
+
+def _reword_offload(options: Options, has_adapters: bool) -> None:
+    """Offload replaces recomputation under adapters. Otherwise it moves the layers' inputs."""
+    settings.rename(options, {"activation_checkpointing": "gradient_checkpointing"})
+    mode = settings.text(options, "activation_offloading")
+    checkpointing = str([*options.get("gradient-checkpointing", []), ""][0])
+    if checkpointing.startswith(("offload", "unsloth")):
+        mode = "hidden_states"
+    if not settings.is_off(mode):
+        recomputes = mode == "hidden_states" or not has_adapters
+        options |= {"gradient-checkpointing": [recomputes], "activation-offloading": [True]}
+
+
+def _read_adapters(options: Options, reading: Reading, adapter: str) -> None:
+    targets = take(options, "lora_target_modules")
+    is_all_linear = settings.is_on(options, "lora_target_linear")
+    if not adapter:
+        tuning.drop_adapters(reading)
+    elif adapter not in ("lora", "qlora"):
+        tuning.refuse_tuner(reading, "adapter", adapter)
+    else:
+        if "task.lora_rank" not in reading.stated:
+            reading.missing.setdefault("task.lora_rank", "the adapter has no lora_r")
+        tuning.set_targets(reading, None if is_all_linear else targets)
+    if reading.get("task.quantize"):  # every release has cast the embedding and the head back
+        tuning.amend_conventions(reading, widens_quantised=False)
+
+
+def _read_batch(options: Options, reading: Reading) -> None:
+    """Read `batch_size`, a GPU's samples in a step, which may be given in place of accumulation."""
+    given, micro = settings.first(options, "batch_size"), reading.get("task.micro_batch")
+    if given is not None and ACCUMULATION not in reading.stated and micro:
+        size = typed(given, "int")
+        reading.set(ACCUMULATION, size // micro if isinstance(size, int) else size)
+
+
+def _read_objective(options: Options, reading: Reading) -> None:
+    for key in _OBJECTIVES:
+        if not settings.is_off(value := settings.first(options, key)):
+            tuning.refuse_objective(reading, named(key, [value]))
+    if any(name.startswith(_DIFFUSION) for name in options):
+        tuning.refuse_objective(reading, "diffusion training")

@@ -1,37 +1,42 @@
 """DeepSpeed's JSON, alone or named by another file."""
 
-from collections.abc import Mapping
 from typing import Any
 
-from perfmodel.launch.hf.settings import finish, options_of, reword, start
+from perfmodel.launch.hf import settings
+from perfmodel.launch.hf.settings import Site
 from perfmodel.launch.job_file import JobFile
 from perfmodel.launch.reading import ACCUMULATION, Reading, Unknown
-from perfmodel.launch.shell import Command
-from perfmodel.launch.table import Options, flag_table, spelled
+from perfmodel.launch.table import Options, flag_table, named, spelled, take
 
-_OWN = {"zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu"}
+_MARKS = {"zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu"}
 _SHARDING = ("task.zero", "task.offload_optimizer", "task.offload_params", "task.dp_overlap")
-# DeepSpeed's default sizes, which the `hf` framework assumes.
-_ASSUMED = dict.fromkeys(("allgather_bucket_size", "reduce_bucket_size"), 5e8)
-_ASSUMED |= dict.fromkeys(("sub_group_size", "stage3_max_live_parameters"), 1e9)
+_OFF_BELOW_ONE = ("zero-optimization.mics-shard-size", "tensor-parallel.autotp-size")
 
 
 def read_deepspeed(file: JobFile) -> Reading | None:
     data = file.data
-    mixed = any(isinstance(data.get(key), dict) for key in ("fp16", "bf16"))
-    trainer = {"model_name_or_path", "base_model"} & data.keys()
-    return _read(data, linked=False) if (mixed or _OWN & data.keys()) and not trainer else None
+    is_mixed = any(isinstance(data.get(key), dict) for key in ("fp16", "bf16"))
+    if not (is_mixed or _MARKS & data.keys()) or {"model_name_or_path", "base_model"} & data.keys():
+        return None
+    return _read(settings.options_of(data), linked=False)
 
 
-def follow(reading: Reading, link: Any, file: JobFile, command: Command | None = None) -> None:
-    """Take in the config that a `deepspeed` setting holds or names. A name tells nothing."""
-    found = file.linked(link, command) if isinstance(link, str) and link.isprintable() else None
-    data = link if isinstance(link, dict) else found.data if found else None
-    if data:
-        reading.include(_read(data, linked=True))
-    elif link:
+def follow(reading: Reading, link: Any, site: Site) -> None:
+    """Take in the config that a setting names. The name itself tells nothing."""
+    if file := site.linked(link):
+        include(reading, settings.options_of(file.data))
+    elif not settings.is_off(link):
         why = f"it is in {link}, which was not found; give that file too"
         reading.missing |= dict.fromkeys(_SHARDING, why)
+        reading.stated["task.master_weights"] = True
+
+
+def include(reading: Reading, config: Options) -> None:
+    """Take in a config that belongs to a trainer's job."""
+    reading.stated.pop("task.master_weights", None)  # DeepSpeed decides this
+    framework = reading.defaults["task.framework"]
+    reading.include(_read(config, linked=True))
+    reading.defaults["task.framework"] = framework
 
 
 def default_overlap(reading: Reading) -> None:
@@ -44,36 +49,46 @@ def reword_devices(options: Options, reading: Reading, *names: str) -> None:
     for name in names:
         if options.get(spelled(name)) == ["nvme"]:
             reading.ignored.append(f"{name} nvme (taken as host memory)")
-        reword(options, name, {"cpu|nvme": True, "none": False})
+        settings.reword(options, name, {"cpu|nvme": True, "none": False})
 
 
-def _read(data: Mapping[str, Any], linked: bool) -> Reading:
-    reading, table = start("deepspeed_json"), flag_table("deepspeed")
-    options = options_of(data)
-    auto = [name for name, values in options.items() if values == ["auto"]]
-    off = ("zero-optimization.mics-shard-size", "tensor-parallel.autotp-size")
-    options = {
-        k: x for k, x in options.items() if k not in auto and not (k in off and x in ([0], [-1]))
-    }
-    if data.get("zero_optimization") is True:  # the oldest form
-        reading.set("task.zero", 1)
-    reword_devices(options, reading, *(x.name for x in table.flags if x.name.endswith(".device")))
-    optimizer = str(options.get("optimizer.type", [""])[0])
-    if optimizer.lower().startswith(("onebit", "zeroone", "lamb")):
-        reading.ignored.append(f"optimizer.type {optimizer} (taken as Adam)")
-    reword(options, "optimizer.type", {".*(adamw?|lamb)": "adam"})
-    if options.get("compile.disable") == [False]:
-        reading.ignored.append("compile.disable False")
+def _read(config: Options, linked: bool) -> Reading:
+    reading, table = settings.start("deepspeed_json"), flag_table("deepspeed")
+    auto = [name for name, values in config.items() if values == ["auto"]]
+    unused = [*auto, *(name for name in _OFF_BELOW_ONE if config.get(name) in ([0], [-1]))]
+    options = {name: values for name, values in config.items() if name not in unused}
+    _reword(options, reading)
     table.read(options, reading)
+    reading.stated.setdefault("task.master_weights", True)
+    if not reading.get("task.master_weights"):
+        take(options, "bf16.bf16_master_weights_and_grads")
     if linked:
         del reading.defaults["task.precision"]
+    elif "task.global_batch" not in reading.stated:
+        reading.defaults[ACCUMULATION] = 1
     for flag in table.flags:
         # The global batch follows from the others, and a file that links here is the trainer's.
         trainers = (linked and flag.key not in _SHARDING) or flag.key == "task.global_batch"
         if spelled(flag.name) in auto and not trainers and flag.key not in reading.stated:
             reading.missing[flag.key] = f'{flag.name} is "auto", which the trainer fills in'
-    if not linked and "task.global_batch" not in reading.stated:
-        reading.defaults[ACCUMULATION] = 1
+    _read_stage(reading)
+    settings.name_unread(options, reading, "deepspeed")
+    return settings.finish(reading)
+
+
+def _reword(options: Options, reading: Reading) -> None:
+    """Leave only the values that the table knows."""
+    if settings.is_on(options, "zero_optimization"):  # the oldest form
+        options["zero-optimization.stage"] = [1]
+    devices = [f"zero_optimization.offload_{what}.device" for what in ("optimizer", "param")]
+    reword_devices(options, reading, *devices)
+    optimizer = options.get("optimizer.type") or [""]
+    if str(optimizer[0]).lower().startswith(("onebit", "zeroone", "lamb")):
+        reading.ignored.append(f"{named('optimizer.type', optimizer)} (taken as Adam)")
+    settings.reword(options, "optimizer.type", {".*(adamw?|lamb)": "adam"})
+
+
+def _read_stage(reading: Reading) -> None:
     if reading.get("task.zero") not in (0, 1, 2, 3, None):
         reading.set("task.zero", Unknown(reading.get("task.zero")))
     for key, stages in (("task.offload_params", (0, 1, 2)), ("task.offload_optimizer", (0,))):
@@ -82,7 +97,3 @@ def _read(data: Mapping[str, Any], linked: bool) -> Reading:
     if reading.get("task.cp", 1) != 1:
         reading.set("task.cp_kind", "all_to_all")
     default_overlap(reading)
-    for name, size in _ASSUMED.items():
-        if options.get(key := spelled(f"zero_optimization.{name}")) == [size]:
-            del options[key]
-    return finish(reading, options, "deepspeed")
