@@ -14,7 +14,7 @@ from .explore.sweep.parquet import sweep_to_file as sweep_to_file
 from .explore.sweep.run import sweep as sweep
 from .launch.importing import import_job as import_job
 from .models.counts import inspect_model as inspect_model
-from .models.registry import load_model as load_model
+from .models.loading import load_model as load_model
 from .models.registry import register_model as register_model
 from .results.result import Result as Result
 from .results.result import ServingResult as ServingResult

@@ -70,16 +70,22 @@ class CalibrationFile(Config):
 
 @cache
 def priors() -> dict[str, Prior]:
-    """Every constant's prior. A table's `by` gives keyed variants: `name.key` and its value."""
-    found = {}
-    for path in sorted((DATA / "priors").glob("*.toml")):
-        for name, table in tomllib.loads(path.read_text(encoding="utf-8")).items():
-            variants = {f"{name}.{key}": value for key, value in table.pop("by", {}).items()}
-            if "value" in table:
-                variants[name] = table.pop("value")
-            low, high = table.pop("bounds")
-            for variant, value in variants.items():
-                found[variant] = Prior(value, low=low, high=high, set=path.stem, **table)
+    """Return every constant's prior. A table's `by` gives keyed variants, `name.key` and its value,
+    and its `like` names the table from which it takes the fields that it does not state."""
+    tables = {
+        name: table | {"set": path.stem}
+        for path in sorted((DATA / "priors").glob("*.toml"))
+        for name, table in tomllib.loads(path.read_text(encoding="utf-8")).items()
+    }
+    found: dict[str, Prior] = {}
+    for name, stated in tables.items():
+        table = tables.get(stated.get("like", ""), {}) | {"by": {}} | stated
+        table.pop("like", None)
+        variants = {f"{name}.{key}": value for key, value in table.pop("by").items()}
+        if "value" in table:
+            variants[name] = table.pop("value")
+        low, high = table.pop("bounds")
+        found |= {key: Prior(x, low=low, high=high, **table) for key, x in variants.items()}
     return found
 
 

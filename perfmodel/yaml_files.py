@@ -35,7 +35,7 @@ def load_documents(text: str, check_pairs: Callable[[list[tuple[str, Any]]], obj
         def fetch_flow_collection_start(self, token: Any) -> None:
             if self.flow_level > _MOST_OPEN_BRACKETS:
                 raise RecursionError
-            super().fetch_flow_collection_start(token)  # type: ignore[no-untyped-call]
+            super().fetch_flow_collection_start(token)
 
     checked: set[yaml.Node] = set()
     documents, room = [], len(text) + _MOST_ALIASED_VALUES

@@ -16,7 +16,7 @@ import numpy as np
 from perfmodel.arrays import Array, integer, scalar
 from perfmodel.config import parse
 from perfmodel.errors import ConfigError, either
-from perfmodel.results.evaluation import likely_range
+from perfmodel.results.builder import likely_range
 from perfmodel.tasks.case import Case
 from perfmodel.tasks.serving.config import ServingTask
 

@@ -15,6 +15,7 @@ from perfmodel.constants import Calibration
 from perfmodel.errors import ConfigError
 from perfmodel.files import Source
 from perfmodel.models.structure import Model
+from perfmodel.results.builder import result_of
 from perfmodel.results.changes import Variant, as_given, neighbours, ways_to_fit
 from perfmodel.systems.cluster import System
 from perfmodel.tasks.case import AnyTask, Costs, load_case
@@ -104,5 +105,5 @@ def _one_for_each_key(variants: list[Variant]) -> Iterator[Variant]:
 def _row(changed: Variant, start: Variant, flags: str) -> tuple[Any, ...]:
     before, after = (scalar(job.evaluation.peak_memory_bytes) for job in (start, changed))
     time = scalar(changed.columns["step_time_s"]), 1 - changed.cost_s / start.cost_s
-    verdicts = changed.fits, changed.evaluation.result().verdict, not changed.exact
+    verdicts = changed.fits, result_of(changed.evaluation).verdict, not changed.exact
     return str(changed), *time, after, before - after, *verdicts, flags, dict(changed.keys)

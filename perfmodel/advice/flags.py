@@ -7,6 +7,7 @@ from functools import cached_property
 from perfmodel.errors import ConfigError
 from perfmodel.launch import TARGETS
 from perfmodel.launch.flags import LaunchFlags
+from perfmodel.results.builder import result_of
 from perfmodel.results.changes import Variant
 from perfmodel.tasks.case import COST_MODELS, choose_cost_model
 
@@ -53,7 +54,7 @@ def _launch(variant: Variant) -> LaunchFlags | None:
     if not (target.serves or job.task.trains or job.model.has_tables):
         return None
     try:
-        return target.write(job.result())
+        return target.write(result_of(job))
     except ConfigError:
         return None
 

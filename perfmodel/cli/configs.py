@@ -9,7 +9,7 @@ from perfmodel.cli.output import note, warn
 from perfmodel.config import with_key
 from perfmodel.errors import ConfigError
 from perfmodel.files import MAX_NESTING, Kind, Source, own_key, read_config, stem
-from perfmodel.models.registry import check_read, load_model
+from perfmodel.models.loading import check_read, load_model
 from perfmodel.models.structure import Model
 from perfmodel.systems.cluster import System, load_system, with_system_keys
 from perfmodel.tasks.case import AnyTask, load_task

@@ -1,6 +1,5 @@
 """`perfmodel list`: the names that configs may use."""
 
-import sys
 import textwrap
 from collections import defaultdict
 from typing import Annotated, Literal
@@ -13,24 +12,20 @@ from perfmodel.files import Kind, presets, read_data
 
 Topic = Literal["models", "systems", "tasks", "gpus", "model_types"]
 
-# Named here too, since loading them would take longer than the rest of this command.
-_MODEL_TYPES = (
-    *("CLIP", "DLRM", "DLRM_MoE", "DLRM_Transformer", "Diffusion", "Encoder", "EncoderDecoder"),
-    *("HSTU", "LLM", "LLM_MoE", "Seamless", "ViT"),
-)
-
 
 def list_names(
     topic: Annotated[Topic | None, Argument(help="Default: all.")] = None,
     as_json: JsonOption = False,
 ) -> None:
     """List the presets, GPUs and model types."""
+    from perfmodel.models import model_types
+
     topics = {
         "models": _by_folder("model"),
         "systems": _by_folder("system"),
         "tasks": _by_folder("task"),
         "gpus": {"": list(read_data("gpus.toml"))},
-        "model_types": {"": _model_types()},
+        "model_types": {"": model_types()},
     }
     chosen = {topic: topics[topic]} if topic else topics
     if as_json:
@@ -49,8 +44,3 @@ def _by_folder(kind: Kind) -> dict[str, list[str]]:
     for name, path in presets(kind).items():
         folders[path.parent.name].append(name)
     return folders
-
-
-def _model_types() -> list[str]:
-    registry = sys.modules.get("perfmodel.models.registry")  # a script may have added its own
-    return list(registry.model_types() if registry else _MODEL_TYPES)

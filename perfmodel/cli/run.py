@@ -10,7 +10,6 @@ from typer import Option
 from perfmodel import report
 from perfmodel.cli import options
 from perfmodel.cli.output import note, print_json, remove_figure, show, write_figure, writing
-from perfmodel.loading import collector_paused
 from perfmodel.report.formatting import number
 
 if TYPE_CHECKING:
@@ -50,10 +49,9 @@ def run(
     figure_format: options.FormatOption = "png",
 ) -> None:
     """Predict one job: its time, memory and cost."""
-    with collector_paused():
-        from perfmodel.cli.configs import load_job
-        from perfmodel.report.text import text_report
-        from perfmodel.tasks.simulate import simulate
+    from perfmodel.cli.configs import load_job
+    from perfmodel.report.text import text_report
+    from perfmodel.tasks.simulate import simulate
 
     options.check_figures(no_figures, figures_dir, figure_format)
     configs, measured = load_job(model, system, task, files, settings)

@@ -65,7 +65,7 @@ def serve(
     """Find the GPUs, layout and batch that meet latency targets."""
     from perfmodel.cli.configs import load_changed, parse_settings
     from perfmodel.explore.search import serving as planning
-    from perfmodel.models.registry import load_model
+    from perfmodel.models.loading import load_model
     from perfmodel.report.deployments import plot_front
     from perfmodel.systems.cluster import load_system
     from perfmodel.tasks.serving.config import ALIASES

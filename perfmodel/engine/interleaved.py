@@ -64,7 +64,7 @@ class _Rows(NamedTuple):
     ) -> Array:
         ratio = None if whole.work_ratio is None else self.of(whole.work_ratio)
         blocks = [
-            replace(block, repeat=self.of(block.repeat))  # type: ignore[arg-type]
+            replace(block, repeat=self.of(block.repeat))
             if isinstance(block.repeat, np.ndarray)
             else block
             for block in whole.blocks
@@ -72,8 +72,10 @@ class _Rows(NamedTuple):
         vpp = np.broadcast_to(self.of(whole.vpp), self.chosen.shape).astype(int)
         held = replace(whole, blocks=blocks, pp=pp, vpp=vpp, work_ratio=ratio).chunk_repeats()
         forward_s, backward_s = (
-            sum(n * self.of(block_s) for n, block_s in zip(held, times.blocks_s, strict=True))
-            + self.of(times.chunk_s)
+            np.asarray(
+                sum(n * self.of(block_s) for n, block_s in zip(held, times.blocks_s, strict=True))
+                + self.of(times.chunk_s)
+            )
             for times in passes
         )
         return _replay(forward_s, backward_s, vpp, self.of(microbatches) / pp)

@@ -22,7 +22,7 @@ from perfmodel.launch.reading import (
     Reading,
 )
 from perfmodel.launch.training.pending import PENDING, settle
-from perfmodel.models.registry import load_model
+from perfmodel.models.loading import load_model
 from perfmodel.models.structure import Model
 from perfmodel.models.types.llm.config import SHORT_KEYS
 from perfmodel.parallel.stages import total_layers

@@ -1,5 +1,8 @@
-"""MAD-Max (Hsia et al., ISCA 2024): its files, costs and policy. Importing this registers them."""
+"""MAD-Max (Hsia et al., ISCA 2024): its costs and its policy. Importing this registers the policy.
 
-from perfmodel.madmax import models, policy, system
+Its files are read beside the others, in `models/types/madmax.py` and `systems/madmax_format.py`.
+"""
 
-__all__ = ["models", "policy", "system"]
+from perfmodel.madmax import policy
+
+__all__ = ["policy"]

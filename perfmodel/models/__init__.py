@@ -17,8 +17,9 @@ from perfmodel.models.layers import (
     residual,
     tables,
 )
+from perfmodel.models.loading import load_model
 from perfmodel.models.parts import Embedding, Linear, Pairwise, Pointwise, Scores, Table
-from perfmodel.models.registry import load_model, model_types, register_model
+from perfmodel.models.registry import model_types, register_model
 from perfmodel.models.structure import Block, Layer, Model, Sample
 
 __all__ = [

@@ -9,8 +9,8 @@ from perfmodel.arrays import Num, integer, scale, some, total
 from perfmodel.config import Config, Count, parse
 from perfmodel.errors import ConfigError, either
 from perfmodel.files import Source
+from perfmodel.models.loading import load_model
 from perfmodel.models.parts import Lengths
-from perfmodel.models.registry import load_model
 from perfmodel.models.structure import Block, Model, Sample
 from perfmodel.operations import DTYPE_BYTES
 

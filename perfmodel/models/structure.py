@@ -109,7 +109,6 @@ class Block:
     tokens: Length = sequence  # positions per sample; zero where the task does not use the block
     source_tokens: Length | None = None  # the positions that cross-attention reads
     waits_for: tuple[str, ...] = ()  # side branches, by name, needed besides the block before
-    decodes: bool = False  # inference runs it one position at a time
     training_only: bool = False  # multi-token prediction: not part of the deployed model
     phase: Literal["prefill", "decode", "both"] | None = None  # see `runs_in`
     sequences: Length = single  # in one sample, each `tokens` long: a tower's images
@@ -136,8 +135,8 @@ class Block:
     def runs_in(self, phase: str) -> bool:
         """Whether inference runs it on prompts, or on generated tokens. By default a block runs in
         both if it works on the text's sequence; an image's or a sound's runs in prefill."""
-        if self.phase or self.decodes:
-            return (self.phase or "decode") in (phase, "both")
+        if self.phase:
+            return self.phase in (phase, "both")
         return phase == "prefill" or self.follows_text
 
     @cached_property
@@ -148,7 +147,7 @@ class Block:
     def follows_output(self) -> bool:
         """It generates a sequence that no prompt starts: a decoder after an encoder."""
         short, long = (self.tokens(Sample(output_len=length)) for length in (1, 2**20))
-        return self.decodes and some(short != long)
+        return self.phase == "decode" and some(short != long)
 
     @cached_property
     def cross_attends(self) -> bool:

@@ -225,7 +225,7 @@ class Partition:
         elif len(self.given) == pp:
             held = np.array(self.given)[:, None]
         else:
-            return np.reshape(self.given, (-1, pp, 1)) * np.ones_like(vpp)
+            return np.asarray(np.reshape(self.given, (-1, pp, 1)) * np.ones_like(vpp))
         # A stage's thin chunks are its last; but a short first stage's is beside the embedding.
         thickens = (stage == 0) & (held[0] < held.max(axis=0))
         return np.asarray((held + where(thickens, chunk, vpp - 1 - chunk)) // vpp * (chunk < vpp))

@@ -22,7 +22,7 @@ from perfmodel.operations import (
 from perfmodel.report.formatting import amount, duration, number, part_name, printable
 from perfmodel.report.summary import layout, title
 from perfmodel.results import breakdown
-from perfmodel.results.result import Result, explanation
+from perfmodel.results.result import Result
 
 _LARGE_SHARE = 0.02  # of the step
 _SHOWN_SHARE, _MOST_SHOWN = 0.8, 4  # of a part's time, and of its operations
@@ -40,7 +40,6 @@ class _Recording(Constants):
         return super().__call__(name, *keys)
 
 
-@explanation.register
 def explain(result: Result) -> str:
     details = result.details
     cost, entries = (
@@ -236,12 +235,4 @@ def _constants(result: Result, names: list[str], applied: Constants) -> Iterator
         else:
             origin = "as in its source" if value == prior.value else f"fitted, from {prior.value:g}"
         yield f"  {name} = {value:.4g} ({prior.unit}; {origin})"
-        yield f"    {_meaning(declared)}. Source: {prior.source}"
-
-
-def _meaning(name: str) -> str:
-    """One that leans on those before it in its file brings the first of them along."""
-    names, meaning = list(priors()), priors()[name].meaning
-    earlier = (priors()[each].meaning for each in names[names.index(name) :: -1])
-    whole = next(each for each in earlier if not each.startswith("The same"))
-    return meaning if whole == meaning else f"{whole}. {meaning}"
+        yield f"    {prior.meaning}. Source: {prior.source}"

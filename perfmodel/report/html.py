@@ -5,14 +5,13 @@ from html import escape
 
 from perfmodel.report import summary
 from perfmodel.report.formatting import printable
-from perfmodel.results.result import Result, to_html
+from perfmodel.results.result import Result
 
 # These classes keep MathJax from reading what lies between two prices as a formula.
 _FRAME = '<div class="tex2jax_ignore mathjax_ignore">{}</div>'
 _SIDE_BY_SIDE = '<div style="display:flex;flex-wrap:wrap;gap:2em;align-items:start">{}</div>'
 
 
-@to_html.register
 def html_report(result: Result) -> str:
     facts = (
         f"<tr>{_cells('th', [label], 'left')}{_cells('td', [line], 'left')}</tr>"

@@ -17,10 +17,10 @@ from pydantic_core import core_schema
 
 from perfmodel.files import Kind
 from perfmodel.frameworks.conventions import CONCERNS, Conventions, frameworks
-from perfmodel.madmax import system as madmax
 from perfmodel.models import registry
 from perfmodel.models.huggingface import NAMING_KEYS
 from perfmodel.models.huggingface.table import names as architectures
+from perfmodel.systems import madmax_format as madmax
 from perfmodel.systems.accelerators import catalogue
 from perfmodel.systems.cluster import System
 from perfmodel.tasks.serving.config import ALIASES, ServingTask

@@ -1,11 +1,9 @@
 """The switches that a task leaves unstated, and that would move its answer if they were wrong."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from perfmodel.results.changes import as_given, changed
-
-if TYPE_CHECKING:
-    from perfmodel.results.evaluation import Evaluation
+from perfmodel.results.evaluation import Evaluation
 
 NOTABLE = 0.05  # of the time
 # For each value that may be assumed, the likeliest other. A boolean takes its opposite.
@@ -28,7 +26,7 @@ class Assumption(NamedTuple):
     change: float  # in the time of a sample or a request: 0.1 is 10% longer with `other`
 
 
-def assumptions(evaluation: "Evaluation[Any]") -> list[Assumption]:
+def assumptions(evaluation: Evaluation[Any]) -> list[Assumption]:
     """Return the switches, the largest change first. A value that would not fit is left out."""
     if evaluation.cost_model.framework:  # a cost model with its own conventions has no switches
         return []

@@ -3,16 +3,14 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from perfmodel.arrays import GIB, scalar
 from perfmodel.config import parse
 from perfmodel.errors import ConfigError
 from perfmodel.lowering.constraints import enforce
+from perfmodel.results.evaluation import Evaluation
 from perfmodel.systems.cluster import USUAL_HOST_GIB
-
-if TYPE_CHECKING:
-    from perfmodel.results.evaluation import Evaluation
 
 # Keys that change what is computed, and so perhaps the model's quality.
 NUMERICS = ("precision", "grad_dtype", "optimizer", "exchange_dtype", "weights", "kv_cache")
@@ -24,7 +22,7 @@ class Variant(NamedTuple):
     """A job with some keys of its task changed. None leaves a key out."""
 
     keys: Mapping[str, Any]
-    evaluation: "Evaluation[Any]"
+    evaluation: Evaluation[Any]
     columns: Mapping[str, Any]
 
     @property
@@ -50,7 +48,7 @@ class Variant(NamedTuple):
         return ", ".join(f"{key}={text}" for key, text in written.items())
 
 
-def as_given(evaluation: "Evaluation[Any]") -> Variant:
+def as_given(evaluation: Evaluation[Any]) -> Variant:
     return Variant({}, evaluation, evaluation.columns())
 
 
@@ -81,7 +79,7 @@ def changed(
 
 
 def ways_to_fit(
-    evaluation: "Evaluation[Any]", allowed: Callable[[Variant], bool] = lambda _: True
+    evaluation: Evaluation[Any], allowed: Callable[[Variant], bool] = lambda _: True
 ) -> list[Variant]:
     """Return the fewest `allowed` changes that fit: the quickest first, and last any that change
     the numerics. Each round builds on the leanest jobs of the round before."""

@@ -1,7 +1,7 @@
-"""A task as weighted steps, and the one builder of a result from them."""
+"""A task as weighted steps, and the figures that every kind of task derives from them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
@@ -37,10 +37,9 @@ from perfmodel.models.structure import Model
 from perfmodel.operations import Group
 from perfmodel.parallel.qos import DOMAINS, ParallelCommDomain, Qos
 from perfmodel.parallel.stages import Stage
-from perfmodel.results import breakdown, diagnosis, ranges
-from perfmodel.results.bill import Bill, bill, borrowed_power
+from perfmodel.results import breakdown, ranges
+from perfmodel.results.bill import Bill, bill
 from perfmodel.results.breakdown import Domain, WeightedStep, mean
-from perfmodel.results.result import Result, StageReport
 from perfmodel.results.table_plan import Shard
 from perfmodel.systems import racks
 from perfmodel.systems.cluster import System
@@ -49,10 +48,20 @@ TaskT = TypeVar("TaskT", bound=Config)
 SERVING_RANGED = ("ttft_ms", "tpot_ms", "e2e_s", "output_tokens_per_s")
 RANGED = ("step_time_s", "samples_per_s", "tokens_per_s", *SERVING_RANGED)
 # What a job would cost. One that does not fit never runs, so it has none of these.
-_OF_A_RUN = (
+OF_A_RUN = (
     *("dollars_per_step", "days", "gpu_hours", "dollars", "energy_kwh"),
     *("dollars_per_million_tokens", "energy_per_token_j"),
 )
+
+
+@dataclass(frozen=True)
+class StageReport:
+    """One pipeline stage."""
+
+    layers: float
+    params: float  # on one GPU, before ZeRO shards them
+    microbatch_s: float
+    memory_bytes: dict[str, float]
 
 
 class Switch(NamedTuple):
@@ -65,7 +74,8 @@ class Switch(NamedTuple):
 class Evaluation(ABC, Generic[TaskT]):
     """A job whose numeric keys may be arrays. Nothing is worked out until it is asked for.
 
-    A kind of task supplies the abstract methods. A `Result` keeps this as its `details`.
+    A kind of task supplies the abstract methods, through `ResultBuilder`.
+    A `Result` keeps this as its `details`.
     """
 
     model: Model
@@ -110,16 +120,12 @@ class Evaluation(ABC, Generic[TaskT]):
     @abstractmethod
     def warnings(self, figures: Mapping[str, Any]) -> Iterable[str]: ...
 
-    @abstractmethod
-    def finish(self, shared: dict[str, Any]) -> Result:
-        """The result, from the fields that `result` found and those of this kind of task."""
-
     def reported(self) -> dict[str, Num]:
         """Return the columns as users see them: NaN for the costs of a job that does not fit."""
         columns = self.columns()
-        if np.all(fits := columns["fits"]):
+        if np.all(fits := columns["fits"] > 0):
             return columns
-        return columns | {x: where(fits, columns[x], np.nan) for x in _OF_A_RUN if x in columns}
+        return columns | {x: where(fits, columns[x], np.nan) for x in OF_A_RUN if x in columns}
 
     @property
     def mfu_precision(self) -> str:
@@ -258,49 +264,6 @@ class Evaluation(ABC, Generic[TaskT]):
 
     # The rest is for a legal batch of one.
 
-    def result(self, later: Callable[[], list[str]] = list) -> Result:
-        """`later` gives more warnings, once they are read."""
-        figures: dict[str, Any] = {name: scalar(value) for name, value in self.reported().items()}
-        figures = {k: x for k, x in figures.items() if not (k in _OF_A_RUN and np.isnan(x))}
-        figures |= {"fits": bool(figures["fits"]), "global_batch": round(figures["global_batch"])}
-        figures["idle_gpus"] = integer(self.idle_gpus)
-        serialized_s, idle_s = breakdown.serialized_s(self._entries), breakdown.idle_s(self.steps)
-        parts_s = {name: serialized_s[name] for name in breakdown.KERNELS}
-        parts_s |= {name: each.exposed_s for name, each in self._domains.items()} | idle_s
-        fullest, memory = self.fullest
-        layers = (x for work in self.workload.blocks if work.block.depth for x in work.layers)
-        shared: dict[str, Any] = {
-            "model": self.model.name,
-            "system": self.system.name or self.system.gpu.name,
-            "cost_model": self.cost_model.name,
-            "framework": self.workload.policy.conventions.name,
-            "num_devices": self.system.num_devices,
-            "mfu_precision": self.mfu_precision,
-            "mfu_peak_flops": scalar(self.system.gpu.peak_flops(self.mfu_precision)),
-            "params": self.model.params,
-            "active_params": self.model.active_params,
-            "params_per_device": scalar(self.params(fullest)),
-            "serialized_s": serialized_s | idle_s,
-            "breakdown_s": (parts_s := {name: x for name, x in parts_s.items() if x > 0}),
-            "bottleneck": diagnosis.bottleneck(parts_s, self._domains),
-            "modules_s": breakdown.modules_s(self.steps),
-            "domains": self._domains,
-            "bubble_s": idle_s.get("bubble", 0.0),
-            "input_stall_s": idle_s.get("input", 0.0),
-            "shard_imbalance": round(max([0.0, *(scalar(x.imbalance) for x in layers)]), 9),
-            "qos": self._qos_report(),
-            "memory_bytes": {name: scalar(size) for name, size in memory.items()},
-        }
-        shared["step_time_range_s"] = likely_range(figures, "step_time_s")
-
-        def warnings() -> list[str]:
-            system, found = self.system, [*self.warnings(figures)]
-            found += ranges.extrapolations(system) if shared["step_time_range_s"] else ()
-            found += [*borrowed_power(system), *diagnosis.unread_graph(system), *later()]
-            return list(dict.fromkeys(found))
-
-        return self.finish({**shared, **figures, "warnings": warnings, "details": self})
-
     @property
     def fullest(self) -> tuple[Stage, dict[str, Num]]:
         return max(self.memories, key=lambda each: scalar(total(each[1].values())))
@@ -312,16 +275,6 @@ class Evaluation(ABC, Generic[TaskT]):
     @cached_property
     def _domains(self) -> dict[str, Domain]:
         return breakdown.domains(self.steps, self._entries)
-
-    def _qos_report(self) -> dict[str, Any] | None:
-        if not (qos := self.qos):
-            return None
-        values = {
-            x: {"sdma": qos.sdma_qos(x), "roce": qos.roce_qos(x), "hccl_config": qos.hccl_config(x)}
-            for x in DOMAINS
-        }
-        change_s = scalar(step_time_s(self.steps) - step_time_s(self.plain_steps))
-        return {"domains": values, "step_time_change_s": change_s}
 
     @property
     def groups(self) -> dict[str, Group]:
@@ -353,7 +306,3 @@ class Evaluation(ABC, Generic[TaskT]):
 
 def step_time_s(steps: Sequence[WeightedStep]) -> Num:
     return mean(steps, lambda step: step.step_time_s)
-
-
-def likely_range(figures: Mapping[str, float], name: str) -> tuple[float, float] | None:
-    return (figures[f"{name}_low"], figures[f"{name}_high"]) if f"{name}_low" in figures else None

@@ -2,36 +2,24 @@
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, fields, is_dataclass
-from functools import cached_property, singledispatch
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
 from perfmodel.engine.timeline import Timeline
-from perfmodel.loading import load_plugin
 from perfmodel.parallel.qos import ParallelCommDomain
 from perfmodel.results.assumptions import Assumption, assumptions
 from perfmodel.results.breakdown import Domain
+from perfmodel.results.evaluation import Evaluation, StageReport
 from perfmodel.results.table_plan import Shard
 
 if TYPE_CHECKING:
     import pandas as pd
-
-    from perfmodel.results.evaluation import Evaluation
 
 FLOP_CONVENTION = "matmuls only; causal attention counts half; recomputation is not counted"
 _OPERATION_COLUMNS = (
     *("name", "pass", "category", "count", "each_s", "time_s", "flops", "bytes"),
     *("domain", "ranks", "algorithm", "link", "module", "shape", "kernels", "source"),
 )
-
-
-@dataclass(frozen=True)
-class StageReport:
-    """One pipeline stage."""
-
-    layers: float
-    params: float  # on one GPU, before ZeRO shards them
-    microbatch_s: float
-    memory_bytes: dict[str, float]
 
 
 class _Warnings:
@@ -106,7 +94,7 @@ class Result:
     energy_kwh: float | None = None
 
     warnings: _Warnings = _Warnings()
-    details: "Evaluation[Any]" = field(repr=False)  # the inputs, and what is found only on request
+    details: Evaluation[Any] = field(repr=False)  # the inputs, and what is found only on request
 
     idle_gpus: int = 0  # left out of its racks to keep groups whole, or of `num_devices`
     goodput: float | None = None  # the share of the run's time that makes lasting progress
@@ -165,12 +153,14 @@ class Result:
 
     def explain(self) -> str:
         """Each large part of the step, followed back to the datasheet and the constants."""
-        load_plugin("report.explain")
-        return explanation(self)
+        from perfmodel.report.explain import explain
 
-    def _repr_html_(self) -> str | None:
-        load_plugin("report.html")
-        return to_html(self)
+        return explain(self)
+
+    def _repr_html_(self) -> str:
+        from perfmodel.report.html import html_report
+
+        return html_report(self)
 
 
 @dataclass(frozen=True)
@@ -240,18 +230,6 @@ class ServingResult(Result):
         import pandas as pd
 
         return pd.DataFrame(cast(Any, self.details).requests())
-
-
-@singledispatch
-def to_html(result: object) -> str | None:
-    """How a notebook shows a result. `perfmodel.report` registers the tables."""
-    return None
-
-
-@singledispatch
-def explanation(result: object) -> str:
-    """`perfmodel.report` registers the words."""
-    raise NotImplementedError
 
 
 def _plain(value: Any) -> Any:

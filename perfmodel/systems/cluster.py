@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -26,7 +26,7 @@ from perfmodel.config import (
 )
 from perfmodel.errors import ConfigError
 from perfmodel.files import Source, mark_input, read_config
-from perfmodel.loading import load_plugin
+from perfmodel.systems import madmax_format
 from perfmodel.systems.accelerators import Accelerator
 from perfmodel.systems.checks import check_fabric, check_ranks_per_node, check_topology
 from perfmodel.systems.fabric import Fabric, TorusRule, devices_of_ranks
@@ -249,19 +249,14 @@ def _changed_at(path: str) -> int:
         raise ConfigError(f"network.graph = {path!r}: cannot be read: {error}") from None
 
 
-# Other tools' formats: the keys that give one away, and its translation into ours.
-SYSTEM_FORMATS: dict[frozenset[str], Callable[[Mapping[str, Any], str], dict[str, Any]]] = {}
-
-
 def load_system(source: Source | System) -> System:
     """A system from a preset name, a path or a dict, in perfmodel's format or MAD-Max's."""
     if isinstance(source, System):
         return source
     data, origin = read_config("system", source)
     data = _without_nulls(data)
-    load_plugin("madmax")
-    for keys, translate in SYSTEM_FORMATS.items():
-        data = data if keys.isdisjoint(data) else translate(data, origin)
+    if not data.keys().isdisjoint(madmax_format.KEYS):
+        data = madmax_format.translated(data, origin)
     data = _with_nic_share(data, origin)
     network = data.get("network")
     if isinstance(network, Mapping) and isinstance(network.get("graph"), str | os.PathLike):

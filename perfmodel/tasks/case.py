@@ -14,9 +14,9 @@ from perfmodel.errors import ConfigError, suggest
 from perfmodel.files import Source, read_config
 from perfmodel.lowering.constraints import enforce
 from perfmodel.madmax.costs import MadMax
-from perfmodel.models.registry import load_model
+from perfmodel.models.loading import load_model
 from perfmodel.models.structure import Model
-from perfmodel.results.evaluation import Evaluation
+from perfmodel.results.builder import ResultBuilder
 from perfmodel.systems.cluster import System, load_system, with_system_keys
 from perfmodel.tasks.serving.config import ALIASES, SERVING_KEYS, ServingTask
 from perfmodel.tasks.serving.replay.evaluation import ClosedFormServing, ReplayedServing
@@ -26,7 +26,7 @@ from perfmodel.tasks.training.metrics import Training
 AnyTask = Task | ServingTask
 Costs = str | CostModel | None
 COST_MODELS = {each.name: each for each in (CostModel(), MadMax())}
-_EVALUATIONS: dict[type[Config], type[Evaluation[Any]]] = {
+_EVALUATIONS: dict[type[Config], type[ResultBuilder[Any]]] = {
     Task: Training,
     ServingTask: ClosedFormServing,
 }
@@ -128,14 +128,14 @@ class Case:
         return isinstance(self.task, ServingTask) and self.task.replayed
 
     @cached_property
-    def evaluation(self) -> Evaluation[Any]:
-        kinds: dict[type, type[Evaluation[Any]]] = _EVALUATIONS | (
+    def evaluation(self) -> ResultBuilder[Any]:
+        kinds: dict[type, type[ResultBuilder[Any]]] = _EVALUATIONS | (
             {ServingTask: ReplayedServing} if self.replayed else {}
         )
         kind = kinds[type(self.task)]
         return kind(self.model, self.system, self.task, self.cost_model, self.constants)
 
-    def checked(self) -> Evaluation[Any]:
+    def checked(self) -> ResultBuilder[Any]:
         """The evaluation of a batch of one, which must be legal."""
         enforce(self.evaluation.rules())
         return self.evaluation

@@ -11,7 +11,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from perfmodel.config import Config, declared, with_key, without_key
 from perfmodel.errors import ConfigError
-from perfmodel.models.registry import load_model, own_config
+from perfmodel.models.loading import load_model, own_config
 from perfmodel.models.structure import Model, Sample
 from perfmodel.results.diagnosis import no_effect
 from perfmodel.results.evaluation import Evaluation

@@ -17,7 +17,7 @@ from perfmodel.constants import Constants
 from perfmodel.errors import ConfigError
 from perfmodel.frameworks.conventions import frameworks
 from perfmodel.lowering.constraints import enforce
-from perfmodel.models.registry import load_model
+from perfmodel.models.loading import load_model
 from perfmodel.models.structure import Model
 from perfmodel.systems.cluster import load_system
 from perfmodel.tasks.case import Case, load_task

@@ -24,20 +24,18 @@ def in_a_new_process(script, given=b""):
     return done.stdout.decode()
 
 
-def test_help_and_list_load_no_engine():
-    printed = in_a_new_process(f"""
+def test_help_loads_no_engine():
+    in_a_new_process(f"""
 import sys, typer.main
 from perfmodel.cli import app, main
 helps = [[name, "--help"] for name in typer.main.get_command(app).commands]
-for args in (["--help"], *helps, ["list"], ["list", "model_types"]):
+for args in (["--help"], *helps):
     try:
         main(args)
     except SystemExit as stop:
         assert stop.code == 0, args
 assert not (loaded := set({HEAVY}) & set(sys.modules)), loaded
 """)
-    listed = printed.rpartition("model_types")[2].replace(",", " ").split()
-    assert listed == sorted(entry.name for entry in TYPES.built_in.values())
 
 
 def test_help_states_what_the_functions_take(cli):

@@ -176,7 +176,7 @@ def test_seamless_runs_only_the_modules_it_needs(source, target, modules):
 
 def test_only_the_first_seamless_decodes_units_one_by_one():
     def decoding(name):
-        return {block.name for block in load_model(name).blocks if block.decodes}
+        return {block.name for block in load_model(name).blocks if block.phase == "decode"}
 
     assert decoding("seamless-m4t-large") == {"text_decoder", "t2u"}
     assert decoding("seamless-m4t-v2-large") == {"text_decoder"}

@@ -22,7 +22,7 @@ from perfmodel.explore.search.serving_tables import best_rows, front_rows, propo
 from perfmodel.explore.search.sizing import Sizing, deployment_keys, layout_keys, resized
 from perfmodel.explore.search.targets import Targets
 from perfmodel.files import Source
-from perfmodel.models.registry import load_model
+from perfmodel.models.loading import load_model
 from perfmodel.models.structure import Model
 from perfmodel.results.bill import bill
 from perfmodel.results.diagnosis import unmeasured_gpu

@@ -16,9 +16,9 @@ from perfmodel.errors import ConfigError, UnknownKeyError
 from perfmodel.explore.sweep.factors import FACTORS, Factor, check_numbers, factor_named, faults
 from perfmodel.explore.sweep.over import Over, key_names, unzipped, value_count
 from perfmodel.files import MAX_NESTING, Kind, own_key, read_config
-from perfmodel.madmax import system as madmax
-from perfmodel.models.registry import check_read, load_model
+from perfmodel.models.loading import check_read, load_model
 from perfmodel.models.structure import Model
+from perfmodel.systems import madmax_format as madmax
 from perfmodel.systems.cluster import System, load_system, with_system_keys
 from perfmodel.tasks.case import AnyTask, load_task, task_schema
 

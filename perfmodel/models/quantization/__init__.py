@@ -112,7 +112,7 @@ class _Marker:
                 return replace(part, spared=True)
             counted = self.weights.setdefault((block.is_tower, layer.kind), Counter())
             for piece, stored in zip(pieces, formats, strict=True):
-                counted[stored or UNQUANTISED] += copies * part.params * piece.share
+                counted[stored or UNQUANTISED] += round(copies * part.params * piece.share)
             return part
 
         copies = layer.experts if layer.kind == "experts" else 1

@@ -89,7 +89,7 @@ def _named_group(name: str, targets: list[Any]) -> dict[str, Any]:
         weights = {"num_bits": digits[1], "group_size": group, "symmetric": "ASYM" not in name}
     if weights is None:
         raise ValueError(f"the scheme {name} is not known; give the group's weights")
-    inputs = None if "A16" in name else {}
+    inputs: dict[str, Any] | None = None if "A16" in name else {}
     return {"targets": targets, "weights": weights, "input_activations": inputs}
 
 

@@ -69,7 +69,7 @@ def encoder_decoder(config: EncoderDecoderConfig) -> Model:
     head = layers.head(
         hidden, config.vocab_size, norm, tied=config.tie_word_embeddings, loss="as_given"
     )
-    writing = partial(Block, tokens=_output_tokens, decodes=generates)
+    writing = partial(Block, tokens=_output_tokens, phase="decode" if generates else None)
     blocks = (
         # The encoder's own norm costs the same at either end of it.
         reading("emb", (replace(words, after=(*words.after, norm)),), group="emb"),

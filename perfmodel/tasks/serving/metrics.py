@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from perfmodel.arrays import Array, Num, integer, log2, maximum, minimum, scalar, total, where
+from perfmodel.arrays import Num, integer, log2, maximum, minimum, scalar, total, where
 from perfmodel.costs.calibrated import Software
 from perfmodel.costs.serving import ServingCosts, compute_share, with_engine_floors
 from perfmodel.engine.estimate import Estimate
@@ -21,12 +21,11 @@ from perfmodel.parallel.qos import Qos
 from perfmodel.parallel.stages import Stage
 from perfmodel.results import breakdown
 from perfmodel.results.breakdown import WeightedStep, mean
+from perfmodel.results.builder import ResultBuilder, likely_range
 from perfmodel.results.diagnosis import MARGIN
 from perfmodel.results.evaluation import (
     SERVING_RANGED,
-    Evaluation,
     Switch,
-    likely_range,
     step_time_s,
 )
 from perfmodel.results.result import Phase, ServingResult
@@ -46,7 +45,7 @@ _PER_TOKEN = {
 }
 
 
-class Serving(Evaluation[ServingTask]):
+class Serving(ResultBuilder[ServingTask]):
     time_figure, keeps_margin = "e2e_s", True
 
     @cached_property
@@ -225,13 +224,6 @@ class Serving(Evaluation[ServingTask]):
             phases=self.phases(),
             kv_bytes_per_request=sum(scalar(size) * block.repeat for size, block in held),
         )
-
-    def requests(self) -> dict[str, Array]:
-        """The columns of a table of its requests, which only a replay has."""
-        from perfmodel.tasks.serving.replay.evaluation import ReplayedServing  # it extends this
-
-        inputs = self.model, self.system, self.given, self.cost_model, self.constants
-        return ReplayedServing(*inputs).requests()
 
     def _verdict(self) -> str:
         """A cache that a queue keeps full is no close call."""

@@ -20,8 +20,9 @@ from perfmodel.lowering.constraints import Rule
 from perfmodel.models.counts import block_flops
 from perfmodel.parallel.stages import Stage
 from perfmodel.results.breakdown import WeightedStep
+from perfmodel.results.builder import ResultBuilder
 from perfmodel.results.changes import ways_to_fit
-from perfmodel.results.evaluation import Evaluation, Switch
+from perfmodel.results.evaluation import Switch
 from perfmodel.results.result import Result
 from perfmodel.results.table_plan import Shard, shards
 from perfmodel.systems.cluster import System
@@ -44,7 +45,7 @@ _SWITCHES |= dict.fromkeys(("offload_optimizer", "offload_params", "offload_acti
 _SWITCHES |= dict.fromkeys(("sharding_group_size", "exchange_dtype", "world_size"), "")
 
 
-class Training(Evaluation[Task]):
+class Training(ResultBuilder[Task]):
     time_figure, keeps_margin = "step_time_s", False
     waits_for = ("dp", "tp", "pp", "cp", "ep")
 

@@ -59,8 +59,8 @@ def _decoder(config: SeamlessConfig, stack: Block, vocab: int, positions: int = 
     hidden = config.hidden_size
     words = layers.embedding(vocab, hidden, positions=positions)
     head = layers.head(hidden, vocab, layer_norm(hidden), tied=config.tie_word_embeddings)
-    end = partial(Block, stack.name, group="emb", tokens=stack.tokens, decodes=True)
-    return [end((words,)), replace(stack, depth=1, decodes=True), end((head,))]
+    end = partial(Block, stack.name, group="emb", tokens=stack.tokens, phase="decode")
+    return [end((words,)), replace(stack, depth=1, phase="decode"), end((head,))]
 
 
 def text_encoder(config: SeamlessConfig) -> list[Block]:

@@ -99,9 +99,9 @@ class ReplayedServing(Replay):
         if task.requests or task.length_spread:  # where it may act on the longest requests alone
             keys.discard("max_model_len")
         given = {key: getattr(task, key) for key in keys}
-        given["input_len"] = round(served.input_len)
+        given["input_len"] = round(scalar(served.input_len))
         if task.mode != "prefill":
-            given["output_len"] = round(served.output_len)
+            given["output_len"] = round(scalar(served.output_len))
         mode = "offline" if task.mode == "rate" else task.mode
         return steady_task(ServingTask.model_construct(**given), mode=mode)
 

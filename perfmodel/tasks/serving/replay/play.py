@@ -50,9 +50,8 @@ def play(
 ) -> Played:
     """`front_s` and `transfer_s` are each request's time in the server and between pools."""
     count = len(requests.inputs)
-    log = Log(
-        requests.inputs.tolist(), requests.outputs.tolist(), *([0.0] * count for _ in range(3))
-    )
+    admitted_s, first_s, done_s = ([0.0] * count for _ in range(3))
+    log = Log(requests.inputs.tolist(), requests.outputs.tolist(), admitted_s, first_s, done_s)
     tallies = [(Tally(), Tally()) for _ in pools]
     pairs = zip(pools, tallies, strict=True)
     replicas = [Replica(x.rules, log, tally) for x, tally in pairs for _ in range(x.replicas)]

@@ -84,12 +84,12 @@ class Replay(Serving):
                     f"max_model_len = {task.max_model_len}: {task.requests} has requests of up to "
                     f"{longest:,} tokens; raise it, or leave it out"
                 )
-            return self._with_lengths(self.trace, task.max_model_len or longest)
+            return self._with_lengths(self.trace, integer(task.max_model_len or longest))
         if not task.length_spread or nominal.full_len > nominal.longest:  # the rules refuse that
             return nominal
         served = self._cut(self._uncut)
         means = served.inputs.mean(), served.outputs.mean()
-        if np.allclose(means, (task.input_len, task.output_len), rtol=_SAME_MEAN):
+        if np.allclose(means, np.array([task.input_len, task.output_len]), rtol=_SAME_MEAN):
             return nominal
         return self._with_lengths(served, integer(nominal.longest))
 

@@ -6,7 +6,6 @@ from typing import Any
 from perfmodel.config import Amount, Config, Degree, Fraction, Positive, Share, parse, with_key
 from perfmodel.errors import ConfigError
 from perfmodel.systems.accelerators import catalogue
-from perfmodel.systems.cluster import SYSTEM_FORMATS
 
 
 class MadMaxSystem(Config):
@@ -127,6 +126,3 @@ def _is_set(data: Mapping[str, Any], path: str) -> bool:
     key, _, rest = path.partition(".")
     inner = data.get(key)
     return rest in inner if rest and isinstance(inner, dict) else inner is not None
-
-
-SYSTEM_FORMATS[frozenset(KEYS)] = translated
