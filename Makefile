@@ -4,7 +4,7 @@ MEASUREMENTS ?= ../shared/measurements
 FIELD ?= ../shared/field
 MIXERS := $(foreach table,mamba2 gdn kda dsa dsv4,$(FIELD)/kernels/$(table).csv)
 
-.PHONY: run test lint notebooks figures schemas benchmark accuracy calibrate
+.PHONY: run test lint notebooks figures schemas benchmark accuracy calibrate conformance
 
 run: .venv/.ready
 	$(BIN)/perfmodel run -m llama3-70b -s h100-512 -t llama3-70b-pretrain
@@ -31,6 +31,9 @@ accuracy: .venv/.ready
 calibrate: .venv/.ready
 	grep -E '"id": "(tfde|madmax-dlrm-a)' $(FIELD)/recommenders.jsonl > .venv/recommenders.jsonl
 	$(BIN)/perfmodel calibrate $(MEASUREMENTS) $(FIELD)/training.csv $(FIELD)/inference.csv .venv/recommenders.jsonl $(MIXERS) --from-priors --out perfmodel/data/fitted.json
+
+conformance: .venv/.ready
+	$(BIN)/python benchmarks/conformance/run.py
 
 lint: .venv/.ready
 	$(BIN)/pip install -q -e ".[lint]"

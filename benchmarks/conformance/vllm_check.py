@@ -14,6 +14,12 @@ import transformers  # noqa: F401 (it must not take the stand-ins for real packa
 stand_in_for("vllm._C_stable_libtorch", "vllm._moe_C_stable_libtorch", "vllm.vllm_flash_attn")
 stand_in_for("llguidance", "openai_harmony", "xgrammar")
 
+import torch
+
+# Models ask the absent kernel library, as they are imported, what it can do.
+for query in ("scaled_mm_supports_fp8", "scaled_mm_supports_block_fp8", "group_gemm_supported"):
+    setattr(torch.ops._C, f"cutlass_{query}", lambda capability: capability >= 90)
+
 import vllm.platforms
 from vllm.platforms.cuda import NonNvmlCudaPlatform
 from vllm.platforms.interface import DeviceCapability

@@ -16,17 +16,17 @@ from perfmodel.tasks.serving.config import PREFILL_KEYS, TRAFFIC_KEYS
 
 
 class _Target(NamedTuple):
-    release: str  # whose argument parser the flags were checked against
+    release: str  # whose parser the flags were checked against
     serves: bool
     write: Callable[[Result], LaunchFlags]
 
 
 TARGETS = {
     "megatron": _Target("Megatron-LM (megatron-core 0.21.0)", False, training.megatron),
-    "torchtitan": _Target("torchtitan 0.2.2", False, training.torchtitan),
+    "torchtitan": _Target("torchtitan 0.4.0", False, training.torchtitan),
     "deepspeed": _Target("DeepSpeed under Hugging Face's Trainer", False, hf.deepspeed),
     "torchrec": _Target("TorchRec 1.8.0", False, torchrec.torchrec),
-    "vllm": _Target("vLLM 0.35.0", True, serving.vllm),
+    "vllm": _Target("vLLM 0.36.0", True, serving.vllm),
     "sglang": _Target("SGLang 1.0.1", True, serving.sglang),
     "lmdeploy": _Target("LMDeploy 0.18.0", True, serving.lmdeploy),
 }

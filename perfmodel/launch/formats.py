@@ -18,7 +18,7 @@ READERS: list[Reader] = [
     training.read_torchtitan,
     *(serving.read_vllm, serving.read_sglang, serving.read_lmdeploy),
     *(hf.read_deepspeed, hf.read_accelerate, hf.read_axolotl, hf.read_llamafactory),
-    hf.read_trainer,
+    *(hf.read_swift, hf.read_trainer),
 ]
 _KNOWN = (
     "Megatron's command or log; torchtitan's recipe, command, TOML or log; the commands and "

@@ -115,6 +115,8 @@ def _program_at(words: Sequence[str], at: int, rules: Mapping[str, object]) -> i
         if word == "--" or (rules.get("runs_python") and word in ("-m", "--module")):
             if not _FLAG.match(words[at + 1] if at + 1 < len(words) else ""):
                 return at + 1
+        elif _FLAG.match(word) and re.fullmatch(str(rules.get("pairs", "")), word):
+            at += 2
         elif _FLAG.match(word):
             value = words[at + 1] if at + 1 < len(words) else "--"
             is_switch = "=" in word or re.fullmatch(str(rules.get("switches", "")), word)
@@ -125,7 +127,7 @@ def _program_at(words: Sequence[str], at: int, rules: Mapping[str, object]) -> i
         elif not (_ASSIGNMENT.match(word) or _may_be_flags(words, at, rules)):
             return at
         at += 1
-    return at
+    return min(at, len(words))
 
 
 def _may_be_flags(words: Sequence[str], at: int, rules: Mapping[str, object]) -> bool:

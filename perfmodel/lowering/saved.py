@@ -42,7 +42,8 @@ def layer_tensors(
                     size_bytes = size_bytes - stream_bytes
                 again = masked(size_bytes, redo.layers > 0)
                 recomputed[purpose] = add(recomputed.get(purpose, 0.0), again)
-                if tag == "cast weights" and some(lowered.trained_tensors):
+                is_trained = outside.gradients.weights and some(lowered.trained_tensors)
+                if tag == "cast weights" and is_trained:  # autocast caches no frozen weight
                     cached_bytes.append(size_bytes - stays)
             kept[purpose] = add(kept.get(purpose, 0.0), stays)
             freed[purpose] = add(freed.get(purpose, 0.0), add(stays, again))

@@ -101,3 +101,11 @@ def test_an_offloaded_optimizer_is_deepspeeds_own_adam(optimizer):
         pm.simulate("llama3-8b", "h100-8", task | {"optimizer": x}) for x in (optimizer, "adam")
     )
     assert asked.host_memory_bytes == adam.host_memory_bytes
+
+
+def test_an_optimizer_that_offload_would_replace_is_neither_emitted_nor_proposed():
+    (refusal,) = emitted(zero=2, offload_optimizer=True, optimizer="sgd").refusals
+    assert "DeepSpeed runs its own Adam" in refusal
+    task = TASK | {"zero": 2, "offload_optimizer": True, "optimizer": "sgd"}
+    rules = pm.simulate("llama3-8b", "h100-8", task).details.launch_rules(["optimizer"])
+    assert sum("its own Adam" in rule[0] and not rule[1] for rule in rules) == 1

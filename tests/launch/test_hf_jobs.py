@@ -87,7 +87,8 @@ FSDP = "distributed_type: FSDP\nnum_processes: 16\nnum_machines: 2\nfsdp_config:
             {"zero": 3, "cp": 2, "micro_batch": 1, "precision": "bf16", "lora_rank": None},
         ),
         (
-            "model_name_or_path: m\ndataset_name: d\ngradient_checkpointing_kwargs: {every_n_layers: 2}",
+            "model_name_or_path: m\ndataset_name: d\n"
+            "gradient_checkpointing_kwargs: {every_n_layers: 2}",
             {"precision": "bf16", "recompute": "half", "fused_loss": True},
         ),
     ],
@@ -241,9 +242,16 @@ def test_a_config_of_the_same_name_in_another_folder_is_not_taken_in_silence(tmp
 
 def test_trl_loads_four_bytes_for_each_frozen_weight_unless_told_otherwise(tmp_path):
     line = TRL + "--use_peft --per_device_train_batch_size 1 "
-    for flag, size in (("", 4), ("--dtype bfloat16", 2)):
+    head_copy = 128256 * 4096 * 2  # autocast's, at the peak; it caches no frozen weight
+    for flag, size in (("", 8.03e9 * 4 + head_copy), ("--dtype bfloat16", 8.03e9 * 2)):
         result = predicted(imported(tmp_path, line + flag))
-        assert result.memory_bytes["weights"] == pytest.approx(8.03e9 * size, rel=0.02)
+        assert result.memory_bytes["weights"] == pytest.approx(size, rel=0.005)
+
+
+def test_a_tool_starts_a_rank_on_each_visible_gpu_of_each_node(tmp_path):
+    (tmp_path / "c.yaml").write_text("model_name_or_path: m\nstage: sft\ndo_train: true")
+    line = "NNODES=2 CUDA_VISIBLE_DEVICES=0,1,2,3 llamafactory-cli train c.yaml"
+    assert imported(tmp_path, line).system["num_devices"] == 8
 
 
 def test_axolotl_tunes_34b_with_qlora_in_24_gib(tmp_path):

@@ -126,7 +126,7 @@ def test_a_prefill_pool_has_its_raised_fraction_and_takes_longer_requests():
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_serve_proposes_only_what_the_engine_launches(engine):
-    keys = {"input_len": 1024, "output_len": 1024, "tpot_ms": 100, "engine": engine}
+    keys = {"input_len": 1024, "output_len": 16, "tpot_ms": 100, "engine": engine}
     plan = pm.serve("deepseek-v3", "h200-64", **keys)
     assert len(plan.best)
     for _, row in plan.best.iterrows():

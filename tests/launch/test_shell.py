@@ -8,7 +8,7 @@ import pytest
 
 from perfmodel.errors import ConfigError
 from perfmodel.launch.reading import Unknown, Unset
-from perfmodel.launch.shell import commands
+from perfmodel.launch.shell import commands, syntax
 
 
 def runs(script, **options):
@@ -172,3 +172,9 @@ def test_random_scripts_agree_with_bash(seeds=range(60)):
         assert agrees, (script, line, ways)
         known += sum(not isinstance(word, Unknown) for word in ways[0][1:])
     assert known > len(scripts)
+
+
+def test_a_tree_keeps_its_text_after_the_time_for_parsing_is_up(monkeypatch):
+    tree = syntax.syntax_tree("run --tp 8")
+    monkeypatch.setattr(syntax.time, "process_time", lambda: float("inf"))
+    assert syntax.text_of(tree).strip() == "run --tp 8"

@@ -29,7 +29,7 @@ def deepspeed(result: Result) -> LaunchFlags:
         return launch
     keys = launch_settings(job)
     keys["precision"] = _precision(job, keys["gpu_lacks_bf16"], launch)
-    _refuse(job, keys, launch)
+    _refuse(job, keys | {"optimizer": details.given.optimizer}, launch)
     if launch.refusals:
         return launch
     settings = {f"task.{key}": value for key, value in keys.items()}

@@ -115,7 +115,7 @@ def rename(options: Options, names: Mapping[str, str]) -> None:
 
 
 def reword_kernels(options: Options, reading: Reading, optimizer: str, attention: str) -> None:
-    """Reduce optimizers and attention kernels to those that we price, and name the rough matches."""
+    """Reduce optimizers and attention kernels to those that we price, and name rough matches."""
     for name in (optimizer, attention):
         values = options.get(spelled(name))
         if values and _APPROXIMATED.match(str(values[0])):

@@ -1,4 +1,4 @@
-"""What the tools around the Trainer share: each takes a config file, flags, or flags over a file."""
+"""What the tools around the Trainer share: each takes a config file, flags, or both."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,6 +9,7 @@ from perfmodel.launch.hf.settings import Site
 from perfmodel.launch.job_file import JobFile
 from perfmodel.launch.programs import Command
 from perfmodel.launch.reading import Reading, Unknown, agreed
+from perfmodel.launch.slurm import product
 from perfmodel.launch.table import Options, flag_table, named, spelled, take, typed
 from perfmodel.launch.training.launchers import read_devices
 
@@ -114,7 +115,8 @@ def _read_visible(tool: Tool, command: Command, reading: Reading) -> None:
         return
     count = len(visible.strip(",").split(","))
     if "system.num_devices" not in reading.stated | reading.missing:
-        reading.set("system.num_devices", count if tool.fills_the_node else 1)
+        per_host, nodes = count if tool.fills_the_node else 1, command.env.get("NNODES", 1)
+        reading.set("system.num_devices", product(per_host, typed(nodes, "int")))
     if count > (reading.get("system.num_devices") or count) and not tool.fills_the_node:
         reading.ignored.append(
             f"the model's spread over {count} GPUs, which are more than the ranks"

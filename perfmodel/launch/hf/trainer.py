@@ -31,7 +31,9 @@ def read_trainer(file: JobFile) -> Reading | None:
 
 def _is_config(options: Options) -> bool:
     marks = {"per-device-train-batch-size", "num-train-epochs", "dataset-name", "datasets"}
-    is_marked = "model-name-or-path" in options and (marks & options.keys() or _has_trl_keys(options))
+    is_marked = "model-name-or-path" in options and (
+        marks & options.keys() or _has_trl_keys(options)
+    )
     is_others = "base-model" in options or is_llamafactory(options) or is_swift(options)
     return bool(is_marked or "per-device-train-batch-size" in options) and not is_others
 

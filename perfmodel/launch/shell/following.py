@@ -16,6 +16,8 @@ from perfmodel.errors import ConfigError
 from perfmodel.launch.programs import Command
 from perfmodel.launch.reading import Unknown
 from perfmodel.launch.shell import syntax, words
+from perfmodel.launch.shell.cut_off import cut_off_words, is_cut_off
+from perfmodel.launch.shell.effects import after_arithmetic, after_here_document, after_side_effects
 from perfmodel.launch.shell.scope import Scope, Value, as_word, certain, gap, has_gap, merged
 from perfmodel.launch.shell.syntax import syntax_tree, text_of
 
@@ -99,12 +101,12 @@ class _Follower:
                     self.sequence(stage, [scope])
                 return [replace(scope, succeeded=None)]
             case "compound_statement" if node.children[0].type == "((":
-                return [_after_arithmetic(text_of(node), scope)]
+                return [after_arithmetic(text_of(node), scope)]
         return self.sequence(node.children, [scope])
 
     def sequence(self, nodes: Sequence[Node], ways: list[Scope]) -> list[Scope]:
         for node, following in zip_longest(nodes, nodes[1:]):
-            if node.is_named and node.type != "comment" and not _is_cut_off(node):
+            if node.is_named and node.type != "comment" and not is_cut_off(node):
                 after = _few(
                     way
                     for scope in ways
@@ -169,7 +171,7 @@ class _Follower:
             if all(x.succeeded is False for x in self.sequence(condition, [scope])):
                 return scope
         elif node.type == "c_style_for_statement":
-            scope = _after_arithmetic(text_of(node).partition("))")[0], scope)
+            scope = after_arithmetic(text_of(node).partition("))")[0], scope)
         elif counter := node.child_by_field_name("variable"):
             values = words.fields(node.children_by_field_name("value"), scope)
             is_once = len(values) == 1 and not re.search(r"[{*?]", values[0])
@@ -188,7 +190,7 @@ class _Follower:
     def _assigned(self, node: Node, scope: Scope) -> Scope:
         target, value = node.child_by_field_name("name"), node.child_by_field_name("value")
         name, is_item, _ = text_of(target).partition("[")
-        scope = _after_side_effects(node, scope)
+        scope = after_side_effects(node, scope)
         if is_item:
             return scope.forgetting([name], "the script computes")
         appends = any(child.type == "+=" for child in node.children)
@@ -227,10 +229,10 @@ class _Follower:
         written = [*body.children_by_field_name("name"), *body.children_by_field_name("argument")]
         # The grammar takes the words after `> log` for more of its files.
         written += [x for each in redirects for x in each.children_by_field_name("destination")[1:]]
-        scope = _after_side_effects(body, scope)
+        scope = after_side_effects(body, scope)
         if written and text_of(written[0]) in ("[", "test"):
             return [replace(scope, succeeded=words.holds(words.operands(written[1:], scope)))]
-        line = words.fields(written, scope) + _cut_off_words(node, scope)
+        line = words.fields(written, scope) + cut_off_words(node, scope)
         if node.has_error and not any(child.has_error for child in written):
             line.append(gap("$(...)", "is not valid in a shell"))
         self._spend(sum(map(len, line)) + 20 * len(line))
@@ -239,7 +241,7 @@ class _Follower:
             name = text_of(prefix.child_by_field_name("name"))
             inner = replace(self._assigned(prefix, inner), exported=inner.exported | {name})
         if any(child.type == "heredoc_redirect" for child in redirects):
-            return [_after_here_document(line, redirects, scope)]
+            return [after_here_document(line, redirects, scope)]
         return self._command(line, scope, inner) if line else [inner]
 
     def _command(self, line: list[str], scope: Scope, inner: Scope) -> list[Scope]:
@@ -352,71 +354,3 @@ def _negated(outcome: bool | None) -> bool | None:
 
 def _outcome_of(assignment: Node) -> bool | None:
     return None if re.search(r"\$\(|`", text_of(assignment)) else True
-
-
-def _after_arithmetic(expression: str, scope: Scope) -> Scope:
-    pattern = r"\b(\w+) ?(?:(?:[-+*/%&|^]|<<|>>)?=(?!=)|\+\+|--)|(?:\+\+|--)(\w+)"
-    names = [before or after for before, after in re.findall(pattern, expression)]
-    return replace(scope.forgetting(names, "arithmetic changes"), succeeded=None)
-
-
-def _after_side_effects(node: Node, scope: Scope) -> Scope:
-    """Take in what expansions assign, as `${N:=4}` and `$((n++))` do."""
-    if node.type == "arithmetic_expansion":
-        return _after_arithmetic(text_of(node), scope)
-    if node.type == "expansion" and (name := re.match(r"\s*\$\{(\w+):?=", text_of(node))):
-        return scope.setting(name[1], (words.text(node, scope).strip(),))
-    if node.type == "command_substitution":
-        redirects = node.named_children[0].children[1:] if words.writes_a_file(node) else []
-        return _after_here_document(["cat"], redirects, scope)
-    for child in node.named_children:
-        scope = _after_side_effects(child, scope) if child.child_count else scope
-    return scope
-
-
-def _after_here_document(line: list[str], redirects: list[Node], scope: Scope) -> Scope:
-    if (document := next((x for x in redirects if x.type == "heredoc_redirect"), None)) is None:
-        return scope
-    parts = {child.type: child for child in document.children}
-    targets = [x for x in (*redirects, *document.children) if x.type == "file_redirect"]
-    if line[:1] == ["tee"]:
-        name, appends = line[-1], "-a" in line
-    elif line == ["cat"] and targets:
-        name = words.text(targets[0].child_by_field_name("destination"), scope)
-        appends = ">>" in text_of(targets[0])
-    else:
-        return scope
-    body, name = parts.get("heredoc_body"), str(as_word(name))
-    is_literal = re.search(r"['\"\\]", text_of(parts.get("heredoc_start")))
-    content = text_of(body) if is_literal else words.text(body, scope)
-    indent = " " * body.start_point.column if body else ""  # the grammar skips the first
-    old = scope.files.get(name, "") if appends else ""
-    return replace(scope, files=scope.files | {name: old + indent + content})
-
-
-def _is_flags(node: Node | None) -> bool:
-    kinds = ("command", "redirected_statement", "pipeline")
-    return node is not None and node.type in kinds and (node.text or b"").startswith(b"--")
-
-
-def _is_cut_off(node: Node) -> bool:
-    """Say whether a line of flags belongs to the command above it, but for a backslash."""
-    if not _is_flags(node):
-        return False
-    above = node.prev_named_sibling
-    while above and above.type == "comment":
-        above = above.prev_named_sibling
-    return above is not None and above.type == "command"
-
-
-def _cut_off_words(node: Node, scope: Scope) -> list[str]:
-    """Return the lines of flags below a command: more of a pasted list, or else a doubt."""
-    line, below = [], node.next_named_sibling
-    while below and node.type == "command" and (below.type == "comment" or _is_flags(below)):
-        if below.type == "command" and _is_flags(node):
-            line += words.fields(below.named_children, scope)
-        elif below.type != "comment":
-            flag = re.split(r"[\s=]", text_of(below))[0]
-            return [gap(f"$({flag} ...)", "a comment or a missing backslash cuts from the command")]
-        below = below.next_named_sibling
-    return line

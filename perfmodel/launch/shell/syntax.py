@@ -56,10 +56,11 @@ def _parsed(data: bytes) -> Node:
     def chunk(at: int, _: object) -> bytes:
         return data[at : at + _CHUNK_BYTES] if time.process_time() < deadline else b""
 
-    tree = Parser(_BASH).parse(chunk)
+    Parser(_BASH).parse(chunk)
     if time.process_time() >= deadline:
         raise ConfigError("it is not a shell script that can be parsed; give the command alone")
-    return tree.root_node
+    # That tree would ask `chunk` for its text, and get none once the time is up.
+    return Parser(_BASH).parse(data).root_node
 
 
 def text_of(node: Node | None) -> str:

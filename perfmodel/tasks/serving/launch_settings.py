@@ -9,8 +9,8 @@ from perfmodel.tasks.serving.deployment import Deployment
 
 
 def launch_settings(deployment: Deployment) -> dict[str, Any]:
-    """The task's keys, and what follows from them. What is said of a layer that the model lacks
-    is true."""
+    """The task's keys, and what follows from them. What is said of the degrees of a layer that the
+    model lacks is true."""
     task, model, degrees = deployment.task, deployment.model, deployment.degrees
     no_mlp, no_experts = not has_dense_mlp(deployment), not model.experts
     slots = model.experts + task.redundant_experts * task.enable_eplb
@@ -24,6 +24,8 @@ def launch_settings(deployment: Deployment) -> dict[str, Any]:
         "whole_mlp_beside_experts": (not no_experts) & (degrees.mlp_tp == 1),
         "experts_span_stage": no_experts | (degrees.moe_tp * task.ep == degrees.world_size),
         "even_experts": no_experts | divides(task.ep, slots),
+        "recurrent_layers": any(layer.scan for layer in model.layers),
+        "towers": any(block.is_tower for block in model.deployed),
         "dp_with_ep": (task.dp > 1) & (task.ep > 1),
         "budget_holds_requests": budget is None or budget >= requests,
         "dispatched_tokens": np.where(deployment.dispatches, decoded / degrees.attn_tp, 0),

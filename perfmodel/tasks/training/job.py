@@ -31,6 +31,7 @@ class Job:
     conventions: Conventions
     given_keys: set[str]  # of the task, before its defaults were filled in
     given_gpus: Num  # all that the system has; `system` holds only those that get a rank
+    asked_optimizer: str  # which a framework may replace by its own, on the host
 
     @cached_property
     def sample(self) -> Sample:
@@ -204,12 +205,11 @@ def make_job(model: Model, system: System, task: Task, framework: str | None = N
         system = system.model_copy(update={"num_devices": task.world_size})
     defaults = {"framework": name, **_defaults(model, system, task, rules)}
     filled = {key: value for key, value in defaults.items() if key not in task.model_fields_set}
-    on_host = rules.update.host_optimizers
+    on_host, asked = rules.update.host_optimizers, filled.get("optimizer", task.optimizer)
     if task.offload_optimizer and on_host and task.optimizer not in on_host:
         filled["optimizer"] = "adam"
-    job = Job(
-        model, system, task.model_copy(update=filled), rules, task.model_fields_set, given_gpus
-    )
+    complete = task.model_copy(update=filled)
+    job = Job(model, system, complete, rules, task.model_fields_set, given_gpus, asked)
     if rules.kernels.longest_fused and "attention" not in task.model_fields_set:
         lengths = (block.tokens(job.sample) for block in model.blocks if block.depth)
         if any(some(length > rules.kernels.longest_fused) for length in lengths):

@@ -19,6 +19,7 @@ def launch_settings(job: Job) -> dict[str, Any]:
         **dict(task),
         **job.degrees._asdict(),
         **_model_settings(job),
+        "optimizer": job.asked_optimizer,
         "vpp": job.layout.vpp,
         "gpu_lacks_bf16": gpu.is_of(_WITHOUT_BF16),
         "gpu_has_free_queues": gpu.is_of(_WITH_FREE_QUEUES),
