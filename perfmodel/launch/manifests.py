@@ -50,7 +50,7 @@ def _pods(value: Any, count: int) -> Iterator[tuple[Mapping[str, Any], int]]:
 
 def _script(container: Mapping[str, Any]) -> str:
     lines = ["source envFrom"] if container.get("envFrom") else []
-    names = set()
+    names: set[str] = set()
     for variable in map(_mapping, _items(container.get("env"))):
         if (name := str(variable.get("name"))).isidentifier():
             is_given = "valueFrom" not in variable

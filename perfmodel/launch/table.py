@@ -22,6 +22,10 @@ Options = dict[str, list[Any]]  # by `spelled` name, the values that follow it
 
 _OFF = ("false", "none", "null", "no", "0", "0.0", "[]", "{}", "")
 _LEAST_KNOWN = 0.6  # share of a script's flags; a fork adds some, and another program has its own
+_WITH_PROGRAMS = (
+    *("megatron", "torchtitan", "trainer", "swift", "axolotl", "llamafactory"),
+    *("vllm", "sglang", "lmdeploy"),
+)
 _MOST_SHOWN = 8  # values of one setting
 _WHOLE_VARIABLE = re.compile(r"\$\{.*\}|\$\(.*\)|`.*`|\$[\w@*]+", re.DOTALL)
 _HOLDS_FLAGS = re.compile(r"args|opts|options|flags|extra|[@*]", re.IGNORECASE)
@@ -60,6 +64,8 @@ class FlagTable:
         if self.arguments(command) is not None:
             return True
         if command.program and not (command.is_script or isinstance(command.program, Unknown)):
+            return False
+        if any(flag_table(name).arguments(command) is not None for name in _WITH_PROGRAMS):
             return False
         names = command_options(command.arguments).keys() - {""}
         is_marked = any(_is_among(name, self.marks) for name in names)

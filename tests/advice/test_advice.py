@@ -144,7 +144,7 @@ def test_calibrate_says_when_its_runs_cannot_separate_causes():
 @pytest.mark.parametrize("framework", ["megatron", "torchtitan"])
 def test_no_change_is_advised_that_the_framework_cannot_launch(framework):
     task = {"seq_len": 8192, "global_batch": 64, "zero": 1 if framework == "megatron" else 3}
-    task |= {"framework": framework, "tp": 2}
+    task |= {"framework": framework, "tp": 2, "year": 2025}  # torchtitan has chunked its loss since
     changes = pm.advise("llama3-8b", H100, task, top=50).change
     assert len(changes) > 1
     assert not changes.str.contains("fused_loss").any()

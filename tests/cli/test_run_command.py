@@ -99,7 +99,7 @@ def test_set_is_the_same_as_editing_the_file(run, tmp_path):
         (("--cost-model", "madmix"), "did you mean 'madmax'"),
         (("--calibration", "none.json"), "none.json"),
         (("--format", "gif"), "gif"),
-        ((*LLAMA, "--emit", "torchtitan"), "cannot express zero 1"),
+        ((*LLAMA, "--emit", "torchtitan"), "zero 1 (use 2 or 3)"),
     ],
 )
 def test_bad_input_exits_2_with_a_message(run, args, message):

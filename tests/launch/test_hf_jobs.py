@@ -266,3 +266,15 @@ def test_axolotl_tunes_34b_with_qlora_in_24_gib(tmp_path):
     result = predicted(imported(tmp_path, text, "job.yaml"), "rtx-4090", model)
     assert result.verdict != "does not fit"
     assert result.peak_memory_bytes == pytest.approx(23 * 2**30, rel=0.1)
+
+
+@pytest.mark.parametrize("program", ["-m axolotl.cli.train", "train.py"])
+def test_a_flag_that_megatron_also_has_does_not_make_a_job_megatrons(tmp_path, program):
+    (tmp_path / "c.yml").write_text(AXOLOTL)
+    job = imported(tmp_path, f"torchrun --nproc_per_node 2 {program} c.yml --micro-batch-size 3")
+    assert (job.task["framework"], job.task["micro_batch"]) == ("hf", 3)
+
+
+def test_no_limit_on_length_is_not_the_default_limit(tmp_path):
+    config = "model_name_or_path: m\ndataset_name: d\nmax_length: null"
+    assert "task.seq_len" in imported(tmp_path, config, "c.yaml").missing

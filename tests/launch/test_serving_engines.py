@@ -243,3 +243,10 @@ def test_speculation_names_its_drafter():
         assert any("replace DRAFT_MODEL" in note for note in launch.notes)
     alone = read("lmdeploy serve api_server m --speculative-num-draft-tokens 3")
     assert alone.get("task.speculative_tokens") is None
+
+
+@pytest.mark.parametrize(("tag", "year"), [("v0.11.0", 2025), ("v0.19.1", 2026), ("latest", None)])
+def test_an_images_tag_gives_the_year(tmp_path, tag, year):
+    script = f"# was vllm/vllm-openai:v0.6.3\ndocker run vllm/vllm-openai:{tag} --model m"
+    (tmp_path / "job.sh").write_text(script)
+    assert pm.import_job(tmp_path / "job.sh").task.get("year") == year

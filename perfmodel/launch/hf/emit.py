@@ -37,7 +37,7 @@ def deepspeed(result: Result) -> LaunchFlags:
     launch.document = json.dumps(_config(settings), indent=2)
     _write_arguments(job, settings, launch)
     if job.task.cp > 1:
-        _write_ulysses(job.task.cp, result.layout["dp"], launch)
+        _write_ulysses(int(job.task.cp), result.layout["dp"], launch)
     _write_notes(job, launch)
     return launch
 

@@ -55,7 +55,10 @@ def start(name: str) -> Reading:
 
 def options_of(data: Mapping[str, Any]) -> Options:
     """Return a config file's settings, without those that are left empty."""
-    return {name: x for name, x in file_options(data).items() if x not in ([], [""])}
+    options = {name: x for name, x in file_options(data).items() if x not in ([], [""])}
+    if data.get("max_length", 0) is None and "cutoff_len" not in data:
+        options["max-length"] = [Unknown.because("null", "leaves each sample its own length")]
+    return options
 
 
 def flags_of(words: Sequence[str]) -> Options:

@@ -135,7 +135,7 @@ def read_arguments(options: Options, reading: Reading) -> None:
     if not settings.is_off(backend) or "torch-compile-mode" in options:
         options["torch-compile"] = [True]
     settings.reword_kernels(options, reading, "optim", "attn_implementation")
-    sharding = {name: options.pop(name) for name in ("deepspeed", "fsdp") if name in options}
+    sharding: Options = {x: options.pop(x) for x in ("deepspeed", "fsdp") if x in options}
     flag_table("trainer").read(options, reading)
     options |= sharding  # for `read_sharding`
     _read_interval(options, reading)

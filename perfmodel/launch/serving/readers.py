@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from perfmodel.files import read_data
 from perfmodel.frameworks.conventions import conventions
 from perfmodel.launch.job_file import JobFile
 from perfmodel.launch.reading import CHECKPOINT, Reading, Unknown, agreed
@@ -14,6 +15,7 @@ _Own = Callable[[Reading, Options], None]  # what follows from several of an eng
 
 _GPUS, _DRAFTED = "system.num_devices", "task.speculative_tokens"
 _QUANTIZED = re.compile(r"fp[48]|int[48]|awq|gptq|w[48]a\d+|[48]bit", re.IGNORECASE)
+_IMAGE_TAG = re.compile(r"^[^#\n]{0,2000}?vllm-openai[\w-]{0,20}:v?0\.(\d{1,3})\b", re.MULTILINE)
 _MAY_BE_ZERO = ("task.redundant_experts", _DRAFTED, "engine.chunk")
 _UNTUNED = ("max_model_len", "max_num_seqs", "memory_fraction")  # a command runs as it is written
 _FITTED_LENGTHS = ("auto", "-1")  # vLLM then takes the longest that its cache holds
@@ -22,7 +24,18 @@ _WITHOUT_EXTENSIBLE_CACHE = 0.92  # vLLM's memory fraction
 
 
 def read_vllm(file: JobFile) -> Reading | None:
-    return _read(file, "vllm", _vllm)
+    if reading := _read(file, "vllm", _vllm):
+        _read_image_year(file, reading)
+    return reading
+
+
+def _read_image_year(file: JobFile, reading: Reading) -> None:
+    """Take the year from the tag of vLLM's image, since older releases have smaller caches."""
+    minors = {int(minor) for minor in _IMAGE_TAG.findall(file.text)}
+    years = read_data("flags/vllm.toml")["last_minor_by_year"]
+    if len(minors) == 1 and (found := [x for x, last in years.items() if min(minors) <= last]):
+        reading.defaults["task.year"] = int(found[0])
+        file.notes.append(f"vLLM 0.{min(minors)} is predicted by the rules of year {found[0]}")
 
 
 def read_sglang(file: JobFile) -> Reading | None:

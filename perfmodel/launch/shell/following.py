@@ -277,7 +277,7 @@ class _Follower:
             if equals and name.isidentifier():
                 env[name] = word.part(value) if isinstance(word, Unknown) else value
         if 0 < at < len(line) - 1 and launchers and launchers[-1].name == "shell":
-            given = {name: (value,) for name, value in env.items()}
+            given: dict[str, Value] = {name: (value,) for name, value in env.items()}
             start = Scope(given, frozenset(given), scope.files, scope.doubt)
             outer, self.launcher = self.launcher, line[:at]
             self._nested(syntax_tree(line[at + 1]), start)

@@ -116,7 +116,7 @@ def _in_pods(gpus: int, per_host: Count) -> tuple[Count, Count]:
 def _visible_gpus(command: Command) -> Count:
     listed = command.env.get("CUDA_VISIBLE_DEVICES")
     if isinstance(listed, Unknown) or not listed:
-        return listed or None  # type: ignore[return-value]
+        return listed or None
     return len(re.findall(r"[^,\s]+", listed)) or None
 
 

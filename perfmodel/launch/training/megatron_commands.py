@@ -10,17 +10,25 @@ from perfmodel.launch.training.megatron_options import megatron_draft
 
 # These keys of DeepSpeed's JSON repeat the command's flags.
 _REPEATED = ("train-batch-size", "train-micro-batch-size-per-gpu", "bf16.enabled", "fp16.enabled")
+_CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml")
 
 
 def read_commands(file: JobFile) -> Reading | None:
     table, readings = flag_table("megatron"), []
-    for command in filter(table.owns, file.commands):
+    for command in filter(_is_megatrons, file.commands):
         reading = read_options(file, command_options(command.arguments), "megatron_sh", command)
         reading.ignored += table.unread_environment(command)
         read_devices(command, file, reading)
         check_gpus(reading)
         readings.append(finished(reading))
     return agreed(readings) if readings else None
+
+
+def _is_megatrons(command: Command) -> bool:
+    """A script that is handed a config file keeps its settings there, as Megatron's do not."""
+    table, operands = flag_table("megatron"), command_options(command.arguments)[""]
+    has_config = any(word.endswith(_CONFIG_SUFFIXES) for word in operands)
+    return table.arguments(command) is not None or (table.owns(command) and not has_config)
 
 
 def read_options(

@@ -46,7 +46,7 @@ def torchtitan(result: Result) -> LaunchFlags:
         _refuse_what_has_no_setting(result, job, launch)
     if launch.refusals:
         return launch
-    steps = [
+    steps: list[tuple[str, Any]] = [
         ("parallelism", _parallelism(result, job)),
         ("model", _model(job, launch)),
     ]

@@ -152,7 +152,7 @@ class KVCache:
     def _window_ratio(self) -> float:
         """The size of a separate pool for sliding windows, in tokens for each of the others'."""
         scores = [x.scores for x in self.deployment.model.layers if x.scores]
-        mixed = {some(x.window) for x in scores} == {True, False}
+        mixed = {x.window is not None and some(x.window) for x in scores} == {True, False}
         plain = not any(x.pooling for x in scores)
         return self.deployment.engine.serving.window_pool_ratio if mixed and plain else 0.0
 
