@@ -33,6 +33,7 @@ from perfmodel.validation.tables import Table, places
 # A user's benchmark is of the very cluster to be predicted, not one sample of many clusters.
 _OWN_WEIGHT = 10.0
 _WRONG_UNIT = 30.0  # no cluster is this many times off its prediction, but a time in ms for s is
+_QUEUED_UNIT = 300.0  # the same for a wait, which is long if a full cache was wrongly predicted
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,9 +121,9 @@ def _check_run_units(name: str, runs: Runs, constants: Constants) -> None:
         ratios = np.where(scored(runs) & (column != "oom"), measured / predicted[0], 1)
         if "_p" in column.removesuffix("_per_s"):  # percentiles are not fitted
             continue
-        if column == "ttft_ms":  # a queue can make it any length, but no shorter
+        if column == "ttft_ms":  # a queue can make it any length
             queues = np.isin(runs.column("mode"), ("concurrency", "offline", "rate"))
-            ratios = np.where(queues, np.minimum(ratios, 1), ratios)
+            ratios = np.where(queues & (ratios > 1 / _QUEUED_UNIT), 1, ratios)
             ratios[runs.column("mode") == "rate"] = 1  # and near capacity, the prediction too
         _check_units(name, runs.table, column, ratios, "set scored to false")
 
