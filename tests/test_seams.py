@@ -207,7 +207,8 @@ def test_a_flat_cost_model_gives_its_own_mfu():
         "llama3-8b", alone, {"global_batch": 1, "framework": "other"}, cost_model=Flat(0.5)
     )
     assert result.mfu == pytest.approx(0.5)
-    assert (result.cost_model, result.step_time_range_s) == ("flat", None)
+    low_s, high_s = result.step_time_range_s
+    assert result.cost_model == "flat" and low_s < result.step_time_s < high_s
 
 
 def test_conventions_may_be_given_inline_and_swept():
@@ -216,7 +217,8 @@ def test_conventions_may_be_given_inline_and_swept():
     assert times_s[0] == pm.simulate("gpt2", "h100-8", TRAIN).step_time_s != times_s[1]
     ours = {"base": "vllm", "name": "ours", "memory_fraction": 0.8}
     stock, own = (pm.simulate("gpt2", "h100-8", SERVE | {"engine": x}) for x in ("vllm", ours))
-    assert (own.framework, own.max_batch / stock.max_batch) == ("ours", pytest.approx(8 / 9, 0.02))
+    stated = pm.simulate("gpt2", "h100-8", SERVE | {"engine": "vllm", "memory_fraction": 0.8})
+    assert own.framework == "ours" and own.max_batch == stated.max_batch < stock.max_batch
 
 
 def test_a_policy_changes_what_data_parallelism_sends():

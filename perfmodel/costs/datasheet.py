@@ -1,6 +1,6 @@
 """The least time that a datasheet allows a kernel. No calibration may go below it."""
 
-from perfmodel.arrays import Num, maximum
+from perfmodel.arrays import Num, masked, maximum
 from perfmodel.operations import Attention, Gemm, Kernel, Lookup, MemoryPass, Recurrence, Selection
 from perfmodel.systems.accelerators import Accelerator
 
@@ -10,6 +10,8 @@ def roofline_s(op: Kernel, gpu: Accelerator) -> Num:
     memory_s = op.moved_bytes / gpu.memory_bytes_per_s
     if isinstance(op, MemoryPass | Lookup):
         return memory_s
+    # A kernel with no rows is absent, and reads none of its weights.
+    memory_s = masked(memory_s, op.flops > 0)
     return maximum(op.flops / gpu.peak_flops(arithmetic(op, gpu)), memory_s)
 
 

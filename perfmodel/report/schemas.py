@@ -24,7 +24,7 @@ from perfmodel.systems import madmax_format as madmax
 from perfmodel.systems.accelerators import catalogue
 from perfmodel.systems.cluster import System
 from perfmodel.tasks.serving.config import ALIASES, ServingTask
-from perfmodel.tasks.training.config import Task
+from perfmodel.tasks.training.config import FREEZE_SWITCHES, Task
 
 Schema: TypeAlias = dict[str, Any]
 
@@ -141,7 +141,8 @@ def _task(definitions: Schema) -> Schema:
         keys[role]["anyOf"] = [inline["properties"]["base"], inline]
         keys["qos"]["anyOf"].append({"type": "object", "additionalProperties": _TEXT})
     keys |= {alias: keys[name] for alias, name in ALIASES.items()}
-    stepped["properties"]["gradient_checkpointing"] = {"type": "boolean"}
+    for switch in ("gradient_checkpointing", *(f"freeze_{name}" for name in FREEZE_SWITCHES)):
+        stepped["properties"][switch] = {"type": "boolean"}
     for schema in (stepped, serving):
         schema["properties"] = {key: _or_null(each) for key, each in schema["properties"].items()}
     return {"type": "object", "anyOf": [stepped, serving]}

@@ -89,12 +89,12 @@ def _stepping(result: Result) -> dict[str, str]:
     if result.real_time_factor is not None:
         rates.append(f"real-time factor {number(result.real_time_factor, 3)}")
     step = duration(result.step_time_s) + _likely(result.step_time_range_s)
-    return {"Step": step, "Rate": ", ".join(rates), "MFU": _mfu(result)}
+    return {"Step": step, "Rate": ", ".join([*rates, f"MFU {_mfu(result)}"])}
 
 
 def _mfu(result: Result) -> str:
-    peak = f"{number(result.mfu_peak_flops / 1e12, 3)} TFLOP/s a GPU"
-    return f"{result.mfu:.1%} of the {result.mfu_precision} peak, {peak}"
+    peak = f"{number(result.mfu_peak_flops / 1e12, 3)} TFLOP/s"
+    return f"{result.mfu:.1%} of {peak} in {result.mfu_precision}"
 
 
 def _serving(result: ServingResult) -> dict[str, str]:

@@ -18,6 +18,7 @@ from perfmodel.results.evaluation import Evaluation
 from perfmodel.tasks.case import Case
 from perfmodel.tasks.config import TaskKeys
 from perfmodel.tasks.serving.config import PREFILL_KEYS, TRAFFIC_KEYS
+from perfmodel.tasks.training.config import FREEZE_SWITCHES, Task
 
 _MOST_CASES = 6  # of a sweep or a plan, in which a key is tried before it is given up
 _SPOKEN = {"source": "text", "target": "speech"}  # it runs the modules that the default does not
@@ -42,7 +43,16 @@ def without_effect(
         trial = _Trial(case if quick is case.task else replace(case, task=quick))
         if not (idle := [key for key in idle if not trial.acts(key, swept.get(key, ()))]):
             break
-    return [no_effect(key.removeprefix("task.")) for key in idle or ()]
+    return [no_effect(name) for key in idle or () for name in _as_written(key, case, swept)]
+
+
+def _as_written(key: str, case: Case, swept: Container[str]) -> list[str]:
+    """Return a key as its user gave it: MAD-Max's switches became names in `freeze` on loading."""
+    if key == "task.freeze" and key not in swept and isinstance(task := case.task, Task):
+        absent = {block.name for block in case.model.blocks}.isdisjoint(task.freeze)
+        if set(task.freeze) <= set(FREEZE_SWITCHES) and (absent or task.madmax_format):
+            return [f"freeze_{name}" for name in task.freeze]
+    return [key.removeprefix("task.")]
 
 
 def changed_keys(config: Config) -> Iterator[str]:

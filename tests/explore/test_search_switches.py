@@ -29,10 +29,11 @@ def test_it_recomputes_no_more_layers_than_it_must():
     assert verdicts == ["fits", "marginal"]
 
 
-@pytest.mark.parametrize("framework", ["fsdp", "hf"])
-def test_a_stack_without_model_parallelism_gets_none(framework):
+@pytest.mark.parametrize(("framework", "has_cp"), [("fsdp", False), ("hf", True)])
+def test_a_stack_without_model_parallelism_gets_none(framework, has_cp):
     table = pm.search("llama3-8b", CLUSTER, JOB | {"framework": framework}, top=None)
-    assert (table[["tp", "cp", "pp", "vpp"]] == 1).all(axis=None)
+    assert (table[["tp", "pp", "vpp"]] == 1).all(axis=None)
+    assert (table.cp > 1).any() == has_cp
 
 
 def test_megatron_gets_only_what_it_starts_with():

@@ -14,6 +14,7 @@ import typer.main
 
 import perfmodel as pm
 from perfmodel.cli import app
+from perfmodel.report.schemas import json_schema
 
 PACKAGES = ("", ".extend", ".models", ".parallel", ".systems", ".report")
 JOBS = {
@@ -50,6 +51,12 @@ def documented(everything):
     }
 
 
+def task_keys(title):
+    """The keys that a task's file may hold, which the schema lists with their other spellings."""
+    tasks = json_schema("task")["anyOf"]
+    return next(list(each["properties"]) for each in tasks if each["title"] == title)
+
+
 def surface():
     found = {}
     for package in PACKAGES:
@@ -61,7 +68,7 @@ def surface():
     for kind, job in JOBS.items():
         result = pm.simulate(*job)
         found[f"{kind} result"] = list(result.to_dict())
-        found[f"{kind} task"] = list(type(result.details.task).model_fields)
+        found[f"{kind} task"] = task_keys(type(result.details.task).__name__)
         found[f"{kind} sweep"] = list(pm.sweep(*job, {"task.tp": [1, 2]}))
         found[f"{kind} search"] = list(pm.search(*job, top=1))
     system = result.details.system

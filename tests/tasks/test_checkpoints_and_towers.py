@@ -81,7 +81,7 @@ def test_modules_are_named_as_checkpoints_name_them(entry, params):
 def test_adapters_train_on_the_stored_weights_and_full_training_says_that_it_does_not():
     lora = {"type": "finetune", "lora_rank": 8, "global_batch": 1}
     assert weights("qwen2.5-32b-awq", lora) / GIB == pytest.approx(18.1, abs=0.2)
-    result = pm.simulate("qwen2.5-32b-awq", H100, {"global_batch": 1})
+    result = pm.simulate("qwen2.5-32b-awq", H100, {"type": "finetune", "global_batch": 1})
     assert result.memory_bytes["weights"] / GIB > 60
     assert any("training widens it" in text for text in result.warnings)
 

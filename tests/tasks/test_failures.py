@@ -36,7 +36,7 @@ def test_goodput_agrees_with_a_run_played_out():
 
 
 def test_the_whole_run_pays_for_lost_time():
-    ideal, real = run(SYSTEM), run()
+    ideal, real = run(SYSTEM, tp=4, zero=1), run(tp=4, zero=1)
     assert (ideal.goodput, ideal.step_time_s) == (None, real.step_time_s)
     for name in ("days", "gpu_hours", "dollars", "energy_kwh"):
         assert getattr(real, name) == pytest.approx(getattr(ideal, name) / real.goodput)

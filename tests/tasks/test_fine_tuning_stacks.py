@@ -23,7 +23,7 @@ def node(**keys):
 )
 def test_qlora_takes_the_memory_that_litgpt_published(model, micro_batch, published_gib):
     keys = {"seq_len": 512, "lora_rank": 32, "lora_targets": ["q", "v"], "quantize": "nf4"}
-    result = run("a10", model, micro_batch=micro_batch, master_weights=False, **keys)
+    result = run("a10", model, micro_batch=micro_batch, master_weights=False, year=2024, **keys)
     assert result.allocated_bytes / GIB == pytest.approx(published_gib, rel=0.12)
 
 

@@ -10,6 +10,7 @@ from perfmodel.systems import seats
 # Untied, with a vocabulary that needs no padding, so that sums come out exactly.
 MODEL = pm.load_model("llama2-7b")
 PARAMS, HIDDEN, LAYERS, TOKENS = MODEL.params, 4096, 32, 2048
+ROOT = (2 * 32000 + 1) * HIDDEN  # the embedding, the head and the last norm
 
 
 def train(devices=8, model=MODEL, **keys):
@@ -47,7 +48,8 @@ def test_bytes_held_per_parameter(keys, expected):
         ({}, 8),
         ({"grad_dtype": "bf16"}, 4),
         ({"zero": 1}, 4 + 2),
-        ({"zero": 3}, 4 * (2 + 2 + 4)),  # in each of four micro-batches
+        # In each of four micro-batches. FSDP's root unit stays gathered for backward.
+        ({"zero": 3}, 4 * (2 + 2 * (1 - ROOT / PARAMS) + 4)),
         ({"zero": 2}, 4 * (2 + 4)),
     ],
 )
@@ -127,7 +129,8 @@ def test_the_input_pipeline_bounds_the_step():
 
 def test_the_cost_of_a_whole_run():
     system = {"gpu": "h100-sxm", "num_devices": 8, "price_per_gpu_hour": 2.5}
-    result = pm.simulate(MODEL, system, {"seq_len": 1000, "global_batch": 8, "train_tokens": 8e9})
+    task = {"seq_len": 1000, "global_batch": 8, "train_tokens": 8e9, "zero": 1}
+    result = pm.simulate(MODEL, system, task)
     hours = 1e6 * result.step_time_s / 3600
     assert (result.days, result.gpu_hours, result.dollars) == pytest.approx(
         (hours / 24, 8 * hours, 20 * hours)
@@ -148,7 +151,7 @@ MOE = {"tp": 2, "pp": 2, "cp": 2, "ep": 4, "zero": 1, "global_batch": 64, "seq_l
         ({"grad_dtype": "bf16"}, False),
         ({"vpp": 2}, False),
         ({"dp_overlap": False}, True),
-        ({"routing": "real"}, True),
+        ({"routing": "balanced"}, False),
         ({"attention": "flash2"}, True),
         ({"attention": "unfused"}, True),
         ({"dispatcher": "nccl"}, True),
@@ -217,6 +220,7 @@ def test_activations_match_the_count_of_korthikanti_et_al():
 def test_a_layer_keeps_what_autograd_saves(model, depth, keys, saved_bytes):
     """Counted by saved-tensor hooks on transformers 5.27's Llama and ViT: bf16, SDPA, batch 2."""
     task = {"framework": "pytorch", "global_batch": 4, "micro_batch": 2, **keys}
+    task["master_weights"] = False
     two, three = (
         pm.simulate(
             {**model, depth: layers}, {"gpu": "h100-sxm", "num_devices": 1}, task

@@ -8,8 +8,18 @@ from perfmodel.errors import ConfigError
 from perfmodel.extend import Attention, Collective, CostModel, Gemm, Lookup
 from perfmodel.frameworks.conventions import conventions
 from perfmodel.lowering.data_parallel import CommPolicy
+from perfmodel.lowering.exchanges import Exchanges
 from perfmodel.lowering.layer import lower_layer
-from perfmodel.lowering.options import Batch, Format, Gradients, Options, Sequences
+from perfmodel.lowering.options import (
+    Batch,
+    Format,
+    Gradients,
+    Kernels,
+    Options,
+    Precision,
+    Recomputation,
+    Sequences,
+)
 from perfmodel.models import Block, Model, layers, load_model, mixers, register_model, registry
 from perfmodel.models.parts import Indexer, Lengths, Scan
 from perfmodel.operations import Axis, Group
@@ -66,12 +76,14 @@ def model(monkeypatch):
     return lambda name: load_model({"type": "Mixer", "layer": name})
 
 
-def lowered(name, *sequences, tp=1, cp=1, framework="other", **keys):
+def lowered(name, *sequences, tp=1, cp=1, framework="other", cp_kind="ring", recompute="none"):
     sequences = sequences or (Sequences(1, 4096, 4096),)
     plan = Plan(1, tp=Group((Axis(tp, 1),), 8), cp=Group((Axis(cp, tp),), 8))
     rules = conventions(framework, None, "framework")
     policy = CommPolicy(Model(()), load_system("h100-8"), rules, Layout({}, plan, 8, 1), 2.0)
-    options = Options(policy, Format("bf16", "bf16"), "bf16", "flash3", "fused", **keys)
+    precision, kernels = Precision(Format("bf16", "bf16"), "bf16"), Kernels("flash3", "fused")
+    exchanges = Exchanges(2.0, rules.sharding, cp_kind)
+    options = Options(policy, precision, kernels, exchanges, Recomputation(recompute))
     batch = Batch(sum(each.batch * each.queries for each in sequences) / cp, sequences)
     return lower_layer(LAYERS[name], plan, options, Gradients(True, True), batch)
 

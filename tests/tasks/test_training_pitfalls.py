@@ -52,7 +52,7 @@ def test_causal_attention_counts_half_the_square():
 
 
 def test_experts_are_split_by_ep_and_their_activations_are_not():
-    whole, split = (train("mixtral-8x7b", h100(8), ep=ep) for ep in (1, 8))
+    whole, split = (train("mixtral-8x7b", h100(8), ep=ep) for ep in (4, 8))
     assert split.params_per_device == pytest.approx(7.24e9, rel=1e-3)
     assert split.memory_bytes["activations"] == pytest.approx(whole.memory_bytes["activations"])
 

@@ -98,7 +98,7 @@ def test_a_larger_image_has_more_patches():
         ).operations.set_index("name")
         for size in (224, 384)
     )
-    assert large.loc["qkv", "flops"] / small.loc["qkv", "flops"] == pytest.approx(577 / 197)
+    assert large.loc["q", "flops"] / small.loc["q", "flops"] == pytest.approx(577 / 197)
 
 
 def test_speech_to_speech_is_mostly_a_host_bound_decoder():
