@@ -17,6 +17,7 @@ class KernelConventions(Config):
     plans_memory: bool = False  # a compiler places every buffer, so there is no caching allocator
     keeps_fp8_inputs: bool = True  # under fp8, matmul inputs are kept for backward in fp8
     separate_matrices: bool = False  # Q, K, V, gate and up run as the model's modules have them
+    formula_gelu: bool = True  # where a config asks for gelu_new, its modules spell the formula out
     recompute_stops_early: bool = False  # at the last saved tensor, as non-reentrant checkpoints do
     repeats_kv: bool = False  # backward keeps a copy of K and V for each query head
     longest_fused: Count | None = None  # past this many positions, attention is unfused by default

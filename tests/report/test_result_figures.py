@@ -89,7 +89,7 @@ def test_the_roofline_names_its_longest_kernel(piped):
 
 
 def test_the_tallest_stage_is_the_peak(piped):
-    ax = report.plot_memory(piped, blank())
+    ax = report.plot_memory(piped, blank(), by="stage")
     stages = [sum(bars[stage].get_height() for bars in ax.containers) for stage in (0, 1)]
     assert max(stages) * 2**30 == pytest.approx(piped.peak_memory_bytes)
 

@@ -82,7 +82,8 @@ def _pointwise(part: Pointwise, context: Context) -> LoweredPart:
         if precision.widened or (part.kind in _NORMS and not context.in_core):
             element_bytes = options.stream_bytes
         tables, frozen = tables_for(options, element_bytes), not context.gradients.weights
-        counts = kernel_counts(tables, part.kind, part.variant, frozen)
+        one_kernel = part.variant == "gelu_formula" and not options.conventions.kernels.formula_gelu
+        counts = kernel_counts(tables, part.kind, "" if one_kernel else part.variant, frozen)
     width = scale(part.width, context.share)
     size_bytes = context.tokens * (width * element_bytes)
     name, shape = part.name or part.kind, (context.tokens, width)

@@ -32,7 +32,7 @@ def _linear(part: Linear, context: Context) -> LoweredPart:
     role = "convolution" if part.taps > 1 else context.role
     gemms = [
         Gemm(name, m, n, k, compute, weight_only, count, role, module=f"{context.module}.{name}")
-        for name, n in _matrices(part, context)
+        for name, n in _matrices(part, compute, context)
     ]
 
     n = total([gemm.n for gemm in gemms])
@@ -72,10 +72,13 @@ def _linear(part: Linear, context: Context) -> LoweredPart:
     return lowered
 
 
-def _matrices(part: Linear, context: Context) -> list[tuple[str, Num]]:
+def _matrices(part: Linear, compute: str, context: Context) -> list[tuple[str, Num]]:
     """Return the name of each GEMM that a part runs as, and this rank's share of its outputs."""
     share, kv_share = (context.share, context.kv_share) if part.split == "column" else (1.0, 1.0)
-    if context.options.exchanges.separate_matrices and part.separable and context.experts is None:
+    # A compiler quantises the input that several matrices share once, as one matrix would.
+    casts_once = DTYPE_BYTES[compute] < 2 and context.options.kernels.fusion != "eager"
+    separate = context.options.exchanges.separate_matrices and not casts_once
+    if separate and part.separable and context.experts is None:
         return [
             (name, outputs * (kv_share if name in ("k", "v") else share))
             for name, outputs in part.fuses

@@ -34,9 +34,7 @@ def memory_history(tensors: StepTensors, timeline: Timeline, stage: int) -> Memo
     points = [(0.0, live)]
     for slot in slots:
         programs, chunk = later if slot.microbatch else first, partition.chunks[stage][slot.chunk]
-        steps: Sequence[
-            MemoryStep
-        ] = []  # an input gradient frees nothing before the weights' has run
+        steps: Sequence[MemoryStep] = []  # an input gradient alone frees nothing
         if slot.phase == tensors.workload.name:
             steps = programs.forward(chunk)
         elif slot.phase in ("backward", "weight_gradient"):
