@@ -19,6 +19,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(bash|python)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 # Commands that install, test or time the project, or that read data which a clone lacks.
 NOT_RUN = re.compile(r"^(git|cd|source|pytest)\b|\bpip install\b|-m venv|\.\./shared|benchmarks/")
+DECIMAL = re.compile(r"\d+\.\d+")
 NEEDS_A_SHELL = re.compile(r"[|<>$&;*]")
 
 
@@ -45,8 +46,24 @@ def run_command(command):
         subprocess.run(["bash", "-euo", "pipefail", "-c", command], check=True)
 
 
+def assert_quotes_are_printed(block, out):
+    """A decimal in the comment after a `print` is, to its digits, one that the block printed."""
+    printed = [float(text) for text in DECIMAL.findall(out)]
+    for comment in re.findall(r"^ *print\(.*  # (.*)", block, re.MULTILINE):
+        for text in DECIMAL.findall(comment):
+            digits = len(text.partition(".")[2])
+            assert float(text) in [round(x, digits) for x in printed], (comment, out)
+
+
+def test_the_readme_quotes_its_first_command(cli):
+    text = (ROOT / "README.md").read_text(encoding="utf-8")
+    command = re.search(r"^perfmodel (run .*)", text, re.MULTILINE)[1]
+    quoted = re.search(r"^```text\n(.*?)^```", text, re.MULTILINE | re.DOTALL)[1]
+    assert cli(*command.split(), "--no-figures").out.startswith(quoted)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_examples_run(page, tmp_path, monkeypatch):
+def test_a_pages_examples_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     monkeypatch.setattr(
@@ -57,7 +74,9 @@ def test_a_pages_examples_run(page, tmp_path, monkeypatch):
     names = {"__name__": "example"}
     for language, block in BLOCK.findall(page.read_text(encoding="utf-8")):
         if language == "python":
+            capsys.readouterr()
             exec(compile(block, page.name, "exec"), names)
+            assert_quotes_are_printed(block, capsys.readouterr().out)
         else:
             for command in commands(block):
                 run_command(command)

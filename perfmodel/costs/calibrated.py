@@ -147,8 +147,9 @@ class Calibrated:
         runtime = self.software.runtime
         per_peer = self.constants("pipeline_peer_s", *runtime) * self.software.pipelined
         bare = self.constants("training.bare_launch") if self.software.bare_kernels else 1.0
+        eager = self.constants("eager_launch") if self.software.fusion == "eager" else 1.0
         each = [
-            self._factor("launch_s", *runtime) * bare,
+            self._factor("launch_s", *runtime) * scale(bare, eager),
             self._factor("collective_launch_s", *runtime),
             per_peer,
             self._factor("router_s"),

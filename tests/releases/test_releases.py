@@ -92,7 +92,7 @@ def test_imported_configs_run(name):
 
 
 def test_json_lines_of_runs_are_scored_and_their_calibration_still_meets_them():
-    """That release fitted the calibration to these runs, one of them host-bound, within 1%."""
+    """That release fitted the calibration to these runs, one of them host-bound, within 5%."""
     runs = SECOND / "runs.jsonl"
     assert pm.validate(runs).scores["error"] > 0.2
     assert pm.validate(runs, calibration=SECOND / "calibration.json").scores["error"] < 0.1
