@@ -1,0 +1,79 @@
+"""Pools: the parts into which a job divides its GPUs, and the links between them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from perfmodel.arrays import Num, maximum, total
+from perfmodel.costs.base import CostModel
+from perfmodel.operations import Axis, Collective, Group
+from perfmodel.results.bill import Bill, bill
+from perfmodel.systems.accelerators import Accelerator
+from perfmodel.systems.cluster import System
+
+# The keys of a system that hold for the whole cluster, whichever GPU a pool of it has.
+_CLUSTER_KEYS = ("nic_gbps_per_gpu", "network", "host_memory_gib", "mtbf_gpu_hours", "prices")
+
+
+@dataclass(frozen=True, eq=False)
+class DevicePool:
+    """GPUs that run their phases in turn."""
+
+    name: str
+    system: System  # these GPUs alone
+    whole: System
+    apart: bool = False  # the pools differ in their GPU, so no node holds some of each
+
+    def send_s(self, cost: CostModel, size_bytes: Num) -> Num:
+        """Return the time in which each of its GPUs sends so much to, or receives it from, one in
+        another pool. `cost` is bound to a case on this pool."""
+        stride = maximum(self.whole.num_devices // 2, self.system.node_size if self.apart else 1)
+        devices = maximum(self.whole.num_devices, 2 * stride)
+        joined = cost.system.model_copy(update={"num_devices": devices})
+        pairs = Group((Axis(2, stride),), 2 * stride)
+        op = Collective("handover", "send_recv", "kv", pairs, size_bytes)
+        return cost.bound(replace(cost.calibrated, system=joined)).transfer(op).time_s
+
+
+def one_pool(system: System, name: str = "all") -> DevicePool:
+    return DevicePool(name, system, system)
+
+
+def split(
+    system: System,
+    names: tuple[str, str],
+    count: Num,
+    gpu: Accelerator | None = None,
+    price_per_gpu_hour: Num | None = None,
+) -> tuple[DevicePool, DevicePool]:
+    """Return a pool of `count` GPUs, which may be of another kind, and a pool of the rest. A
+    system's price is its own GPU's, so another kind has one only if it is given."""
+    own = system.model_copy(update={"num_devices": count})
+    if apart := gpu is not None and gpu != system.gpu:
+        kept = {x: getattr(system, x) for x in system.model_fields_set.intersection(_CLUSTER_KEYS)}
+        own = System.model_construct(**kept, gpu=gpu, num_devices=count)
+    if price_per_gpu_hour is not None:
+        own = own.model_copy(update={"price_per_gpu_hour": price_per_gpu_hour})
+    # A count that leaves none is refused by a rule, which needs the pools to exist.
+    rest = system.model_copy(update={"num_devices": maximum(system.num_devices - count, 1)})
+    return DevicePool(names[0], own, system, apart), DevicePool(names[1], rest, system, apart)
+
+
+def joint_bill(pools: Sequence[DevicePool]) -> Bill:
+    """Return the pools' bills added up. A figure that one of them lacks is unknown."""
+    whole = pools[0].whole
+    if whole.prices is not None and not pools[0].apart:  # they share the network's parts
+        return bill(whole)
+    figures = zip(*(bill(pool.system) for pool in pools), strict=True)
+    return Bill(*(None if any(x is None for x in each) else total(each) for each in figures))  # type: ignore[arg-type]
+
+
+def unpriced(pools: Sequence[DevicePool], key: str) -> list[str]:
+    """Return a warning where the system has a price, and a pool with another GPU has none."""
+    if bill(pools[0].whole).dollars_per_hour is None:
+        return []
+    return [
+        f"the {pool.name} pool's {pool.system.gpu.name} has no price, so there are no dollars; "
+        f"give {key}"
+        for pool in pools
+        if bill(pool.system).dollars_per_hour is None
+    ]
