@@ -12,11 +12,15 @@ from perfmodel.tasks.case import load_case
 
 H100 = {"gpu": "h100-sxm", "num_devices": 64}
 TIGHT = {"seq_len": 8192, "global_batch": 128, "tp": 8, "pp": 4, "zero": 1}
+BALANCED = {"routing": "balanced"}  # so that real routing can be planted as a fault
 JOBS = [
     ("llama3-8b", {"seq_len": 4096, "global_batch": 128, "zero": 1, "tp": 2}),
     ("llama3-70b", {**TIGHT, "sequence_parallel": True}),
     ("llama3-8b", {"seq_len": 8192, "global_batch": 64, "zero": 3}),
-    ("mixtral-8x7b", {"seq_len": 4096, "global_batch": 256, "zero": 1, "ep": 8, "pp": 4}),
+    (
+        "mixtral-8x7b",
+        {"seq_len": 4096, "global_batch": 256, "zero": 1, "ep": 8, "pp": 4} | BALANCED,
+    ),
 ]
 
 
@@ -109,8 +113,8 @@ def test_a_planted_fault_is_among_the_first_two_explanations(monkeypatch):
         return curves[key] if key in curves else curves.setdefault(key, price(self, case))
 
     monkeypatch.setattr(causes._Hypothesis, "curve", priced_once)
-    places = np.array(list(ranks(0, JOBS)))
-    assert len(places) > 12
+    places = np.array([each for seed in range(3) for each in ranks(seed, JOBS)])
+    assert len(places) > 36
     assert ((places < 2).mean(axis=0) >= 0.9).all()
 
 
