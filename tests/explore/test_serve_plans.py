@@ -13,7 +13,7 @@ CASES = {"llama3-70b": "h100-8", "deepseek-v3": "h200-64"}
 
 @pytest.fixture(scope="module")
 def plans():
-    targets = {"ttft_ms": 500, "tpot_ms": 30, "weights": "fp8"}
+    targets = {"ttft_ms": 500, "tpot_ms": 30, "weights": "fp8", "top": 3}
     return {model: pm.serve(model, system, **LENGTHS, **targets) for model, system in CASES.items()}
 
 
@@ -77,10 +77,35 @@ def test_the_split_is_the_best_of_all():
 
 def test_the_cache_crosses_the_network_at_its_rate():
     system = {"gpu": "h100-sxm", "num_devices": 16, "nic_gbps_per_gpu": 10}
-    plan = pm.serve("llama3-8b", system, **LENGTHS, tp=1, pp=1)
+    plan = pm.serve("llama3-8b", system, **LENGTHS, tp=1, pp=1, tpot_ms=1000)
     wire_ms = 2048 * 131_072 / 1.25e9 * 1e3
     assert plan.front["kv_transfer_ms"].dropna().between(wire_ms, 2 * wire_ms).all()
     assert plan.best["pools"].tolist() == ["together", "separate"]
+
+
+@pytest.mark.parametrize("load", [{}, {"request_rate": 100}])
+def test_no_row_counts_on_more_requests_than_the_engine_runs_under_a_rate(load):
+    """vLLM runs at most 256 at once on a 40 GB card, though the cache would hold thousands."""
+    system = {"gpu": "a100-sxm-40gb", "num_devices": 2}
+    plan = pm.serve("llama3.2-3b", system, input_len=16, output_len=64, tp=1, pp=1, **load)
+    rows = plan.front if load else plan.front.query("pools == 'separate'")
+    assert 128 < (rows["batch"] / rows["replicas"]).max() <= 256
+
+
+def test_without_a_target_only_what_could_win_is_replayed(monkeypatch):
+    monkeypatch.setattr("perfmodel.tasks.serving.replay.run.play", None)
+    plan = pm.serve("llama3-70b", "h100-8", **LENGTHS)
+    assert set(plan.front["pools"]) == {"together", "separate"}
+    for _, row in plan.best.iterrows():
+        result = pm.simulate("llama3-70b", "h100-8", plan.task(row))
+        for name in ("ttft_ms", "tpot_ms", "tokens_per_s_per_gpu", "dollars_per_million_tokens"):
+            assert getattr(result, name) == pytest.approx(row[name])
+
+
+def test_a_short_table_has_the_rows_that_a_long_one_ranks_first():
+    job = {"input_len": 512, "output_len": 32, "tpot_ms": 15, "pp": 1}
+    short, long = (pm.serve("llama3-8b", "h100-8", **job, top=n).best for n in (2, 8))
+    assert short.equals(long.groupby("pools").head(1).reset_index(drop=True))
 
 
 def test_an_impossible_target_gets_the_nearest_miss_and_its_limit():

@@ -51,6 +51,7 @@ class Pools:
     targets: Targets
     meter: Meter = field(default_factory=Meter)  # of its `passes`
     refused: set[str] = field(default_factory=set)  # why layouts that fit were left out
+    under_rate: bool = False  # whether `both` is to be run under a rate, as separate pools are
 
     @cached_property
     def _degrees(self) -> Table:
@@ -127,6 +128,8 @@ class Pools:
         needed = batch + swings * np.sqrt(batch - 1)
         held = pool.state.cache.max_requests * keys["dp"] >= needed
         held = held & np.logical_and(traffic["fits"], pool.state.admitted >= pool.state.offered)
+        if mode == "decode" or (mode == "concurrency" and self.under_rate):
+            held = held & (batch <= layouts.profiled_seqs * keys["dp"])  # no batch lifts the cap
         launchable, faults = broken(pool.launch_rules())
         self.refused.update(reason for reason, where in faults if np.any(where & held))
         held = held & launchable

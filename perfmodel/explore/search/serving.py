@@ -158,10 +158,10 @@ def _plan_requests(
     rate, steady = load.offered_rate, steady_task(load.deployment.task, mode="concurrency")
     if rate == 0:
         raise ConfigError(f"serve: all of {task.requests} arrives at once, so it has no rate")
-    pools = {
-        name: Pools(Deployment(loaded, _roomy(x) if rate else x, steady), constants, targets, meter)
-        for name, x in systems.items()
-    }
+    pools, under_rate = {}, bool(rate or targets.has_tails)
+    for name, system in systems.items():
+        base = Deployment(loaded, _roomy(system) if rate else system, steady)
+        pools[name] = Pools(base, constants, targets, meter, under_rate=under_rate)
     with batching():
         meter.total = sum(x.passes + 1 for x in pools.values())  # 1 to pair and size them
         closed, table = (ranked(x, by_cost) for x in _tables(pools, load))

@@ -37,7 +37,7 @@ _TAIL_WAITS = 5  # the 99th percentile of an exponential wait, over its mean
 # The loads that are tried on a fixed system, as shares of the one that the closed form proposes.
 _LOAD_SHARES = 0.97 ** np.arange(-7, 114)
 _PROPOSED = 7  # the place of 1 among them
-_FIRST_RATE = 11  # and of the rate that is tried first, since most need some headroom
+_FIRST_RATE = 11  # and of the rate that is tried first, where a queue needs headroom
 
 
 def resized(system: System, gpus: int) -> System:
@@ -74,7 +74,7 @@ class Sizing:
                 rows += self._grown(kind, required=not rows)
             else:
                 of_kind = proposed[proposed["pools"] == kind].to_dict("records")
-                rows += self._loaded(cast(list[Row], of_kind), kind)
+                rows += self._loaded(cast(list[Row], of_kind), kind, _held_rates(rows))
         return rows
 
     def _evaluation(
@@ -88,20 +88,30 @@ class Sizing:
 
     # Without a rate: the most that the system's GPUs serve.
 
-    def _loaded(self, proposed: list[Row], kind: str) -> Iterator[Row]:
-        """Try the likeliest layouts, and as many again while the next could still be the best."""
-        targets, best_per_s = self.pools.targets, 0.0
+    def _loaded(self, proposed: list[Row], kind: str, rivals: list[float]) -> Iterator[Row]:
+        """Try the likeliest layouts that could be shown, and as many again while the next could
+        still be the best. `rivals` are the rates of the other kind's rows that hold.
+
+        The best of a kind is always shown, unless there is no target: separate pools are then
+        worth their replay only if they could win.
+        """
+        targets, held = self.pools.targets, list[float]()
         closed_loop = kind == "together" and not targets.has_tails
         tries = max(_TRIED[kind], targets.top if closed_loop else 0)
         for place, row in enumerate(proposed[: 2 * tries]):
-            if place >= tries and row["requests_per_s"] <= best_per_s:
+            ahead = sum(rate >= row["requests_per_s"] for rate in held)
+            others = sum(rate >= row["requests_per_s"] for rate in rivals)
+            if ahead and (place >= tries or ahead + others >= targets.top):
                 return
-            outcome = self._largest_batch(row) if closed_loop else self._highest_rate(row)
-            if all(outcome.passes):
-                best_per_s = max(best_per_s, outcome.row["requests_per_s"])
-            yield outcome.row
+            if others and not targets.limits():
+                return
+            tried = (self._largest_batch(row) if closed_loop else self._highest_rate(row)).row
+            held += _held_rates([tried])
+            yield tried
 
     def _largest_batch(self, row: Row) -> Trial:
+        if not (self.pools.targets.limits() or self.load.given.replayed):
+            return Trial(row, [True])  # it has `simulate`'s figures, and nothing to miss
         on_replica = np.ceil(row["batch"] / row["replicas"] * _LOAD_SHARES[_PROPOSED:] - 1e-9)
         batches = np.unique([*on_replica, 1])[::-1] * row["replicas"]
 
@@ -124,7 +134,9 @@ class Sizing:
             outcome = confirmed(row, loaded, self.pools.targets)
             return Trial(outcome.row, [all(outcome.passes)])
 
-        return least(trial, [max(_FIRST_RATE + len(rates) - len(_LOAD_SHARES), 1)], [len(rates)])
+        targets = self.pools.targets
+        first = _FIRST_RATE if targets.limits("ttft") or targets.has_tails else _PROPOSED
+        return least(trial, [max(first + len(rates) - len(_LOAD_SHARES), 1)], [len(rates)])
 
     # With a rate: the fewest replicas that serve it.
 
@@ -221,6 +233,10 @@ class Sizing:
         sizes = sizes.assign(load=sizes.eval("replicas * gpus"), **np.ceil(sizes[list(counts)]))
         sizes = sizes.assign(whole=sizes.eval("replicas * gpus"))
         return cast(list[Row], sizes.sort_values(["whole", "pp", "load"]).to_dict("records"))
+
+
+def _held_rates(rows: list[Row]) -> list[float]:
+    return [row["requests_per_s"] for row in rows if row["excess"] <= 1]
 
 
 def _lone_ttft_ms(priced: "pd.DataFrame", table: "pd.DataFrame") -> "pd.Series":

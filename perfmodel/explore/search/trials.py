@@ -1,7 +1,8 @@
 """Decide by replay whether a deployment meets its targets, whichever seed it is run with next.
 
 A random load is replayed with several seeds. Each targeted latency must then hold in all of them,
-and also at the bound that their scatter predicts for one more.
+and also at the bound that their scatter predicts for one more. Fewer seeds do where a far stricter
+bound holds already.
 """
 
 import math
@@ -20,9 +21,13 @@ from perfmodel.tasks.serving.replay.requests import is_random
 Row: TypeAlias = dict[str, Any]
 
 SEEDS = 5
-# Standard deviations above the mean of five draws, below which a sixth falls 39 times in 40:
-# Student's t at four degrees of freedom, 2.78, times the root of 1 + 1/5.
-_DEVIATIONS = 3.04
+# Standard deviations above the mean of n draws, below which the next falls: Student's t at n - 1
+# degrees of freedom, times the root of 1 + 1/n. It does so 39 times in 40 after five draws, and 199
+# times in 200 after fewer, so that stopping early adds little to the risk.
+_DEVIATIONS = {2: 78.0, 3: 11.5, 4: 6.53, SEEDS: 3.04}
+# A mean TPOT over so many requests moves by a few percent with the seed, so this share of its
+# target needs no second one.
+_MANY_REQUESTS, _CLEAR_SHARE = 20_000, 0.8
 _FIGURES = (*LATENCIES, "max_request_rate", "kv_transfer_ms")
 
 
@@ -58,17 +63,28 @@ def _figures(evaluation: Serving) -> dict[str, float]:
 
 
 def _bounds(replay: ReplayedServing, targets: Targets) -> dict[str, float]:
-    """Return the most that each targeted latency is likely to be. A miss ends the replays."""
+    """Return the most that each targeted latency is likely to be. A verdict ends the replays."""
     if not (names := list(targets.limits())):
         return {}
+    averaged = names == ["tpot_ms"] and len(replay.played.inputs) >= _MANY_REQUESTS
+    if averaged and targets.excess(replay.measured) <= _CLEAR_SHARE:
+        return {"tpot_ms": replay.measured["tpot_ms"]}
     runs = []
     for run in _runs(replay):
-        if targets.excess(run) > 1:
-            return {name: run[name] for name in names}
-        runs.append([run[name] for name in names])
-    logs = np.log(runs)
-    likely = logs.mean(axis=0) + _DEVIATIONS * logs.std(axis=0, ddof=len(runs) > 1)
-    return dict(zip(names, np.maximum(np.exp(likely), np.max(runs, axis=0)).tolist(), strict=True))
+        bounds = {name: run[name] for name in names}
+        if targets.excess(bounds) > 1:
+            break
+        runs.append(bounds)
+        if len(runs) > 1:
+            bounds = {name: _likely_most([each[name] for each in runs]) for name in names}
+            if targets.excess(bounds) <= 1:
+                break
+    return bounds
+
+
+def _likely_most(times_ms: list[float]) -> float:
+    logs = np.log(times_ms)
+    return max(math.exp(logs.mean() + _DEVIATIONS[len(logs)] * logs.std(ddof=1)), *times_ms)
 
 
 def _runs(replay: ReplayedServing) -> Iterator[Mapping[str, float]]:

@@ -55,6 +55,18 @@ def test_a_slight_spread_moves_a_pipeline_and_an_endless_queue_only_slightly():
         assert 0.5 < spread.ttft_ms / equal.ttft_ms < 2
 
 
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_one_large_wave_of_equal_requests_stands_for_a_long_run(engine, monkeypatch):
+    job = {"input_len": 256, "output_len": 128, "batch": 600, "engine": engine}
+    short = load_case("llama3-8b", system(1), job).checked().replay
+    measured = short.measured
+    monkeypatch.setattr(type(short), "_repeats", False)
+    long = load_case("llama3-8b", system(1), job).checked().replay
+    assert len(short.played.inputs) < len(long.played.inputs)
+    for name in ("ttft_ms", "tpot_ms", "samples_per_s"):
+        assert measured[name] == pytest.approx(long.measured[name], rel=0.05), name
+
+
 def test_a_target_only_scores_requests():
     job = {"input_len": 2048, "output_len": 64, "batch": 32, "pp": 2}
     plain = run(2, **job)

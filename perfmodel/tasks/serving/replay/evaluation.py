@@ -15,7 +15,6 @@ from perfmodel.tasks.serving.constraints import rules
 from perfmodel.tasks.serving.disaggregated import MOST_UTILISATION
 from perfmodel.tasks.serving.metrics import Serving
 from perfmodel.tasks.serving.replay import figures
-from perfmodel.tasks.serving.replay.play import settled
 from perfmodel.tasks.serving.replay.pools import steady_task
 from perfmodel.tasks.serving.replay.requests import idle_traffic_keys, trace_warnings
 from perfmodel.tasks.serving.replay.run import Replay
@@ -171,7 +170,7 @@ class ReplayedServing(Replay):
         return found
 
     def requests(self) -> dict[str, Array]:
-        rows = settled(len(self.played.inputs), self.is_steady)
+        rows = self.scored
         return {name: each[rows] for name, each in figures.request_columns(self.played).items()}
 
     def phases(self) -> dict[str, Phase]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from perfmodel.arrays import Array
 from perfmodel.tasks.serving.config import ServingTask
-from perfmodel.tasks.serving.replay.play import Played, settled
+from perfmodel.tasks.serving.replay.play import Played
 
 
 def request_columns(played: Played) -> dict[str, Array]:
@@ -40,9 +40,8 @@ def without_prefill(played: Played, tokens_per_step: float) -> Played:
     return replace(played, outputs=outputs, first_s=first_s)
 
 
-def latencies(played: Played, task: ServingTask, steady: bool, lone_ms: float) -> dict[str, float]:
-    """`lone_ms` stands for TPOT where no request has a second token."""
-    rows = settled(len(played.inputs), steady)
+def latencies(played: Played, task: ServingTask, rows: slice, lone_ms: float) -> dict[str, float]:
+    """Score some `rows`. `lone_ms` stands for TPOT where no request has a second token."""
     each = {name: column[rows] for name, column in request_columns(played).items()}
     tpot_ms = each["tpot_ms"][np.isfinite(each["tpot_ms"])]
     found = {"e2e_s": each["e2e_s"].mean(), "preemptions": each["preemptions"].sum()}

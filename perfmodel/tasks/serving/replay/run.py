@@ -21,6 +21,7 @@ from perfmodel.tasks.serving.replay.play import (
     play,
     requests_per_s,
     saturated_rate,
+    settled,
 )
 from perfmodel.tasks.serving.replay.pools import prefill_pool, scheduler_rules, steady_task
 from perfmodel.tasks.serving.replay.requests import (
@@ -38,6 +39,8 @@ from perfmodel.tasks.serving.steady_state import front_s
 # A steady state is some waves of the requests in flight: enough for its 99th percentiles, and
 # fewer where a wave is large.
 _FEWEST_REQUESTS, _WAVES, _LARGE_WAVE = 2000, 20, 500
+# Equal requests in a closed loop repeat their fourth wave for ever. A fifth keeps the load on it.
+_REPEATING_WAVES = 5
 _SAMPLED_LENGTHS = 20_000  # that stand for a steady state's
 _SAME_MEAN = 0.01  # drawn lengths whose means are this near the task's are taken to have its means
 _CLOSED_LOOPS = ("concurrency", "prefill", "decode")
@@ -272,12 +275,29 @@ class Replay(Serving):
             return requests._replace(outputs=np.ones_like(requests.inputs))
         return requests._replace(outputs=requests.outputs + (self.given.mode == "decode"))
 
+    @property
+    def _repeats(self) -> bool:
+        """Whether its waves are large and all alike, so that one stands for the rest."""
+        task = self.given
+        alike = self.is_steady and task.mode == "concurrency" and not task.length_spread
+        return alike and not self.prefill and self._clients > _LARGE_WAVE * self.copies
+
+    @property
+    def scored(self) -> slice:
+        """The requests that count towards its figures."""
+        count = len(self._requests.inputs)
+        if self._repeats:
+            wave = count // _REPEATING_WAVES
+            return slice(count - 2 * wave, count - wave)
+        return settled(count, self.is_steady)
+
     @cached_property
     def _requests(self) -> Requests:
         if not self.is_steady:
             return self._as_played(self.trace or self._cut(self._uncut))
         wave = math.ceil(self._wave() / self.copies)
         waves = _WAVES // 2 if wave > _LARGE_WAVE else _WAVES
+        waves = _REPEATING_WAVES if self._repeats else waves
         count = self._checked_count(wave * waves * math.ceil(_FEWEST_REQUESTS / (wave * waves)))
         requests = self._as_played(self._cut(drawn(self.given, count, 1 / self.copies)))
         in_step = self.given.mode == "concurrency" and not np.ptp(requests.outputs)
@@ -327,7 +347,7 @@ class Replay(Serving):
         """Return a run's figures, each with the meaning that it has in the closed form."""
         mode, context = self.given.mode, scalar(self.state.cache.held_len)
         lone_ms = 0.0 if mode == "prefill" else self.schedulers[-1].times.decode(1, context) * 1e3
-        measured = figures.latencies(played, self.given, self.is_steady, lone_ms)
+        measured = figures.latencies(played, self.given, self.scored, lone_ms)
         rate = measured["samples_per_s"] = self._served_rate(played, measured["e2e_s"])
         if mode == "rate":
             decoding_s = float(np.mean(played.done_s - played.first_s))
