@@ -45,6 +45,25 @@ def test_priced_systems_are_ranked_by_cost(plan):
     assert plan.best.gpus.iloc[0] > plan.best.gpus.min()
 
 
+def test_every_system_is_shown_and_of_equal_gpus_the_cheaper_is_first():
+    cheap = {"gpu": "a100-sxm-80gb", "num_devices": 1, "price_per_gpu_hour": 1}
+    systems = [SYSTEMS[0], cheap, {"gpu": "l40s", "num_devices": 1}]
+    plan = pm.serve("llama3-8b", systems, request_rate=1, tp=1, pp=1, top=3, **LOAD)
+    assert plan.best.system.tolist() == ["a100-sxm-80gb", "h100-sxm", "l40s"]
+    assert any("not by cost: l40s has no price" in line for line in plan.warnings)
+
+
+def test_a_finite_run_costs_what_simulate_gives():
+    """Its last answers take longer to come than all its requests took to arrive."""
+    plan = pm.serve("llama3-8b", SYSTEMS[0], request_rate=200, num_requests=40, pp=1, **LOAD)
+    assert plan.best.gpus.is_monotonic_increasing
+    for _, row in plan.best.iterrows():
+        result = again(plan, row, 0)
+        assert row.output_tokens_per_s == pytest.approx(result.output_tokens_per_s)
+        assert row.dollars_per_million_tokens == pytest.approx(result.dollars_per_million_tokens)
+        assert row.requests_per_s < 100
+
+
 def test_an_impossible_target_is_not_chased_with_gpus():
     plan = pm.serve("llama3-8b", SYSTEMS[0], request_rate=5, tpot_p99_ms=0.5, **LOAD)
     assert plan.best.empty

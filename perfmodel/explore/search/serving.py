@@ -164,8 +164,9 @@ def _plan_requests(
         pools[name] = Pools(base, constants, targets, meter, under_rate=under_rate)
     with batching():
         meter.total = sum(x.passes + 1 for x in pools.values())  # 1 to pair and size them
-        closed, table = (ranked(x, by_cost) for x in _tables(pools, load))
+        closed, table = _tables(pools, load)
     meter.finish()
+    closed, table = ranked(closed, by_cost), ranked(table, by_cost, one_load=bool(rate))
     best = best_rows(table[table["excess"] <= 1], targets.top)
     miss = table.loc[[table["excess"].idxmin()]] if best.empty and len(table) else table[:0]
     timely = closed[closed["ttft_ms"] <= targets.least_ms("ttft")]
@@ -189,6 +190,7 @@ def _plan_requests(
     warnings += load.load_warnings() if rate or task.length_spread else ()
     for system in systems.values():
         warnings += [*unmeasured_gpu(system), *extrapolations(system)]
+    warnings += _left_unranked(targets, systems)
     limit = "" if len(best) else _limit(plan, pools)
     return replace(plan, limit=limit, warnings=list(dict.fromkeys([*warnings, TTFT_NOTE])))
 
@@ -222,8 +224,20 @@ def _task(keys: Mapping[str, Any]) -> ServingTask:
     return task
 
 
+def _unpriced(systems: Mapping[str, System]) -> list[str]:
+    return [name for name, system in systems.items() if bill(system).dollars_per_hour is None]
+
+
+def _left_unranked(targets: Targets, systems: Mapping[str, System]) -> list[str]:
+    """Return a warning if prices are shown, and the rows are not in their order."""
+    unpriced = _unpriced(systems)
+    if targets.by or len(unpriced) in (0, len(systems)):
+        return []
+    return [f"rows are ranked by GPUs, not by cost: {unpriced[0]} has no price_per_gpu_hour"]
+
+
 def _by_cost(targets: Targets, systems: Mapping[str, System]) -> bool:
-    unpriced = [name for name, system in systems.items() if bill(system).dollars_per_hour is None]
+    unpriced = _unpriced(systems)
     if targets.by == "cost" and unpriced:
         raise ConfigError(f"to rank by cost, give the price_per_gpu_hour of {unpriced[0]}")
     return targets.by != "gpus" and len(systems) > 1 and not unpriced

@@ -48,15 +48,21 @@ def tried(system: str, rows: list[Row], pools: Pools, grows: bool) -> "pd.DataFr
     return _frame(_with_rates(table, pools, grows), system)
 
 
-def ranked(table: "pd.DataFrame", by_cost: bool) -> "pd.DataFrame":
+def ranked(table: "pd.DataFrame", by_cost: bool, one_load: bool = False) -> "pd.DataFrame":
+    """Rows that all serve `one_load` go by what they take, however soon they finish it."""
+    if one_load:
+        taken_first = ["dollars_per_hour", "gpus"] if by_cost else ["gpus", "dollars_per_hour"]
+        order = [name for name in (*taken_first, "tpot_ms", "ttft_ms") if name in table]
+        return table.sort_values(order, kind="stable")
     order = ["dollars_per_million_tokens" if by_cost else _PER_GPU, "tpot_ms", "ttft_ms"]
     return table.sort_values(order, ascending=[by_cost, True, True], kind="stable")
 
 
 def best_rows(table: "pd.DataFrame", top: int) -> "pd.DataFrame":
-    """Return `top` rows. The best of each kind of pools on each system take their places first."""
+    """Return `top` rows. The best of each system, and then of each kind of pools, go in first."""
     table = table.drop_duplicates(["system", "pools", *LAYOUT_KEYS])
-    repeats = (table.duplicated(keys).to_numpy() for keys in (["system", "pools"], ["pools"]))
+    groups = ["system", "pools"], ["pools"], ["system"]
+    repeats = (table.duplicated(keys).to_numpy() for keys in groups)
     return table.iloc[np.sort(np.lexsort(tuple(repeats))[:top])]
 
 

@@ -54,7 +54,7 @@ def confirmed(row: Row, evaluation: ClosedFormServing | ReplayedServing, targets
     figures |= worst if max(excesses) > 1 else {}
     row = row | {name: figures[name] for name in _FIGURES if name in figures}
     row["batch"] = round(figures["running_batch" if rate else "global_batch"])
-    row["requests_per_s"] = rate or figures["samples_per_s"]
+    row["requests_per_s"] = rate if rate and replay.is_steady else figures["samples_per_s"]
     return Trial(row | {"excess": max(excesses)}, [excess <= 1 for excess in excesses])
 
 
