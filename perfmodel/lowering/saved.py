@@ -114,6 +114,8 @@ def _core_input(
         if part.split == "column":
             if layer.joined:  # a shared expert reads the tensor that the router keeps
                 return "norm output", 0.0
+            if layer.shares_input and not placed.options.precision.autocast:  # which casts a copy
+                return "norm output", 0.0
             regathers = placed.options.conventions.sharding.regathers_input
             return "norm output", 1 / plan.tp.size if plan.sequence_parallel and regathers else 1.0
     return "norm output" if isinstance(previous, Pointwise) else "attention output", 1.0

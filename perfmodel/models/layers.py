@@ -10,6 +10,7 @@ from perfmodel.models.structure import Layer
 NormKind: TypeAlias = Literal["rms_norm", "layer_norm"]
 Split: TypeAlias = Literal["column", "row", "none"]
 ActivationVariant: TypeAlias = Literal["fused", "gelu_formula", "quick_gelu", "relu"]
+NormVariant: TypeAlias = Literal["plain", "weighs_in_fp32", "widens", "formula"]
 T = TypeVar("T")
 
 _MAX_PERIOD = 32  # the longest pattern of layers that is looked for
@@ -62,11 +63,14 @@ def attention(
     chunked: bool = False,
     packed: bool = False,
     norm_variant: str = "",
+    rope_in_fp32: bool = False,
+    rejoins: bool = False,
 ) -> Layer:
     """Self-attention, MHA or GQA. `rotary` is the share of each head that RoPE turns. A `gate`
     scales each head's output, or each element of it. A layer that `makes` only keys uses them as
     its values too, and one that makes neither reads an earlier layer's. Where Q, K and V are
-    `packed`, the model's own module has one matrix for them."""
+    `packed`, the model's own module has one matrix for them. One that `rejoins` cuts each head
+    in two for RoPE."""
     kv_heads = kv_heads or heads
     q = heads * head_dim if head_dim else hidden
     dim = -(-q // heads)
@@ -80,7 +84,10 @@ def attention(
         if qk_norm != "none" and (width or qk_norm == "head")
     ]
     fused = tuple(pair for pair in (("q", q + gates), ("k", k), ("v", v)) if pair[1])
-    slices = Pointwise("slice", q + k + out, variant="rotary" if rotary else "")
+    slices = (
+        Pointwise("slice", q + k, variant="rotary") if rotary else Pointwise("slice", q + k + out)
+    )
+    rope = Pointwise("rope", rotary * (q + k), variant="in_fp32" if rope_in_fp32 else "")
     scores = Scores(
         heads, kv_heads, dim, value_dim or dim, causal, window, chunked=chunked,
         position_products=position_products, dropout=dropout, shares_cache=makes == "neither",
@@ -98,7 +105,8 @@ def attention(
         ),
         slices if packed else None,
         *norms,
-        Pointwise("rope", rotary * (q + k)) if rotary else None,
+        rope if rotary else None,
+        Pointwise("slice", out, name="rejoin", variant="rejoined") if rotary and rejoins else None,
         scores,
         Pointwise("gate", out) if gates else None,
         Linear("o", out, hidden, "row", bias if output_bias is None else output_bias),

@@ -34,6 +34,7 @@ class Layer:
     experts: Stacked[int] = 1  # copies of the core
     top_k: Stacked[int] = 1  # of which each token uses this many
     joined: bool = False  # its output is summed with the next layer's: a shared expert
+    shares_input: bool = False  # it reads the normalised tensor that the layer before it keeps
     opens: bool | None = None  # a transformer layer starts with it; by default if it is attention
     stream: Stacked[int] = 0  # the residual stream's width, where that is not `outputs`
     expert_groups: tuple[int, int] = (1, 1)  # a token's experts lie in so many, of so many

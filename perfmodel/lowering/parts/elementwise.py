@@ -81,9 +81,7 @@ def _pointwise(part: Pointwise, context: Context) -> LoweredPart:
     else:
         if precision.widened or (part.kind in _NORMS and not context.in_core):
             element_bytes = options.stream_bytes
-        tables, frozen = tables_for(options, element_bytes), not context.gradients.weights
-        one_kernel = part.variant == "gelu_formula" and not options.conventions.kernels.formula_gelu
-        counts = kernel_counts(tables, part.kind, "" if one_kernel else part.variant, frozen)
+        counts = _pointwise_counts(part, options, element_bytes, not context.gradients.weights)
     width = scale(part.width, context.share)
     size_bytes = context.tokens * (width * element_bytes)
     name, shape = part.name or part.kind, (context.tokens, width)
@@ -100,6 +98,21 @@ def _pointwise(part: Pointwise, context: Context) -> LoweredPart:
         lowered.keeps_input = counts.keeps_input
         lowered.weight_tensors = 2 if part.kind == "layer_norm" else 1
     return lowered
+
+
+def _pointwise_counts(
+    part: Pointwise, options: Options, element_bytes: float, frozen: bool
+) -> KernelCounts:
+    tables, variant = tables_for(options, element_bytes), part.variant
+    if variant == "gelu_formula" and not options.conventions.kernels.formula_gelu:
+        variant = ""
+    if options.adapters.autocast and tables[0] == "eager":
+        # Autocast widens `layer_norm` and `pow` though the model is stored in 16 bits.
+        if part.kind == "layer_norm" and variant != "formula":
+            variant = "widens"
+        elif variant == "gelu_formula":
+            tables = ("autocast", *tables)
+    return kernel_counts(tables, part.kind, variant, frozen)
 
 
 def _loss_counts(part: Pointwise, options: Options) -> KernelCounts:

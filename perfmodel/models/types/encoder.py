@@ -57,7 +57,12 @@ class EncoderConfig(Config):
     """Each norm follows its sublayer's sum, as BERT's do."""
     packed: bool = False
     """The model's own code has one matrix for Q, K and V, and one for gate and up."""
-    untried = (*Config.untried, "norm_after", "packed")  # they act only on eager modules
+    rope_in_fp32: bool = False
+    """Its own code rotates Q and K in fp32."""
+    loss_in_fp32: bool = False
+    """Its own code widens the vocabulary's logits for the loss, as a causal model's does."""
+    # These act only on eager modules.
+    untried = (*Config.untried, "norm_after", "packed", "rope_in_fp32", "loss_in_fp32")
 
 
 @register_model("Encoder")
@@ -108,6 +113,7 @@ def _layer(config: EncoderConfig, window: int | None) -> tuple[Layer, ...]:
         bias=config.attention_bias,
         dropout=config.attention_dropout > 0,
         packed=config.packed,
+        rope_in_fp32=config.rope_in_fp32,
     )
     mlp = layers.mlp(
         hidden,
@@ -138,7 +144,8 @@ def _heads(config: EncoderConfig) -> Iterator[Block]:
     if words:
         vocab, tied = config.vocab_size, config.tie_word_embeddings
         logits = Linear("head", width, vocab, "column", bias=True, tied=tied, quantised=False)
-        each = Layer("head", width, vocab, (logits, layers.label_loss(vocab)), transform)
+        loss = Pointwise("loss", vocab) if config.loss_in_fp32 else layers.label_loss(vocab)
+        each = Layer("head", width, vocab, (logits, loss), transform)
         yield Block("head", (each,), group="emb")
     elif config.head == "token_labels":
         yield Block("head", (Layer("head", hidden, count, labels, transform),), group="emb")

@@ -83,7 +83,8 @@ class LLMConfig(Config):
         *(
             "packed_qkv",
             "packed_mlp",
-            "norm_weighs_in_fp32",
+            "norm_variant",
+            "rope_in_fp32",
             "norm_after",
             "final_logit_softcapping",
         ),
@@ -180,8 +181,11 @@ class LLMConfig(Config):
     """Its own code has one matrix for Q, K and V."""
     packed_mlp: bool = False
     """Its own code has one matrix for gate and up."""
-    norm_weighs_in_fp32: bool = False
-    """Its RMS norms apply their scale before they narrow, as Gemma's do."""
+    norm_variant: Annotated[layers.NormVariant, Word] = "plain"
+    """How it spells a norm. An RMS norm weighs_in_fp32, as Gemma's does; a layer norm widens its
+    input, as OLMo's does, or is a formula of many operators, as Cohere's is."""
+    rope_in_fp32: bool = False
+    """It rotates Q and K in fp32."""
     norm_after: bool = False
     """Each norm follows its sublayer, as OLMo 2's do."""
     use_parallel_residual: bool = False

@@ -26,7 +26,7 @@ def norm(config: LLMConfig) -> Pointwise:
 
 
 def _norm_variant(config: LLMConfig) -> str:
-    return "weighs_in_fp32" if config.norm_weighs_in_fp32 else ""
+    return "" if config.norm_variant == "plain" else config.norm_variant
 
 
 def transformer_layer(config: LLMConfig, spec: LayerSpec) -> tuple[Layer, ...]:
@@ -58,7 +58,7 @@ def _residual(config: LLMConfig, layer: Layer, normed: bool) -> Layer:
     if config.use_parallel_residual and layer.kind != "attention":
         first = replace(first, variant="shares_input")
     return layers.residual(
-        layer,
+        layer if normed else replace(layer, shares_input=True),
         first if normed and (sandwiched or not config.norm_after) else None,
         dropout=config.hidden_dropout > 0,
         then=norm(config) if sandwiched or (normed and config.norm_after) else None,
@@ -150,6 +150,8 @@ def _grouped(config: LLMConfig, window: int | None, spec: LayerSpec) -> Layer:
         chunked=spec.mixer == "chunked_attention",
         packed=config.packed_qkv,
         norm_variant=_norm_variant(config),
+        rope_in_fp32=config.rope_in_fp32,
+        rejoins=config.partial_rotary_factor < 1 or config.packed_qkv,
     )
 
 
