@@ -9,7 +9,7 @@ from perfmodel.models.structure import Layer
 
 NormKind: TypeAlias = Literal["rms_norm", "layer_norm"]
 Split: TypeAlias = Literal["column", "row", "none"]
-ActivationVariant: TypeAlias = Literal["fused", "gelu_formula", "quick_gelu", "relu"]
+ActivationVariant: TypeAlias = Literal["fused", "gelu_formula", "quick_gelu", "relu", "clamped"]
 NormVariant: TypeAlias = Literal["plain", "weighs_in_fp32", "widens", "formula"]
 T = TypeVar("T")
 
@@ -138,6 +138,8 @@ def latent_attention(
         Linear("q_up" if q_rank else "q", q_rank or hidden, heads * qk_dim, "column"),
         Linear("kv_up", kv_rank, kv, "column", kv_outputs=kv),
         Pointwise("rope", (heads + 1) * rope_dim),  # the heads share one rotary key
+        Pointwise("slice", heads * nope_dim, variant="rotary"),
+        Pointwise("slice", heads * v_dim, name="rejoin", variant="rejoined"),
         scores,
         Linear("o", heads * v_dim, hidden, "row", bias),
     )
@@ -174,15 +176,18 @@ def mlp(
     bias: bool = False,
     packed: bool = False,
     activation: str = "",
+    dropout: bool = False,
 ) -> Layer:
     """A transformer's feed-forward layer: two matrices, or three if gated. Where gate and up are
-    `packed`, the model's own module has one matrix for them. `activation` names a variant."""
+    `packed`, the model's own module has one matrix for them. `activation` names a variant,
+    and `dropout` follows it."""
     fused = (("gate", width), ("up", width)) if gated else ()
-    core = (
+    core = _present(
         Linear(
             "up", hidden, 2 * width if gated else width, "column", bias, fuses=fused, packed=packed
         ),
         Pointwise("gate" if gated else "activation", width, variant=activation),
+        Pointwise("dropout", width) if dropout else None,
         Linear("down", width, hidden, "row", bias),
     )
     return Layer("mlp", hidden, hidden, core)

@@ -96,7 +96,7 @@ class Linear(Part):
 
 PointwiseKind: TypeAlias = Literal[
     "layer_norm", "rms_norm", "activation", "gate", "rope", "residual", "dropout", "copy", "loss",
-    "slice",
+    "slice", "route",
 ]  # fmt: skip
 
 

@@ -72,7 +72,13 @@ def decoder_of_class(keys: Keys, architectures: tuple[str, ...] = ()) -> Keys:
 
 @rule
 def gated_by_name(keys: Keys, feed_forward_proj: str = "relu") -> Keys:
-    return {"gated_mlp": feed_forward_proj.startswith("gated-")} | keys
+    """T5 takes gated-gelu to mean gelu_new."""
+    formula = feed_forward_proj.endswith(("gated-gelu", "gelu_new"))
+    variant = "gelu_formula" if formula else "fused"
+    return {
+        "gated_mlp": feed_forward_proj.startswith("gated-"),
+        "activation_variant": variant,
+    } | keys
 
 
 @rule

@@ -44,6 +44,11 @@ class EncoderDecoderConfig(Config):
     """Whether the head is the word table too."""
     attention_dropout: Share = 0.0
     hidden_dropout: Share = 0.0
+    activation_dropout: Share = 0.0
+    """Inside the MLP."""
+    activation_variant: Annotated[layers.ActivationVariant, Word] = "fused"
+    """How the model's own code spells the MLP's activation; gelu_formula is gelu_new."""
+    untried = (*Config.untried, "activation_variant")  # it acts only on eager modules
 
 
 @register_model("EncoderDecoder")
@@ -52,7 +57,7 @@ def encoder_decoder(config: EncoderDecoderConfig) -> Model:
         if getattr(config, key) and not config.head_dim:
             check_divides(config, key, "hidden_size", ", or give head_dim")
     hidden, heads = config.hidden_size, config.num_attention_heads
-    positions, norm = config.max_position_embeddings, layers.norm(hidden, config.norm)
+    positions, norm = config.max_position_embeddings, _norm(config)
     depth = config.encoder_layers if config.decoder_layers is None else config.decoder_layers
     sample = {"seq_len": min(positions or DEFAULT_SEQ_LEN, DEFAULT_SEQ_LEN)}
     words = _embedding(config, heads, tied=False)
@@ -81,6 +86,11 @@ def encoder_decoder(config: EncoderDecoderConfig) -> Model:
     return Model(blocks, sample | {"output_len": 0}, positions, generates=generates)
 
 
+def _norm(config: EncoderDecoderConfig) -> Pointwise:
+    variant = "scales_input" if config.norm == "rms_norm" else ""
+    return layers.norm(config.hidden_size, config.norm, variant=variant)
+
+
 def _output_tokens(sample: Sample) -> Num:
     return where(sample.output_len > 0, sample.output_len, sample.seq_len)
 
@@ -99,8 +109,15 @@ def _layer(config: EncoderDecoderConfig, heads: int, ffn: int, decoder: bool) ->
     dropout = config.attention_dropout > 0
     own = layers.attention(hidden, heads, head_dim=dim, causal=decoder, bias=bias, dropout=dropout)
     cross = layers.cross_attention(hidden, heads, head_dim=dim, bias=bias, dropout=dropout)
-    mlp = layers.mlp(hidden, ffn, gated=config.gated_mlp, bias=bias)
+    mlp = layers.mlp(
+        hidden,
+        ffn,
+        gated=config.gated_mlp,
+        bias=bias,
+        activation=config.activation_variant,
+        dropout=config.activation_dropout > 0,
+    )
     return tuple(
-        layers.residual(layer, layers.norm(hidden, config.norm), dropout=config.hidden_dropout > 0)
+        layers.residual(layer, _norm(config), dropout=config.hidden_dropout > 0)
         for layer in ((own, replace(cross, opens=False), mlp) if decoder else (own, mlp))
     )

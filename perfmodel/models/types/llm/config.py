@@ -176,7 +176,7 @@ class LLMConfig(Config):
     """Compressed attention: the heads' output passes through o_groups bottlenecks this wide."""
 
     activation_variant: Annotated[layers.ActivationVariant, Word] = "fused"
-    """How the model's own code spells an ungated MLP's activation; gelu_formula is gelu_new."""
+    """How the model's own code spells an MLP's activation: gelu_new's formula, gpt-oss's clamps."""
     packed_qkv: bool = False
     """Its own code has one matrix for Q, K and V."""
     packed_mlp: bool = False
@@ -220,6 +220,8 @@ class LLMConfig(Config):
 class MoEConfig(LLMConfig):
     """A decoder-only transformer with routed experts."""
 
+    untried = (*LLMConfig.untried, "router_in_fp32")
+
     n_routed_experts: Width
     num_experts_per_tok: Width
     moe_intermediate_size: Width | None = None
@@ -230,6 +232,8 @@ class MoEConfig(LLMConfig):
     moe_latent_size: Width | None = None
     """Tokens are narrowed to this width for the routed experts."""
     router_bias: bool = False
+    router_in_fp32: bool = False
+    """Its own code widens the router's input, as DeepSeek's does."""
     n_group: Width | None = None
     """Equal groups of routed experts."""
     topk_group: Width | None = None

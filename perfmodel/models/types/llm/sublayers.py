@@ -208,6 +208,8 @@ def _feed_forward(config: LLMConfig, spec: LayerSpec) -> list[Layer]:
     width = config.moe_intermediate_size or config.needed("intermediate_size")
     count, top_k = config.n_routed_experts, config.num_experts_per_tok
     routed = layers.experts(_mlp(config, width), count, top_k, router_bias=config.router_bias)
+    if config.router_in_fp32:
+        routed = replace(routed, before=(Pointwise("route", hidden), *routed.before))
     if latent:  # the router, like the shared expert, still sees the whole width
         down: Part = Linear("latent_down", hidden, latent)
         routed = replace(
