@@ -68,7 +68,7 @@ class Gemm(Identified):
     dtype: str  # of the arithmetic
     weight_dtype: str | None = None  # how B is stored, where that differs (weight-only formats)
     count: Num = 1.0
-    role: Literal["dense", "expert", "head", "scores", "convolution"] = "dense"
+    role: Literal["dense", "expert", "head", "scores", "convolution", "adapter"] = "dense"
 
     @property
     def shape(self) -> Shape:
@@ -358,6 +358,7 @@ class Host(Identified):
     sequences: Num | None = None  # between two steps of a serving engine: those that it schedules
     hooks: Num = 0.0  # Python calls that fetch or free one module's weights
     mixers: Num = 0.0  # of `kernels`, the scans, indexers and sparse attention
+    adapters: Num = 0.0  # of `kernels`, the matrices of LoRA's adapters
     drafts: Num = 0.0  # passes of a draft model, in a serving step
     domain: ClassVar[str] = "host"
     shape: ClassVar[Shape] = ()

@@ -131,6 +131,7 @@ class ServingCosts(Calibrated):
             return own_s * (self._factor("exposed_host") if self.works_ahead else 1.0) + drafts_s
         mixers_s = scale(op.mixers, self._factor("mixer_launch_s"))
         mixers_s = mixers_s + scale(op.routers, self._factor("router_s"))
+        mixers_s = mixers_s + scale(op.adapters, self._factor("adapter_launch_s"))
         return (op.kernels + op.collectives) * self._factor("launch_s", *runtime) + mixers_s
 
     def transfer(self, op: Collective) -> Transfer:

@@ -29,32 +29,36 @@ def lower_uneven_layer(
         size_bytes = batch.sampled * (layer.outputs * options.activation_bytes)
         return _then(lowered, Collective("logits", "all_gather", "tp", plan.tp, size_bytes))
     if layer.kind == "experts":
-        return _experts(layer, plan, options, batch)
+        return _experts(layer, plan, options, gradients, batch)
     if layer.joined:
-        return _shared_expert(layer, plan, options, batch)
+        return _shared_expert(layer, plan, options, gradients, batch)
     if layer.kind == "mlp":
         batch = replace(batch, tokens=_gathered(batch, plan.mlp_tp.size / plan.tp.size))
     return lower_layer(layer, plan, options, gradients, batch)
 
 
-def _shared_expert(layer: Layer, plan: Plan, options: Options, batch: Batch) -> LoweredLayer:
+def _shared_expert(
+    layer: Layer, plan: Plan, options: Options, gradients: Gradients, batch: Batch
+) -> LoweredLayer:
     """Replicated under attention dp. Otherwise it is sharded like an MLP, and its sum rides on the
     routed experts' all-reduce if they have one."""
     plan = replace(plan, mlp_tp=_alone(plan.mlp_tp, plan.dp.size > 1))
-    lowered = lower_layer(layer, plan, options, Gradients(), batch)
+    lowered = lower_layer(layer, plan, options, gradients, batch)
     kernels = [step for step in lowered.forward if not is_collective(step, "tp")]
     sums = [step for step in lowered.forward if is_collective(step, "tp")]
     own = 1.0 * dispatches(plan, options.conventions)
     return replace(lowered, forward=kernels + (scaled(sums, own) if some(own) else []))
 
 
-def _experts(layer: Layer, plan: Plan, options: Options, batch: Batch) -> LoweredLayer:
+def _experts(
+    layer: Layer, plan: Plan, options: Options, gradients: Gradients, batch: Batch
+) -> LoweredLayer:
     own, sent, tp = batch.tokens, dispatches(plan, options.conventions), plan.tp.size
     groups = plan.etp.size / tp
     # Each rank of a TP group dispatches its own share of the group's tokens.
     batch = replace(batch, tokens=where(sent, _mean(batch) / tp, _gathered(batch, groups)))
     apart = replace(plan, tp=_alone(plan.tp, sent)) if some(sent) else plan
-    lowered = lower_layer(layer, apart, options, Gradients(), batch)
+    lowered = lower_layer(layer, apart, options, gradients, batch)
     if (limit := options.conventions.serving.gather_round_tokens) and some(groups > 1):
         hidden = 1 - 1 / maximum(where(groups > 1, ceil(own * groups / limit), 1), 1)
         sends = [step for step in lowered.forward if is_collective(step, "tp")]

@@ -27,7 +27,7 @@ def launched(
 
 def _host_work(steps: list[Step], hooks: Num) -> Host:
     kernels, collectives, peers, routers, experts = [], [], [], [], []
-    mixers = []
+    mixers, adapters = [], []
     for step in operations(steps):
         op, times = step.op, step.times
         if isinstance(op, Collective):
@@ -43,8 +43,10 @@ def _host_work(steps: list[Step], hooks: Num) -> Host:
             kernels.append(scale(times, op.kernels))
             if op.role == "expert":
                 experts.append(times * op.count)
+            elif op.role == "adapter":
+                adapters.append(times)
         else:
             kernels.append(times)
             mixers.append(times if isinstance(op, Mixer) else 0.0)
     counts = total(kernels), total(collectives), total(peers), total(routers), total(experts)
-    return Host("launch", *counts, hooks=hooks, mixers=total(mixers))
+    return Host("launch", *counts, hooks=hooks, mixers=total(mixers), adapters=total(adapters))

@@ -140,6 +140,8 @@ def _task(definitions: Schema) -> Schema:
         inline["properties"]["base"] = {"enum": sorted(frameworks(role))}
         keys[role]["anyOf"] = [inline["properties"]["base"], inline]
         keys["qos"]["anyOf"].append({"type": "object", "additionalProperties": _TEXT})
+    keys["prefill_gpu"]["anyOf"].insert(0, {"enum": sorted(catalogue())})
+    definitions["Accelerator"].pop("required")  # a base supplies them
     keys |= {alias: keys[name] for alias, name in ALIASES.items()}
     for switch in ("gradient_checkpointing", *(f"freeze_{name}" for name in FREEZE_SWITCHES)):
         stepped["properties"][switch] = {"type": "boolean"}

@@ -28,8 +28,11 @@ def add_adapter(name: str, n: Num, base: Gemm, context: Context, lowered: Lowere
         size_bytes = column_bytes * columns
         return Run(MemoryPass(what, size_bytes, kind, kernels, (base.m, n, k), module=module))
 
-    down = Gemm(f"{name} lora down", base.m, rank, k, dtype, count=base.count, module=module)
-    up = Gemm(f"{name} lora up", base.m, n, rank, dtype, count=base.count, module=module)
+    def matrix(what: str, outputs: Num, depth: Num) -> Gemm:
+        sizes = base.m, outputs, depth
+        return Gemm(f"{name} {what}", *sizes, dtype, None, base.count, "adapter", module=module)
+
+    down, up = matrix("lora down", rank, k), matrix("lora up", n, rank)
     # Forward scales the adapter's output and adds it; backward adds up the two input gradients.
     lowered.forward += [Run(down), Run(up), moving("lora add", 5 * n, "elementwise", 2)]
     lowered.input_gradient += [*gradient_gemms(up), *gradient_gemms(down)]

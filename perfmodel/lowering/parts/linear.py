@@ -45,7 +45,11 @@ def _linear(part: Linear, context: Context) -> LoweredPart:
     lowered.stored_bytes = lowered.params * (
         4.0 if widened else weight_bytes or DTYPE_BYTES[stored]
     )
+    targets = adapter_targets(part, options.adapters.targets) if gradients.adapters else []
+    adapters = [(name, n * (outputs / part.outputs)) for name, outputs in targets]
     if not gradients.backward:
+        for name, outputs in adapters:
+            add_adapter(name, outputs, gemms[0], context, lowered)
         return lowered
 
     inputs = rows * (k * part.groups / part.taps)
@@ -58,9 +62,8 @@ def _linear(part: Linear, context: Context) -> LoweredPart:
     copies = len(gemms) if casts_input and options.kernels.fusion == "eager" else 1
     if casts_input and options.kernels.fusion == "eager":
         _add_cast("input", part, copies * inputs, copies, context, lowered, backward=True)
-    targets = adapter_targets(part, options.adapters.targets) if gradients.adapters else []
-    for name, outputs in targets:
-        add_adapter(name, n * (outputs / part.outputs), gemms[0], context, lowered)
+    for name, outputs in adapters:
+        add_adapter(name, outputs, gemms[0], context, lowered)
     if gradients.weights or (targets and not options.adapters.autocast):
         narrow = compute in ("fp8", "fp4") and options.conventions.kernels.keeps_fp8_inputs
         lowered.saved["input"] = inputs * (copies * (DTYPE_BYTES[compute] if narrow else width))

@@ -107,9 +107,12 @@ class PhaseGraph:
         return self._of_cases(lambda case: case.launch_rules(given))
 
     def _of_cases(self, read: Callable[[Evaluation[Any]], Iterable[Rule]]) -> Iterator[Rule]:
-        for phase in self.phases:
+        """Yield the last phase's first, since a job's plain keys are those of its last case."""
+        for phase in reversed(self.phases):
             if phase.case is not None:
-                yield from named(f"in the {phase.name} phase", read(phase.case))
+                pool = phase.pools[0]
+                where = f"in the {phase.name} {'pool' if phase.name == pool.name else 'phase'}"
+                yield from named(where, read(phase.case))
 
     @property
     def bill(self) -> Bill:

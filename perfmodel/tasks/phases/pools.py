@@ -61,10 +61,16 @@ def split(
 def joint_bill(pools: Sequence[DevicePool]) -> Bill:
     """Return the pools' bills added up. A figure that one of them lacks is unknown."""
     whole = pools[0].whole
-    if whole.prices is not None and not pools[0].apart:  # they share the network's parts
+    if len(pools) == 1 or (whole.prices is not None and not pools[0].apart):  # one network's parts
         return bill(whole)
     figures = zip(*(bill(pool.system) for pool in pools), strict=True)
     return Bill(*(None if any(x is None for x in each) else total(each) for each in figures))  # type: ignore[arg-type]
+
+
+def peak_flops(pools: Sequence[DevicePool], dtype: str) -> Num:
+    """Return the peak of all their GPUs. One that lacks the format counts in bf16."""
+    gpus = ((pool.system.gpu, pool.system.num_devices) for pool in pools)
+    return total(n * gpu.peak_flops(dtype if gpu.supports(dtype) else "bf16") for gpu, n in gpus)
 
 
 def unpriced(pools: Sequence[DevicePool], key: str) -> list[str]:

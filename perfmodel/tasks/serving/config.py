@@ -3,9 +3,10 @@
 import os
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from perfmodel.config import (
+    Amount,
     Batched,
     Count,
     Degree,
@@ -17,12 +18,13 @@ from perfmodel.config import (
     Whole,
     Word,
 )
+from perfmodel.systems.accelerators import Accelerator
 from perfmodel.tasks.config import Engine, Priorities, TaskKeys, Year
-from perfmodel.tasks.training.config import Task
+from perfmodel.tasks.training.config import Names, Task
 
 MAX_REQUESTS = 2_000_000  # in one replay: about two minutes, and 0.5 GB
 POOL_KEYS = ("tp", "dp", "ep", "pp", "enable_microbatch", "enable_eplb")
-PREFILL_KEYS = tuple(f"prefill_{key}" for key in ("gpus", *POOL_KEYS))
+PREFILL_KEYS = tuple(f"prefill_{key}" for key in ("gpus", "gpu", "price_per_gpu_hour", *POOL_KEYS))
 TARGET_KEYS = ("ttft_target_ms", "tpot_target_ms")
 # Those that only a replay reads.
 TRAFFIC_KEYS = (
@@ -40,6 +42,11 @@ def _arrivals(value: Any) -> Any:
     except ValueError:
         pass
     raise ValueError("must be poisson, constant, or a burstiness from 0.01, such as 0.5")
+
+
+def _matrices(names: tuple[str, ...]) -> tuple[str, ...]:
+    """Spell them as a fine-tuning task does."""
+    return Task(type="finetune", lora_rank=1, lora_targets=names).lora_targets
 
 
 def _path_text(value: Any) -> Any:
@@ -118,6 +125,12 @@ class ServingTask(TaskKeys):
     qos: Priorities | None = None
     """Traffic priorities: auto, best, or a list such as {tp:low,pp:high}."""
 
+    compiled: bool = True
+    """CUDA graphs. Without them the host launches every kernel of every step."""
+    lora_rank: Batched[Count] | None = None
+    """Every request runs through unmerged LoRA adapters of this rank."""
+    lora_targets: Annotated[Names, AfterValidator(_matrices)] = ()
+    """Matrices that have adapters, such as q and v. Default: all but routers and the head."""
     chunked_prefill: bool | None = None
     """Whether a prompt longer than max_num_tokens is cut into several steps."""
     max_num_tokens: Batched[Count] | None = None
@@ -164,6 +177,10 @@ class ServingTask(TaskKeys):
     """The same."""
     prefill_gpus: Degree | None = None
     """Of num_devices, those that only prefill. The plain degrees are then the decode pool's."""
+    prefill_gpu: Accelerator | None = None
+    """Their GPU, as a catalogue name or a datasheet. Default: the system's."""
+    prefill_price_per_gpu_hour: Amount | None = None
+    """Dollars. Default: the system's, if they have its GPU."""
     prefill_tp: Degree | None = None
     """Default: tp, unless prefill_dp or prefill_ep is given; then 1."""
     prefill_dp: Degree | None = None
@@ -181,6 +198,11 @@ class ServingTask(TaskKeys):
             return True
         asked = self.num_requests, self.requests, self.prefill_gpus
         return self.mode == "rate" or any(key is not None for key in asked)
+
+    @property
+    def decodes_apart(self) -> bool:
+        """Whether it is a whole job with separate pools, whose plain keys are the decode pool's."""
+        return self.prefill_gpus is not None and self.mode != "prefill"
 
     @property
     def has_targets(self) -> bool:
@@ -221,6 +243,8 @@ class ServingTask(TaskKeys):
     def _keys_agree(self) -> Self:
         if self.speculative_tokens and self.acceptance_rate is None:
             raise ValueError("speculative_tokens needs acceptance_rate too, such as 0.7")
+        if self.lora_targets and self.lora_rank is None:
+            raise ValueError("lora_targets needs lora_rank too")
         return self
 
 

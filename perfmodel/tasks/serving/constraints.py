@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from perfmodel.arrays import Mask, divides
-from perfmodel.errors import ConfigError, either
+from perfmodel.errors import ConfigError, either, suggest
 from perfmodel.lowering.constraints import Rule, images_rule, no_experts_rule, shard_rule, shown
 from perfmodel.models.parts import Linear
 from perfmodel.parallel import dist_config
@@ -12,12 +12,13 @@ from perfmodel.parallel.dist_config import DistConfig
 from perfmodel.parallel.stages import total_layers
 from perfmodel.tasks.serving.config import ServingTask
 from perfmodel.tasks.serving.deployment import Deployment
+from perfmodel.tasks.training.finetune import matrix_names
 
 
 def rules(deployment: Deployment) -> Iterator[Rule]:
     """In order: each may take those before it to hold."""
     yield from layout_rules(deployment)
-    gpus, devices = deployment.replica_gpus, deployment.gpus
+    gpus, devices = deployment.replica_gpus, deployment.system.num_devices
     pool = "this pool" if deployment.task.prefill_gpus else "the system"
     yield Rule(
         "a replica must not need more GPUs than num_devices",
@@ -45,6 +46,8 @@ def layout_rules(deployment: Deployment) -> Iterator[Rule]:
             task.max_model_len >= deployment.full_len,
             lambda: f"it is {task.max_model_len}, and a request has {deployment.full_len} tokens",
         )
+    for name in sorted(set(task.lora_targets) - (known := matrix_names(model.deployed))):
+        raise ConfigError(f"lora_targets: the model has no matrix '{name}'; {suggest(name, known)}")
     if deployment.bidirectional:
         yield Rule(
             "prefix_hit_rate needs causal attention",

@@ -9,7 +9,7 @@ from perfmodel.arrays import Mask, Num, ceil, floor, maximum, minimum, some, whe
 from perfmodel.errors import ConfigError
 from perfmodel.frameworks.conventions import Conventions, conventions
 from perfmodel.lowering.data_parallel import POLICIES
-from perfmodel.lowering.options import Format, Options, serving_options
+from perfmodel.lowering.options import Adapters, Format, Options, serving_options
 from perfmodel.models.counts import state_bytes
 from perfmodel.models.structure import Block, Checkpoint, Model, Sample, Stored, single
 from perfmodel.operations import DTYPE_BYTES, Axis, Group
@@ -30,7 +30,7 @@ _SPARED_SHARE = 0.02  # of a model's weights: past it, AWQ and GPTQ checkpoints 
 @dataclass(frozen=True, eq=False)
 class Deployment:
     model: Model
-    system: System
+    system: System  # of its own pool
     task: ServingTask
 
     @cached_property
@@ -63,12 +63,7 @@ class Deployment:
 
     @cached_property
     def replicas(self) -> Num:
-        return maximum(floor(self.gpus / self.replica_gpus), 1)
-
-    @property
-    def gpus(self) -> Num:
-        """Those of this pool."""
-        return self.system.num_devices - (self.task.prefill_gpus or 0)
+        return maximum(floor(self.system.num_devices / self.replica_gpus), 1)
 
     def group(self, size: Num, stride: Num = 1) -> Group:
         """Groups of `size` ranks, in every replica."""
@@ -169,8 +164,7 @@ class Deployment:
     @property
     def decodes_only(self) -> bool:
         """Whether another pool runs the prompts."""
-        task = self.task
-        return task.mode == "decode" or bool(task.prefill_gpus and task.mode != "prefill")
+        return self.task.mode == "decode" or self.task.decodes_apart
 
     @property
     def dispatches(self) -> Mask:
@@ -340,10 +334,13 @@ class Deployment:
     def options(self) -> Options:
         task, plain = self.task, self.plain_dtype
         policy = POLICIES[self.engine.data_parallel.comm_policy]
-        return serving_options(
+        options = serving_options(
             policy(self.model, self.effective_system, self.engine, self.layout, DTYPE_BYTES[plain]),
             plain,
             self.formats,
             self.kv_dtype,
             where(task.enable_eplb, task.redundant_experts * (task.ep > 1), 0),
         )
+        if task.lora_rank is None:
+            return options
+        return replace(options, adapters=Adapters(task.lora_rank, task.lora_targets))

@@ -3,7 +3,7 @@
 import numpy as np
 
 from perfmodel.arrays import Array, Num, largest, maximum, minimum
-from perfmodel.operations import Axis, Collective, Group
+from perfmodel.tasks.phases.pools import DevicePool
 from perfmodel.tasks.serving.metrics import Serving
 
 BATCHES_AHEAD = 0.5  # a prompt arrives, on average, halfway through the batch before it
@@ -13,7 +13,10 @@ MOST_UTILISATION = 0.9  # past this, a queue turns on errors of a few percent in
 def pool_figures(pool: Serving) -> dict[str, Num]:
     """One replica's rate and latencies, where its task's mode is prefill or decode. Each attention
     rank's links carry one request's cache at a time."""
-    found, transfer_s = pool.traffic(), kv_transfer_s(pool, pool.given.input_len)
+    found, transfer_s = (
+        pool.traffic(),
+        kv_transfer_s(pool, pool.device_pools[-1], pool.given.input_len),
+    )
     requests_per_s = found["samples_per_s"] / pool.deployment.replicas
     found["requests_per_s"] = minimum(requests_per_s, pool.given.dp / maximum(transfer_s, 1e-30))
     if pool.given.mode == "prefill":
@@ -22,13 +25,11 @@ def pool_figures(pool: Serving) -> dict[str, Num]:
     return found | {"kv_transfer_ms": transfer_s * 1e3}
 
 
-def kv_transfer_s(pool: Serving, length: Num) -> Num:
-    """Each GPU moves its own share of a prompt's cache, to or from the other half of the ranks."""
+def kv_transfer_s(pool: Serving, devices: DevicePool, length: Num) -> Num:
+    """Each GPU moves its own share of a prompt's cache, to or from one of the other pool."""
     stages = pool.deployment.partition.representatives
     size_bytes = largest(pool.state.cache.sequence_bytes(stage, length) for stage in stages)
-    half = maximum(pool.system.num_devices // 2, 1)
-    pairs = Group((Axis(2, half),), 2 * half)
-    return pool.op_times.time_s(Collective("kv transfer", "send_recv", "kv", pairs, size_bytes))
+    return devices.send_s(pool.op_times.cost, size_bytes)
 
 
 def queue_wait_ms(most_per_s: Array, rate_per_s: Array, spread: float) -> Array:

@@ -141,6 +141,8 @@ class Footprint:
     @cached_property
     def _graph_bytes(self) -> Num:
         deployment = self.deployment
+        if not deployment.task.compiled:
+            return 0.0
         layers = total_layers(deployment.model.deployed) / deployment.task.pp
         layer_gib = self.constants("serving.layer_graphs_gib", deployment.system.gpu.family)
         captured = minimum(deployment.profiled_seqs / _ALL_GRAPHS_REQUESTS, 1)

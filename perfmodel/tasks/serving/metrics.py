@@ -1,6 +1,6 @@
 """A serving task, evaluated. A step is the engine's mean one, and a sample is a request."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -30,6 +30,7 @@ from perfmodel.results.evaluation import (
 )
 from perfmodel.results.result import Phase, ServingResult
 from perfmodel.systems.cluster import System
+from perfmodel.tasks.phases.pools import DevicePool, one_pool, peak_flops, split
 from perfmodel.tasks.serving.changes import changes
 from perfmodel.tasks.serving.config import ServingTask
 from perfmodel.tasks.serving.constraints import rules
@@ -49,8 +50,17 @@ class Serving(ResultBuilder[ServingTask]):
     time_figure, keeps_margin = "e2e_s", True
 
     @cached_property
+    def device_pools(self) -> Sequence[DevicePool]:
+        """The last is this deployment's. With separate pools, the first is the prefill pool's."""
+        task = self.given
+        if not task.decodes_apart:
+            return [one_pool(self.system)]
+        own = task.prefill_gpus or 0, task.prefill_gpu, task.prefill_price_per_gpu_hour
+        return split(self.system, ("prefill", "decode"), *own)
+
+    @cached_property
     def deployment(self) -> Deployment:
-        return Deployment(self.model, self.system, self.given)
+        return Deployment(self.model, self.device_pools[-1].system, self.given)
 
     @cached_property
     def state(self) -> SteadyState:
@@ -159,14 +169,14 @@ class Serving(ResultBuilder[ServingTask]):
         requests_per_s, prefills = traffic["samples_per_s"], task.mode == "prefill"
         output_per_s = requests_per_s * (1 if prefills else task.output_len)
         input_per_s = requests_per_s * (0 if task.mode == "decode" else task.input_len)
-        peak_flops = system.gpu.peak_flops(deployment.headline.compute)
+        all_flops = peak_flops(self.device_pools, deployment.headline.compute)
         ranks = task.dp * deployment.replicas
         found = {
             "global_batch": traffic["global_batch"],
             "step_time_s": step_s,
             "samples_per_s": requests_per_s,
             "tokens_per_s": input_per_s + output_per_s,
-            "mfu": _request_flops(deployment) * requests_per_s / (system.num_devices * peak_flops),
+            "mfu": _request_flops(deployment) * requests_per_s / all_flops,
             "exposed_comm_s": mean(self.steps, lambda step: step.exposed_comm_s),
             "peak_memory_bytes": self.peak_memory_bytes,
             "capacity_bytes": system.gpu.memory_bytes,

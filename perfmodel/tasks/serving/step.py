@@ -77,15 +77,17 @@ class Load:
             self.decodes * self.queries + self.prompt_tokens
             <= deployment.engine.serving.graph_tokens
         )
-        share = where(small, self.constants("serving.piecewise_launch"), 1.0)
+        graphs = deployment.task.compiled
+        share = where(small & graphs, self.constants("serving.piecewise_launch"), 1.0)
         options = options.in_step(dispatcher, halves - 1, share)
         batch = load._batch(block, halves)
         passes = scale(passes if load is self else masked(passes, batch.tokens > 0), halves)
         passes = (
             passes if block.follows_text else masked(passes, block.tokens(deployment.sample) > 0)
         )
-        launching: Launching = "paced" if prompts and block.depth else "graph"
-        return BlockWork(block, deployment.plan, options, batch, passes, Gradients(), launching)
+        launching: Launching = "paced" if (prompts or not graphs) and block.depth else "graph"
+        adapted = Gradients(adapters=deployment.task.lora_rank is not None and block.name != DRAFT)
+        return BlockWork(block, deployment.plan, options, batch, passes, adapted, launching)
 
     def _halves(self, block: Block) -> Num:
         """Two-batch overlap halves the layers with experts, if each rank has two requests."""

@@ -33,7 +33,7 @@ def deployment_warnings(cache: KVCache) -> Iterator[str]:
         )
     yield from as_dist_config(deployment.task).warnings
     gpus = integer(deployment.replica_gpus)
-    if idle := deployment.gpus % gpus:
+    if idle := deployment.system.num_devices % gpus:
         yield f"{idle} of the GPUs stand idle: a replica takes {gpus}"
     if deployment.effective_system is not deployment.system and gpus > 1:
         yield "PCIe cards are taken to share a host; give nic_gbps_per_gpu if a network joins them"

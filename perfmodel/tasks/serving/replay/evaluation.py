@@ -8,10 +8,11 @@ from typing import Any
 from perfmodel.arrays import Array, Num, integer, scalar
 from perfmodel.engine.estimate import IDLE_POWER
 from perfmodel.lowering.constraints import Rule
+from perfmodel.results.bill import Bill
 from perfmodel.results.diagnosis import no_effect
 from perfmodel.results.result import Phase, ServingResult
+from perfmodel.tasks.phases.pools import joint_bill, unpriced
 from perfmodel.tasks.serving.config import POOL_KEYS, PREFILL_KEYS, TARGET_KEYS, ServingTask
-from perfmodel.tasks.serving.constraints import rules
 from perfmodel.tasks.serving.disaggregated import MOST_UTILISATION
 from perfmodel.tasks.serving.metrics import Serving
 from perfmodel.tasks.serving.replay import figures
@@ -74,21 +75,18 @@ class ReplayedServing(Replay):
             own < devices,
             lambda: f"it is {own} of {devices}; lower it, or add GPUs",
         )
-        yield from rules(self.deployment)
-        for rule in rules(self.prefill.deployment) if self.prefill else ():
-            yield rule._replace(reason=f"in the prefill pool, {rule.reason}")
+        yield from (self.graph or super()).rules()
 
     def launch_rules(self, given: Collection[str] = ()) -> Iterator[Rule]:
-        yield from super().launch_rules(given)
-        for rule in self.prefill.launch_rules(given) if self.prefill else ():
-            yield rule._replace(reason=f"in the prefill pool, {rule.reason}")
+        return (self.graph or super()).launch_rules(given)
+
+    @cached_property
+    def bill(self) -> Bill:
+        return joint_bill(self.device_pools)
 
     @property
     def idle_gpus(self) -> Num:
-        if self.prefill is None:
-            return super().idle_gpus
-        used = (x.deployment.replicas * x.deployment.replica_gpus for x in self.pools)
-        return self.system.num_devices - sum(used)
+        return self.graph.idle_gpus if self.graph else super().idle_gpus
 
     @property
     def stand_in(self) -> ServingTask:
@@ -184,6 +182,7 @@ class ReplayedServing(Replay):
         if pool := self.prefill:
             own = {key: getattr(pool.given, key) for key in POOL_KEYS}
             own |= {"gpus": self.given.prefill_gpus, "replicas": integer(pool.deployment.replicas)}
+            own["gpu"] = self.given.prefill_gpu and pool.system.gpu.name
             result.layout.update({f"prefill_{key}": value for key, value in own.items() if value})
         return result
 
@@ -197,10 +196,12 @@ class ReplayedServing(Replay):
             yield f"the load is {rate / most:.0%} of the most, so TTFT turns on small errors"
         if self.prefill and not self.prefill.state.cache.max_requests:
             own = {**figures, "peak_memory_bytes": self.prefill.peak_memory_bytes}
+            own["capacity_bytes"] = self.prefill.system.gpu.memory_bytes
             yield f"the prefill pool {does_not_fit(self.prefill.state.cache, own, self.given)}"
         elif not figures["fits"]:
             yield does_not_fit(self.state.cache, figures, self.given)
         yield from self.load_warnings()
+        yield from unpriced(self.device_pools, "prefill_price_per_gpu_hour")
         if count := figures["preemptions"]:
             yield f"the KV cache fills up, and {count:,.0f} preemptions repeat work"
         for pool in self.pools:

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from perfmodel.arrays import integer, scalar
+from perfmodel.tasks.phases.graph import JobPhase, PhaseGraph
 from perfmodel.tasks.serving.config import POOL_KEYS, PREFILL_KEYS, TRAFFIC_KEYS, ServingTask
 from perfmodel.tasks.serving.kv_cache import KVCache
 from perfmodel.tasks.serving.metrics import Serving
@@ -22,7 +23,7 @@ def steady_task(task: ServingTask, **changes: Any) -> ServingTask:
 
 
 def prefill_pool(whole: Serving) -> Serving:
-    """A prefill pool, as a deployment from whose GPUs the decode pool's are set aside."""
+    """Return the case of a job's prefill pool."""
     task = whole.deployment.task
     own = {key: getattr(task, f"prefill_{key}") for key in POOL_KEYS}
     keys: dict[str, Any] = {key: own[key] or 1 for key in ("tp", "dp", "ep", "pp")}
@@ -34,9 +35,23 @@ def prefill_pool(whole: Serving) -> Serving:
         keys[key] = getattr(task, key) and keys["ep"] > 1 if own[key] is None else own[key]
     unset = dict.fromkeys(("attn_tp", "mlp_tp", "moe_tp", "batch", "max_num_seqs", *PREFILL_KEYS))
     keys |= {"mode": "prefill", "dp_rank": 0, "speculative_tokens": 0, "expert_load": None}
-    keys["prefill_gpus"] = whole.deployment.gpus
+    keys["prefill_gpus"] = task.prefill_gpus
     given = steady_task(task, **(unset | keys))
-    return Serving(whole.model, whole.system, given, whole.cost_model, whole.constants)
+    system = whole.device_pools[0].system
+    return Serving(whole.model, system, given, whole.cost_model, whole.constants)
+
+
+def pools_graph(whole: Serving, prefill: Serving) -> PhaseGraph:
+    """Return the two phases of a request, each on a pool of its own."""
+    senders, receivers = whole.device_pools
+    task = whole.deployment.task
+    decode = Serving(whole.model, whole.system, task, whole.cost_model, whole.constants)
+    return PhaseGraph(
+        (
+            JobPhase("prefill", (senders,), prefill),
+            JobPhase("decode", (receivers,), decode, task.output_len, after=("prefill",)),
+        )
+    )
 
 
 def scheduler_rules(pool: Serving, most_running: float, prefills: bool) -> SchedulerRules:

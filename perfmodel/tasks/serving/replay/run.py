@@ -9,7 +9,8 @@ import numpy as np
 
 from perfmodel.arrays import Array, integer, scalar
 from perfmodel.errors import ConfigError
-from perfmodel.tasks.serving.config import MAX_REQUESTS, ServingTask
+from perfmodel.tasks.phases.graph import PhaseGraph
+from perfmodel.tasks.serving.config import MAX_REQUESTS
 from perfmodel.tasks.serving.deployment import Deployment
 from perfmodel.tasks.serving.disaggregated import kv_transfer_s
 from perfmodel.tasks.serving.metrics import Serving
@@ -23,7 +24,12 @@ from perfmodel.tasks.serving.replay.play import (
     saturated_rate,
     settled,
 )
-from perfmodel.tasks.serving.replay.pools import prefill_pool, scheduler_rules, steady_task
+from perfmodel.tasks.serving.replay.pools import (
+    pools_graph,
+    prefill_pool,
+    scheduler_rules,
+    steady_task,
+)
 from perfmodel.tasks.serving.replay.requests import (
     Requests,
     cut_to,
@@ -55,7 +61,7 @@ class Replay(Serving):
 
     @cached_property
     def _as_given(self) -> Deployment:
-        return Deployment(self.model, self.system, self.given)
+        return Deployment(self.model, self.device_pools[-1].system, self.given)
 
     @cached_property
     def _uncut(self) -> Requests:
@@ -105,11 +111,16 @@ class Replay(Serving):
             length_spread=float(lengths.std() / lengths.mean()),
             max_model_len=longest,
         )
-        return Deployment(self.model, self.system, task)
+        return replace(self._as_given, task=task)
 
     @cached_property
     def prefill(self) -> Serving | None:
         return None if self.given.prefill_gpus is None else prefill_pool(self)
+
+    @cached_property
+    def graph(self) -> PhaseGraph | None:
+        """The phases of a job with separate pools."""
+        return self.prefill and pools_graph(self, self.prefill)
 
     @property
     def pools(self) -> list[Serving]:
@@ -135,20 +146,20 @@ class Replay(Serving):
 
     # Capacity
 
-    def _closed_form(self, task: ServingTask, **changes: Any) -> Serving:
-        steady = steady_task(task, **changes)
-        return Serving(self.model, self.system, steady, self.cost_model, self.constants)
+    def _closed_form(self, pool: Serving, **changes: Any) -> Serving:
+        steady = steady_task(pool.deployment.task, **changes)
+        return Serving(self.model, pool.system, steady, self.cost_model, self.constants)
 
     @cached_property
     def _saturated(self) -> Serving:
         """This pool under an endless queue, in closed form."""
         task, cache = self.deployment.task, self.state.cache
-        queued = self._closed_form(task, mode="offline", batch=None)
+        queued = self._closed_form(self, mode="offline", batch=None)
         if task.mode not in ("prefill", "decode") and not self.prefill:
             return queued
         most = min(scalar(cache.max_requests) or math.inf, scalar(queued.deployment.max_seqs or 1))
         batch = most * scalar(task.dp * queued.deployment.replicas)
-        return self._closed_form(task, mode="decode" if self.prefill else task.mode, batch=batch)
+        return self._closed_form(self, mode="decode" if self.prefill else task.mode, batch=batch)
 
     @property
     def max_request_rate(self) -> float:
@@ -175,7 +186,7 @@ class Replay(Serving):
             senders, task = self.prefill.deployment, self.prefill.given
             prompts = math.ceil(scalar(senders.token_budget / senders.new_tokens))
             batch = prompts * scalar(task.dp * task.pp * senders.replicas)
-            pools.insert(0, self._closed_form(task, batch=batch))
+            pools.insert(0, self._closed_form(self.prefill, batch=batch))
         return [scalar(pool.traffic()["samples_per_s"]) for pool in pools]
 
     def _rates_on(self, load: Requests) -> list[float]:
@@ -197,7 +208,8 @@ class Replay(Serving):
         if self.prefill is None:
             return np.zeros(0)
         lengths = np.geomspace(inputs.min(), inputs.max(), 16)
-        times_s = np.max([kv_transfer_s(pool, lengths) + 0 * lengths for pool in self.pools], 0)
+        ends = zip(self.pools, self.device_pools, strict=True)
+        times_s = np.max([kv_transfer_s(*end, lengths) + 0 * lengths for end in ends], 0)
         return np.asarray(np.interp(inputs, lengths, times_s))
 
     # The load
