@@ -1,7 +1,7 @@
 """A model is a list of blocks; a block repeats a tuple of layers; a layer is made of parts."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple, TypeAlias, cast
@@ -142,7 +142,12 @@ class Block:
 
     @cached_property
     def follows_text(self) -> bool:
-        return some(self.tokens(Sample(seq_len=1)) != self.tokens(Sample(seq_len=2**20)))
+        return self.follows(Sample())
+
+    def follows(self, sample: Sample) -> bool:
+        """Whether its length changes with that of a sample."""
+        short, long = (self.tokens(replace(sample, seq_len=length)) for length in (1, 2**20))
+        return some(short != long)
 
     @cached_property
     def follows_output(self) -> bool:

@@ -30,6 +30,7 @@ _LABELS = {
     "gpu_hours": "GPU-hours",
     "mtbf_gpu_hours": "GPU-hours between failures",
     "seq_len": "sequence length (tokens)",
+    "mean_seq_len": "mean sample (tokens)",
     "input_len": "input length (tokens)",
     "output_len": "output length (tokens)",
     "days": "time of the run (days)",
@@ -93,7 +94,7 @@ _LOWER = (
     "preemptions peak_memory_bytes allocated_bytes reserved_bytes host_memory_bytes days "
     "gpu_hours gpus num_devices system.num_devices idle_gpus dollars dollars_per_step "
     "dollars_per_hour dollars_per_million_tokens capital_dollars power_w energy_per_step_j "
-    "energy_per_token_j energy_kwh slower_s faster_s"
+    "energy_per_token_j energy_kwh slower_s faster_s padding_share straggler_share"
 )
 _BETTER_UNITS: dict[tuple[str, ...], Better] = {
     ("_per_s", "_per_dollar"): "higher",

@@ -45,6 +45,7 @@ def facts(result: Result) -> dict[str, str]:
         "Job": f"{_size(result)} parameters on {result.num_devices:,} {gpus}",
         "Task": f"{software}; {result.cost_model} cost model",
         "Layout": layout(result),
+        "Samples": _samples(result),
         "Idle": _idle(result),
         **(_serving(result) if isinstance(result, ServingResult) else _stepping(result)),
         "Memory": f"{result.verdict}: {_memory(result)}",
@@ -82,8 +83,31 @@ def _size(result: Result) -> str:
     return parameters(result.params) + active * (result.active_params < result.params)
 
 
+def _samples(result: Result) -> str:
+    job = getattr(result.details, "job", None)
+    if result.padding_share is None or job is None:
+        return ""
+    lengths, cap = job.batching.lengths, f"{job.sample.seq_len:,}"
+    how = {
+        "packed": f"in packs of {cap}",
+        "max_length": f"padded to {cap}",
+        "longest": "padded to the longest of a micro-batch",
+        "none": "unpadded",
+    }
+    sizes = f"{lengths.mean:,.0f} tokens"
+    if lengths.varies:
+        sizes = f"mean {sizes}, spread {lengths.spread:.2f}, up to {lengths.longest:,.0f}"
+    parts = [sizes, how[job.batching.kind]]
+    if result.padding_share >= _SMALLEST_SHARE:
+        parts.append(f"{result.padding_share:.1%} of the positions are padding")
+    if (share := result.straggler_share or 0.0) >= _SMALLEST_SHARE:
+        parts.append(f"the slowest rank does {share / (1 - share):.1%} more than the mean")
+    return "; ".join(parts)
+
+
 def _stepping(result: Result) -> dict[str, str]:
-    rates = [f"{amount(result.samples_per_s)} samples/s"]
+    packs = getattr(result.details.task, "sample_packing", False)
+    rates = [f"{amount(result.samples_per_s)} {'packs' if packs else 'samples'}/s"]
     if result.tokens_per_s is not None:
         rates.insert(0, f"{amount(result.tokens_per_s)} tokens/s")
     if result.real_time_factor is not None:

@@ -73,6 +73,8 @@ class Result:
     bubble_s: float = 0.0
     input_stall_s: float = 0.0
     shard_imbalance: float = 0.0  # how far the largest tensor shard exceeds an even one
+    padding_share: float | None = None  # of the positions that are computed, with unequal samples
+    straggler_share: float | None = None  # of the slowest rank's FLOPs, which the mean rank lacks
     real_time_factor: float | None = None  # speech: seconds taken per second of audio
     qos: dict[str, Any] | None = None
 

@@ -35,7 +35,9 @@ _STEPPED_KEYS = frozenset(Task.model_fields).difference(ServingTask.model_fields
 
 def task_schema(data: Mapping[str, Any]) -> type[AnyTask]:
     infers = str(data.get("type") or "inference").strip().lower() == "inference"
-    return ServingTask if infers and not SERVING_KEYS.isdisjoint(data) else Task
+    # Both kinds of task have these two keys. They mean serving unless a key says otherwise.
+    shared = {"length_spread", "max_num_tokens"} if _STEPPED_KEYS.isdisjoint(data) else set()
+    return ServingTask if infers and not (SERVING_KEYS | shared).isdisjoint(data) else Task
 
 
 def load_task(source: Source | AnyTask) -> AnyTask:
@@ -48,16 +50,21 @@ def load_task(source: Source | AnyTask) -> AnyTask:
     data, origin = read_config("task", source)
     given = {key: value for key, value in data.items() if value is not None}
     if task_schema(data) is Task:
-        return parse(Task, given, origin)
+        return parse(Task, _with_file_beside(given, "lengths", origin), origin)
     if foreign := sorted(_STEPPED_KEYS.intersection(given)):
         raise ConfigError(
             f"{origin}: '{min(SERVING_KEYS & data.keys())}' makes this an LLM serving task, which "
             f"has no '{foreign[0]}'; remove one of the two"
         )
-    if isinstance(trace := given.get("requests"), str) and os.path.isfile(origin):  # noqa: PTH113
-        beside = Path(origin).parent / trace
-        given["requests"] = str(beside.absolute()) if os.path.isfile(beside) else trace  # noqa: PTH113
-    return serving_task(given, origin)
+    return serving_task(_with_file_beside(given, "requests", origin), origin)
+
+
+def _with_file_beside(given: dict[str, Any], key: str, origin: str) -> dict[str, Any]:
+    """A file that a task names is looked for beside the task's own file first."""
+    if isinstance(name := given.get(key), str) and os.path.isfile(origin):  # noqa: PTH113
+        beside = Path(origin).parent / name
+        return given | {key: str(beside.absolute()) if os.path.isfile(beside) else name}  # noqa: PTH113
+    return given
 
 
 def serving_task(given: Mapping[str, Any], origin: str) -> ServingTask:

@@ -8,7 +8,6 @@ import pytest
 
 import perfmodel as pm
 from perfmodel.lowering.tables.ids import cache_curve, distinct_rows
-from perfmodel.tasks.training import jagged
 
 SHARDINGS = ["table_wise", "column_wise", "row_wise", "table_row_wise", "replicated"]
 
@@ -169,12 +168,7 @@ def test_hstus_step_is_nvidias():
     )
 
 
-def test_jagged_lengths_have_the_moments_of_drawn_ones_and_balancing_gains_as_measured():
-    tail = jagged.tail_for(1000, 4096.0)
-    drawn = np.minimum(np.random.default_rng(0).random(10**6) ** (-1 / tail), 4096)
-    assert (drawn.mean(), (drawn**2).mean()) == pytest.approx(
-        (1000, jagged.moment(2, 4096, tail)), rel=0.01
-    )
+def test_balancing_jagged_lengths_gains_as_measured():
     task = {"global_batch": 512, "seq_len": 4096, "mean_seq_len": 1000}
     uneven, even = (
         pm.simulate("hstu-ranking", cluster(16), {**task, "balance_lengths": x})

@@ -183,4 +183,5 @@ def thinner(vpps: Sequence[int], layers: Array) -> Array:
 
 
 def left_out(case: Case, key: str) -> bool:
-    return key not in case.task.model_fields_set
+    given = case.task.model_fields_set
+    return key not in given and not (key == "micro_batch" and "max_num_tokens" in given)

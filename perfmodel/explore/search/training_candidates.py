@@ -197,7 +197,8 @@ def _dense(case: Case, vpps: Sequence[int]) -> Table:
     dp = table["replicas"] / table["cp"]
     share = np.where(batch % dp == 0, batch / dp, 1)
     del table["stage"]
-    return _varied(case, table, "micro_batch", share, divisors(batch))
+    sizes = divisors(batch) if job.task.max_num_tokens is None else [1]  # a budget settles it
+    return _varied(case, table, "micro_batch", share, sizes)
 
 
 def _experts(case: Case) -> Table:
@@ -292,6 +293,8 @@ def layout(case: Case, chosen: Keys) -> dict[str, Any]:
         lists = {key: getattr(task, key) for key in _LIST_KEYS}
         return layout | {key: ",".join(map(str, items)) for key, items in lists.items() if items}
     layout |= {key: getattr(task, key) for key in ("tp", "cp", "pp", "vpp", "ep", "micro_batch")}
+    if job.task.max_num_tokens is not None:
+        del layout["micro_batch"]
     layout |= {"dp": job.degrees.dp, "shard_degree": job.degrees.shard}
     if not case.model.has_tables:
         layout |= {key: getattr(job.task, key) for key in SWITCH_KEYS}

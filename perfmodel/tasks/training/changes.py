@@ -28,11 +28,9 @@ def changes(job: Job) -> Iterator[tuple[str, Any]]:
     if job.model.experts:
         values |= {"dispatcher": ["deepep"], "etp": [1]}
     if job.model.has_tables:
-        values |= {
-            "sharding": ["auto"],
-            "exchange_dtype": ["bf16", "fp8"],
-            "balance_lengths": [True],
-        }
+        values |= {"sharding": ["auto"], "exchange_dtype": ["bf16", "fp8"]}
+    if task.states_lengths:
+        values |= {"balance_lengths": [True], "padding": ["none"]}
     for key, options in values.items():
         now = degrees.get(key, getattr(task, key))
         yield from ((key, x) for x in options if x != now and x in runs.get(key, [x]))

@@ -53,6 +53,10 @@ SAMPLE_KEYS = {
     "input_len": "input_tokens",
     "output_len": "output_tokens",
 }
+LENGTH_KEYS = (
+    *("mean_seq_len", "length_spread", "lengths", "padding", "sample_packing", "max_num_tokens"),
+    "balance_lengths",
+)
 _TUNING_KEYS = ("freeze", "min_frozen_layer", "lora_", "quantize")
 _TRAINING_KEYS = (
     *("grad_dtype", "master_weights", "optimizer", "emb_optimizer", "train_tokens", "fp8_recipe"),
@@ -86,6 +90,8 @@ class _FreezeSwitches(Config):
 
 class Task(TaskKeys):
     """A job that runs in steps. Keys left out take the framework's defaults."""
+
+    untried = (*TaskKeys.untried, "sample_packing")  # it has a warning of its own
 
     name: str = ""
     note: str = ""
@@ -244,10 +250,23 @@ class Task(TaskKeys):
     """2D sharding: the GPUs that share one copy of the tables. Default: all."""
     table_sync_steps: Batched[Count] = 1
     """Those copies are averaged once in so many steps."""
+
     mean_seq_len: Batched[Annotated[float, Field(ge=1), Number]] | None = None
-    """Recommenders: jagged lengths, with this mean and a power law that is cut off at seq_len."""
+    """The mean of samples of unequal length. seq_len is then their cap."""
+    length_spread: Batched[Annotated[float, Field(ge=0, le=100), Number]] | None = None
+    """Their standard deviation over their mean. Default: 0, and for a recommender a power law's."""
+    lengths: str | None = None
+    """A file with each sample's length, in place of mean_seq_len and length_spread."""
+    padding: Annotated[Literal["longest", "max_length", "none"], Word] | None = None
+    """What a sample is padded to: the longest of its micro-batch, seq_len, or nothing. Default:
+    longest, but none under max_num_tokens and for a recommender."""
+    sample_packing: bool = False
+    """Samples are joined into packs of seq_len tokens, and each attends only to itself.
+    global_batch and micro_batch then count packs."""
+    max_num_tokens: Batched[Count] | None = None
+    """A micro-batch's budget of tokens, in place of micro_batch."""
     balance_lengths: bool = False
-    """Jagged sequences are dealt out so that the ranks have equal work."""
+    """Samples are grouped by length and dealt out, so that the ranks have equal work."""
 
     @classmethod
     def fixed_keys(cls, data: Mapping[str, Any]) -> Collection[str]:
@@ -339,7 +358,7 @@ class Task(TaskKeys):
             ("loader_workers", "loader_samples_per_s"),
             ("loader_samples_per_s", "loader_workers"),
             ("table_sync_steps", "sharding_group_size"),
-            ("balance_lengths", "mean_seq_len"),
+            ("length_spread", "mean_seq_len"),
             ("lora_targets", "lora_rank"),
             ("quantize", "lora_rank"),
             *((f"local_{group}_bs", f"{group}_parallel") for group in LAYER_GROUPS),
@@ -354,6 +373,27 @@ class Task(TaskKeys):
                     f"{list(degrees)} must be equally long: one degree for each strategy"
                 )
         return self
+
+    @model_validator(mode="after")
+    def _lengths_agree(self) -> Self:
+        if self.lengths is not None and {self.mean_seq_len, self.length_spread} != {None}:
+            raise ValueError("lengths gives mean_seq_len and length_spread; keep it, or them")
+        if not self.states_lengths and (self.balance_lengths or self.padding):
+            key = "padding" if self.padding else "balance_lengths"
+            raise ValueError(f"{key} needs mean_seq_len or lengths too")
+        if self.sample_packing and self.padding:
+            raise ValueError("sample_packing fills each pack to seq_len; remove padding")
+        if self.max_num_tokens is None:
+            return self
+        if self.micro_batch is not None:
+            raise ValueError("max_num_tokens and micro_batch both size a micro-batch; keep one")
+        if self.padding == "longest":
+            raise ValueError("max_num_tokens joins samples unpadded; remove padding, or it")
+        return self
+
+    @property
+    def states_lengths(self) -> bool:
+        return self.mean_seq_len is not None or self.lengths is not None
 
     def strategy(self, group: str) -> tuple[tuple[str, ...], tuple[int, ...], int | None]:
         """A layer group's strategies, their degrees and its local batch."""

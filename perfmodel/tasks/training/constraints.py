@@ -1,12 +1,13 @@
 """Which layouts of a task that runs in steps are legal."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
-from perfmodel.arrays import Mask, Num, divides, divisors, integer, minimum, some
+from perfmodel.arrays import Mask, Num, divides, divisors, integer, minimum, scalar, some
 from perfmodel.errors import ConfigError, either, suggest
 from perfmodel.lowering.constraints import (
     Rule,
@@ -17,10 +18,11 @@ from perfmodel.lowering.constraints import (
     shard_rule,
     shown,
 )
+from perfmodel.models.lengths import widest_spread
 from perfmodel.models.parts import Scan, Scores, ShortConv
 from perfmodel.operations import Group
 from perfmodel.parallel.stages import total_layers
-from perfmodel.tasks.training.config import FREEZE_SWITCHES, LAYER_GROUPS
+from perfmodel.tasks.training.config import FREEZE_SWITCHES, LAYER_GROUPS, LENGTH_KEYS
 from perfmodel.tasks.training.finetune import matrix_names
 from perfmodel.tasks.training.job import Job
 from perfmodel.tasks.training.pipeline import pipeline_rules
@@ -35,6 +37,8 @@ def rules(job: Job) -> Iterator[Rule]:
         lambda: f"the system has {shown(job.given_gpus)} GPUs; leave world_size out to use all",
     )
     yield images_rule("seq_len", job.model, job.sample)
+    if job.task.states_lengths and job.sample.images_per_sample:
+        yield images_rule("mean_seq_len", job.model, replace(job.sample, seq_len=job.row_tokens))
     if job.model.denoises and job.task.seq_len is not None:
         prompt = job.model.joined_tokens(job.sample)
         yield Rule(
@@ -64,6 +68,14 @@ def _check_keys(job: Job) -> None:
         )
     if task.trains and task.global_batch is None and not task.has_strategies:
         raise ConfigError("task: 'global_batch' is required, in samples per step")
+    if (job.batching or task.sample_packing) and not (
+        "seq_len" in job.model.sample and some(job.sample.seq_len)
+    ):
+        key = next(
+            key for key in LENGTH_KEYS if getattr(task, key) is not None and key in job.given_keys
+        )
+        way = "give seq_len, their cap" if "seq_len" in job.model.sample else "remove it"
+        raise ConfigError(f"{key} is for samples that are sequences of up to seq_len tokens; {way}")
     if some(task.freeze_layers > (layers := total_layers(job.blocks))):
         raise ConfigError(
             f"freeze_layers = {task.freeze_layers}: the model has {layers} transformer layers"
@@ -151,6 +163,8 @@ def _batch_rules(job: Job) -> Iterator[Rule]:
             f"the nearest batches are {multiples(batch, dp * (task.micro_batch or 1))}"
         ),
     )
+    if task.max_num_tokens is not None:
+        return
     yield Rule(
         "dp x micro_batch must divide global_batch",
         divides(1, job.microbatches) & divides(job.microbatches, batch / dp),
@@ -163,16 +177,28 @@ def _batch_rules(job: Job) -> Iterator[Rule]:
 
 
 def _length_rules(job: Job) -> Iterator[Rule]:
-    task = job.task
+    task, cap = job.task, job.sample.seq_len
     if task.mean_seq_len is not None:
-        if not (job.recommender and "seq_len" in job.model.sample):
-            raise ConfigError(
-                "mean_seq_len is for recommenders that read a user's history; remove it"
-            )
         yield Rule(
             "mean_seq_len must be at most seq_len, the longest",
-            task.mean_seq_len <= job.sample.seq_len,
-            lambda: f"seq_len is {shown(job.sample.seq_len)}",
+            task.mean_seq_len <= cap,
+            lambda: f"seq_len is {shown(cap)}; give the mean of the samples as it cuts them",
+        )
+        if task.length_spread is not None:
+            widest = widest_spread(task.mean_seq_len, cap)
+            yield Rule(
+                "length_spread must leave the lengths between 0 and seq_len",
+                task.length_spread <= widest + 1e-9,
+                lambda: (
+                    f"at this mean it is at most {scalar(widest):.3g}; lower it, or raise seq_len"
+                ),
+            )
+    if job.batching and task.max_num_tokens is not None:
+        longest = job.batching.longest_row
+        yield Rule(
+            "max_num_tokens must hold the longest sample or pack",
+            task.max_num_tokens >= longest,
+            lambda: f"that has {shown(longest)} tokens; raise it, or lower seq_len",
         )
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from perfmodel.arrays import Num, maximum, minimum, some, where
+from perfmodel.arrays import Num, clip, maximum, minimum, some, where
 from perfmodel.engine.pipeline_schedules import SCHEDULES, PipelineSchedule
 from perfmodel.frameworks.conventions import Conventions, conventions
 from perfmodel.lowering.data_parallel import POLICIES
@@ -18,9 +18,14 @@ from perfmodel.parallel.layout import Layout, MegatronDegrees, Plan, from_degree
 from perfmodel.parallel.ranks import parse_order
 from perfmodel.parallel.stages import Partition, total_layers
 from perfmodel.systems.cluster import System
+from perfmodel.tasks.training.batching import Batching, Ranks
 from perfmodel.tasks.training.config import LAYER_GROUPS, SAMPLE_KEYS, Task
 from perfmodel.tasks.training.finetune import with_gradients
 from perfmodel.tasks.training.recommenders import Recommender
+
+# A full pipeline of p stages runs like the longest of p ** this micro-batches: fitted to replays of
+# 1F1B over drawn lengths, at 2 to 16 stages.
+_PIPELINE_PACE = 0.9
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +44,33 @@ class Job:
         if self.model.is_encoder_decoder and given["seq_len"] is None:
             given["seq_len"] = given["input_len"]
         return Sample(**{**self.model.sample, **{k: v for k, v in given.items() if v is not None}})
+
+    @cached_property
+    def batching(self) -> Batching | None:
+        """None where every sample has seq_len tokens, and micro_batch counts them."""
+        if not self.task.states_lengths and self.task.max_num_tokens is None:
+            return None
+        return Batching(self.task, self.sample.seq_len, self.model.has_tables)
+
+    @property
+    def longest_sample(self) -> Sample:
+        batching = self.batching
+        return replace(self.sample, seq_len=batching.longest_row) if batching else self.sample
+
+    @property
+    def row_tokens(self) -> Num:
+        """Return the tokens of a mean sample, or pack, without its padding."""
+        return self.batching.useful.tokens if self.batching else self.sample.seq_len
+
+    def ranks(self, plan: Plan) -> Ranks:
+        """Replicas that share weights or experts meet in every layer, and the others once a step.
+        A full pipeline goes at the pace of the longest of the micro-batches that are in it."""
+        layout, degrees = self.layout, self.degrees
+        with_experts = clip(degrees.ep * degrees.etp / (degrees.tp * degrees.cp), 1, layout.dp)
+        in_step = layout.dp if plan.zero >= 2 else where(degrees.ep > 1, with_experts, 1)
+        count, stages = layout.microbatches, layout.pp.size
+        paced = stages ** (_PIPELINE_PACE * (count - 1) / (count + stages - 1))
+        return Ranks(plan.micro_batch, count, in_step * paced, layout.dp * paced)
 
     @cached_property
     def blocks(self) -> tuple[Block, ...]:
@@ -116,6 +148,8 @@ class Job:
     @cached_property
     def _fixed_micro_batch(self) -> Num | None:
         """Where there is one, kernels are priced once for all global batches."""
+        if self.task.max_num_tokens is not None:
+            return None
         if self.task.micro_batch is not None:
             return self.task.micro_batch * 1.0
         return 1.0 if self.one_at_a_time else None
@@ -123,7 +157,10 @@ class Job:
     @cached_property
     def microbatches(self) -> Num:
         task = self.task
-        local = self.global_batch / self.replicas(self.main_group)
+        replicas = self.replicas(self.main_group)
+        local = self.global_batch / replicas
+        if self.batching and task.max_num_tokens is not None:
+            return self.batching.microbatches(task.max_num_tokens, local, replicas, task.pp)
         if self._fixed_micro_batch is not None:
             return local / self._fixed_micro_batch
         filling = where(task.pp > 1, 2 * task.pp, 1) if self.schedule.pairs_passes else task.pp

@@ -13,6 +13,7 @@ from perfmodel.results import diagnosis
 from perfmodel.systems.runtime import runtime_bytes
 from perfmodel.tasks.training.job import Job
 from perfmodel.tasks.training.live_bytes import PURPOSES, StepTensors
+from perfmodel.tasks.training.step import at_fullest
 
 _USUAL_COMMUNICATORS = 3  # in the runs behind `runtime_gib`: the world's, and two domains' or more
 
@@ -27,7 +28,7 @@ class Memory:
 
     @cached_property
     def tensors(self) -> StepTensors:
-        return StepTensors(self.job, self.workload)
+        return StepTensors(self.job, at_fullest(self.job, self.workload))
 
     def allocated_bytes(self, stage: Stage) -> Num:
         return self._walk.change(self.tensors.program(stage)).peak_bytes

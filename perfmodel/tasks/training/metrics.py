@@ -7,7 +7,7 @@ from itertools import zip_longest
 from math import nan
 from typing import Any
 
-from perfmodel.arrays import Mask, Num, integer, scalar, scale, some, total, where
+from perfmodel.arrays import Mask, Num, integer, masked, scalar, scale, some, total, where
 from perfmodel.constants import Constants, shipped
 from perfmodel.costs.calibrated import Calibrated, Software
 from perfmodel.engine.estimate import Estimate
@@ -18,6 +18,7 @@ from perfmodel.frameworks.conventions import Conventions
 from perfmodel.lowering.block import BlockWork
 from perfmodel.lowering.constraints import Rule
 from perfmodel.models.counts import block_flops
+from perfmodel.models.structure import Block
 from perfmodel.parallel.stages import Stage
 from perfmodel.results.breakdown import WeightedStep
 from perfmodel.results.builder import ResultBuilder
@@ -27,7 +28,8 @@ from perfmodel.results.result import Result
 from perfmodel.results.table_plan import Shard, shards
 from perfmodel.systems.cluster import System
 from perfmodel.systems.racks import placed
-from perfmodel.tasks.training import jagged, tables
+from perfmodel.tasks.training import tables
+from perfmodel.tasks.training.batching import Row
 from perfmodel.tasks.training.changes import changes
 from perfmodel.tasks.training.config import LAYER_GROUPS, Task
 from perfmodel.tasks.training.constraints import rules
@@ -43,6 +45,7 @@ from perfmodel.tasks.training.whole_run import failures, whole_run
 _SWITCHES = {"pp_schedule": "pp", "tp_overlap": "tp", "ep_overlap": "ep", "recompute_layers": ""}
 _SWITCHES |= dict.fromkeys(("offload_optimizer", "offload_params", "offload_activations"), "")
 _SWITCHES |= dict.fromkeys(("sharding_group_size", "exchange_dtype", "world_size"), "")
+_SWITCHES |= {"max_num_tokens": ""}
 
 
 class Training(ResultBuilder[Task]):
@@ -172,9 +175,10 @@ class Training(ResultBuilder[Task]):
             **self._memory.columns(),
             "capacity_bytes": gpu.memory_bytes,
             "idle_gpus": self.idle_gpus,
+            **_length_columns(job),
         }
         if job.model.is_language_model:
-            columns["tokens_per_s"] = samples_per_s * sample.seq_len
+            columns["tokens_per_s"] = samples_per_s * job.row_tokens
         if "input_seconds" in job.model.sample and "speech" in (sample.source, sample.target):
             audio_s = sample.input_seconds if sample.source == "speech" else sample.output_seconds
             columns["real_time_factor"] = step_s / audio_s
@@ -226,18 +230,28 @@ class Training(ResultBuilder[Task]):
 
 def _flops(job: Job) -> Num:
     """Return a sample's useful FLOPs: causal attention counts half, recomputation not at all."""
-    sample = job.sample
-    share: Num = 1.0
-    if job.task.mean_seq_len is not None:  # so many sequences of one length have the same sums
-        tokens, squares = jagged.sums(job, 1, busiest=False)
-        sample, share = replace(sample, seq_len=squares / tokens), tokens * tokens / squares
+    row = job.batching.useful if job.batching else None
     return total(
-        scale(
-            block_flops(block, sample), scale(job.passes(block), share if block.follows_text else 1)
-        )
-        * (block.repeat * (1 + gradients.backward + gradients.weights))
+        _row_flops(job, block, row) * (block.repeat * (1 + gradients.backward + gradients.weights))
         for block, gradients in job.gradients
     )
+
+
+def _row_flops(job: Job, block: Block, row: Row | None) -> Num:
+    sample, count = row.fed(block, job.sample) if row else (job.sample, 1)
+    return scale(block_flops(block, sample), scale(job.passes(block), count))
+
+
+def _length_columns(job: Job) -> dict[str, Num]:
+    """Return the shares of the positions that are padding, and of the slowest rank's FLOPs that
+    the mean rank lacks."""
+    if not (batching := job.batching) or not job.task.states_lengths:
+        return {}
+    rows = batching.mean(job.layout.main.micro_batch), batching.slowest(job.ranks(job.layout.main))
+    mean, slowest = (total(x.repeat * _row_flops(job, x, row) for x in job.blocks) for row in rows)
+    shares = 1 - batching.useful.tokens / rows[0].tokens, 1 - mean / slowest
+    padding, straggler = (masked(share, share > 1e-9) for share in shares)
+    return {"padding_share": padding, "straggler_share": straggler}
 
 
 def job_kind(job: Job) -> str:

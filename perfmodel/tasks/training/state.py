@@ -124,6 +124,6 @@ def _data_parallel_copies(work: BlockWork, job: Job) -> dict[str, Num]:
 
 
 def _kv_cache_bytes(work: BlockWork, job: Job) -> Num:
-    lengths, dtype = work.block.lengths(job.sample), work.options.precision.activations
+    lengths, dtype = work.block.lengths(job.longest_sample), work.options.precision.activations
     request_bytes = state_bytes(work.block, lengths, work.plan.tp.size, dtype)
     return masked(request_bytes * work.batch.tokens, work.passes > 0)

@@ -22,16 +22,16 @@ from perfmodel.lowering.options import (
     Sequences,
 )
 from perfmodel.lowering.update import Update
-from perfmodel.models.structure import Block
+from perfmodel.models.structure import Block, Sample
 from perfmodel.operations import DTYPE_BYTES
 from perfmodel.parallel.layout import ALONE, Plan
 from perfmodel.parallel.world import locate
-from perfmodel.tasks.training import jagged
 from perfmodel.tasks.training.job import Job
 from perfmodel.tasks.training.recommenders import table_options
 
 
-def workload(job: Job) -> Workload:
+def workload(job: Job, fullest: bool = False) -> Workload:
+    """Return the slowest rank's step, or one whose micro-batches are all the `fullest` of a run."""
     task, options = job.task, _options(job)
     update = Update(job.optimizer, job.master_bytes)
     input_s: Num = 0.0
@@ -41,7 +41,7 @@ def workload(job: Job) -> Workload:
         input_s = job.global_batch / (loaders.global_num_workers * task.loader_samples_per_s)
     return Workload(
         "forward",
-        list(_works(job, options)),
+        list(_works(job, options, fullest)),
         job.layout,
         job.partition,
         options.policy,
@@ -50,6 +50,15 @@ def workload(job: Job) -> Workload:
         input_s=input_s,
         rounds=job.passes(job.blocks[-1]) if job.model.denoises else 1,
     )
+
+
+def at_fullest(job: Job, step: Workload) -> Workload:
+    """Return a step as memory sees it. Its tables stay where they were planned."""
+    if job.batching is None:
+        return step
+    full = workload(job, fullest=True)
+    pairs = zip(full.blocks, step.blocks, strict=True)
+    return replace(full, blocks=[replace(work, planned=usual.planned) for work, usual in pairs])
 
 
 def _options(job: Job) -> Options:
@@ -149,7 +158,7 @@ def _recomputed_share(job: Job) -> Num:
     return minimum(job.task.recompute_layers / layers, 1.0)
 
 
-def _works(job: Job, options: Options) -> Iterator[BlockWork]:
+def _works(job: Job, options: Options, fullest: bool) -> Iterator[BlockWork]:
     """Blocks that are placed and fed alike differ only in their layers."""
     alike: dict[tuple[object, ...], BlockWork] = {}
     for block, gradients in job.gradients:
@@ -157,7 +166,7 @@ def _works(job: Job, options: Options) -> Iterator[BlockWork]:
         lengths = block.tokens, block.source_tokens, block.sequences, block.inference_passes
         placed = block.group, block.name in job.conventions.tables.centralised, block.is_tower
         key = *map(id, lengths), *placed, _recomputes(block), decodes, gradients
-        work = alike[key] = alike.get(key) or _work(job, block, gradients, options)
+        work = alike[key] = alike.get(key) or _work(job, block, gradients, options, fullest)
         # The host can run ahead of the device, but gains nothing by that in a stack of like layers.
         ahead = not block.repeats and not decodes
         yield replace(work, block=block, launching="ahead" if ahead else "paced")
@@ -167,9 +176,12 @@ def _recomputes(block: Block) -> bool:
     return bool(block.depth) or (block.is_tower and block.repeats)
 
 
-def _work(job: Job, block: Block, gradients: Gradients, options: Options) -> BlockWork:
+def _work(
+    job: Job, block: Block, gradients: Gradients, options: Options, fullest: bool
+) -> BlockWork:
     task, layout = job.task, job.layout
     plan = layout.plans.get(block.group, layout.plans["transformer"])
+    sample, count = _fed(job, block, plan, fullest)
     if block.name in job.conventions.tables.centralised and not task.has_strategies:
         plan = Plan(plan.micro_batch * layout.dp)
     if block.is_tower:  # the ranks that share a sequence share out its images
@@ -179,7 +191,7 @@ def _work(job: Job, block: Block, gradients: Gradients, options: Options) -> Blo
         accumulation=_accumulation(job, plan, options),
         recomputation=options.recomputation if _recomputes(block) else Recomputation(),
     )
-    batch, passes = _batch(job, block, plan, generates(job, block))
+    batch, passes = _batch(job, block, plan, sample, count)
     return BlockWork(block, plan, options, batch, passes, gradients, "paced")
 
 
@@ -188,18 +200,25 @@ def generates(job: Job, block: Block) -> bool:
     return not job.task.trains and not block.runs_in("prefill")
 
 
-def _batch(job: Job, block: Block, plan: Plan, decodes: bool) -> tuple[Batch, Num]:
+def _fed(job: Job, block: Block, plan: Plan, fullest: bool) -> tuple[Sample, Num]:
+    """Return a sample, and how many of them stand for each row of a micro-batch."""
+    if (batching := job.batching) is None:
+        return job.sample, 1
+    if job.recommender and block.group == "emb":  # a table's rank looks up every rank's tokens
+        row = batching.mean(job.layout.main.micro_batch)
+    else:
+        row = (batching.fullest if fullest else batching.slowest)(job.ranks(plan))
+    return row.fed(block, job.sample)
+
+
+def _batch(job: Job, block: Block, plan: Plan, sample: Sample, each: Num) -> tuple[Batch, Num]:
     """Return what a block works on in one pass, and how many passes a micro-batch takes."""
-    length = block.tokens(job.sample)
+    length = block.tokens(sample)
     used, length = where(length > 0, 1, 0), maximum(length, 1)
-    source_len = block.source_tokens(job.sample) if block.source_tokens else 0
-    count, cp = scale(plan.micro_batch, block.sequences(job.sample)), plan.cp.size
+    source_len = block.source_tokens(sample) if block.source_tokens else 0
+    count, cp = scale(plan.micro_batch, scale(each, block.sequences(sample))), plan.cp.size
     used = scale(used, job.passes(block))
-    if job.task.mean_seq_len is not None and block.follows_text:
-        # A table's rank looks up every rank's tokens; any other block waits for the busiest.
-        tokens, squares = jagged.sums(job, count, busiest=block.group != "emb")
-        count, length = tokens * tokens / squares, length / job.sample.seq_len * squares / tokens
-    if not decodes:
+    if not generates(job, block):
         sequences = Sequences(count, length, length)
         return Batch(count * length / cp, (sequences,), source_len, count * source_len / cp), used
     # Step by step, at the mean context. The source's keys and values are made once for all steps.

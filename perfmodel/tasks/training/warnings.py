@@ -28,6 +28,7 @@ def warnings(
         yield from job.recommender.host_warnings(step.blocks)
     if "seq_len" in model.sample and job.sample.seq_len > (model.max_positions or inf):
         yield f"seq_len {job.sample.seq_len} exceeds the {model.max_positions} model positions"
+    yield from _length_warnings(job)
     tunes_weights = job.task.type == "finetune" and job.task.lora_rank is None
     if tunes_weights and model.checkpoint and not model.checkpoint.inference_only:
         yield f"the checkpoint is quantised ({model.checkpoint.method}), but training widens it"
@@ -50,6 +51,25 @@ def warnings(
         yield "no published run checks speech models end to end, so expect more error"
         if "input_seconds" in job.given_keys and "output_tokens" not in job.given_keys:
             yield f"output_tokens is taken as {job.sample.output_len}, however long the audio is"
+
+
+def _length_warnings(job: Job) -> Iterator[str]:
+    task = job.task
+    if task.sample_packing and not task.states_lengths:
+        yield (
+            "sample_packing has no mean_seq_len or lengths, so each pack is priced as one sample; "
+            "packs of shorter samples are quicker"
+        )
+    elif task.sample_packing and task.attention == "unfused":
+        yield "unfused attention computes a pack's whole square, so packing does not shorten it"
+    if not (batching := job.batching):
+        return
+    lengths, cap = batching.lengths, job.sample.seq_len
+    unstated = task.mean_seq_len is not None and task.length_spread is None
+    if unstated and not lengths.varies and lengths.mean < cap and batching.kind != "max_length":
+        yield "length_spread is taken as 0, so no sample waits for a longer one; give the data's"
+    if lengths.recorded is not None and (cut := int((lengths.recorded > cap).sum())):
+        yield f"seq_len cuts {cut:,} of the {len(lengths.recorded):,} samples in {task.lengths}"
 
 
 def _idle_keys(job: Job) -> Iterator[str]:

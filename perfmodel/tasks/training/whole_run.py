@@ -63,7 +63,7 @@ def whole_run(job: Job, step: Mapping[str, Num]) -> dict[str, Num]:
     """Return the run's columns, which follow from a step's. Idle GPUs count as any other."""
     if job.task.train_tokens is None:
         return {}
-    length = job.sample.seq_len if job.model.is_language_model else 1
+    length = job.row_tokens if job.model.is_language_model else 1
     steps = job.task.train_tokens / (job.global_batch * length)
     steps = steps / step.get("goodput", 1.0)  # lost time is paid for like any other
     hours = step["step_time_s"] * (steps / 3600)
