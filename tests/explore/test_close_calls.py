@@ -56,6 +56,7 @@ def test_nothing_is_preferred_where_nothing_is_kept():
 def test_the_command_saves_the_first_unless_asked_for_the_preferred(cli):
     Path("system.json").write_text(json.dumps(SYSTEM))
     job = "search", "-m", "llama3-70b", "-s", "system.json", "--set", f"task={json.dumps(TRAINING)}"
+    job += "--set", "task.tp=4", "--set", "task.cp=1"
     found = cli(*job, "--save", "first.json", "--json").json
     shown = cli(*job, "--save", "preferred.json", "--preferred").out
     assert json.loads(Path("first.json").read_text()) == found["task"]

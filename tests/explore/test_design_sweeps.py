@@ -1,8 +1,6 @@
 """Constraints, keys that move together, swept constants and the parts of a step."""
 
 import json
-import subprocess
-import sys
 from itertools import product
 
 import numpy as np
@@ -285,10 +283,10 @@ def test_parts_on_disk_keep_their_columns_and_notice_new_inputs(tmp_path, monkey
     pd.testing.assert_frame_equal(pd.read_parquet(out), pm.sweep(*SMALL, over, **keys))
 
 
-def test_the_commands_take_all_of_it(tmp_path):
+def test_the_commands_take_all_of_it(cli, tmp_path):
     def run(*words):
-        command = [sys.executable, "-m", "perfmodel", *words]
-        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        assert (outcome := cli(*words)).code == 0
+        return outcome.out
 
     spec = dict(zip(("model", "system", "task"), SMALL, strict=True))
     spec |= {"over": {f"{SCALE},system.gpu.tdp_w": [[1, 700], [2, 1000]]}, "breakdown": True}
