@@ -151,12 +151,18 @@ class SteadyState:
         return clip((1 + self.ahead / 2) / self.deployment.task.dp, 1, self.microbatches)
 
     @cached_property
+    def _returning(self) -> Num:
+        """Under concurrency, the prompts that come in each step if none has to queue. A mixed step
+        takes them all, as far as its budget goes. Each has waited out the step before it too."""
+        return self.running * self.microbatches / (self.decode_steps + 2) if self.mixes else 0.0
+
+    @cached_property
     def prompts(self) -> Load:
         """The prompt tokens of a step that has any."""
         deployment = self.deployment
         together = self.running
         if self.mode == "concurrency":
-            together = (1 + self.ahead / 2) / self._abreast
+            together = maximum(1 + self.ahead / 2, self._returning) / self._abreast
         ranks = minimum(together, deployment.task.dp)
         each = together / ranks
         if self.mode in ("static", "prefill"):
@@ -178,8 +184,8 @@ class SteadyState:
         if self.mode == "static":
             tokens = tokens * self.running / self.prompts.prompt_ranks
         elif self.mode == "concurrency" and self.mixes:  # short answers bring more back at once
-            returning = self.running * self.microbatches / (self.decode_steps + 1)
-            tokens = tokens * maximum(1 + self.ahead / 2, returning) / self.prompts.prompt_ranks
+            together = maximum(1 + self.ahead / 2, self._returning)
+            tokens = tokens * together / self.prompts.prompt_ranks
         chunks = maximum(tokens / self.deployment.chunk_tokens, 1)
         share = (chunks * self._abreast + stages - 1) / (chunks * stages)
         return share if self.mode == "static" else minimum(share, 1)
@@ -217,7 +223,8 @@ class SteadyState:
         if self.mode not in ("concurrency", "offline"):
             return self.prompt_steps
         if self.mode == "concurrency":
-            steps = self._steps_for((1 + self.ahead) / (self.prompts.prompt_ranks * self._abreast))
+            together = maximum(1 + self.ahead, 2 * self._returning)
+            steps = self._steps_for(together / (self.prompts.prompt_ranks * self._abreast))
         else:  # only the first wave starts all at once
             steps = 0.0 if self.endless else self.prompt_steps / self.waves
         steps = maximum(steps, self._steps_for(1))

@@ -67,6 +67,17 @@ def test_one_large_wave_of_equal_requests_stands_for_a_long_run(engine, monkeypa
         assert measured[name] == pytest.approx(long.measured[name], rel=0.05), name
 
 
+@pytest.mark.parametrize(("batch", "output_len"), [(492, 16), (3456, 64)])
+def test_short_answers_bring_prompts_for_every_attention_rank(batch, output_len):
+    """So many return in each step that the 32 ranks share their prompts, and none queues."""
+    task = {"tp": 2, "dp": 32, "ep": 64, "batch": batch, "output_len": output_len}
+    closed = load_case("deepseek-v3", "h200-64", task).checked()
+    formula, replayed = closed.traffic(), closed.replay.measured
+    for name in ("samples_per_s", "tpot_ms"):
+        assert formula[name] == pytest.approx(replayed[name], rel=0.1), name
+    assert 0.5 < replayed["ttft_ms"] / formula["ttft_ms"] < 2
+
+
 def test_a_target_only_scores_requests():
     job = {"input_len": 2048, "output_len": 64, "batch": 32, "pp": 2}
     plain = run(2, **job)
