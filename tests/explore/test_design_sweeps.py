@@ -285,7 +285,8 @@ def test_parts_on_disk_keep_their_columns_and_notice_new_inputs(tmp_path, monkey
 
 def test_the_commands_take_all_of_it(cli, tmp_path):
     def run(*words):
-        assert (outcome := cli(*words)).code == 0
+        outcome = cli(*words)
+        assert outcome.code == 0
         return outcome.out
 
     spec = dict(zip(("model", "system", "task"), SMALL, strict=True))
