@@ -5,12 +5,16 @@ from dataclasses import dataclass
 
 from perfmodel.arrays import Num, maximum, minimum, scale, some, total
 from perfmodel.lowering.block import BlockWork
-from perfmodel.lowering.optimizer import Optimizer
+from perfmodel.lowering.optimizer import OPTIMIZERS, Optimizer
 from perfmodel.models.parts import Linear
 from perfmodel.operations import Gemm, Host, MemoryPass, Offload
 from perfmodel.program import Run, Step
 
 _KERNELS = 12  # norm, clip, step and zero, each over a few lists of tensors
+# PyTorch's foreach AdamW is eight kernels, which read or write a tensor the size of the weights 20
+# times (torch/optim/adam.py): decay 2, the moments 3 and 5, the denominator 6 and the step 4. The
+# fused kernel does so 7 times.
+_FOREACH_EXTRA_PASSES = 13
 _NEWTON_SCHULZ_STEPS = 5  # Muon's default
 
 
@@ -48,10 +52,13 @@ class Update:
         state += self.master_bytes * (1 + self.optimizer.row_states)
         rules, policy = work.options.conventions, work.options.policy
         passes = 1 + 3 * rules.update.clips_gradients + (not rules.kernels.frees_gradients)
+        moved = 2 * state
+        if rules.update.foreach_update and self.optimizer == OPTIMIZERS["adam"]:
+            moved += _FOREACH_EXTRA_PASSES * self.master_bytes
         if rules.data_parallel.shards_are_master:  # there is no copy, and gradients are as wide
-            return 2 * state + passes * self.master_bytes
+            return moved + passes * self.master_bytes
         copy = policy.activation_bytes if policy.activation_bytes < self.master_bytes else 0.0
-        return 2 * state + passes * policy.gradient_bytes + copy
+        return moved + passes * policy.gradient_bytes + copy
 
 
 def _owned(work: BlockWork) -> Num:

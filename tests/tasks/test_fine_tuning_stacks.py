@@ -103,3 +103,15 @@ def test_recomputing_some_layers_lies_between_none_and_all():
     added_s = quarter.step_time_s - none.step_time_s
     assert added_s == pytest.approx((full.step_time_s - none.step_time_s) / 4, rel=0.1)
     assert full.peak_memory_bytes < quarter.peak_memory_bytes < none.peak_memory_bytes
+
+
+@pytest.mark.parametrize("framework", ["hf", "fsdp"])
+def test_the_foreach_update_passes_over_the_state_once_for_each_kernel(framework):
+    def passes(year):
+        task = {"type": "finetune", "framework": framework, "year": year, "global_batch": 1}
+        result = pm.simulate("llama3.2-1b", "h100-sxm", task | {"seq_len": 256})
+        moved = result.operations.query("name == 'optimizer'")["bytes"].sum()
+        return moved / (4 * result.params)
+
+    # Clipping takes 3; then the fused kernel 7, or the eight foreach kernels 20.
+    assert (passes(2025), passes(2024)) == pytest.approx((10, 23), rel=0.01)
