@@ -46,7 +46,7 @@ def lower_layer(
     elif layer.kind == "head" and options.conventions.sharding.gathers_logits:
         _gather_logits(core, plan, route.group, inside)
     elif layer.kind == "experts":
-        sorting = Permutation(layer.inputs, plan.ep.size > 1)
+        sorting = Permutation(layer.inputs, plan.ep.size > 1, plan.etp.size)
         after.insert(0, (sorting, lower_part(sorting, inside)))
     regather = _kv_regather(layer, plan, inside)
     placed = PlacedLayer(layer, before, core, after, route, regather, options)

@@ -47,6 +47,10 @@ class Objective:
     def weights(self) -> Array:
         return np.concatenate([term.weights for terms in self._terms for term in terms])
 
+    def of_time(self) -> Array:
+        """Return which of the residuals are of times, and not of memory."""
+        return np.concatenate([np.full(len(x.weights), x.of_time) for t in self._terms for x in t])
+
     def labels(self, label: scoring.Label) -> Array:
         pairs = zip(self.tables, self._terms, strict=True)
         return np.concatenate([label(runs) for runs, terms in pairs for _ in terms])

@@ -18,6 +18,8 @@ from perfmodel.validation.objective import Objective
 
 _FEWEST_SOURCES = 10  # fewer cannot tell their own offsets from the shared constants
 _MOST_REFITTED = 20  # batches of runs, up to which a fit from the priors takes seconds
+_USUAL_SCATTER = 0.05  # of a source's log errors about its own offsets
+_SCATTER_WEIGHT = 3.0  # measurements that this usual value counts as
 _FOLD_REACH = 1.0  # in a logarithm: far enough for one source's constants to regain their priors
 
 
@@ -32,7 +34,8 @@ class SourceFit:
     def __post_init__(self) -> None:
         self.shared, self.sites = self.objective.names(), self.objective.site_names()
         self.centre = self.objective.from_priors(self.base)
-        self.weights, self.groups = self.objective.weights(), self.objective.labels(scoring.sources)
+        self.weights = self._counts = self.objective.weights()
+        self.groups = self.objective.labels(scoring.sources)
         self.sources = sorted(set(self.groups[self.weights > 0]))
         if len(self.sources) < _FEWEST_SOURCES:
             self.sites = []
@@ -44,8 +47,21 @@ class SourceFit:
     def run(self, turns: range = range(ROUNDS)) -> "SourceFit":
         for turn in turns:
             self._linear = (self.logs, *self._linearised())
+            self.weights = self._counts * self._trust(self._linear[1])
             self.logs = self.unknowns.best(*self._linear, self.weights, reach(turn))
+        self._settled = self.unknowns.best(*self._linear, self.weights, _FOLD_REACH)
         return self
+
+    def _trust(self, error: Array) -> Array:
+        """Return how much each measurement counts. A source whose times scatter widely even with
+        its own offsets does something that we do not model, and would bend the constants to it."""
+        trust, timed = np.ones(len(error)), self.objective.of_time() & np.isfinite(error)
+        for source in self.sources if self.sites else ():
+            own = timed & (self.groups == source)
+            counts = np.append(self._counts[own], _SCATTER_WEIGHT)
+            scatter = np.average(np.append(np.abs(error[own]), _USUAL_SCATTER), weights=counts)
+            trust[own] = min(_USUAL_SCATTER / scatter, 1) ** 2
+        return trust
 
     def values(self, logs: Array | None = None) -> dict[str, float]:
         shared = np.exp(self.logs if logs is None else logs).tolist()
@@ -75,9 +91,12 @@ class SourceFit:
         """Refitted without some rows. For large tables, to first order about the whole fit."""
         if sum(len(runs.batches) for runs in self.objective.tables) <= _MOST_REFITTED:
             again = copy(self)
-            again.weights, again.logs = self.weights * ~rows, self.unknowns.start
+            again._counts, again.logs = self._counts * ~rows, self.unknowns.start
             return self.centre.updated(again.run().values())
-        logs = self.unknowns.best(*self._linear, self.weights * ~rows, _FOLD_REACH)
+        # The difference of two solutions of one linear problem is the rows' pull alone, and
+        # holds none of the way that the whole fit had yet to go.
+        pull = self.unknowns.best(*self._linear, self.weights * ~rows, _FOLD_REACH) - self._settled
+        logs = np.clip(self.logs + pull, self.unknowns.low, self.unknowns.high)
         return self.centre.updated(self.values(logs))
 
     def left_out(self, label: scoring.Label = scoring.sources) -> list[dict[str, Array]]:

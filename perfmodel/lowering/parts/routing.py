@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from perfmodel.arrays import Mask, Num, collapsed
+from perfmodel.arrays import Mask, Num, collapsed, where
 from perfmodel.lowering.part import Context, LoweredPart, lower
 from perfmodel.lowering.parts.elementwise import kernel_counts, memory_passes
 from perfmodel.models.parts import Part
@@ -14,16 +14,18 @@ class Permutation(Part):
 
     width: int
     exchanged: Mask  # tokens cross ranks, so they are sorted by rank and then by expert
+    gathered: Num  # ranks whose tokens are gathered between those two sorts
 
 
 @lower.register
 def _permutation(part: Permutation, context: Context) -> LoweredPart:
     options = context.options
-    sorts: Num = 1.0
+    first = collapsed(part.exchanged / part.gathered)  # its tokens, over the second sort's
     if options.conventions.kernels.fused_permute:
         row = "fused" if options.exchanges.dispatcher == "nccl" else "deepep"
+        sorts = collapsed(where(part.exchanged, (1 + first) / 2, 1.0)) if row == "fused" else 1.0
     else:
-        row, sorts = "unfused", collapsed(1.0 + part.exchanged)
+        row, sorts = "unfused", 1.0 + first
     counts, shape = (
         kernel_counts(("permute",), row, options.kernels.fusion),
         (context.tokens, part.width),
