@@ -15,7 +15,7 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 
-from perfmodel.arrays import Num, clip, scalar
+from perfmodel.arrays import Num, clip, scalar, scale
 from perfmodel.config import Amount, Config, Number, parse
 from perfmodel.errors import ConfigError, suggest
 from perfmodel.files import DATA, as_path, read_data, read_keys, replacing
@@ -61,6 +61,21 @@ class Constants:
 
     def updated(self, values: Mapping[str, Num]) -> "Constants":
         return replace(self, values={**self.values, **values})
+
+
+@dataclass(frozen=True, eq=False)
+class Scaled(Constants):
+    """Other constants, with factors on some of them, whatever their keys."""
+
+    inner: Constants
+    factors: Mapping[str, Num]
+
+    def _look_up(self, name: str, *keys: str) -> Num:
+        return scale(self.inner(name, *keys), self.factors.get(name, 1.0))
+
+
+def scaled(constants: Constants, factors: Mapping[str, Num]) -> Constants:
+    return Scaled(constants.values, constants, factors) if factors else constants
 
 
 class CalibrationFile(Config):

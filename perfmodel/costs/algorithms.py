@@ -52,6 +52,8 @@ class Algorithms:
         self.crosses = some(route.crosses_nodes)
         self.base_us = constants("collective_base_us", gpu.family)
         self.hop_us = constants("link_hop_us", self.link)
+        if gpu.scaleup_latency_us is not None:
+            self.hop_us = gpu.scaleup_latency_us
         self.efficiency = constants("link_efficiency", self.link)
         self.link_us = route.system.network.link_latency_us
 
@@ -78,7 +80,8 @@ class Algorithms:
             switched = able & (self.local > 4) & (self.route.on_mesh ^ True)
             if some(switched):
                 curves.append(self._in_switch().absent_unless(switched))
-        if op.library == "custom" and some(inside := self.nodes == 1):
+        reads_peers = not self.route.system.copies_through_host
+        if op.library == "custom" and reads_peers and some(inside := self.nodes == 1):
             curves.append(self._custom().only(inside))
         return curves
 

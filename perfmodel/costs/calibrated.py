@@ -6,11 +6,11 @@ Whatever the constants, no time goes below the datasheet's.
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from perfmodel.arrays import Mask, Num, log2, maximum, scale, some, total, where
-from perfmodel.constants import Constants
-from perfmodel.costs import kernels
+from perfmodel.arrays import Mask, Num, log2, maximum, minimum, scale, some, total, where
+from perfmodel.constants import Constants, scaled
+from perfmodel.costs import power
 from perfmodel.costs.collectives import Collectives, Transfer
-from perfmodel.costs.datasheet import roofline_s
+from perfmodel.costs.datasheet import arithmetic, roofline_s
 from perfmodel.costs.kernel_source import Curves, KernelSource, KernelTime
 from perfmodel.operations import (
     DTYPE_BYTES,
@@ -20,12 +20,22 @@ from perfmodel.operations import (
     Host,
     Kernel,
     Lookup,
+    MemoryPass,
     Mixer,
     Offload,
 )
 from perfmodel.systems.cluster import System
 
 _USUAL_EXPERTS = 64
+_TINY_S = 1e-30
+# The times that do not shrink with a chip's rates, and so scale with its `kernel_floor_us`.
+_FIXED_TIMES = (
+    *("kernel_floor_s", "expert_floor_s", "attention_floor_s", "attention_backward_floor_s"),
+    *("decode_floor_s", "decode_split_s", "gemm_step_s", "short_conv_floor_s", "state_floor_s"),
+    *("scan_floor_s", "indexer_floor_s", "top_k_floor_s", "sparse_floor_s", "sparse_split_s"),
+    *("collective_base_us", "custom_base_us", "custom_peer_us", "in_switch_us", "send_us"),
+    "dispatch_base_us",
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,11 +62,26 @@ class Calibrated:
 
     @cached_property
     def curves(self) -> Curves:
-        return Curves(self.system.gpu, self.constants)
+        return Curves(power.as_limited(self.system), self._on_this_chip)
+
+    @cached_property
+    def chip(self) -> power.ChipPower:
+        return power.ChipPower(self.system, self.constants)
+
+    @cached_property
+    def _on_this_chip(self) -> Constants:
+        return scaled(self.constants, self._floor_factors())
+
+    def _floor_factors(self) -> dict[str, Num]:
+        gpu = self.system.gpu
+        if gpu.kernel_floor_us is None:
+            return {}
+        usual_s = self.constants("kernel_floor_s", *gpu.curve_keys)
+        return dict.fromkeys(_FIXED_TIMES, gpu.kernel_floor_us * 1e-6 / usual_s)
 
     @cached_property
     def collectives(self) -> Collectives:
-        return Collectives(self.system, self.constants)
+        return Collectives(self.system, self._on_this_chip)
 
     def _factor(self, name: str, *keys: str) -> Num:
         return self.constants(f"{self.software.workload}.{name}", *keys)
@@ -79,9 +104,9 @@ class Calibrated:
     @cached_property
     def _long_run(self) -> Num:
         """A matmul's time in a run over that in a burst."""
-        gpu, constants = self.system.gpu, self.constants
+        gpu = self.curves.gpu
         usual = self._factor("matmul", *gpu.curve_keys)
-        return kernels.throttling(gpu, constants, usual) / self.curves.throttling
+        return power.throttling(gpu, self.constants, usual) / self.curves.throttling
 
     @cached_property
     def _busiest_expert_rank(self) -> Num:
@@ -95,7 +120,33 @@ class Calibrated:
         return self.source.time(op, self.curves)
 
     def kernel_s(self, op: Kernel) -> Num:
-        return maximum(self._in_run_s(op), roofline_s(op, self.system.gpu))
+        time_s = maximum(self._in_run_s(op), roofline_s(op, self.system.gpu))
+        if self.chip.limit_w is None:
+            return time_s
+        # A slow GPU, or a slow site, has not thereby any watts to spare.
+        per_s = self._slowest_rank / maximum(time_s, _TINY_S)
+        arithmetic_j = scale(op.flops, self.joules_per_flop(self.arithmetic(op)))
+        memory_w = op.moved_bytes * self.chip.joules_per_byte * per_s
+        return scale(time_s, self.chip.slowdown(scale(arithmetic_j, per_s), memory_w))
+
+    def arithmetic(self, op: Kernel) -> str:
+        return "bf16" if isinstance(op, MemoryPass | Lookup) else arithmetic(op, self.system.gpu)
+
+    def joules_per_flop(self, dtype: str) -> Num:
+        """A long GEMM draws all that a chip has, at whatever share of the peak it sustains."""
+        if dtype not in self._flop_joules:
+            share = self.constants(power.GEMM_EFFICIENCY[dtype], *self.system.gpu.curve_keys)
+            share = minimum(share / self.curves.throttling, maximum(share, power.BEST_SHARE))
+            share = minimum(share / (self._long_run * self._precision(dtype)), 1.0)
+            self._flop_joules[dtype] = self.chip.joules_per_flop(dtype, share)
+        return self._flop_joules[dtype]
+
+    @cached_property
+    def _flop_joules(self) -> dict[str, Num]:
+        return {}
+
+    def _precision(self, dtype: str) -> Num:
+        return self._factor("precision", f"{dtype}-{self.system.gpu.architecture}", dtype)
 
     def _in_run_s(self, op: Kernel) -> Num:
         time_s = self.alone(op).time_s * self._slowdown(op)
@@ -108,8 +159,7 @@ class Calibrated:
         """Return a kernel's time in a whole run over its time alone."""
         gpu = self.system.gpu
         if isinstance(op, Gemm):
-            precision = self._factor("precision", f"{op.dtype}-{gpu.architecture}", op.dtype)
-            factor = scale(self._sustained, precision)
+            factor = scale(self._sustained, self._precision(op.dtype))
             if op.role == "expert":
                 return factor * (self._factor("experts") * self._busiest_expert_rank)
             return factor * self._scores(op) if op.role == "scores" else factor
@@ -157,7 +207,15 @@ class Calibrated:
         ]
         share = self._factor("compiled_launch", *runtime) if self.software.compiled else 1.0
         each = [*(time_s * share for time_s in each), self.constants("module_hook_s")]
-        return [scale(time_s, self._factor("site_host")) for time_s in each]
+        return [scale(time_s, self._host_slowness) for time_s in each]
+
+    @cached_property
+    def _host_slowness(self) -> Num:
+        """The time of the host's work here, over that on a usual server that drives a GPU."""
+        slowness = self._factor("site_host") / self.system.cpu_speed
+        if (launch_us := self.system.gpu.launch_us) is None:
+            return slowness
+        return slowness * (launch_us * 1e-6 / self._factor("launch_s", *self.software.runtime))
 
     def offload_s(self, op: Offload) -> Num:
         system, constants = self.system, self.constants
@@ -175,6 +233,9 @@ class Calibrated:
         factor = self._factor("collective", *self.software.runtime, op.kind)
         network = self._factor("network") * self._factor("site_network")
         factor = where(alone.crosses_nodes, factor * network, factor)
+        if self.system.copies_through_host:
+            shared = self.collectives.routes(op.group).spread.most > 1
+            factor = where(shared, factor * self._factor("through_host"), factor)
         if op.domain == "ep":
             factor = factor * self._busiest_expert_rank
         time_s = alone.time_s * factor

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from perfmodel.arrays import Mask, Num, some, where
 from perfmodel.config import Config, Count, Positive, Word, parse
 from perfmodel.constants import Constants
-from perfmodel.costs import kernels, mixers
+from perfmodel.costs import kernels, mixers, power
 from perfmodel.operations import Attention, Gemm, Kernel, Lookup, Mixer
 from perfmodel.systems.accelerators import Accelerator
 
@@ -32,7 +32,7 @@ class Curves:
 
     @cached_property
     def throttling(self) -> Num:
-        return kernels.throttling(self.gpu, self.constants)
+        return power.throttling(self.gpu, self.constants)
 
     def time_s(self, op: Kernel) -> Num:
         gpu, constants = self.gpu, self.constants

@@ -7,6 +7,7 @@ time beats the roofline. docs/kernels.md gives the formulas and their measured e
 from perfmodel.arrays import Num, ceil, masked, maximum, minimum, scale, some, where
 from perfmodel.constants import Constants
 from perfmodel.costs.datasheet import arithmetic
+from perfmodel.costs.power import BEST_SHARE, GEMM_EFFICIENCY, throttling
 from perfmodel.operations import DTYPE_BYTES, Attention, Gemm, Lookup, MemoryPass, mean_context
 from perfmodel.systems.accelerators import Accelerator
 
@@ -14,33 +15,14 @@ _GEMM_TILE = 128 * 256  # outputs that one multiprocessor computes at a time
 _QUERY_TILE = 128  # the same in attention, in queries
 _STEP = 64  # attention pads queries and keys to a multiple of this
 _WIDEST_HEAD = 128  # whose gradients fit in registers beside tiles of full size
-_BEST_SHARE = 0.95  # of the peak, for a GEMM that power does not limit
 _ALIGNMENT = 8  # 16-bit elements in the 16-byte loads that the fast tensor-core kernels need
 
-_GEMM_EFFICIENCY = {dtype: f"gemm_{dtype}_efficiency" for dtype in DTYPE_BYTES} | {
-    "bf16": "gemm_efficiency",
-    "fp16": "gemm_efficiency",
-}
 
-
-def throttling(gpu: Accelerator, constants: Constants, sustained: Num = 1.0) -> Num:
-    """A matmul's time over that on its architecture's usual card, by the power behind its peak.
-    `sustained` is what a long run adds there; a card with power and memory rate to spare loses
-    neither."""
-    keys, slowness = gpu.curve_keys, sustained
-    if (own := gpu.tflops_per_w) is not None:
-        intensity = 1e3 * gpu.bf16_tflops / gpu.hbm_gbytes_per_s
-        starved = minimum(intensity / constants("starved_flops_per_byte", *keys), 1)
-        load = maximum(own / constants("usual_tflops_per_w", *keys), starved)
-        slowness = sustained * load ** constants("power_exponent")
-    return maximum(slowness, minimum(constants("gemm_efficiency", *keys) / _BEST_SHARE, 1))
-
-
-def _gemm_flops(dtype: str, gpu: Accelerator, constants: Constants, throttled: Num) -> Num:
-    share, peak = constants(_GEMM_EFFICIENCY[dtype], *gpu.curve_keys), gpu.peak_flops(dtype)
+def gemm_flops(dtype: str, gpu: Accelerator, constants: Constants, throttled: Num) -> Num:
+    share, peak = constants(GEMM_EFFICIENCY[dtype], *gpu.curve_keys), gpu.peak_flops(dtype)
     if dtype == "fp4" and gpu.supports("fp8"):  # past twice fp8's, the operands cannot keep up
         share = share * minimum(2 * gpu.peak_flops("fp8") / peak, 1) ** 0.8
-    return peak * minimum(share / throttled, maximum(share, _BEST_SHARE))
+    return peak * minimum(share / throttled, maximum(share, BEST_SHARE))
 
 
 def gemm_s(op: Gemm, gpu: Accelerator, constants: Constants, throttled: Num | None = None) -> Num:
@@ -62,7 +44,7 @@ def matmul_s(op: Gemm, gpu: Accelerator, constants: Constants, throttled: Num | 
     width, stored = DTYPE_BYTES[op.dtype], DTYPE_BYTES[op.weight_dtype or op.dtype]
     precision = "narrow" if width < 2 else "wide"
     throttled = throttling(gpu, constants) if throttled is None else throttled
-    flop_rate = _gemm_flops(op.dtype, gpu, constants, throttled)
+    flop_rate = gemm_flops(op.dtype, gpu, constants, throttled)
     weight_bytes: Num = stored
     floor_s = constants("kernel_floor_s", *keys)
     if op.weight_dtype == "nf4":  # a kernel of its own writes the weights out, to be read back
@@ -141,10 +123,7 @@ def _tiled_s(op: Attention, gpu: Accelerator, constants: Constants) -> Num:
 def _decode_s(op: Attention, gpu: Accelerator, constants: Constants) -> Num:
     """Decode streams the cache once, whatever the number of query heads that share it."""
     keys = gpu.curve_keys
-    dtype = arithmetic(op, gpu)
-    name = "latent_efficiency" if dtype == op.dtype else "latent_fp8_efficiency"
-    name = name if op.latent else "decode_efficiency"
-    compute_s = op.flops / (gpu.peak_flops(dtype) * constants(name, *keys))
+    compute_s = decode_arithmetic_s(op, gpu, constants)
     cache = "latent_kv_efficiency" if op.latent else "kv_efficiency"
     rate = gpu.memory_bytes_per_s * constants(cache, *keys)
     read = _within(op.keys, op.window)
@@ -152,6 +131,13 @@ def _decode_s(op: Attention, gpu: Accelerator, constants: Constants) -> Num:
     # The context is split over idle multiprocessors, then merged: at best, sqrt(context) steps.
     split_s = constants("decode_split_s", *keys) * read**0.5
     return constants("decode_floor_s", *keys) + split_s + overlapped(compute_s, memory_s)
+
+
+def decode_arithmetic_s(op: Attention, gpu: Accelerator, constants: Constants) -> Num:
+    dtype = arithmetic(op, gpu)
+    name = "latent_efficiency" if dtype == op.dtype else "latent_fp8_efficiency"
+    name = name if op.latent else "decode_efficiency"
+    return op.flops / (gpu.peak_flops(dtype) * constants(name, *gpu.curve_keys))
 
 
 def _within(keys: Num, window: int | None) -> Num:

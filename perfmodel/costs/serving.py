@@ -9,7 +9,8 @@ from perfmodel.arrays import Num, log2, masked, maximum, minimum, scale, some
 from perfmodel.constants import Constants
 from perfmodel.costs.calibrated import Calibrated
 from perfmodel.costs.collectives import Transfer
-from perfmodel.costs.kernels import gemm_s, matmul_s
+from perfmodel.costs.kernels import decode_arithmetic_s, gemm_flops, gemm_s, matmul_s
+from perfmodel.costs.power import power_load
 from perfmodel.operations import (
     DTYPE_BYTES,
     Attention,
@@ -45,6 +46,12 @@ class ServingCosts(Calibrated):
         """Replicas do not wait for each other, so only one's GPUs count."""
         return self.stage_gpus
 
+    def _floor_factors(self) -> dict[str, Num]:
+        """Engines fuse kernels and overlap their launches, which scales every kernel's floor."""
+        runtime, own = self.software.runtime, super()._floor_factors()
+        share = self._factor("floor", *runtime) * self._factor("engine_floor", *runtime)
+        return own | {name: scale(share, own.get(name, 1.0)) for name in _FLOORS}
+
     def _in_run_s(self, op: Kernel) -> Num:
         if isinstance(op, Gemm):
             return self._less_hidden_s(op, self._gemm_s(op))
@@ -68,8 +75,8 @@ class ServingCosts(Calibrated):
     def _decode_s(self, op: Attention, time_s: Num) -> Num:
         """Power bears on the arithmetic alone, and the kernel's curve knows nothing of it."""
         gpu = self.system.gpu
-        reading, computing = 1 / self._long_run, self.curves.throttling
-        time_s = time_s * (reading + (computing - reading) * compute_share(op, gpu))
+        arithmetic_s = decode_arithmetic_s(op, gpu, self.constants) * self._slowdown(op)
+        time_s = _apart_s(time_s, arithmetic_s, self.curves.throttling, 1 / self._long_run)
         if self.splits_context:
             return time_s
         serial_s = op.context * self._factor("serial_key_s") * (op.batch > 0)
@@ -85,24 +92,22 @@ class ServingCosts(Calibrated):
         computing = self._weight_only(op.weight_dtype) if op.weight_dtype else 1.0
         if op.role == "expert":
             computing = computing * self._factor("expert_compute")
-        factor = reading + (computing - reading) * compute_share(op, gpu)
-        return super()._in_run_s(op) * factor * self._fused_cast(op)
+        arithmetic_s = op.flops / gemm_flops(op.dtype, gpu, self.constants, self.curves.throttling)
+        time_s = super()._in_run_s(op) * self._fused_cast(op)
+        return _apart_s(time_s, arithmetic_s * self._slowdown(op), computing, reading)
 
     @cached_property
     def _exposed_overhead(self) -> Num:
         """Of what a kernel loses beside its arithmetic on the architecture's usual card, the share
         that it loses on this one. Cut-down tensor cores leave the other units time to keep up."""
-        gpu = self.system.gpu
-        if gpu.tflops_per_w is None:
-            return 1.0
-        usual = self.constants("usual_tflops_per_w", *gpu.curve_keys)
-        return minimum(gpu.tflops_per_w / usual / self._factor("hiding_speed"), 1)
+        load = power_load(self.curves.gpu, self.constants)
+        return minimum(load / self._factor("hiding_speed"), 1)
 
     def _fused_cast(self, op: Gemm) -> Num:
         """What is left of a narrow GEMM's time once the kernel before it quantises its input."""
         if DTYPE_BYTES[op.dtype] >= 2:
             return 1.0
-        priced = op, self.system.gpu, self.constants, self.curves.throttling
+        priced = op, self.curves.gpu, self.curves.constants, self.curves.throttling
         bare = matmul_s(*priced) / maximum(gemm_s(*priced), 1e-30)
         return bare + (1 - bare) * self._factor("unfused_casts")
 
@@ -118,7 +123,7 @@ class ServingCosts(Calibrated):
         return usual * maximum(lag, self.constants("weight_only_compute_factor"))
 
     def host_s(self, op: Host) -> Num:
-        return scale(self._usual_host_s(op), self._factor("site_host"))
+        return scale(self._usual_host_s(op), self._host_slowness)
 
     def _usual_host_s(self, op: Host) -> Num:
         runtime = self.software.runtime
@@ -140,11 +145,12 @@ class ServingCosts(Calibrated):
         return super().transfer(op)
 
 
-def with_engine_floors(constants: Constants, gpu: Accelerator, runtime: Sequence[str]) -> Constants:
-    """Engines fuse kernels and overlap their launches, which scales every kernel's floor."""
-    keys, share = gpu.curve_keys, constants("serving.floor", *runtime)
-    share = share * constants("serving.engine_floor", *runtime)
-    return constants.updated({f"{x}.{keys[0]}": constants(x, *keys) * share for x in _FLOORS})
+def _apart_s(time_s: Num, arithmetic_s: Num, computing: Num, reading: Num) -> Num:
+    """Return a kernel's time with one factor on its arithmetic and another on the rest, which
+    overlap as in `kernels.overlapped`. So no rate's rise can lengthen it."""
+    squared = time_s * time_s
+    own = minimum(arithmetic_s * arithmetic_s, squared)
+    return (reading * reading * (squared - own) + computing * computing * own) ** 0.5
 
 
 def touched_experts(constants: Constants, ep: Num, local: Num, top_k: int, copies: Num) -> Num:

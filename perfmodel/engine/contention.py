@@ -13,10 +13,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from perfmodel.arrays import Num, add, largest, maximum, minimum, scale, some, total
+from perfmodel.arrays import Num, add, largest, masked, maximum, minimum, scale, some, total
 from perfmodel.costs.collectives import Transfer
 from perfmodel.engine.op_times import OpTimes, PerLink
-from perfmodel.operations import Collective, Kernel
+from perfmodel.operations import Collective, Kernel, Lookup, MemoryPass
 from perfmodel.parallel.qos import overlap_in_time
 from perfmodel.program import Launch, Program, Run, Step, Work, operations
 
@@ -83,6 +83,24 @@ class Tally:
                 if isinstance(run.op, Kernel | Collective) and not _is_overlapped_dp(run)
             )
         return self._serial_s[step]
+
+    def work_j(self) -> Num:
+        """Return the energy of the kernels' FLOPs and bytes. Sizes are summed before any rate is
+        applied, since they vary in fewer dimensions."""
+        costs, counts = self.alone.cost.calibrated, defaultdict(list)
+        for step, count in self.counts.items():
+            for run in operations([step]):
+                if isinstance(run.op, Kernel):
+                    counts[self.alone.first(run.op)].append(scale(run.times, count))
+        flops, moved = defaultdict(list), []
+        for op, each in counts.items():
+            times = total(each)
+            if not isinstance(op, MemoryPass | Lookup):  # one with no rows reads no weights
+                flops[costs.arithmetic(op)].append(scale(op.flops, times))
+                times = masked(times, op.flops > 0)
+            moved.append(scale(op.moved_bytes, times))
+        arithmetic_j = (total(x) * costs.joules_per_flop(dtype) for dtype, x in flops.items())
+        return total([*arithmetic_j, total(moved) * costs.chip.joules_per_byte])
 
     def step_s(self) -> Num:
         return total(scale(self.serial_s(step), count) for step, count in self.counts.items())

@@ -28,7 +28,6 @@ from perfmodel.engine.scheduler import Clocks, Scheduler
 from perfmodel.parallel.stages import Stage
 from perfmodel.program import Program, Repeat
 
-IDLE_POWER = 0.2  # of TDP, drawn by a GPU that waits with its clocks up (H100: 120-150 W of 700)
 LOCAL_WAITS = ("host", "offload")  # what compute waits for besides other GPUs
 T = TypeVar("T")
 
@@ -292,11 +291,11 @@ class Estimate:
         waits = self.exposed_comm_s, self.bubble_s, self.exposed_host_s
         return maximum(self.device_s - total(waits), 0)
 
+    @cached_property
+    def work_j(self) -> Num:
+        """The energy of the FLOPs and bytes of the mean stage's kernels."""
+        return self._tally.work_j()
+
 
 def microbatch_s(clocks: Passes[Clocks]) -> Num:
     return add(clocks.forward.compute_s, clocks.backward.compute_s)
-
-
-def full_power_s(step_s: Num, busy_s: Num) -> Num:
-    """A step's energy, in seconds at a GPU's TDP."""
-    return IDLE_POWER * step_s + (1 - IDLE_POWER) * busy_s

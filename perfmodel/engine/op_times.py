@@ -58,6 +58,10 @@ class OpTimes:
     stalls: dict[str, Num] = field(default_factory=dict)
     _times: dict[Operation, Num] = field(default_factory=dict, init=False)  # with the waits
 
+    def first(self, op: Op) -> Op:
+        """Return the one operation that stands for all of these sizes."""
+        return self._duplicates.first(op)
+
     def transfer(self, op: Collective) -> Transfer:
         if (op := self._duplicates.first(op)) not in self._transfers:
             found = self._transfers[op] = self.cost.transfer(op)

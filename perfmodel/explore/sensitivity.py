@@ -59,7 +59,7 @@ def _rates(case: Case) -> dict[str, dict[str, float]]:
         return {key: value for key, value in sheet.items() if key.endswith(ends)}
 
     return {
-        "flop_rate": ending("_tflops", "_tops"),
+        "flop_rate": ending("peak_scale"),
         "memory_bandwidth": ending("hbm_gbytes_per_s"),
         "scale_up": ending("scaleup_gbytes_per_s"),
         "scale_out": {"nic_gbps_per_gpu": float(system.nic_bytes_per_s) * 8 / 1e9},

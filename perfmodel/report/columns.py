@@ -63,6 +63,8 @@ _UNITS = {
     "_kwh": " (kWh)",
     "_j": " (J)",
     "_w": " (W)",
+    "_g": " (g)",
+    "_kg": " (kg)",
     "_dollars": " ($)",
 }
 _CAPITALS = (
@@ -94,7 +96,8 @@ _LOWER = (
     "preemptions peak_memory_bytes allocated_bytes reserved_bytes host_memory_bytes days "
     "gpu_hours gpus num_devices system.num_devices idle_gpus dollars dollars_per_step "
     "dollars_per_hour dollars_per_million_tokens capital_dollars power_w energy_per_step_j "
-    "energy_per_token_j energy_kwh slower_s faster_s padding_share straggler_share"
+    "energy_per_token_j energy_kwh slower_s faster_s padding_share straggler_share gpu_power_w "
+    "carbon_kg carbon_per_step_g carbon_per_token_g"
 )
 _BETTER_UNITS: dict[tuple[str, ...], Better] = {
     ("_per_s", "_per_dollar"): "higher",

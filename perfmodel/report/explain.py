@@ -140,11 +140,7 @@ def _kernel(op: Kernel, each_s: float, cost: CostModel) -> Iterator[str]:
         yield f"each is {origin}; it reaches {ideals_s[bound] / each_s:.0%} of the {bound}"
         return
     # On a chip with no limit to its rates, what is left is the kernel's fixed cost.
-    rates = {
-        f"gpu.{k}": 1e12 * x
-        for k, x in gpu
-        if x and k.endswith(("_tflops", "_tops", "hbm_gbytes_per_s"))
-    }
+    rates = {f"gpu.{key}": 1e12 * getattr(gpu, key) for key in ("peak_scale", "hbm_gbytes_per_s")}
     fixed_s = _time_s(
         op, cost.bound(replace(cost.calibrated, system=with_arrays(cost.system, rates)))
     )

@@ -53,6 +53,7 @@ def facts(result: Result) -> dict[str, str]:
         "Modules": _modules(result),
         "Goodput": _goodput(result),
         "Machine": _machine(result),
+        "Power": _power(result),
         "Cost": _cost(result),
         "QoS": _qos_change(result),
         "Assumed": _assumed(result),
@@ -223,6 +224,14 @@ def _machine(result: Result) -> str:
     return f"{dollars(result.capital_dollars)} to buy, {amount(result.power_w, 'W')} at full load"
 
 
+def _power(result: Result) -> str:
+    if result.gpu_power_w is None or not result.fits:
+        return ""
+    full_w = scalar(result.details.chip.full_w)
+    bound = "limit" if full_w == result.details.system.power_limit_w else "TDP"
+    return f"{amount(result.gpu_power_w, 'W')} a GPU, of a {bound} of {amount(full_w, 'W')}"
+
+
 def _cost(result: Result) -> str:
     if not result.fits:
         return "none, since the job does not fit" if result.energy_per_step_j is not None else ""
@@ -240,6 +249,8 @@ def _costs(result: Result) -> Iterator[str]:
             yield f"{dollars(result.dollars_per_million_tokens)} a million output tokens"
         if result.energy_per_token_j is not None:
             yield f"{amount(result.energy_per_token_j, 'J')} an output token"
+        if result.carbon_per_token_g is not None:
+            yield f"{amount(result.carbon_per_token_g * 1e6, 'g')} of CO2 a million"
         return
     if result.days is not None and result.gpu_hours is not None:
         yield f"{number(result.days, 3)} days"
@@ -248,11 +259,15 @@ def _costs(result: Result) -> Iterator[str]:
             yield dollars(result.dollars)
         if result.energy_kwh is not None:
             yield amount(result.energy_kwh * 1e3, "Wh")
+        if result.carbon_kg is not None:
+            yield f"{number(result.carbon_kg / 1e3, 3)} t of CO2"
         return
     if result.dollars_per_step is not None:
         yield f"{dollars(result.dollars_per_step)} a step"
     if result.energy_per_step_j is not None:
         yield f"{amount(result.energy_per_step_j, 'J')} a step"
+    if result.carbon_per_step_g is not None:
+        yield f"{amount(result.carbon_per_step_g, 'g')} of CO2 a step"
 
 
 def _qos_change(result: Result) -> str:

@@ -1,20 +1,21 @@
 """A system's capital, power and hourly cost."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from perfmodel.arrays import Num, largest, scale, total
-from perfmodel.systems.accelerators import Accelerator, catalogue
+from perfmodel.arrays import Num, scalar, scale, total
+from perfmodel.constants import Constants, shipped
+from perfmodel.costs.power import ChipPower
+from perfmodel.lowering.constraints import Rule, shown
 from perfmodel.systems.cluster import System
 from perfmodel.systems.inventory import inventory
-from perfmodel.systems.prices import PerPart
+from perfmodel.systems.prices import ON_CHIP, PerPart
 
 _HOURS_A_YEAR = 8766
-_ON_CHIP = ("chip", "tflops", "hbm_gib", "hbm_gbytes_per_s")
-_AS_16_BIT = {"bf16_tflops": 1, "fp8_tflops": 0.5, "int8_tops": 0.5, "fp4_tflops": 0.25}
 
 
 class Bill(NamedTuple):
-    """Of all its devices. None where the system does not say."""
+    """Of all its devices. None where the system does not say. Watts include the building's."""
 
     dollars_per_hour: Num | None
     chips_w: Num | None  # at full load; they draw less while they wait
@@ -22,46 +23,57 @@ class Bill(NamedTuple):
     capital_dollars: Num | None = None
 
 
-def bill(system: System) -> Bill:
-    """From its parts if they have `prices`; else from its rent and its GPU's TDP."""
-    count, rent, tdp_w = system.num_devices, system.price_per_gpu_hour, system.gpu.tdp_w
+def bill(system: System, constants: Constants | None = None) -> Bill:
+    """From its parts if they have `prices`; else from its rent and its chips' power."""
+    chip, count = ChipPower(system, constants or shipped()), system.num_devices
     if (prices := system.prices) is None:
-        return Bill(*(None if each is None else each * count for each in (rent, tdp_w)))  # type: ignore[arg-type]
-    counts = parts(system)
-
-    def summed(each: PerPart, on_chip: bool) -> Num:
-        return total(
-            scale(n, getattr(each, x)) for x, n in counts.items() if (x in _ON_CHIP) == on_chip
+        rent = system.price_per_gpu_hour
+        return Bill(
+            None if rent is None else rent * count, chip.full_w * count if chip.is_known else None
         )
-
-    capital = summed(prices.dollars, True) + summed(prices.dollars, False)
-    chips_w, others_w = (summed(prices.watts, x) * prices.pue for x in (True, False))
-    hourly = capital / (prices.lifetime_years * _HOURS_A_YEAR)
-    return Bill(
-        hourly + (chips_w + others_w) * prices.dollars_per_kwh / 1e3, chips_w, others_w, capital
+    counts = parts(system)
+    capital = total(scale(n, getattr(prices.dollars, name)) for name, n in counts.items())
+    others_w = total(
+        scale(n, getattr(prices.watts, x)) for x, n in counts.items() if x not in ON_CHIP
     )
+    chips_w, others_w = chip.full_w * count * prices.pue, others_w * prices.pue
+    hourly = capital / (prices.lifetime_years * _HOURS_A_YEAR)
+    hourly = hourly + (chips_w + others_w) * prices.dollars_per_kwh / 1e3
+    return Bill(hourly, chips_w, others_w, capital)
 
 
 def parts(system: System) -> dict[str, Num]:
     """How much it has of each thing that `PerPart` prices."""
-    gpu, count = system.gpu, system.num_devices
-    each = {"chip": 1.0, "host": 1.0, "tflops": _tflops(gpu)}
-    each |= {"hbm_gib": gpu.hbm_gib, "hbm_gbytes_per_s": gpu.hbm_gbytes_per_s}
+    each = system.gpu.priced_parts | {"host": 1.0}
     fabric = {x: n for x, n in inventory(system)._asdict().items() if x in PerPart.model_fields}
-    return {name: amount * count for name, amount in each.items()} | fabric
+    return {name: amount * system.num_devices for name, amount in each.items()} | fabric
 
 
-def _tflops(gpu: Accelerator) -> Num:
-    peaks = ((getattr(gpu, key), share) for key, share in _AS_16_BIT.items())
-    return largest(peak * share for peak, share in peaks if peak is not None)
+def power_rules(system: System, constants: Constants) -> Iterator[Rule]:
+    if (limit_w := (chip := ChipPower(system, constants)).limit_w) is None:
+        return
+
+    def explain() -> str:
+        key = "power_limit_w" if system.power_limit_w == limit_w else "gpu.tdp_w"
+        return (
+            f"{key} is {shown(limit_w)}, and {system.gpu.name} idles at {scalar(chip.idle_w):.3g} "
+            "W; raise it, or for a smaller chip give gpu.idle_w, or a datasheet with no base"
+        )
+
+    # A chip whose prices give it no watts at all is not limited.
+    holds = (limit_w > chip.idle_w) | (chip.awake_w == 0)
+    yield Rule("a chip needs more power than it draws when idle", holds, explain)
 
 
-def borrowed_power(system: System) -> list[str]:
+def power_warnings(system: System, constants: Constants) -> Iterator[str]:
     """For a batch of one."""
-    gpu, stock = system.gpu, catalogue().get(system.gpu.base or "", {})
-    changed = [
-        key for key in (*_AS_16_BIT, "hbm_gbytes_per_s") if getattr(gpu, key) != stock.get(key)
-    ]
-    if system.prices or not changed or gpu.tdp_w is None or gpu.tdp_w != stock.get("tdp_w"):
-        return []
-    return [f"gpu.{changed[0]} is changed, but energy and cost are the base GPU's; give prices"]
+    gpu, chip = system.gpu, ChipPower(system, constants)
+    rates = "as_16_bit_tflops", "hbm_gbytes_per_s"
+    changed = gpu.base and any(getattr(gpu, key) != gpu.stock(key) for key in rates)
+    if changed and system.prices is None and system.price_per_gpu_hour is not None:
+        yield "the GPU's rates are changed, but not its price_per_gpu_hour; give prices"
+    if chip.is_known and gpu.tdp_w is None and gpu.pj_per_flop is None:
+        if system.prices is None or not system.prices.watts.covers_chip:
+            yield f"{gpu.name} has no tdp_w, so its watts are those of a usual GPU with its rates"
+    elif system.power_limit_w is not None and system.power_limit_w > chip.full_w:
+        yield f"power_limit_w is above the GPU's {chip.full_w:,.0f} W (gpu.tdp_w), so gains nothing"

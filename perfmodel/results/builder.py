@@ -9,7 +9,7 @@ import numpy as np
 from perfmodel.arrays import integer, scalar
 from perfmodel.parallel.qos import DOMAINS
 from perfmodel.results import breakdown, diagnosis, ranges
-from perfmodel.results.bill import borrowed_power
+from perfmodel.results.bill import power_warnings
 from perfmodel.results.evaluation import OF_A_RUN, Evaluation, TaskT, step_time_s
 from perfmodel.results.result import Result
 
@@ -59,7 +59,8 @@ class ResultBuilder(Evaluation[TaskT]):
         def warnings() -> list[str]:
             system, found = self.system, [*self.warnings(figures)]
             found += ranges.extrapolations(system) if shared["step_time_range_s"] else ()
-            found += [*borrowed_power(system), *diagnosis.unread_graph(system), *later()]
+            found += power_warnings(system, self.constants)
+            found += [*diagnosis.unread_graph(system), *later()]
             return list(dict.fromkeys(found))
 
         return self.finish({**shared, **figures, "warnings": warnings, "details": self})

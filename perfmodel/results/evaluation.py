@@ -25,7 +25,8 @@ from perfmodel.arrays import (
 from perfmodel.config import Config
 from perfmodel.constants import Constants
 from perfmodel.costs.base import CostModel
-from perfmodel.engine.estimate import full_power_s, microbatch_s
+from perfmodel.costs.power import ChipPower
+from perfmodel.engine.estimate import microbatch_s
 from perfmodel.engine.op_times import PerLink
 from perfmodel.engine.qos import best_qos, priorities
 from perfmodel.engine.timeline import Timeline, timeline
@@ -38,7 +39,7 @@ from perfmodel.operations import Group
 from perfmodel.parallel.qos import DOMAINS, ParallelCommDomain, Qos
 from perfmodel.parallel.stages import Stage
 from perfmodel.results import breakdown, ranges
-from perfmodel.results.bill import Bill, bill
+from perfmodel.results.bill import Bill, bill, power_rules
 from perfmodel.results.breakdown import Domain, WeightedStep, mean
 from perfmodel.results.table_plan import Shard
 from perfmodel.systems import racks
@@ -50,7 +51,7 @@ RANGED = ("step_time_s", "samples_per_s", "tokens_per_s", *SERVING_RANGED)
 # What a job would cost. One that does not fit never runs, so it has none of these.
 OF_A_RUN = (
     *("dollars_per_step", "days", "gpu_hours", "dollars", "energy_kwh"),
-    *("dollars_per_million_tokens", "energy_per_token_j"),
+    *("dollars_per_million_tokens", "energy_per_token_j", "carbon_kg", "carbon_per_token_g"),
 )
 
 
@@ -217,18 +218,36 @@ class Evaluation(ABC, Generic[TaskT]):
 
     @cached_property
     def bill(self) -> Bill:
-        return bill(self.system)
+        return bill(self.system, self.constants)
+
+    @cached_property
+    def chip(self) -> ChipPower:
+        return ChipPower(self.system, self.constants)
+
+    def machine_rules(self) -> Iterator[Rule]:
+        """What the system must satisfy, whatever the task."""
+        return power_rules(self.system, self.constants)
 
     def running_costs(self, step_s: Num) -> dict[str, Num]:
         """Of the mean step. All of `num_devices` are paid for and powered, even if idle."""
-        found, (hourly, chips_w, others_w, _) = {}, self.bill
+        found, system, (hourly, chips_w, others_w, _) = {}, self.system, self.bill
         if hourly is not None:
             found["dollars_per_step"] = step_s * (hourly / 3600)
-        if chips_w is not None:
-            used = collapsed(self.workload.layout.world / self.system.num_devices)
-            drawn_s = full_power_s(step_s, scale(mean(self.steps, lambda step: step.busy_s), used))
-            found["energy_per_step_j"] = add(drawn_s * chips_w, scale(step_s, others_w))
+        if chips_w is None:
+            return found
+        drawn_w = self.power_share(step_s) * chips_w
+        pue = system.prices.pue if system.prices else 1.0
+        found["gpu_power_w"] = drawn_w / scale(system.num_devices, pue)
+        found["energy_per_step_j"] = energy_j = add(drawn_w, others_w) * step_s
+        if system.carbon_g_per_kwh is not None:
+            found["carbon_per_step_g"] = energy_j * (system.carbon_g_per_kwh / 3.6e6)
         return found
+
+    def power_share(self, step_s: Num) -> Num:
+        """Return the share of their full load that all of `num_devices` draw."""
+        chip, used = self.chip, collapsed(self.workload.layout.world / self.system.num_devices)
+        used_j = mean(self.steps, lambda x: chip.joules(x.step_time_s, x.busy_s, x.work_j))
+        return chip.share(add(scale(used_j / step_s, used), scale(chip.idle_w, 1 - used)))
 
     def machine_costs(self) -> dict[str, Num]:
         """Those of a system whose parts have prices."""

@@ -105,6 +105,9 @@ class Result:
     cache_hit_rate: float | None = None  # of a batch's distinct rows, in tables in host memory
     capital_dollars: float | None = None  # from the system's `prices`
     power_w: float | None = None  # the same, at full load
+    gpu_power_w: float | None = None  # one GPU's mean, over all of `num_devices`
+    carbon_per_step_g: float | None = None  # of CO2, from the system's `carbon_g_per_kwh`
+    carbon_kg: float | None = None  # of the whole run
     # The ends of 80% ranges.
     step_time_s_low: float | None = None
     step_time_s_high: float | None = None
@@ -194,6 +197,7 @@ class ServingResult(Result):
     tokens_per_s_per_user: float
     dollars_per_million_tokens: float | None = None  # generated ones
     energy_per_token_j: float | None = None  # the same
+    carbon_per_token_g: float | None = None  # the same
     ranges: dict[str, tuple[float, float]]  # by figure: each holds 80% of runs like it
     phases: dict[str, Phase]
 

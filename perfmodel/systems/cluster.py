@@ -95,11 +95,22 @@ class System(Config):
     prices: Prices | None = None
     """Dollars and watts for each part, from which capital, power and cost follow: `illustrative`,
     or {"base": "illustrative"} with the keys that differ."""
+    power_limit_w: Batched[Positive] | None = None
+    """A cap on each GPU, as `nvidia-smi -pl` sets it. Kernels that would draw more run slower."""
+    carbon_g_per_kwh: Batched[Amount] | None = None
+    """Grams of CO2 for a kWh of its electricity. With it, results give carbon."""
+    host_speed: Batched[Positive] | None = None
+    """How fast its CPUs launch kernels and schedule requests, against a usual x86 server's.
+    Default: the GPU's own, which is 1 unless it is sold with its CPU."""
+    peer_access: bool | None = None
+    """Whether PCIe cards read each other's memory, or must copy through the host. Default: the
+    GPU's own, which is false for GeForce cards."""
 
     untried = (*Config.untried, "gpu", "num_devices", "gpus_per_node", "nic_gbps_per_gpu")
     untried += ("price_per_gpu_hour", "madmax_format", "host_memory_gib")
     untried += ("host_gbytes_per_s", "host_update_gparams_per_s")
     untried += ("mtbf_gpu_hours", "checkpoint_gbytes_per_s", "gpus_per_host")
+    untried += ("power_limit_w", "host_speed", "peer_access")
 
     @model_validator(mode="after")
     def _can_be_built(self) -> Self:
@@ -107,6 +118,11 @@ class System(Config):
             _ = self.scaleup_bytes_per_s
         if self.ranks_per_node is not None and self.packing == "dense":
             raise ValueError("ranks_per_node and packing = dense both fill the nodes; give one")
+        if self.peer_access is False and self.gpu.scaleup_kind != "pcie":
+            raise ValueError(
+                f"peer_access = false is for PCIe cards, and {self.gpu.name} has links of its own; "
+                "leave it out, or set gpu.scaleup_kind to pcie and give gpu.scaleup_gbytes_per_s"
+            )
         check_topology(self.topology, self.network, self.gpus_per_node, self.ranks_per_node)
         check_ranks_per_node(self.ranks_per_node, int(self.node_size), self.network)
         check_fabric(self.fabric, self.network)
@@ -127,8 +143,7 @@ class System(Config):
         """Write only what differs from the catalogue, so that a sweep can change the base."""
         if gpu.base is None:
             return gpu.given()
-        stock = dict(Accelerator.model_validate(gpu.base))
-        changes = {key: value for key, value in gpu if value != stock[key]}
+        changes = gpu.changes()
         return {"base": gpu.base, **changes} if changes else gpu.base
 
     @property
@@ -162,6 +177,16 @@ class System(Config):
     @property
     def host_bytes_per_s(self) -> Num:
         return _or(self.host_gbytes_per_s, self.gpu.host_gbytes_per_s) * 1e9
+
+    @property
+    def cpu_speed(self) -> Num:
+        return _or(self.host_speed, self.gpu.host_speed)
+
+    @property
+    def copies_through_host(self) -> bool:
+        """Whether the GPUs of a node reach each other only by way of the host's memory."""
+        direct = self.gpu.peer_access if self.peer_access is None else self.peer_access
+        return not direct and self.gpu.scaleup_kind == "pcie"
 
     @property
     def ranks_per_host(self) -> Num:

@@ -7,6 +7,8 @@ from pydantic import Field, model_validator
 from perfmodel.config import Amount, Batched, Config, Number, Positive, Word
 from perfmodel.files import read_data
 
+ON_CHIP = ("chip", "tflops", "format_tflops", "hbm_gib", "hbm_gbytes_per_s")
+
 
 class PerPart(Config):
     """Dollars, or watts, for one of each. Rates are one way."""
@@ -25,6 +27,12 @@ class PerPart(Config):
     """A cable of the network, with both its ends."""
     scaleup_port_gbps: Batched[Amount] = 0.0
     scaleup_link_gbps: Batched[Amount] = 0.0
+    format_tflops: Batched[Amount] = 0.0
+    """Of every format's peak, counted as 16-bit and summed: the logic that formats do not share."""
+
+    @property
+    def covers_chip(self) -> bool:
+        return not self.model_fields_set.isdisjoint(ON_CHIP)
 
 
 class Prices(Config):
@@ -47,6 +55,9 @@ class Prices(Config):
         data = {"base": data} if isinstance(data, str) else data
         if not isinstance(data, dict):
             return data
-        base = read_data("prices.toml").get(str(data.get("base")).strip().lower(), {})
+        base = dict(read_data("prices.toml").get(str(data.get("base")).strip().lower(), {}))
+        chip_watts = base.pop("chip_watts", {})
+        if isinstance(data.get("watts"), dict) and not data["watts"].keys().isdisjoint(ON_CHIP):
+            base["watts"] = base.get("watts", {}) | chip_watts
         tables = (key for key in ("dollars", "watts") if isinstance(data.get(key), dict))
         return base | data | {key: base.get(key, {}) | data[key] for key in tables}

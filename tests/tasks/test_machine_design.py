@@ -18,7 +18,10 @@ def run(gpus=16, gpu=(), **keys):
 def test_capital_power_and_cost_are_sums_worked_by_hand():
     prices = {"dollars": {"tflops": 10, "hbm_gib": 100, "nic_gbps": 2}, "lifetime_years": 2}
     prices |= {"watts": {"tflops": 0.5, "host": 100}, "pue": 1.5, "dollars_per_kwh": 0.1}
-    result = run(gpu={"bf16_tflops": 1000, "hbm_gib": 80}, prices=prices)
+    result = run(
+        gpu={"bf16_tflops": 1000, "fp8_tflops": 2000, "int8_tops": 2000, "hbm_gib": 80},
+        prices=prices,
+    )
     assert result.capital_dollars == pytest.approx(16 * (10_000 + 8000 + 800))
     assert result.power_w == pytest.approx(16 * 600 * 1.5)
     hourly = 300_800 / (2 * 8766) + 14.4 * 0.1
@@ -26,12 +29,13 @@ def test_capital_power_and_cost_are_sums_worked_by_hand():
     assert 0.5 < result.energy_per_step_j / (result.power_w * result.step_time_s) < 1
 
 
-def test_eight_times_the_flops_costs_money_and_energy():
+def test_eight_times_the_flops_costs_money_and_power():
     fast = {"bf16_tflops": 8 * 989}
     stock, faster = (run(gpu=each, prices="illustrative") for each in ({}, fast))
     assert faster.capital_dollars > 3 * stock.capital_dollars
-    assert faster.energy_per_step_j > stock.energy_per_step_j
-    assert any("give prices" in line for line in run(gpu=fast).warnings)
+    assert faster.energy_per_step_j > 0.5 * stock.energy_per_step_j  # a FLOP costs what it did
+    assert faster.power_w > 2 * stock.power_w
+    assert any("give prices" in line for line in run(gpu=fast, price_per_gpu_hour=2).warnings)
 
 
 def test_an_oversubscribed_fabric_is_cheaper():

@@ -17,7 +17,6 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from perfmodel.arrays import Array, Mask, Num, scalar
-from perfmodel.engine.estimate import full_power_s
 from perfmodel.engine.lower_bound import bound_parts, lower_bound_s
 from perfmodel.engine.pipeline_schedules import SCHEDULES
 from perfmodel.errors import ConfigError
@@ -34,10 +33,10 @@ from perfmodel.explore.search.candidates import (
     screened,
     taken,
 )
+from perfmodel.explore.search.energy import least_energy_s
 from perfmodel.explore.search.ranking import SPACES, Priced, Ranking, rounded, table_row
 from perfmodel.explore.search.training_candidates import job_of
 from perfmodel.lowering.constraints import Rule
-from perfmodel.results.bill import bill
 from perfmodel.results.evaluation import Evaluation
 from perfmodel.tasks.training.metrics import Training
 
@@ -239,7 +238,7 @@ class _Trial:
 
     def _price(self, candidates: Table) -> None:
         points, ranking = self.points, self.ranking
-        score, chips_w = SPACES[type(points.case.task)].score, bill(points.case.system).chips_w
+        score, chips_w = SPACES[type(points.case.task)].score, points.case.evaluation.bill.chips_w
         for rows, answers in self._asked(candidates, self._columns, points.first.batchable):
             scores = score(answers, ranking.goal.by, 1.0 if chips_w is None else _or_one(chips_w))
             rows |= self._by_point(rows, {x: answers[x] for x in _MEMORY})
@@ -406,7 +405,7 @@ class _Trial:
     def _bound(self, parts: Mapping[str, Num], vpp: Num) -> Array:
         bound = lower_bound_s(SCHEDULES[self.points.first.evaluation.task.pp_schedule], parts, vpp)
         if self.ranking.goal.by == "energy":
-            bound = full_power_s(bound, parts["kernels_s"] * self._used_share)
+            bound = least_energy_s(self.points, bound, parts["kernels_s"], self._used_share)
         return np.asarray(bound * (1 - 1e-9))  # rounding must not cost a tie
 
 

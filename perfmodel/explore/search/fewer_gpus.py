@@ -11,10 +11,10 @@ from functools import cached_property
 import numpy as np
 
 from perfmodel.arrays import Array, divisors, integer
-from perfmodel.engine.estimate import full_power_s
 from perfmodel.engine.lower_bound import bound_parts
 from perfmodel.errors import ConfigError
 from perfmodel.explore.search.candidates import left_out
+from perfmodel.explore.search.energy import least_energy_s
 from perfmodel.explore.search.points import Points
 from perfmodel.explore.search.training_candidates import job_of, options
 from perfmodel.systems.cluster import System
@@ -85,7 +85,7 @@ class Floor:
     def at(self, count: int) -> Array:
         """Return the floor at each point."""
         step_s, share = self._gpu_s / count, count / self.points.first.system.num_devices
-        return np.asarray(full_power_s(step_s, step_s * share) if self.by == "energy" else step_s)
+        return least_energy_s(self.points, step_s, step_s, share) if self.by == "energy" else step_s
 
     @cached_property
     def _gpu_s(self) -> Array:

@@ -202,7 +202,7 @@ def make_space(sources: Mapping[Kind, Any], over: Over, most_points: int, way_ou
     def swept(key: str, given: Collection[Any], axis: int) -> SweptKey:
         kind, path = paths[key]
         values = _as_array(given if path else [_keys(kind, x, as_written) for x in given])
-        if kind in FACTORS:
+        if kind in FACTORS or path == "gpu.peak_scale":
             check_numbers(key, values)
         return SweptKey(key, kind, path, axis, values, np.arange(0))
 

@@ -16,7 +16,7 @@ import numpy as np
 from perfmodel.arrays import Array, Num, where
 from perfmodel.config import Config, within_limits
 from perfmodel.constants import Constants
-from perfmodel.systems.accelerators import PEAKS, Accelerator
+from perfmodel.systems.accelerators import FOLLOWERS, PEAKS, Accelerator
 from perfmodel.systems.cluster import System
 
 T = TypeVar("T", bound=Hashable)
@@ -152,7 +152,8 @@ def outline(system: System) -> tuple[Hashable, list[float]]:
         and system.num_devices,
         direct and "scaleup_domain" in gpu.model_fields_set,
         bool(system.network.model_fields_set),
-        bool(gpu.stock("tdp_w")),
+        gpu.has_stock_power,
+        FOLLOWERS & gpu.model_fields_set,
     )
     return shape, [math.nan if x is None else x for x in (*rates.values(), *of_system.values())]
 

@@ -73,7 +73,7 @@ class Trials:
         if self.goal:  # a search may choose a layout on which these act, unlike the task as given
             prefixes = "system.host_", "calibration."
             acting |= {_name(key) for key in varied if _name(key).startswith(prefixes)}
-        ends = {_name(key): _ends(key) for key in varied if key.kind != "peaks"}
+        ends = {_name(key): _ends(key) for key in varied}
         ends = {name: values for name, values in ends.items() if values}
         return [*self._lapsed_price(), *without_effect(self._legal_cases(), ends, acting)]
 

@@ -68,7 +68,7 @@ class PointGrid(NamedTuple):
             case = stack.put_in(case, keys[stack.kind])
         rates = {path: x for path, x in keys["system"].items() if not path.startswith(SIDE)}
         case = case.having(keys["task"], rates)
-        return with_factors(case, keys["calibration"], keys["peaks"].get("scale"))
+        return with_factors(case, keys["calibration"])
 
 
 def _arrays(dimensions: Sequence[Dimension]) -> dict[str, dict[str, Num]]:
@@ -161,7 +161,7 @@ def _by_constants(grid: PointGrid) -> Iterator[PointGrid]:
     for dimensions in product(*choices):
         keys = (pair for dim in dimensions for pair in dim.values.items())
         constants = {name: float(x[0]) for (kind, name), x in keys if kind == "calibration"}
-        case = with_factors(grid.case, constants, None)
+        case = with_factors(grid.case, constants)
         yield PointGrid(case, grid.offset, [_without_constants(dim) for dim in dimensions])
 
 

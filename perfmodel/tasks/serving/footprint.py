@@ -28,7 +28,7 @@ from perfmodel.lowering.layer import Weights
 from perfmodel.models.parts import Linear
 from perfmodel.models.structure import Layer
 from perfmodel.parallel.stages import Stage, total_layers
-from perfmodel.systems.runtime import runtime_bytes
+from perfmodel.systems.runtime import Runtime, gpu_share, runtime
 from perfmodel.tasks.serving.deployment import DRAFT, Deployment
 from perfmodel.tasks.serving.step import Load
 
@@ -56,23 +56,28 @@ class Footprint:
         stored = self.on_stage((x.stored_bytes for x in held), stage) + copied * self._element_bytes
         return Weights(self.on_stage((x.params for x in held), stage) + copied, stored)
 
-    @cached_property
+    @property
     def context_bytes(self) -> Num:
-        return self.constants("context_gib", self.deployment.system.gpu.family) * GIB
+        return self._runtime.context_bytes
+
+    @property
+    def communicator_bytes(self) -> Num:
+        return self._runtime.communicator_bytes
 
     @cached_property
-    def communicator_bytes(self) -> Num:
-        """The buffers of the collectives within a stage. Sends between stages need next to none."""
+    def _runtime(self) -> Runtime:
+        """Collectives within a stage have buffers. Sends between stages need next to none."""
         gpus = self.deployment.degrees.world_size
         on_two, on_eight = self.deployment.engine.serving.communicators
         share = masked(on_two + (on_eight - on_two) * clip((log2(gpus) - 1) / 2, 0, 1), gpus > 1)
         gpu, most_gib = self.deployment.system.gpu, self.constants("serving.runtime_gib")
-        return runtime_bytes(gpu, self.constants, most_gib, share) - self.context_bytes
+        return runtime(gpu, self.constants, most_gib, share)
 
     @cached_property
     def runtime_bytes(self) -> Num:
         """All that lies outside PyTorch's allocator, but for the graphs."""
-        libraries_gib = self.constants("serving.libraries_gib", self.deployment.system.gpu.family)
+        gpu = self.deployment.system.gpu
+        libraries_gib = self.constants("serving.libraries_gib", gpu.family) * gpu_share(gpu)
         return self.context_bytes + self.communicator_bytes + libraries_gib * GIB
 
     def peak_bytes(self, stage: Stage) -> Num:
@@ -146,7 +151,8 @@ class Footprint:
         layers = total_layers(deployment.model.deployed) / deployment.task.pp
         layer_gib = self.constants("serving.layer_graphs_gib", deployment.system.gpu.family)
         captured = minimum(deployment.profiled_seqs / _ALL_GRAPHS_REQUESTS, 1)
-        return (self.constants("serving.graphs_gib") + layers * layer_gib * captured) * GIB
+        graphs_gib = self.constants("serving.graphs_gib") + layers * layer_gib * captured
+        return scale(graphs_gib * GIB, gpu_share(deployment.system.gpu))
 
     @cached_property
     def _expert_tokens(self) -> Num:

@@ -23,6 +23,7 @@ from perfmodel.lowering.layer import Weights
 from perfmodel.models.parts import Lengths
 from perfmodel.operations import DTYPE_BYTES
 from perfmodel.parallel.stages import Stage
+from perfmodel.systems.runtime import gpu_share
 from perfmodel.tasks.serving.deployment import Deployment
 from perfmodel.tasks.serving.footprint import Footprint
 
@@ -73,13 +74,11 @@ class KVCache:
 
     def _budget(self, stage: Stage) -> Budget:
         engine, held = self.deployment.engine.serving, self.footprint
-        capacity, weights = (
-            self.deployment.system.gpu.memory_bytes,
-            held.weights(stage).stored_bytes,
-        )
+        gpu = self.deployment.system.gpu
+        capacity, weights = gpu.memory_bytes, held.weights(stage).stored_bytes
         peak = held.peak_bytes(stage)
         free = capacity - weights - held.runtime_bytes - peak
-        most = free - maximum(engine.margin[0] * GIB, engine.margin[1] * peak)
+        most = free - maximum(engine.margin[0] * GIB * gpu_share(gpu), engine.margin[1] * peak)
         if engine.static_reserve:  # its fraction is of what is free before the weights load
             unloaded = maximum(capacity - held.context_bytes - held.communicator_bytes, 1)
             return Budget(unloaded, weights, free, most)

@@ -7,7 +7,7 @@ from typing import Any
 
 from perfmodel.arrays import Num, integer, log2, maximum, minimum, scalar, total, where
 from perfmodel.costs.calibrated import Software
-from perfmodel.costs.serving import ServingCosts, compute_share, with_engine_floors
+from perfmodel.costs.serving import ServingCosts, compute_share
 from perfmodel.engine.estimate import Estimate
 from perfmodel.engine.op_times import OpTimes
 from perfmodel.engine.programs import Programs
@@ -43,6 +43,7 @@ from perfmodel.tasks.serving.warnings import warnings
 _PER_TOKEN = {
     "dollars_per_step": ("dollars_per_million_tokens", 1e6),
     "energy_per_step_j": ("energy_per_token_j", 1),
+    "carbon_per_step_g": ("carbon_per_token_g", 1),
 }
 
 
@@ -75,7 +76,8 @@ class Serving(ResultBuilder[ServingTask]):
         return self.deployment.effective_system
 
     def rules(self) -> Iterator[Rule]:
-        return rules(self.deployment)
+        yield from rules(self.deployment)
+        yield from self.machine_rules()
 
     @cached_property
     def op_times(self) -> OpTimes:
@@ -88,7 +90,7 @@ class Serving(ResultBuilder[ServingTask]):
             load = 1 + excess * where(task.enable_eplb, self.constants("serving.eplb_imbalance"), 1)
         costs = ServingCosts(
             deployment.effective_system,
-            with_engine_floors(self.constants, self.system.gpu, engine.runtime),
+            self.constants,
             Software("serving", engine.runtime, engine.kernels.fusion, compiled=False),
             deployment.degrees.world_size,
             load,
@@ -189,9 +191,10 @@ class Serving(ResultBuilder[ServingTask]):
             "kv_capacity_tokens": cache.capacity_tokens * ranks,
             "idle_gpus": self.idle_gpus,
         }
-        for name, cost in self.running_costs(step_s).items():
-            column, tokens = _PER_TOKEN[name]
-            found |= {name: cost, column: cost / step_s * tokens / output_per_s}
+        found |= self.running_costs(step_s)
+        for name, (column, tokens) in _PER_TOKEN.items():
+            if name in found:
+                found[column] = found[name] / step_s * tokens / output_per_s
         found |= self.machine_costs() | self.ranged("serving", found)
         if "ttft_ms_low" in found and task.mode in ("concurrency", "offline", "rate"):
             found["ttft_ms_low"] = minimum(found["ttft_ms_low"], found["ttft_ms"] / 2)

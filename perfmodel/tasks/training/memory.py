@@ -10,7 +10,7 @@ from perfmodel.engine.memory_walk import MemoryWalk
 from perfmodel.engine.workload import Workload
 from perfmodel.parallel.stages import Stage
 from perfmodel.results import diagnosis
-from perfmodel.systems.runtime import runtime_bytes
+from perfmodel.systems.runtime import gpu_share, runtime
 from perfmodel.tasks.training.job import Job
 from perfmodel.tasks.training.live_bytes import PURPOSES, StepTensors
 from perfmodel.tasks.training.step import at_fullest
@@ -60,7 +60,7 @@ class Memory:
             1.0 * (x.size > 1) for name, x in layout.groups.items() if name not in unused
         )
         share = minimum((domains + (system.num_devices > 1)) / _USUAL_COMMUNICATORS, 1.0)
-        return runtime_bytes(system.gpu, self.constants, self.constants("runtime_gib"), share)
+        return total(runtime(system.gpu, self.constants, self.constants("runtime_gib"), share))
 
     def _cached_bytes(self, stage: Stage) -> Num:
         """Return what the allocator holds beyond the tensors, when it has room."""
@@ -100,6 +100,7 @@ class Memory:
             rules.data_parallel.bucket_params * self.workload.policy.activation_bytes, reduces
         )
         base = self.constants("allocator_base_gib", *rules.runtime) * GIB
+        base = base * gpu_share(self.job.system.gpu)
         return base + self.constants("allocator_buckets") * bucket
 
     def columns(self) -> dict[str, Num]:

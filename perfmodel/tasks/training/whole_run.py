@@ -72,4 +72,6 @@ def whole_run(job: Job, step: Mapping[str, Num]) -> dict[str, Num]:
         run["dollars"] = step["dollars_per_step"] * steps
     if "energy_per_step_j" in step:
         run["energy_kwh"] = step["energy_per_step_j"] * (steps / 3.6e6)
+    if "carbon_per_step_g" in step:
+        run["carbon_kg"] = step["carbon_per_step_g"] * (steps / 1e3)
     return run

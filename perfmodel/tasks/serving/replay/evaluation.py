@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Any
 
 from perfmodel.arrays import Array, Num, integer, scalar
-from perfmodel.engine.estimate import IDLE_POWER
 from perfmodel.lowering.constraints import Rule
 from perfmodel.results.bill import Bill
 from perfmodel.results.diagnosis import no_effect
@@ -153,19 +152,16 @@ class ReplayedServing(Replay):
         share = min(self.played.peak_tokens / own.room, 1)
         return max(share * scalar(cache.max_requests), 1)
 
-    def running_costs(self, step_s: Num) -> dict[str, Num]:
+    def power_share(self, step_s: Num) -> Num:
         """Replicas that wait for requests draw their idle power."""
-        found, played = super().running_costs(step_s), self.played
-        if "energy_per_step_j" in found:
-            busy_s = sum(
-                (prompts.time_s + decodes.time_s) * scalar(pool.deployment.replica_gpus)
-                for pool, (prompts, decodes) in zip(self.pools, played.tallies, strict=True)
-            )
-            own = scalar(self.deployment.replicas * self.deployment.replica_gpus)
-            busy = busy_s * self.copies / (played.done_s.max() * own)
-            idle_j = step_s * (IDLE_POWER * (self.bill.chips_w or 0) + self.bill.others_w)
-            found["energy_per_step_j"] = idle_j + busy * (found["energy_per_step_j"] - idle_j)
-        return found
+        played, idle = self.played, self.chip.share(self.chip.idle_w)
+        busy_s = sum(
+            (prompts.time_s + decodes.time_s) * scalar(pool.deployment.replica_gpus)
+            for pool, (prompts, decodes) in zip(self.pools, played.tallies, strict=True)
+        )
+        own = scalar(self.deployment.replicas * self.deployment.replica_gpus)
+        busy = min(busy_s * self.copies / (float(played.done_s.max()) * own), 1.0)
+        return idle + busy * (super().power_share(step_s) - idle)
 
     def requests(self) -> dict[str, Array]:
         rows = self.scored
