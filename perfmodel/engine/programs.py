@@ -27,7 +27,8 @@ class Programs:
     def __post_init__(self) -> None:
         self.blocks, self.policy = self.workload.blocks, self.workload.policy
         layout, schedule = self.workload.layout, self.workload.schedule
-        self.sends = PipelineSends(self.blocks, layout, self.workload.rounds, schedule.pairs_passes)
+        busy = schedule.pairs_passes or schedule.defers_weights
+        self.sends = PipelineSends(self.blocks, layout, self.workload.rounds, busy)
         self.defers_weights = schedule.defers_weights and some(layout.pp.size > 1)
         self._arrived = {work.block.name: Clock(work.block.name) for work in self.blocks}
         self._side_branches = {name for work in self.blocks for name in work.block.waits_for}

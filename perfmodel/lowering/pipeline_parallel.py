@@ -17,7 +17,7 @@ class PipelineSends:
     blocks: Sequence[BlockWork]
     layout: Layout
     rounds: Num = 1  # times that a micro-batch goes through the stages
-    paired: bool = False  # each pass has another beside it, which hides its send
+    has_other_work: bool = False  # a paired pass, or a deferred weight gradient, hides a send
     _uniform: dict[bool, list[Step]] = field(default_factory=dict)
 
     @cached_property
@@ -59,7 +59,7 @@ class PipelineSends:
         waits for its sends; an interleaved schedule has other chunks to get on with."""
         layout, tp = self.layout, self.layout.main.tp
         chunks = scale(layout.vpp if whole else 1, self.rounds)
-        interleaved = (layout.vpp > 1) | self.paired
+        interleaved = (layout.vpp > 1) | self.has_other_work
         send = Collective("stage output", "send_recv", "pp", layout.pp, size_bytes / tp.size)
         gather = Collective(
             "stage input", "all_gather", "tp", tp, size_bytes * (layout.pp.size > 1)

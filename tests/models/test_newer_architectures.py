@@ -102,14 +102,9 @@ def test_layers_have_sizes_of_their_own():
     assert wider.params - pm.load_model(LLAMA).params == 3 * 512 * 2048
 
 
-def test_a_users_type_may_have_the_name_of_a_later_built_in_one():
-    entries = dict(pm.models.registry.TYPES.entries)
-    try:
+def test_a_users_type_may_not_have_a_built_in_name():
+    with pytest.raises(pm.ConfigError, match="'CLIP' is already registered"):
         pm.register_model("CLIP")(lambda keys: pm.load_model(LLAMA))
-        assert pm.load_model({"type": "CLIP"}).params == pm.load_model(LLAMA).params
-        assert pm.load_model({"model_type": "clip", "vision_config": {}}).params > 1e8
-    finally:
-        pm.models.registry.TYPES.entries = entries
 
 
 def test_a_hub_name_is_fetched_and_a_mistyped_path_is_not(tmp_path, monkeypatch):
