@@ -4,6 +4,7 @@ from . import parallel as parallel
 from . import report as report
 from . import systems as systems
 from .advice.changes import advise as advise
+from .capture import from_torch as from_torch
 from .constants import load_calibration as load_calibration
 from .errors import ConfigError as ConfigError
 from .explore.pareto import pareto as pareto

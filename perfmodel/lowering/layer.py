@@ -146,6 +146,8 @@ def _weights(parts: Placed, gradients: Gradients, copies: Num) -> Weights:
     stored_bytes = scale(total([lowered.stored_bytes for _, lowered in parts]), copies)
     tensors = sum([lowered.trained_tensors for _, lowered in parts])
     if not gradients.adapters:
-        return Weights(params, stored_bytes, params if gradients.weights else 0.0, tensors)
+        frozen = total([lowered.frozen_params for _, lowered in parts])
+        trained = params - scale(frozen, copies) if some(frozen) else params
+        return Weights(params, stored_bytes, trained if gradients.weights else 0.0, tensors)
     adapters = total(lowered.adapter_params for _, lowered in parts) * copies
     return Weights(params + adapters, stored_bytes + 2 * adapters, adapters, tensors)

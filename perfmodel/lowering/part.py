@@ -55,6 +55,9 @@ class LoweredPart:
     borrowed_params: Num = 0.0  # whose gradients it makes, though another part or rank stores them
     weight_tensors: int = 1  # that hold `params`; `lower_part` leaves only those that are trained
     adapter_tensors: int = 0
+    frozen_params: Num = 0.0  # those of `params` that no task trains
+    stream_bytes: Num | None = None  # of its layer's input, if it is first and knows them
+    after_saving: list[Operation] = field(default_factory=list)  # its layer saves nothing later
 
     @property
     def backward(self) -> list[Step]:
@@ -72,7 +75,9 @@ class LoweredPart:
 
     def trained(self, gradients: Gradients) -> Num:
         """Return how many of its parameters are trained."""
-        return self.params if gradients.weights else self.adapter_params
+        if not gradients.weights:
+            return self.adapter_params
+        return self.params - self.frozen_params if some(self.frozen_params) else self.params
 
 
 @singledispatch

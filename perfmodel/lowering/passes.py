@@ -11,7 +11,7 @@ from perfmodel.lowering.tensor_parallel import LayerCollectives
 from perfmodel.models.parts import Linear, Part, Pointwise
 from perfmodel.models.structure import Layer
 from perfmodel.operations import Collective
-from perfmodel.program import Launch, Step, Wait, scaled
+from perfmodel.program import Launch, Step, Wait, scaled, without
 
 Placed = list[tuple[Part, LoweredPart]]
 
@@ -61,6 +61,9 @@ def recomputed_steps(placed: PlacedLayer, redo: Recompute, ends_unit: bool) -> l
         *_through_core(pieces, (enter, overlap), (leave, overlap), placed.options),
         *outside(after),
     ]
+    needless = {op for _, lowered in core for op in lowered.after_saving}
+    if needless and ends_unit and placed.options.conventions.kernels.recompute_stops_early:
+        steps = without(steps, needless)
     return _share_of(steps, redo.layers)
 
 

@@ -16,7 +16,9 @@ def layer_tensors(
 ) -> LayerTensors:
     layer, is_head = placed.layer, placed.layer.kind == "head"
     width = layer.inputs if is_head else layer.width
-    stream_bytes = outside.tokens * (width * placed.options.stream_bytes)
+    stream_bytes = placed.core[0][1].stream_bytes if placed.core else None
+    if stream_bytes is None:
+        stream_bytes = outside.tokens * (width * placed.options.stream_bytes)
     outputs = [lowered.output_bytes for _, lowered in placed.core if not is_head]
     widest_bytes = total([*outputs, *(lowered.scratch_bytes for _, lowered in placed.core)])
     logits_bytes = total(lowered.logits_bytes for _, lowered in placed.core) if is_head else 0.0

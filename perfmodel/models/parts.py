@@ -36,6 +36,11 @@ class Part:
     def params(self) -> int:
         return 0
 
+    @property
+    def tied_params(self) -> int:
+        """Return the weights that it reads, and that another part stores."""
+        return 0
+
     def flops(self, lengths: Lengths) -> Num:
         """Of its matmuls in a forward pass, for each token."""
         return 0.0
@@ -80,6 +85,10 @@ class Linear(Part):
     @cached_property
     def params(self) -> int:
         return (0 if self.tied else self.depth * self.outputs) + self.bias * self.outputs
+
+    @property
+    def tied_params(self) -> int:
+        return self.depth * self.outputs if self.tied else 0
 
     def rows(self, tokens: Num, source: Num, samples: Num) -> Num:
         """The positions that it runs on."""

@@ -1,5 +1,7 @@
 """A model is a list of blocks; a block repeats a tuple of layers; a layer is made of parts."""
 
+import json
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
@@ -10,7 +12,8 @@ import numpy as np
 
 from perfmodel.arrays import Num, floor, minimum, some
 from perfmodel.errors import ConfigError
-from perfmodel.models.parts import Lengths, Linear, Part, Scan, Scores, Stacked, Tables
+from perfmodel.files import as_path, replacing
+from perfmodel.models.parts import Lengths, Part, Scan, Scores, Stacked, Tables
 
 LayerKind: TypeAlias = Literal[
     "attention", "mlp", "experts", "embedding", "tables", "convolution", "head"
@@ -115,6 +118,7 @@ class Block:
     sequences: Length = single  # in one sample, each `tokens` long: a tower's images
     inference_passes: Length = single  # a diffusion model runs once for each step
     modality: Literal["text", "vision", "audio"] = "text"
+    backward_ratio: float | None = None  # backward's FLOPs over forward's, where they were counted
 
     @property
     def repeats(self) -> bool:
@@ -166,8 +170,8 @@ class Block:
     @cached_property
     def tied_params(self) -> int:
         """The embedding's weights that it shares, and holds a copy of on a later stage."""
-        parts = (part for layer in self.layers for part in layer.core if isinstance(part, Linear))
-        return sum(x.depth * x.outputs for x in parts if x.tied and not self.training_only)
+        parts = (part for layer in self.layers for part in layer.core)
+        return 0 if self.training_only else sum(part.tied_params for part in parts)
 
     def lengths(self, sample: Sample, masked: bool = True) -> Lengths:
         tokens = self.tokens(sample)
@@ -201,6 +205,15 @@ class Checkpoint(NamedTuple):
         )
 
 
+class Capture(NamedTuple):
+    """What is known of a model that was captured from PyTorch, besides its blocks."""
+
+    inputs: str
+    causal: bool
+    checkpoints: bool
+    warnings: tuple[str, ...]
+
+
 @dataclass(frozen=True, eq=False)
 class Model:
     """What a model type's function returns."""
@@ -217,6 +230,15 @@ class Model:
     madmax_format: bool = False
     generates: bool = True  # false for an encoder or a classifier: it has no next token
     checkpoint: Checkpoint | None = None  # if its config has a quantization_config
+    capture: Capture | None = None
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write its config as JSON, which `load_model` and the command line read."""
+        target = as_path(path, "a model is saved to a path")
+        if not self.config or target.suffix.lower() != ".json":
+            raise ConfigError(f"{target}: only a loaded or captured model is saved, and as .json")
+        with replacing(target) as draft:
+            draft.write_text(json.dumps(dict(self.config), default=str) + "\n", encoding="utf-8")
 
     @cached_property
     def deployed(self) -> tuple[Block, ...]:
@@ -253,6 +275,8 @@ class Model:
     @property
     def is_llm(self) -> bool:
         """A language model of the kind that Megatron's and torchtitan's recipes train."""
+        if self.capture:
+            return self.is_language_model and self.capture.causal
         return self.is_language_model and self.type not in ("Encoder", "EncoderDecoder")
 
     @property

@@ -14,6 +14,7 @@ _UNMEASURED_TYPES = {
     "Encoder": "a text encoder",
     "EncoderDecoder": "an encoder-decoder",
     "Diffusion": "a diffusion model",
+    "Captured": "a captured module",
 }
 _CAUSES = {
     "gemm": "matrix multiplication",

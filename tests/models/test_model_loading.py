@@ -83,7 +83,7 @@ def test_madmax_byte_sizes_set_the_precision():
             {"num_key_value_heads": 7},
             "must divide num_attention_heads = 32; try 4 or 8",
         ),
-        ("llama3-8b", {"type": "Mamba"}, "choose from CLIP, DLRM, "),
+        ("llama3-8b", {"type": "Mamba"}, "choose from CLIP, Captured, DLRM, "),
         ("llama3-8b", {"name": 3}, "name = 3: must be text"),
         ("mixtral-8x7b", {"num_experts_per_tok": 9}, "at most n_routed_experts = 8"),
         ("deepseek-v3", {"head_dim": 64}, "remove head_dim"),

@@ -24,7 +24,8 @@ _BEST_ATTENTION = {"hopper": "flash_attention_3", "blackwell": "flash_attention_
 def deepspeed(result: Result) -> LaunchFlags:
     details, launch = result.details, LaunchFlags()
     job = make_job(details.model, details.system, details.task)
-    launch.refuse(f"a model of type {job.model.type}", not job.model.is_llm)
+    is_described = job.model.is_llm and not job.model.capture
+    launch.refuse(f"a model of type {job.model.type}", not is_described)
     if launch.refusals:
         return launch
     keys = launch_settings(job)

@@ -21,7 +21,8 @@ def start(result: Result) -> tuple[Job, LaunchFlags]:
     details, launch = result.details, LaunchFlags()
     job = make_job(details.model, details.system, details.task)
     task = job.task
-    launch.refuse(f"a model of type {job.model.type}", not job.model.is_llm)
+    is_described = job.model.is_llm and not job.model.capture
+    launch.refuse(f"a model of type {job.model.type}", not is_described)
     launch.refuse("a layout in *_parallel lists (give tp, pp and zero)", task.has_strategies)
     tuned = [key for key in task.model_dump(exclude_defaults=True) if "freeze" in key]
     tuned += [key for key in ("min_frozen_layer", "lora_rank") if getattr(task, key) is not None]

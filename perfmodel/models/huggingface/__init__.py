@@ -31,7 +31,7 @@ def _find(name: object, origin: str, key: str = "model_type") -> Architecture:
     if (spelled := str(name).strip().lower()) not in known:
         raise ConfigError(
             f"{origin}: {key} = {reprlib.repr(name)}: unknown; {suggest(spelled, known.values())}; "
-            f"or {OWN_FORMAT}"
+            f"or set {key} to a known one that is built alike; or {OWN_FORMAT}"
         )
     return table.architecture(known[spelled])
 

@@ -10,7 +10,7 @@ from perfmodel.models.huggingface.table import Keys
 
 OWN_FORMAT = (
     "describe the model in perfmodel's own format, with a 'type' (`perfmodel schema model` lists "
-    "the keys), or with register_model"
+    "the keys), or with register_model; or capture its module with perfmodel.from_torch"
 )
 # A feature's keys are refused when set, unless the row lists the feature.
 _FEATURES = {

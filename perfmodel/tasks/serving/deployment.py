@@ -99,6 +99,11 @@ class Deployment:
     @cached_property
     def head(self) -> Block:
         """The block that gives the next token."""
+        if self.model.capture:
+            raise ConfigError(
+                f"{self.model.name} is a captured module, which has no KV cache to serve from; for "
+                "a forward pass give type inference with global_batch, and no serving key"
+            )
         if self.model.denoises:
             raise ConfigError(
                 f"{self.model.name or 'the model'} is a diffusion model, which has no tokens to "

@@ -22,6 +22,7 @@ from perfmodel.models.lengths import widest_spread
 from perfmodel.models.parts import Scan, Scores, ShortConv
 from perfmodel.operations import Group
 from perfmodel.parallel.stages import total_layers
+from perfmodel.tasks.training.captured import captured_rules
 from perfmodel.tasks.training.config import FREEZE_SWITCHES, LAYER_GROUPS, LENGTH_KEYS
 from perfmodel.tasks.training.finetune import matrix_names
 from perfmodel.tasks.training.job import Job
@@ -30,6 +31,7 @@ from perfmodel.tasks.training.pipeline import pipeline_rules
 
 def rules(job: Job) -> Iterator[Rule]:
     """Yield the rules in order. Each may take those before it to hold."""
+    yield from captured_rules(job, job.model.capture) if job.model.capture else ()
     _check_keys(job)
     yield Rule(
         "world_size must be at most num_devices",

@@ -226,7 +226,7 @@ def _stored_formats(model: Model, task: Task, given: set[str]) -> Checkpoint | N
 def default_framework(model: Model, task: Task) -> str:
     if model.has_tables:
         return "torchrec"
-    if not model.is_llm:
+    if model.capture or not model.is_llm:
         return "pytorch"
     if task.has_strategies or not task.trains:
         return "other"
@@ -276,7 +276,7 @@ def _defaults(model: Model, system: System, task: Task, rules: Conventions) -> d
         defaults["attention"] = "unfused"
     if "optimizer" not in task.model_fields_set:
         defaults["emb_optimizer"] = "rowwise_adagrad"
-    if task.recompute_layers is not None:
+    if task.recompute_layers is not None or (model.capture and model.capture.checkpoints):
         defaults["recompute"] = "full"
     if not task.master_weights:
         defaults["grad_dtype"] = "bf16"

@@ -17,6 +17,7 @@ from perfmodel.engine.workload import Workload
 from perfmodel.frameworks.conventions import Conventions
 from perfmodel.lowering.block import BlockWork
 from perfmodel.lowering.constraints import Rule
+from perfmodel.lowering.options import Gradients
 from perfmodel.models.counts import block_flops
 from perfmodel.models.structure import Block
 from perfmodel.parallel.stages import Stage
@@ -232,9 +233,15 @@ def _flops(job: Job) -> Num:
     """Return a sample's useful FLOPs: causal attention counts half, recomputation not at all."""
     row = job.batching.useful if job.batching else None
     return total(
-        _row_flops(job, block, row) * (block.repeat * (1 + gradients.backward + gradients.weights))
+        _row_flops(job, block, row) * (block.repeat * (1 + _backward_ratio(block, gradients)))
         for block, gradients in job.gradients
     )
+
+
+def _backward_ratio(block: Block, gradients: Gradients) -> float:
+    if gradients.backward and block.backward_ratio is not None:
+        return block.backward_ratio
+    return gradients.backward + gradients.weights
 
 
 def _row_flops(job: Job, block: Block, row: Row | None) -> Num:

@@ -131,9 +131,8 @@ def _kernels(job: Job) -> Kernels:
         loss = "chunked"
     elif compiles and rules.compiles_loss and loss == "eager":
         loss = "compiled"
-    return Kernels(
-        task.attention, "fused" if compiles else rules.fusion, loss if task.trains else None
-    )
+    fusion = "eager" if job.model.capture else "fused" if compiles else rules.fusion
+    return Kernels(task.attention, fusion, loss if task.trains else None)
 
 
 def _accumulation(job: Job, plan: Plan, options: Options) -> Accumulation:

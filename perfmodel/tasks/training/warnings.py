@@ -41,6 +41,7 @@ def warnings(
     yield from map(diagnosis.no_effect, sorted(job.given_keys.intersection(_idle_keys(job))))
     if job.task.trains and job.system.checkpoint_gbytes_per_s and "goodput" not in figures:
         yield diagnosis.no_effect("system.checkpoint_gbytes_per_s")
+    yield from model.capture.warnings if model.capture else ()
     if not cost_model.has_range:
         return
     yield from diagnosis.unmeasured_gpu(job.system)
