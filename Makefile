@@ -2,9 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 MEASUREMENTS ?= ../shared/measurements
 FIELD ?= ../shared/field
+COMMUNITY ?= ../shared/community
 MIXERS := $(foreach table,mamba2 gdn kda dsa dsv4,$(FIELD)/kernels/$(table).csv)
+RUNS := $(foreach folder,$(FIELD) $(COMMUNITY),$(folder)/training.csv $(folder)/inference.csv)
 
-.PHONY: run test lint notebooks figures schemas benchmark accuracy calibrate conformance
+.PHONY: run test lint notebooks figures schemas benchmark accuracy left-out calibrate conformance
 
 run: .venv/.ready
 	$(BIN)/perfmodel run -m llama3-70b -s h100-512 -t llama3-70b-pretrain
@@ -26,11 +28,14 @@ benchmark: .venv/.ready
 	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/speed.py
 
 accuracy: .venv/.ready
-	$(BIN)/python benchmarks/accuracy.py $(MEASUREMENTS) $(FIELD)
+	$(BIN)/python benchmarks/accuracy.py
+
+left-out: .venv/.ready
+	$(BIN)/python benchmarks/left_out.py $(MEASUREMENTS) $(FIELD) $(COMMUNITY)
 
 calibrate: .venv/.ready
 	grep -E '"id": "(tfde|madmax-dlrm-a)' $(FIELD)/recommenders.jsonl > .venv/recommenders.jsonl
-	$(BIN)/perfmodel calibrate $(MEASUREMENTS) $(FIELD)/training.csv $(FIELD)/inference.csv .venv/recommenders.jsonl $(MIXERS) --from-priors --out perfmodel/data/fitted.json
+	$(BIN)/perfmodel calibrate $(MEASUREMENTS) $(RUNS) .venv/recommenders.jsonl $(MIXERS) --from-priors --out perfmodel/data/fitted.json
 
 conformance: .venv/.ready
 	$(BIN)/python benchmarks/conformance/run.py

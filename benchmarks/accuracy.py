@@ -1,102 +1,60 @@
-"""Print the tables of docs/accuracy.md, from the folders of measurements given as arguments."""
-
-import sys
-from collections.abc import Iterator
-from pathlib import Path
+"""Score the shipped constants on runs that no fit has seen. A fresh clone has all that it needs."""
 
 import numpy as np
 import pandas as pd
 
 import perfmodel as pm
-from perfmodel.validation import scoring
-from perfmodel.validation.accuracy import load_runs, predict
-from perfmodel.validation.objective import Objective
-from perfmodel.validation.sources import SourceFit
-from perfmodel.validation.tables import read_table
+from perfmodel.validation.accuracy import own_table
 
-FITS = ("training",), ("inference",), ("dlrm", "vit")  # tables that share their constants
-SHIPPED = pm.load_calibration()
-RUNS, DRAWS, FEWEST_ROWS = 3, 3, 8  # for calibrating on a few of a source's runs
-
-
-def markdown(table: pd.DataFrame) -> None:
-    cells = table.map(lambda x: x if not isinstance(x, float) else "" if pd.isna(x) else f"{x:.1%}")
-    for row in (table.columns, ["---"] * len(table.columns), *cells.itertuples(index=False)):
-        print("|", " | ".join(map(str, row)), "|")
-    print(flush=True)
+FIGURES = {  # the table, and the column of its rows' errors
+    "training step time": ("unseen-training", "error"),
+    "peak memory": ("unseen-training", "memory_error"),
+    "serving": ("unseen-serving", "error"),
+}
+DRAWS = 2000
+MORE = """
+These runs are few, so the intervals are wide. Given the larger tables that the constants were
+fitted to, which are not shipped, `make left-out` refits without each source in turn and scores it;
+docs/accuracy.md has those figures. `perfmodel validate unseen-training --out FILE` writes each
+row."""
 
 
-def scored_rows(paths: list[Path], fit: SourceFit, predicted: list[dict]) -> pd.DataFrame:
-    """Those of all the tables, with the columns that scoring them together needs."""
-    return pd.concat(
-        scoring.score(runs, columns).rows.assign(
-            path=path,
-            source=scoring.sources(runs),
-            sweep=runs.column("sweep"),
-            oom=runs.numbers("oom"),
+def scored_rows(name: str) -> pd.DataFrame:
+    repository = pd.read_csv(own_table(name))["source"].str.partition(":")[0]
+    rows = pm.validate(name).rows.assign(source=repository)
+    slower = (rows["predicted"] / rows["measured"]) ** np.where(rows["is_rate"], -1, 1)
+    inside = rows["measured"].between(rows["predicted_low"], rows["predicted_high"])
+    return rows.assign(bias=slower - 1, inside=inside)
+
+
+def interval(by_family: pd.Series) -> tuple[float, float]:
+    """Return the 90% interval of a family mean, from drawing its sources again with replacement."""
+    sums, counts = (by_family.groupby("source").agg(how).to_numpy() for how in ("sum", "size"))
+    drawn = np.random.default_rng(0).integers(len(sums), size=(DRAWS, len(sums)))
+    return tuple(np.quantile(sums[drawn].sum(axis=1) / counts[drawn].sum(axis=1), [0.05, 0.95]))
+
+
+def table() -> str:
+    tables = {name: scored_rows(name) for name in dict(FIGURES.values())}
+    lines = [
+        "| unseen runs | sources | rows | error | 90% interval | median bias | in the 80% range |",
+        "|---|--:|--:|--:|--:|--:|--:|",
+    ]
+    for figure, (name, column) in FIGURES.items():
+        rows = tables[name].dropna(subset=column)
+        if column == "memory_error":
+            ends = (rows[f"predicted_peak_mem_gib_{x}"] for x in ("low", "high"))
+            measured = rows["memory_ratio"] * rows["predicted_peak_mem_gib"]
+            rows = rows.assign(bias=1 / rows["memory_ratio"] - 1, inside=measured.between(*ends))
+        by_family = rows.groupby(["source", "family"])[column].mean()
+        low, high = interval(by_family)
+        bias = rows.groupby("source")["bias"].median().median()
+        lines.append(
+            f"| {figure} | {rows['source'].nunique()} | {len(rows)} | {by_family.mean():.1%} "
+            f"| {low:.0%} to {high:.0%} | {bias:+.0%} | {rows['inside'].mean():.0%} |"
         )
-        for path, runs, columns in zip(paths, fit.objective.tables, predicted, strict=True)
-    ).reset_index(names="row")
-
-
-def timed(rows: pd.DataFrame) -> pd.DataFrame:
-    kept = rows[rows["scored"] & rows["measured"].notna()]
-    slower = (kept["predicted"] / kept["measured"]) ** np.where(kept["is_rate"], -1, 1)
-    return kept.assign(bias=slower - 1)
-
-
-def scores(rows: pd.DataFrame) -> dict[str, float]:
-    found = {
-        "error": scoring.family_mean(rows),
-        **{
-            f"  in {x.parent.name}/{x.name}": scoring.family_mean(y)
-            for x, y in rows.groupby("path")
-        },
-        "median bias of the sources": timed(rows).groupby("source")["bias"].median().median(),
-        "in range": scoring.in_range(rows),
-    }
-    return found | (scoring.training_scores(rows) if "predicted_oom" in rows else {})
-
-
-def after_a_few_runs(fit: SourceFit, rows: pd.DataFrame) -> Iterator[tuple[str, float, float]]:
-    """Fit without a source, calibrate on a few runs of one family, and score its others."""
-    for (source, family, path), own in timed(rows).groupby(["source", "family", "path"]):
-        if len(own) < FEWEST_ROWS:
-            continue
-        table, models = read_table(path).iloc[own["row"]], path.parent / "models"
-        without, after = fit.without(fit.groups == source), []
-        runs = load_runs(table, models)[0]
-        for seed in range(DRAWS):
-            drawn = np.random.default_rng(seed).permutation(len(own)) < RUNS
-            tuned = pm.calibrate(table[drawn], models=models, calibration=without)
-            errors = scoring.score(runs, predict(runs, tuned)).rows["error"].to_numpy()
-            after.append((own["error"].to_numpy()[~drawn].mean(), errors[~drawn].mean()))
-        yield family, *np.mean(after, axis=0)
-
-
-def report(paths: list[Path]) -> None:
-    tables = [load_runs(path, None)[0] for path in paths]
-    fit = SourceFit(Objective(tables), SHIPPED).run()
-    fitted = scored_rows(paths, fit, [predict(runs, SHIPPED) for runs in tables])
-    left_out = scored_rows(paths, fit, fit.left_out())
-    both = {"fitted": scores(fitted), "left out": scores(left_out)}
-    markdown(pd.DataFrame(both).reset_index(names=paths[0].stem))
-
-    after = pd.DataFrame(after_a_few_runs(fit, left_out), columns=["family", "before", "after"])
-    by_family = timed(left_out).groupby("family")
-    families = by_family.agg(
-        rows=("error", "size"), left_out=("error", "mean"), bias=("bias", "median")
-    )
-    families.insert(1, "fitted", timed(fitted).groupby("family")["error"].mean())
-    markdown(families.reset_index().merge(after, how="left"))
-    worse = after["after"] - after["before"]
-    print(
-        f"After {RUNS} runs: {after['before'].mean():.1%} to {after['after'].mean():.1%}; "
-        f"{(worse > 0.01).sum()} of {len(after)} worse by over a point, at most {worse.max():.1%}\n"
-    )
+    return "\n".join(lines)
 
 
 if __name__ == "__main__":
-    for names in FITS:
-        wanted = [Path(folder) / f"{name}.csv" for folder in sys.argv[1:] for name in names]
-        report([path for path in wanted if path.exists()])
+    print(table(), MORE, sep="\n")

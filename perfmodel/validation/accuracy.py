@@ -20,7 +20,8 @@ from perfmodel.validation.sources import SourceFit
 from perfmodel.validation.tables import Table, name_of, naming, read_table
 
 REFERENCE = DATA / "reference" / "training.csv"
-OWN_TABLES = ("training", "serving", "finetuning")
+# No constant is fitted to the unseen tables, and no form is chosen by them.
+OWN_TABLES = ("training", "serving", "finetuning", "unseen-training", "unseen-serving")
 
 Folder = str | os.PathLike[str] | None
 
@@ -34,7 +35,7 @@ def own_table(table: "Table | None") -> Path | None:
     if table is None:
         return REFERENCE
     if isinstance(table, str) and table in OWN_TABLES and not Path(table).is_file():
-        return REFERENCE.with_stem(table)
+        return REFERENCE.parent / f"{table.replace('-', '/')}.csv"
     return None
 
 
@@ -73,7 +74,8 @@ def validate(
 ) -> Validation:
     """Predict every row of a table of runs, and score those that carry a measurement.
 
-    "training", the default, "serving" and "finetuning" name perfmodel's own small tables.
+    "training", the default, "serving", "finetuning", "unseen-training" and "unseen-serving" name
+    perfmodel's own small tables.
     `leave_one_family_out` refits the constants from their priors without each family before it
     scores that family; `leave_one_source_out` does so
     for all the families of one repository or paper together.
