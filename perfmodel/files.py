@@ -120,19 +120,32 @@ def _leading_keys(path: Path) -> set[bytes]:
 
 
 def read_text(path: Path, most_bytes: int = MAX_FILE_BYTES) -> str:
-    """A file's text, in whichever Unicode encoding it was saved."""
+    """A file's text, in whichever Unicode encoding it was saved, and unzipped if it is gzip."""
     try:
         with path.open("rb") as file:
             # Room for all that may come is slow to reserve; but a pipe has no size.
             data = file.read(min(os.fstat(file.fileno()).st_size or most_bytes, most_bytes) + 1)
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}") from None
+    if data.startswith(b"\x1f\x8b") and len(data) <= most_bytes:
+        data = _unzipped(data, path, most_bytes + 1)
     if len(data) > most_bytes:
         raise ConfigError(f"{path}: larger than the limit of {most_bytes >> 20} MiB")
     if data.startswith((b"PK\x03\x04", b"PAR1")):
         raise ConfigError(f"{path}: a workbook, archive or Parquet file; save it as CSV or JSON")
     mark_input(path)
     return data.decode(json.detect_encoding(data), errors="replace")
+
+
+def _unzipped(data: bytes, path: Path, most_bytes: int) -> bytes:
+    import gzip
+    import io
+    import zlib
+
+    try:
+        return gzip.GzipFile(fileobj=io.BytesIO(data)).read(most_bytes)
+    except (OSError, EOFError, zlib.error) as error:
+        raise ConfigError(f"{path}: a damaged gzip file: {error}") from None
 
 
 def read_keys(path: Path) -> dict[str, Any]:

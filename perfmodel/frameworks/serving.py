@@ -45,6 +45,7 @@ class ServingConventions(Config):
     dp_reserve_share: Fraction = 1.0  # of output_reserve, that is kept under attention dp
     preempts: Literal["newest", "least_generated"] = "newest"  # of equals, the longest prompt
     graph_tokens: Whole = 0  # a step with prompts this small replays graphs between its attentions
+    cache_block_tokens: Count = 1  # only whole blocks of its prefix cache hit
     steps_ahead: Whole = 0  # it schedules this many while one runs, so a new request misses them
     int8_arithmetic: bool = False  # else int8 is weight-only
     splits_context: bool = True  # decode attention spreads one long context over the GPU

@@ -89,7 +89,7 @@ _PARTS = {
 _HIGHER = (
     "samples_per_s tokens_per_s output_tokens_per_s requests_per_s samples_per_s_per_gpu "
     "tokens_per_s_per_gpu tokens_per_s_per_user max_request_rate mfu goodput within_targets "
-    "max_batch kv_capacity_tokens cache_hit_rate"
+    "max_batch kv_capacity_tokens cache_hit_rate gpu_hit_rate host_hit_rate"
 )
 _LOWER = (
     "step_time_s exposed_comm_s bubble_s e2e_s ttft_ms tpot_ms latency_ms kv_transfer_ms "

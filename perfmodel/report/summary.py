@@ -124,8 +124,10 @@ def _mfu(result: Result) -> str:
 
 def _serving(result: ServingResult) -> dict[str, str]:
     times = {"TTFT": ("ttft_ms", 1e-3), "TPOT": ("tpot_ms", 1e-3), "Latency": ("e2e_s", 1.0)}
+    turns = result.details.given.turns
+    mode = f"{result.mode}, {turns} turns of on average" if turns > 1 else f"{result.mode},"
     lines = {
-        "Load": f"{result.mode}, {result.input_len:,} tokens in and {result.output_len:,} out; "
+        "Load": f"{mode} {result.input_len:,} tokens in and {result.output_len:,} out; "
         f"{result.running_batch:,.0f} run at once, and the cache holds {result.max_batch:,}"
     }
     for label, (field, unit_s) in times.items():
@@ -133,6 +135,7 @@ def _serving(result: ServingResult) -> dict[str, str]:
             lines[label] = duration(time_s, 3) + _likely(result.ranges.get(field), unit_s)
     if result.max_request_rate is not None:
         lines |= _replay(result, result.max_request_rate)
+    lines["Cache"] = _prefix_cache(result)
     lines["Rate"] = (
         f"{amount(result.output_tokens_per_s)} output tokens/s, "
         f"{amount(result.tokens_per_s_per_gpu)} a GPU, "
@@ -142,6 +145,18 @@ def _serving(result: ServingResult) -> dict[str, str]:
     # Matrix multiplication may be most of a step and yet wait for memory.
     lines["Bound"] = ", ".join(f"{name} by {each.bound}" for name, each in result.phases.items())
     return lines
+
+
+def _prefix_cache(result: ServingResult) -> str:
+    if result.cache_hit_rate is None:
+        return ""
+    task, line = result.details.given, f"{result.cache_hit_rate:.1%} of prompt tokens hit"
+    if task.kv_offload_gib and result.host_hit_rate is not None:
+        line += f" ({result.host_hit_rate:.1%} on the host)"
+    if result.gpu_hit_rate is not None:
+        line += f"; the GPUs hold {amount(result.kv_capacity_tokens)} tokens"
+        line += f"; router {task.router}" * (result.replicas * task.dp > 1)
+    return line
 
 
 def _replay(result: ServingResult, most: float) -> dict[str, str]:
@@ -179,7 +194,8 @@ def _host_memory(result: Result) -> str:
     if not result.host_memory_bytes:
         return ""
     room_gib, hits = result.details.system.host_memory_gib, result.cache_hit_rate
-    cache = f"; HBM's cache has {hits:.0%} of a batch's distinct rows" if hits else ""
+    of_rows = hits and not isinstance(result, ServingResult)
+    cache = f"; HBM's cache has {hits:.0%} of a batch's distinct rows" if of_rows else ""
     if room_gib is None:
         more = cache or "; host_memory_gib would check the fit"
         return f"{gib(result.host_memory_bytes)} for each GPU{more}"

@@ -102,7 +102,8 @@ class Result:
     goodput: float | None = None  # the share of the run's time that makes lasting progress
     checkpoint_save_s: float | None = None
     checkpoint_every_s: float | None = None  # of training
-    cache_hit_rate: float | None = None  # of a batch's distinct rows, in tables in host memory
+    # Of a batch's distinct rows, in tables in host memory; in serving, of prompt tokens.
+    cache_hit_rate: float | None = None
     capital_dollars: float | None = None  # from the system's `prices`
     power_w: float | None = None  # the same, at full load
     gpu_power_w: float | None = None  # one GPU's mean, over all of `num_devices`
@@ -220,6 +221,8 @@ class ServingResult(Result):
     preemptions: float | None = None  # among the requests that were replayed
     within_targets: float | None = None  # their share that meets ttft_target_ms and tpot_target_ms
     kv_transfer_ms: float | None = None  # between separate pools, for a mean prompt
+    gpu_hit_rate: float | None = None  # the parts of `cache_hit_rate`, where a cache is replayed
+    host_hit_rate: float | None = None
     # The ends of `ranges`.
     ttft_ms_low: float | None = None
     ttft_ms_high: float | None = None

@@ -19,7 +19,8 @@ from perfmodel.models.structure import Model
 from perfmodel.results.builder import ResultBuilder
 from perfmodel.systems.cluster import System, load_system, with_system_keys
 from perfmodel.tasks.serving.config import ALIASES, SERVING_KEYS, ServingTask
-from perfmodel.tasks.serving.replay.evaluation import ClosedFormServing, ReplayedServing
+from perfmodel.tasks.serving.replay.conversations import replay_class
+from perfmodel.tasks.serving.replay.evaluation import ClosedFormServing
 from perfmodel.tasks.training.config import Task
 from perfmodel.tasks.training.metrics import Training
 
@@ -136,10 +137,9 @@ class Case:
 
     @cached_property
     def evaluation(self) -> ResultBuilder[Any]:
-        kinds: dict[type, type[ResultBuilder[Any]]] = _EVALUATIONS | (
-            {ServingTask: ReplayedServing} if self.replayed else {}
-        )
-        kind = kinds[type(self.task)]
+        kind = _EVALUATIONS[type(self.task)]
+        if isinstance(self.task, ServingTask) and self.replayed:
+            kind = replay_class(self.task)
         return kind(self.model, self.system, self.task, self.cost_model, self.constants)
 
     def checked(self) -> ResultBuilder[Any]:

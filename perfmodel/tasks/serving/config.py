@@ -23,13 +23,15 @@ from perfmodel.tasks.config import Engine, Priorities, TaskKeys, Year
 from perfmodel.tasks.training.config import Names, Task
 
 MAX_REQUESTS = 2_000_000  # in one replay: about two minutes, and 0.5 GB
+MAX_TURNS = 2_000
 POOL_KEYS = ("tp", "dp", "ep", "pp", "enable_microbatch", "enable_eplb")
 PREFILL_KEYS = tuple(f"prefill_{key}" for key in ("gpus", "gpu", "price_per_gpu_hour", *POOL_KEYS))
 TARGET_KEYS = ("ttft_target_ms", "tpot_target_ms")
+CONVERSATION_KEYS = ("turns", "turn_input_len", "think_time_s", "think_time_spread", "num_prefixes")
 # Those that only a replay reads.
 TRAFFIC_KEYS = (
     *("request_rate", "arrivals", "num_requests", "seed", "requests", "trace_time_unit"),
-    *TARGET_KEYS,
+    *("trace_block_size", "router", *CONVERSATION_KEYS, *TARGET_KEYS),
 )
 
 
@@ -54,11 +56,14 @@ def _path_text(value: Any) -> Any:
 
 
 Mode = Annotated[Literal["static", "concurrency", "offline", "prefill", "decode", "rate"], Word]
+Router = Annotated[Literal["round_robin", "least_loaded", "sticky", "cache_aware"], Word]
 NumberFormat = Annotated[Literal["bf16", "fp16", "fp8", "int8", "fp4", "int4"], Word]
 
 
 class ServingTask(TaskKeys):
     """A language model that answers requests. Keys left out take the engine's defaults."""
+
+    untried = (*TaskKeys.untried, "prefix_caching")
 
     name: str = ""
     note: str = ""
@@ -74,7 +79,7 @@ class ServingTask(TaskKeys):
     flight. offline: all are queued at once. prefill, decode: one phase alone. rate: requests arrive
     whatever the server does; the default with request_rate or requests."""
     input_len: Batched[Count] = 1024
-    """Tokens in a prompt, on average."""
+    """Tokens in a prompt, on average; of a conversation, in its first."""
     output_len: Batched[Count] = 256
     """Tokens generated for a request, on average."""
     images_per_sample: Whole | None = None
@@ -82,7 +87,8 @@ class ServingTask(TaskKeys):
     image_size: Batched[Count] | None = None
     """Their pixels per side."""
     batch: Batched[Count] | None = None
-    """Requests, over all GPUs. Default: one for each replica; offline, an endless queue."""
+    """Requests or conversations, over all GPUs. Default: one for each replica; offline, an
+    endless queue."""
 
     weights: NumberFormat = "bf16"
     """The headline format. Default: the checkpoint's, by its quantization_config, else bf16. A
@@ -143,7 +149,15 @@ class ServingTask(TaskKeys):
     kv_fraction: Batched[Fraction] | None = None
     """The KV cache's share of what weights, activations and the runtime leave of that."""
     prefix_hit_rate: Batched[Share] = 0.0
-    """The share of each prompt that is a shared prefix, and cached already."""
+    """The share of each prompt that is a shared prefix, held once for all; of a conversation, the
+    share of its first prompt."""
+    history_hit_rate: Batched[Share] = 0.0
+    """A further share that is cached, but that each request holds for itself: a measured stand-in
+    for `turns`."""
+    prefix_caching: bool = True
+    """Without it nothing hits, and nothing is shared."""
+    kv_offload_gib: Annotated[float, Field(ge=0, le=2**24), Number] = 0.0
+    """Host memory in which a replica keeps a copy of its prefix cache, over all its GPUs."""
     speculative_tokens: Batched[Annotated[int, Field(ge=0, le=64), Number]] = 0
     """Tokens drafted, then checked, in each decode step."""
     acceptance_rate: Batched[Share] | None = None
@@ -165,6 +179,20 @@ class ServingTask(TaskKeys):
     """A recorded trace, as CSV or JSON Lines: each request's time, input and output tokens."""
     trace_time_unit: Annotated[Literal["s", "ms", "us", "ns", "days"], Word] | None = None
     """Of the trace's times; a spreadsheet counts days. Default: what the file settles."""
+    trace_block_size: Count | None = None
+    """The tokens that each of the trace's hash_ids stands for. Default: what its lengths show."""
+    turns: Annotated[int, Field(ge=1, le=MAX_TURNS), Number] = 1
+    """Requests in a conversation. Each sends all that has been said, after the last is answered."""
+    turn_input_len: Count | None = None
+    """Tokens that each later turn adds. Default: those of the first prompt that are not shared."""
+    think_time_s: Annotated[float, Field(ge=0, le=86_400), Number] = 0.0
+    """The mean pause between an answer and its client's next request."""
+    think_time_spread: Annotated[float, Field(ge=0, le=5), Number] = 0.0
+    """Standard deviation over mean, of the pauses, which are lognormal. Agents' is 1.7 or more."""
+    num_prefixes: Annotated[int, Field(ge=1, le=1_000_000), Number] = 1
+    """Different shared prefixes, of which each conversation starts with one."""
+    router: Router = "round_robin"
+    """How requests are sent to replicas and attention ranks."""
     max_model_len: Batched[Count] | None = None
     """The longest request that the engine accepts; it starts only if its cache holds one.
     Default: the load's longest."""
@@ -196,8 +224,15 @@ class ServingTask(TaskKeys):
         """Whether it needs its requests played one by one."""
         if self.length_spread and self.mode != "decode":
             return True
+        if self.converses or self.router != "round_robin":
+            return True
         asked = self.num_requests, self.requests, self.prefill_gpus
         return self.mode == "rate" or any(key is not None for key in asked)
+
+    @property
+    def converses(self) -> bool:
+        """Whether its requests are drawn as conversations."""
+        return self.turns > 1 or self.think_time_s > 0 or self.num_prefixes > 1
 
     @property
     def decodes_apart(self) -> bool:
@@ -237,6 +272,24 @@ class ServingTask(TaskKeys):
                 raise ValueError(f"{key} needs prefill_gpus too")
         elif self.mode in ("prefill", "decode"):
             raise ValueError(f"mode {self.mode} is one pool alone; leave prefill_gpus out")
+        return self
+
+    @model_validator(mode="after")
+    def _conversations_agree(self) -> Self:
+        changed = self.model_dump(exclude_defaults=True)
+        for key in (key for key in CONVERSATION_KEYS if key in changed):
+            if self.requests is not None:
+                raise ValueError(f"{key} and requests both describe the load; keep one")
+            if self.converses and self.mode not in ("concurrency", "rate"):
+                raise ValueError(f"{key} needs mode concurrency or rate, not {self.mode}")
+        if self.router != "round_robin" and self.mode in ("static", "decode", "offline"):
+            raise ValueError(f"router has no choice to make under mode {self.mode}; leave it out")
+        if self.trace_block_size and self.requests is None:
+            raise ValueError("trace_block_size needs a trace in requests")
+        if self.num_prefixes > 1 and not self.prefix_hit_rate:
+            raise ValueError("num_prefixes needs prefix_hit_rate, their share of the first prompt")
+        if self.converses and self.history_hit_rate:
+            raise ValueError("conversations find their own hits; leave history_hit_rate out")
         return self
 
     @model_validator(mode="after")

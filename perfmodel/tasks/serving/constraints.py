@@ -48,10 +48,15 @@ def layout_rules(deployment: Deployment) -> Iterator[Rule]:
         )
     for name in sorted(set(task.lora_targets) - (known := matrix_names(model.deployed))):
         raise ConfigError(f"lora_targets: the model has no matrix '{name}'; {suggest(name, known)}")
+    yield Rule(
+        "prefix_hit_rate and history_hit_rate must not exceed 1 together",
+        task.prefix_hit_rate + task.history_hit_rate <= 1 + 1e-9,
+        lambda: f"they are {task.prefix_hit_rate} and {task.history_hit_rate}, of the same prompt",
+    )
     if deployment.bidirectional:
         yield Rule(
             "prefix_hit_rate needs causal attention",
-            task.prefix_hit_rate == 0,
+            task.prefix_hit_rate + task.history_hit_rate == 0,
             lambda: "an encoder's tokens see the whole prompt, so none can be reused; set it to 0",
         )
     legal: Mask = task.dp_rank < task.dp

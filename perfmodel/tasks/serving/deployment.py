@@ -272,8 +272,16 @@ class Deployment:
     @cached_property
     def new_tokens(self) -> Num:
         """What prefill computes of a prompt. Its last token is never cached."""
-        cached = 0 if self.task.mode == "decode" else self.task.prefix_hit_rate
-        return maximum(self.task.input_len * (1 - cached), 1)
+        return self._uncached(self.task.prefix_hit_rate + self.task.history_hit_rate)
+
+    @cached_property
+    def shared_tokens(self) -> Num:
+        """What all prompts start with, and the cache holds once."""
+        return self.task.input_len - self._uncached(self.task.prefix_hit_rate)
+
+    def _uncached(self, share: Num) -> Num:
+        reuses = self.task.prefix_caching and self.task.mode != "decode"
+        return maximum(self.task.input_len * (1 - (share if reuses else 0)), 1)
 
     @cached_property
     def tokens_per_step(self) -> Num:

@@ -200,7 +200,7 @@ class Footprint:
             return 0.0
         sample = replace(deployment.sample, images_per_sample=1)
         tokens = maximum(deployment.model.image_tokens(sample), 1)
-        keys = {"images_per_sample": 1, "input_len": tokens, "prefix_hit_rate": 0.0}
+        keys = {"images_per_sample": 1, "input_len": tokens, "prefix_caching": False}
         one_image = replace(deployment, task=deployment.task.model_copy(update=keys))
         load = Load(one_image, self.constants, 0.0, 1.0, tokens)
         widest = largest(x.widest_bytes for block in towers for x in load.work(block, 1).layers)

@@ -193,7 +193,7 @@ class KVCache:
 
     def prefix_bytes(self, stage: Stage) -> Num:
         """Of the prefix that requests share. Only layers whose cache keeps growing can share it."""
-        if not some(tokens := self.deployment.task.input_len - self.deployment.new_tokens):
+        if not some(tokens := self.deployment.shared_tokens):
             return 0.0
         return self._growth_bytes(stage, self.deployment.full_len) * tokens
 

@@ -1,11 +1,12 @@
 """A serving task, evaluated. A step is the engine's mean one, and a sample is a request."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from perfmodel.arrays import Num, integer, log2, maximum, minimum, scalar, total, where
+from perfmodel.arrays import Num, integer, log2, maximum, minimum, scalar, some, total, where
 from perfmodel.costs.calibrated import Software
 from perfmodel.costs.serving import ServingCosts, compute_share
 from perfmodel.engine.estimate import Estimate
@@ -66,6 +67,11 @@ class Serving(ResultBuilder[ServingTask]):
     @cached_property
     def state(self) -> SteadyState:
         return SteadyState(self.deployment, self.constants)
+
+    @property
+    def served(self) -> Deployment:
+        """The deployment, with the lengths and the hits that its requests turned out to have."""
+        return self.deployment
 
     @property
     def task(self) -> ServingTask:
@@ -167,7 +173,7 @@ class Serving(ResultBuilder[ServingTask]):
 
     def columns(self) -> dict[str, Num]:
         deployment, cache, traffic = self.deployment, self.state.cache, self.traffic()
-        task, system, step_s = deployment.task, self.system, step_time_s(self.steps)
+        task, system, step_s = self.served.task, self.system, step_time_s(self.steps)
         requests_per_s, prefills = traffic["samples_per_s"], task.mode == "prefill"
         output_per_s = requests_per_s * (1 if prefills else task.output_len)
         input_per_s = requests_per_s * (0 if task.mode == "decode" else task.input_len)
@@ -178,7 +184,7 @@ class Serving(ResultBuilder[ServingTask]):
             "step_time_s": step_s,
             "samples_per_s": requests_per_s,
             "tokens_per_s": input_per_s + output_per_s,
-            "mfu": _request_flops(deployment) * requests_per_s / all_flops,
+            "mfu": _request_flops(self.served) * requests_per_s / all_flops,
             "exposed_comm_s": mean(self.steps, lambda step: step.exposed_comm_s),
             "peak_memory_bytes": self.peak_memory_bytes,
             "capacity_bytes": system.gpu.memory_bytes,
@@ -191,6 +197,8 @@ class Serving(ResultBuilder[ServingTask]):
             "kv_capacity_tokens": cache.capacity_tokens * ranks,
             "idle_gpus": self.idle_gpus,
         }
+        if some(hits := 1 - self.served.new_tokens / task.input_len):
+            found.setdefault("cache_hit_rate", where(hits > 0, hits, math.nan))
         found |= self.running_costs(step_s)
         for name, (column, tokens) in _PER_TOKEN.items():
             if name in found:
@@ -230,7 +238,7 @@ class Serving(ResultBuilder[ServingTask]):
             allocated_bytes=allocated,
             reserved_bytes=allocated + max(room - memory["kv_cache"], 0),
             mode=task.mode,
-            input_len=integer(task.input_len),
+            input_len=integer(self.served.task.input_len),
             output_len=integer(task.output_len),
             kv_cache=deployment.kv_dtype,
             ranges=ranges,

@@ -58,7 +58,7 @@ READ = {
 
 @pytest.mark.parametrize("name", READ)
 def test_a_trace_gives_the_same_requests_however_it_was_written(task, name):
-    assert pytest.approx(np.array(ROWS), abs=1e-5) == np.array(recorded(task(READ[name]))).T
+    assert pytest.approx(np.array(ROWS), abs=1e-5) == np.array(recorded(task(READ[name]))[:3]).T
 
 
 @pytest.mark.parametrize(

@@ -16,9 +16,9 @@ from perfmodel.tasks.serving.disaggregated import MOST_UTILISATION
 from perfmodel.tasks.serving.metrics import Serving
 from perfmodel.tasks.serving.replay import figures
 from perfmodel.tasks.serving.replay.pools import steady_task
+from perfmodel.tasks.serving.replay.records import Tally
 from perfmodel.tasks.serving.replay.requests import idle_traffic_keys, trace_warnings
 from perfmodel.tasks.serving.replay.run import Replay
-from perfmodel.tasks.serving.replay.scheduler import Tally
 from perfmodel.tasks.serving.step import Load
 from perfmodel.tasks.serving.warnings import TTFT_NOTE, deployment_warnings, does_not_fit
 
@@ -92,7 +92,7 @@ class ReplayedServing(Replay):
         """The keys that were given, in closed form at the mean lengths that were served."""
         task, served = self.given, self.deployment.task
         keys = task.model_fields_set.difference(PREFILL_KEYS, ["length_spread"])
-        if task.requests or task.length_spread:  # where it may act on the longest requests alone
+        if task.requests or task.length_spread or task.converses:  # it may act on the longest
             keys.discard("max_model_len")
         given = {key: getattr(task, key) for key in keys}
         given["input_len"] = round(scalar(served.input_len))
@@ -105,11 +105,14 @@ class ReplayedServing(Replay):
     def quick(self) -> Serving:
         return Serving(self.model, self.system, self.stand_in, self.cost_model, self.constants)
 
-    def traffic(self) -> dict[str, Num]:
-        fits = all(scalar(pool.state.cache.max_requests) for pool in self.pools)
+    @property
+    def fits(self) -> bool:
         if self.given.mode in ("static", "decode"):
-            fits = bool(self.state.cache.max_requests >= self.state.cached_requests)
-        found: dict[str, Num] = {"fits": fits, **self.measured}
+            return bool(self.state.cache.max_requests >= self.state.cached_requests)
+        return all(scalar(pool.state.cache.max_requests) for pool in self.pools)
+
+    def traffic(self) -> dict[str, Num]:
+        found: dict[str, Num] = {"fits": self.fits, **self.measured}
         found["max_request_rate"] = self.max_request_rate
         if (rate := self.offered_rate) is not None:
             found["request_rate"] = rate
@@ -164,7 +167,7 @@ class ReplayedServing(Replay):
         return idle + busy * (super().power_share(step_s) - idle)
 
     def requests(self) -> dict[str, Array]:
-        rows = self.scored
+        rows = self.scored(self.played)
         return {name: each[rows] for name, each in figures.request_columns(self.played).items()}
 
     def phases(self) -> dict[str, Phase]:
@@ -197,6 +200,9 @@ class ReplayedServing(Replay):
         elif not figures["fits"]:
             yield does_not_fit(self.state.cache, figures, self.given)
         yield from self.load_warnings()
+        ranks = self.pools[0].deployment.replicas * self.pools[0].given.dp
+        if self.given.router != "round_robin" and ranks == 1 and not self.prefill:
+            yield no_effect("router")
         yield from unpriced(self.device_pools, "prefill_price_per_gpu_hour")
         if count := figures["preemptions"]:
             yield f"the KV cache fills up, and {count:,.0f} preemptions repeat work"

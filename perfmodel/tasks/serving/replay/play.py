@@ -1,6 +1,8 @@
-"""The event loop: requests go to replicas in turn, and with separate pools from one to the next."""
+"""The event loop: requests are routed to replicas, and with separate pools from one to the next."""
 
 import math
+from array import array
+from collections.abc import Callable
 from dataclasses import dataclass
 from heapq import heapify, heappop, heappush
 from typing import NamedTuple
@@ -8,29 +10,39 @@ from typing import NamedTuple
 import numpy as np
 
 from perfmodel.arrays import Array
+from perfmodel.tasks.serving.replay.ranks import Rank
+from perfmodel.tasks.serving.replay.records import GAP_BINS, Log, SchedulerRules, Tally
 from perfmodel.tasks.serving.replay.requests import Requests
-from perfmodel.tasks.serving.replay.scheduler import GAP_BINS, Log, Replica, SchedulerRules, Tally
+from perfmodel.tasks.serving.replay.routers import ROUTERS
+from perfmodel.tasks.serving.replay.scheduler import Replica
+from perfmodel.tasks.serving.replay.senders import Clients, Senders
+
+__all__ = ["Clients", "Played", "Pool", "play", "requests_per_s", "saturated_rate", "settled"]
 
 _ARRIVES, _RECEIVED, _STEP_ENDS = range(3)  # in the order that events of one instant take
 # Of a steady state's requests, the shares that come after the warm-up and before the drain.
 _SETTLED = (0.2, 0.9)
 
 
-class Clients(NamedTuple):
-    """Those that send the requests without times: each its next, when its last is done."""
-
-    number: int
-    in_batches: bool = False  # each also waits until all the others' are done
-
-
 class Pool(NamedTuple):
     rules: SchedulerRules
     replicas: int
+    router: str | None = None  # else replicas take requests in turn, and a client keeps to one
+    seed: int = 0  # of the router's choices
+
+
+class Reuse(NamedTuple):
+    """What the prefix caches did for each request."""
+
+    hits: Array  # its prompt tokens that were cached
+    host_hits: Array  # those of them that only the host had
+    conversation: Array
+    shared_share: float  # of all the hits, those on tokens that another request was using
 
 
 @dataclass(frozen=True, eq=False)
 class Played:
-    """Each request's times, and the steps of each pool."""
+    """Each request's times, and the steps of each pool. Turns are in the order that they came."""
 
     arrival_s: Array
     inputs: Array
@@ -43,81 +55,106 @@ class Played:
     gap_counts: Array
     tallies: list[tuple[Tally, Tally]]  # with prompts, and without
     peak_tokens: float  # in a replica's cache, in the last pool
+    reuse: Reuse | None = None  # where requests have prefixes
 
 
 def play(
     requests: Requests, pools: list[Pool], clients: Clients, front_s: Array, transfer_s: Array
 ) -> Played:
     """`front_s` and `transfer_s` are each request's time in the server and between pools."""
-    count = len(requests.inputs)
-    admitted_s, first_s, done_s = ([0.0] * count for _ in range(3))
-    log = Log(requests.inputs.tolist(), requests.outputs.tolist(), admitted_s, first_s, done_s)
+    log, senders = _empty_log(requests), Senders(requests, clients, front_s)
     tallies = [(Tally(), Tally()) for _ in pools]
-    pairs = zip(pools, tallies, strict=True)
-    replicas = [Replica(x.rules, log, tally) for x, tally in pairs for _ in range(x.replicas)]
-    senders, receivers = len(replicas) - pools[-1].replicas, pools[-1].replicas
-    link_free_s, lanes = [0.0] * senders, pools[0].rules.times.ranks
+    replicas: list[Replica] = []
+    routes = [
+        _add_pool(replicas, pool, log, tally, {} if pool is not pools[-1] else senders.client)
+        for pool, tally in zip(pools, tallies, strict=True)
+    ]
+    prefilling = len(replicas) - pools[-1].replicas  # the replicas that hand their requests on
+    link_free_s, lanes = [0.0] * prefilling, pools[0].rules.times.ranks
 
-    closed = requests.arrival_s is None
-    arrival_s = np.zeros(count) if requests.arrival_s is None else requests.arrival_s
-    ready_s = arrival_s + front_s
-    order = np.arange(min(clients.number, count)) if closed else np.argsort(ready_s, kind="stable")
-    client: dict[int, int] = {}  # of the later requests in flight; it keeps its replica
-    idle: list[int] = []  # clients whose last request is done
-    sent = len(order) if closed else 1
-    events = [(ready_s.item(each), _ARRIVES, each) for each in order[:sent].tolist()]
+    events = [(time_s, _ARRIVES, request) for time_s, request in senders.first()]
     heapify(events)
     while events:
         now_s, kind, index = heappop(events)
         if kind != _STEP_ENDS:
-            if kind == _ARRIVES and not closed and sent < count:
-                heappush(events, (ready_s.item(order.item(sent)), _ARRIVES, order.item(sent)))
-                sent += 1
-            first = kind == _ARRIVES and senders
-            at = index % senders if first else senders + client.get(index, index) % receivers
-            if replicas[at].arrive(index, now_s):
+            if kind == _ARRIVES:
+                if not senders.arrives(index, now_s):
+                    continue
+                if sent := senders.after_arrival(index):
+                    heappush(events, (sent[0], _ARRIVES, sent[1]))
+            at, rank = routes[kind](index)
+            if replicas[at].arrive(index, rank, now_s):
                 heappush(events, (replicas[at].end_s or now_s, _STEP_ENDS, at))
             continue
         if (replica := replicas[index]).end_s != now_s:  # an arrival has brought it forward
             continue
         for request in replica.advance(now_s):
-            if index < senders:
+            if index < prefilling:
                 start_s = max(log.first_s[request], link_free_s[index])
                 link_free_s[index] = start_s + transfer_s.item(request) / lanes
                 heappush(events, (start_s + transfer_s.item(request), _RECEIVED, request))
-            elif closed and sent < count:
-                idle.append(client.pop(request, request))
-                if clients.in_batches and len(idle) < clients.number:
-                    continue
-                for sender in sorted(idle)[: count - sent]:
-                    client[sent], arrival_s[sent] = sender, log.done_s[request]
-                    heappush(events, (log.done_s[request] + front_s.item(sent), _ARRIVES, sent))
-                    sent += 1
-                idle.clear()
+            else:
+                for time_s, following in senders.after_answer(request, log.done_s[request]):
+                    heappush(events, (time_s, _ARRIVES, following))
         if replica.end_s is not None:
             heappush(events, (replica.end_s, _STEP_ENDS, index))
-    peak_tokens = max(replica.peak for replica in replicas[senders:])
-    return _played(requests._replace(arrival_s=arrival_s), log, tallies, peak_tokens)
+    peak_tokens = max(replica.peak for replica in replicas[prefilling:])
+    return _played(requests, senders, log, tallies, peak_tokens)
+
+
+def _empty_log(requests: Requests) -> Log:
+    count, lengths = len(requests.inputs), (requests.inputs.tolist(), requests.outputs.tolist())
+    log = Log(*lengths, [0.0] * count, [0.0] * count, [0.0] * count, requests.prefixes)
+    if requests.prefixes:
+        log.hits, log.host_hits = array("f", [0]) * count, array("f", [0]) * count
+    return log
+
+
+def _add_pool(
+    replicas: list[Replica],
+    pool: Pool,
+    log: Log,
+    tallies: tuple[Tally, Tally],
+    client: dict[int, int],
+) -> Callable[[int], tuple[int, Rank]]:
+    """Add a pool's replicas to the list. Return what gives a request one's number, and a rank."""
+    own = [Replica(pool.rules, log, tallies, bool(pool.router)) for _ in range(pool.replicas)]
+    places = [(at, rank) for at, each in enumerate(own, len(replicas)) for rank in each.ranks]
+    replicas += own
+    if pool.router is None or len(places) == 1:
+        return lambda request: places[client.get(request, request) % len(places)]
+    router = ROUTERS[pool.router]([rank for _, rank in places], log, pool.seed)
+    return lambda request: places[router.choose(request)]
 
 
 def _played(
-    requests: Requests, log: Log, tallies: list[tuple[Tally, Tally]], peak_tokens: float
+    requests: Requests,
+    senders: Senders,
+    log: Log,
+    tallies: list[tuple[Tally, Tally]],
+    peak_tokens: float,
 ) -> Played:
     preemptions = np.zeros(len(requests.inputs), np.int32)
     preemptions[list(log.preempted)] = list(log.preempted.values())
-    bins = sorted(log.gaps)
+    rows = slice(None) if requests.turns is None else np.array(senders.arrived)
+    bins, reuse = sorted(log.gaps), None
+    if requests.prefixes:
+        hits, host_hits = (np.array(each, float)[rows] for each in (log.hits, log.host_hits))
+        shared_share = log.shared_tokens / max(hits.sum(), 1)
+        reuse = Reuse(hits, host_hits, requests.prefixes.conversation[rows], shared_share)
     return Played(
-        np.asarray(requests.arrival_s),
-        requests.inputs,
-        requests.outputs,
-        np.array(log.admitted_s),
-        np.array(log.first_s),
-        np.array(log.done_s),
-        preemptions,
+        senders.arrival_s[rows],
+        requests.inputs[rows],
+        requests.outputs[rows],
+        np.array(log.admitted_s)[rows],
+        np.array(log.first_s)[rows],
+        np.array(log.done_s)[rows],
+        preemptions[rows],
         np.array([math.exp(each / GAP_BINS) for each in bins]),
         np.array([log.gaps[each] for each in bins]),
         tallies,
         peak_tokens,
+        reuse,
     )
 
 

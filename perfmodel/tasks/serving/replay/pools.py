@@ -8,7 +8,7 @@ from perfmodel.tasks.phases.graph import JobPhase, PhaseGraph
 from perfmodel.tasks.serving.config import POOL_KEYS, PREFILL_KEYS, TRAFFIC_KEYS, ServingTask
 from perfmodel.tasks.serving.kv_cache import KVCache
 from perfmodel.tasks.serving.metrics import Serving
-from perfmodel.tasks.serving.replay.scheduler import SchedulerRules
+from perfmodel.tasks.serving.replay.records import SchedulerRules
 from perfmodel.tasks.serving.replay.step_times import step_times
 from perfmodel.tasks.serving.steady_state import reserve_share, steps_missed
 from perfmodel.tasks.serving.step import Load
@@ -60,7 +60,7 @@ def scheduler_rules(pool: Serving, most_running: float, prefills: bool) -> Sched
     limits = deployment.max_seqs or math.inf, pool.state.cache.most_running
     most_running = min(most_running, min(map(scalar, limits)) * ranks)
     room, state_tokens = _room_tokens(pool.state.cache)
-    cached = scalar(task.prefix_hit_rate) * prefills
+    cached = scalar(task.prefix_hit_rate) * (reuses := prefills and task.prefix_caching)
     together = task.mode == "static"
     empty = Load(deployment, pool.constants, queries=queries)
     priced = int(min(most_running, _MOST_RUNNING))
@@ -83,7 +83,13 @@ def scheduler_rules(pool: Serving, most_running: float, prefills: bool) -> Sched
         stages=integer(task.pp),
         prefills=prefills,
         decodes=task.mode != "prefill",
+        history=scalar(task.history_hit_rate) * reuses,
     )
+
+
+def whole_room_tokens(pool: Serving) -> float:
+    """Return the tokens that a replica's cache holds, with nothing set aside."""
+    return _room_tokens(pool.state.cache)[0] * integer(pool.deployment.task.dp)
 
 
 def _reserve(pool: Serving, together: bool) -> tuple[float, float, int]:
@@ -100,9 +106,9 @@ def _reserve(pool: Serving, together: bool) -> tuple[float, float, int]:
 def _room_tokens(cache: KVCache) -> tuple[float, float]:
     """An attention rank's cache and a request's fixed state, in tokens: the line through a request
     of the mean length and one of twice that. A model that does not fit is timed as if it did."""
-    if not scalar(cache.max_requests):
-        return math.inf, 0.0
     length = scalar(cache.held_len)
+    if not scalar(cache.max_requests) and scalar(cache.requests(length)) < 1:
+        return math.inf, 0.0
     one, double = (1 / scalar(cache.requests(x)) for x in (length, 2 * length))
     each = max(double - one, 1e-6 * one) / length
     return 1 / each, one / each - length

@@ -9,15 +9,28 @@ from perfmodel.arrays import Array, scalar
 from perfmodel.errors import ConfigError
 from perfmodel.tasks.serving.config import ServingTask
 from perfmodel.tasks.serving.lengths import draw_lengths
+from perfmodel.tasks.serving.replay.prefixes import Prefixes
 
 if TYPE_CHECKING:
     from perfmodel.tasks.serving.replay.traces import Trace
 
 
+class Turns(NamedTuple):
+    """How requests follow each other. A conversation's turns are next to each other."""
+
+    opens: Array  # whether each is the first that is sent of its conversation
+    pause_s: Array  # after each one's answer, before its client sends another
+    start_s: Array  # in a closed loop, when each client begins
+    most: int  # the load ends once so many have come
+    until_s: float  # or at this time
+
+
 class Requests(NamedTuple):
-    arrival_s: Array | None  # None where the server's pace decides
+    arrival_s: Array | None  # None where the server's pace decides; a later turn's is not read
     inputs: Array
     outputs: Array
+    prefixes: Prefixes | None = None
+    turns: Turns | None = None
 
 
 def drawn(task: ServingTask, count: int, share: float) -> Requests:
@@ -27,20 +40,28 @@ def drawn(task: ServingTask, count: int, share: float) -> Requests:
     outputs = draw_lengths(scalar(task.output_len), task.length_spread, count, output_rng)
     if task.request_rate is None:
         return Requests(None, inputs, outputs)
+    times_s = arrivals_s(task, count, task.request_rate * share, 1 / share, gap_rng)
+    return Requests(times_s, inputs, outputs)
+
+
+def arrivals_s(
+    task: ServingTask, count: int, rate: float, every: float, rng: np.random.Generator
+) -> Array:
+    """Return times at exactly `rate`. They are those of one in `every` of the task's arrivals."""
     if task.arrivals == "constant":
         gaps_s = np.ones(count)
     else:
         shape = 1.0 if isinstance(task.arrivals, str) else task.arrivals
-        gaps_s = gap_rng.gamma(shape / share, size=count) + 1e-300
-    times_s = np.cumsum(gaps_s) / gaps_s.mean() / (task.request_rate * share)  # the exact rate
-    return Requests(times_s - times_s[0], inputs, outputs)
+        gaps_s = rng.gamma(shape * every, size=count) + 1e-300
+    times_s = np.cumsum(gaps_s) / gaps_s.mean() / rate
+    return np.asarray(times_s - times_s[0])
 
 
 def cut_to(requests: Requests, longest: int, generates: bool) -> Requests:
     """Return the requests as an engine serves them: each stops at `longest` tokens in all."""
     inputs = np.minimum(requests.inputs, max(longest - generates, 1))
     outputs = np.clip(longest - inputs, 1, requests.outputs) if generates else requests.outputs
-    return Requests(requests.arrival_s, inputs, outputs)
+    return requests._replace(inputs=inputs, outputs=outputs)
 
 
 def staggered(requests: Requests, clients: int, replicas: int, together: float) -> Requests:
@@ -72,17 +93,24 @@ def recorded(task: ServingTask) -> Requests:
         raise ConfigError(
             f"num_requests = {count}: {task.requests} has {len(trace.inputs):,} requests"
         )
-    times_s = _arrivals_s(task, trace, count) if task.mode == "rate" else None
-    return Requests(times_s, trace.inputs[:count], trace.outputs[:count])
+    times_s = _recorded_s(task, trace, count) if task.mode == "rate" else None
+    prefixes = trace.prefixes and trace.prefixes.of(slice(count))
+    return Requests(times_s, trace.inputs[:count], trace.outputs[:count], prefixes)
+
+
+def has_prefixes(task: ServingTask) -> bool:
+    """Return whether its requests say what they share: as conversations, or by their hashes."""
+    return task.converses if task.requests is None else _trace(task).prefixes is not None
 
 
 def _trace(task: ServingTask) -> "Trace":
     from perfmodel.tasks.serving.replay.traces import read_trace  # it loads pandas
 
-    return read_trace(str(task.requests))
+    by_share = task.prefix_hit_rate or task.history_hit_rate or task.mode == "decode"
+    return read_trace(str(task.requests), not by_share, task.trace_block_size)
 
 
-def _arrivals_s(task: ServingTask, trace: "Trace", count: int) -> Array | None:
+def _recorded_s(task: ServingTask, trace: "Trace", count: int) -> Array | None:
     from perfmodel.tasks.serving.replay.traces import SECONDS
 
     if trace.times is None:
@@ -128,7 +156,8 @@ def trace_warnings(task: ServingTask) -> Iterator[str]:
 def is_random(task: ServingTask) -> bool:
     """Return whether the seed changes the task's requests."""
     timed = task.requests is not None and _trace(task).times is not None
-    return bool(task.length_spread) or (
+    routed = task.router != "round_robin" or has_prefixes(task)
+    return bool(task.length_spread or routed) or (
         task.mode == "rate" and not timed and task.arrivals != "constant"
     )
 
@@ -141,5 +170,11 @@ def idle_traffic_keys(task: ServingTask) -> Iterator[str]:
     counted = trace is not None and trace.times is not None and not trace.dated
     if task.trace_time_unit and not (counted and task.mode == "rate" and not task.request_rate):
         yield "trace_time_unit"
+    if task.turn_input_len and task.turns == 1:
+        yield "turn_input_len"
+    if task.think_time_spread and not task.think_time_s:
+        yield "think_time_spread"
+    if task.trace_block_size and not has_prefixes(task):
+        yield "trace_block_size"
     if task.tpot_target_ms and task.mode == "prefill":
         yield "tpot_target_ms"

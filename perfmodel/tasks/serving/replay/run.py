@@ -30,6 +30,7 @@ from perfmodel.tasks.serving.replay.pools import (
     scheduler_rules,
     steady_task,
 )
+from perfmodel.tasks.serving.replay.records import SchedulerRules
 from perfmodel.tasks.serving.replay.requests import (
     Requests,
     cut_to,
@@ -39,21 +40,23 @@ from perfmodel.tasks.serving.replay.requests import (
     recorded,
     staggered,
 )
-from perfmodel.tasks.serving.replay.scheduler import SchedulerRules
+from perfmodel.tasks.serving.replay.routers import ROUTERS
 from perfmodel.tasks.serving.steady_state import front_s
 
 # A steady state is some waves of the requests in flight: enough for its 99th percentiles, and
 # fewer where a wave is large.
-_FEWEST_REQUESTS, _WAVES, _LARGE_WAVE = 2000, 20, 500
+FEWEST_REQUESTS, _WAVES, _LARGE_WAVE = 2000, 20, 500
 # Equal requests in a closed loop repeat their fourth wave for ever. A fifth keeps the load on it.
 _REPEATING_WAVES = 5
-_SAMPLED_LENGTHS = 20_000  # that stand for a steady state's
+SAMPLED_LENGTHS = 20_000  # that stand for a steady state's
 _SAME_MEAN = 0.01  # drawn lengths whose means are this near the task's are taken to have its means
 _CLOSED_LOOPS = ("concurrency", "prefill", "decode")
 
 
 class Replay(Serving):
     """A replay needs a batch of one. With separate pools, its deployment is the decode pool."""
+
+    _origin: "Replay | None" = None  # the same deployment under another load
 
     @cached_property
     def trace(self) -> Requests | None:
@@ -67,7 +70,7 @@ class Replay(Serving):
     def _uncut(self) -> Requests:
         """Drawn lengths that stand for the load's. Those of a finite run are its very own."""
         if self.is_steady:
-            return drawn(self.given.model_copy(update={"seed": 0}), _SAMPLED_LENGTHS, 1.0)
+            return drawn(self.given.model_copy(update={"seed": 0}), SAMPLED_LENGTHS, 1.0)
         return drawn(self.given, self._checked_count(self._finite_count), 1.0)
 
     def _cut(self, requests: Requests) -> Requests:
@@ -129,6 +132,9 @@ class Replay(Serving):
     @cached_property
     def schedulers(self) -> list[SchedulerRules]:
         """Those of each pool."""
+        return self._schedulers()
+
+    def _schedulers(self) -> list[SchedulerRules]:
         task, most = self.given, math.inf
         if task.mode == "offline" and task.batch and (task.num_requests or task.requests):
             most = math.ceil(task.batch / scalar(self.deployment.replicas))
@@ -140,8 +146,8 @@ class Replay(Serving):
         task = self.given.model_copy(update=load)
         other = type(self)(self.model, self.system, task, self.cost_model, self.constants)
         other.deployment, other.schedulers = self.deployment, self.schedulers
-        other.pool_rates, other._saturated = self.pool_rates, self._saturated
-        other.state, other.prefill = self.state, self.prefill
+        other.state, other.prefill, other._saturated = self.state, self.prefill, self._saturated
+        other._origin = self._origin or self
         return other
 
     # Capacity
@@ -168,11 +174,9 @@ class Replay(Serving):
     @cached_property
     def pool_rates(self) -> list[float]:
         """The most requests a second that each pool serves."""
-        # No mean and spread describe a trace, or how unequal requests keep a pipeline filled.
-        if self.trace or (self.given.length_spread and self.given.pp > 1):
-            rates = self._rates_on(self.trace or self._cut(self._uncut))
-        else:
-            rates = self._rates_in_closed_form()
+        if self._origin:
+            return self._origin.pool_rates
+        rates = self._own_rates()
         if self.prefill:  # each attention rank sends one request's cache at a time
             senders = self.prefill.deployment
             transfer_s = self.transfer_s(np.array([senders.task.input_len]))[0]
@@ -180,7 +184,10 @@ class Replay(Serving):
             rates[0] = min(rates[0], most)
         return rates
 
-    def _rates_in_closed_form(self) -> list[float]:
+    def _own_rates(self) -> list[float]:
+        # No mean and spread describe a trace, or how unequal requests keep a pipeline filled.
+        if self.trace or (self.given.length_spread and self.given.pp > 1):
+            return self._rates_on(self.trace or self._cut(self._uncut), self.schedulers)
         pools = [self._saturated]
         if self.prefill:
             senders, task = self.prefill.deployment, self.prefill.given
@@ -189,10 +196,10 @@ class Replay(Serving):
             pools.insert(0, self._closed_form(self.prefill, batch=batch))
         return [scalar(pool.traffic()["samples_per_s"]) for pool in pools]
 
-    def _rates_on(self, load: Requests) -> list[float]:
+    def _rates_on(self, load: Requests, schedulers: list[SchedulerRules]) -> list[float]:
         """Return the pools' rates when a sample of a load is queued at one replica of each."""
         wave = scalar(self._saturated.state.admitted)
-        count = int(np.clip(wave * _WAVES / 2, _FEWEST_REQUESTS, _SAMPLED_LENGTHS))
+        count = int(np.clip(wave * _WAVES / 2, FEWEST_REQUESTS, SAMPLED_LENGTHS))
         # Evenly spaced in order of length, the sample has the load's tail.
         ranked = np.argsort(load.inputs + load.outputs, kind="stable")
         places = (np.random.default_rng(0).permutation(count) + 0.5) * len(ranked) / count
@@ -200,7 +207,7 @@ class Replay(Serving):
         sample = self._as_played(Requests(None, load.inputs[rows], load.outputs[rows]))
         return [
             saturated_rate(sample, rules) * scalar(pool.deployment.replicas)
-            for pool, rules in zip(self.pools, self.schedulers, strict=True)
+            for pool, rules in zip(self.pools, schedulers, strict=True)
         ]
 
     def transfer_s(self, inputs: Array) -> Array:
@@ -247,16 +254,29 @@ class Replay(Serving):
         return integer(self._as_given.replicas if task.batch is None else task.batch)
 
     @property
+    def _played_clients(self) -> int:
+        return max(round(self._clients / (1 if self.given.mode == "offline" else self.copies)), 1)
+
+    @property
+    def routed(self) -> bool:
+        """Whether a router tells the attention ranks apart, and replicas' loads are not alike."""
+        return self.given.router != "round_robin"
+
+    @property
     def _finite_count(self) -> int:
         return self.given.num_requests or integer(self.given.batch or self._clients)
 
     @cached_property
-    def copies(self) -> int:
+    def copies(self) -> float:
         """Like parts that a steady state falls into, of which one is played."""
         counts = [integer(pool.deployment.replicas) for pool in self.pools]
         if self.given.mode in _CLOSED_LOOPS:
             counts.append(self._clients)
-        return math.gcd(*counts) if self.is_steady else 1
+        alike = math.gcd(*counts) if self.is_steady else 1
+        if not self.routed:
+            return alike
+        most = counts[0] * self.pools[0].given.dp // ROUTERS[self.given.router].fewest_ranks
+        return max(n for n in range(1, alike + 1) if n == 1 or (n <= most and not alike % n))
 
     def _wave(self) -> float:
         """Return about how many requests are in flight. Under a rate, Little's law gives it."""
@@ -292,12 +312,12 @@ class Replay(Serving):
         """Whether its waves are large and all alike, so that one stands for the rest."""
         task = self.given
         alike = self.is_steady and task.mode == "concurrency" and not task.length_spread
+        alike = alike and not self.routed
         return alike and not self.prefill and self._clients > _LARGE_WAVE * self.copies
 
-    @property
-    def scored(self) -> slice:
-        """The requests that count towards its figures."""
-        count = len(self._requests.inputs)
+    def scored(self, played: Played) -> slice:
+        """Return the requests that count towards its figures."""
+        count = len(played.inputs)
         if self._repeats:
             wave = count // _REPEATING_WAVES
             return slice(count - 2 * wave, count - wave)
@@ -310,11 +330,11 @@ class Replay(Serving):
         wave = math.ceil(self._wave() / self.copies)
         waves = _WAVES // 2 if wave > _LARGE_WAVE else _WAVES
         waves = _REPEATING_WAVES if self._repeats else waves
-        count = self._checked_count(wave * waves * math.ceil(_FEWEST_REQUESTS / (wave * waves)))
+        count = self._checked_count(wave * waves * math.ceil(FEWEST_REQUESTS / (wave * waves)))
         requests = self._as_played(self._cut(drawn(self.given, count, 1 / self.copies)))
         in_step = self.given.mode == "concurrency" and not np.ptp(requests.outputs)
         if in_step and self.deployment.engine.serving.mixes and not self.prefill:
-            replicas = integer(self.deployment.replicas) // self.copies
+            replicas = round(scalar(self.deployment.replicas) / self.copies)
             return staggered(requests, wave, replicas, 1 + scalar(self.state.ahead))
         return requests
 
@@ -324,14 +344,20 @@ class Replay(Serving):
         """Play the load. `stretch` lengthens every step."""
         requests, mode = self._requests, self.given.mode
         pools = [
-            Pool(rules._replace(stretch=stretch), integer(pool.deployment.replicas) // self.copies)
+            Pool(
+                rules._replace(stretch=stretch),
+                round(scalar(pool.deployment.replicas) / self.copies),
+                self._router(pool),
+                self.given.seed,
+            )
             for pool, rules in zip(self.pools, self.schedulers, strict=True)
         ]
         served = mode in ("concurrency", "rate")
         waits_s = np.asarray(front_s(self.deployment, self.constants, requests.inputs)) * served
-        count = self._clients // (1 if mode == "offline" else self.copies)
+        count = self._played_clients
         if mode == "concurrency" and not self.is_steady:
-            waits_s[:count] += self._intake_s(requests.inputs[:count])
+            first = self._openers(requests)[:count]
+            waits_s[first] += self._intake_s(requests.inputs[first])
         clients = Clients(count, in_batches=mode == "static")
         played = play(requests, pools, clients, waits_s, self.transfer_s(requests.inputs))
         if mode == "offline" and self.is_steady:  # an endless queue has no start to count from
@@ -339,6 +365,16 @@ class Replay(Serving):
         if mode == "static":
             return figures.by_batch(played, count)
         return figures.without_prefill(played, pools[0].rules.gain) if mode == "decode" else played
+
+    def _router(self, pool: Serving) -> str | None:
+        """A decode pool has no cache to aim at, so any router that looks takes the least loaded."""
+        if pool is self.pools[0]:
+            return self.given.router if self.routed else None
+        return None if self.given.router == "round_robin" else "least_loaded"
+
+    def _openers(self, requests: Requests) -> Array:
+        """Return the requests that wait for no earlier turn."""
+        return np.arange(len(requests.inputs))
 
     def _intake_s(self, inputs: Array) -> Array:
         """A run's first requests come all at once, and wait for those before them in the server."""
@@ -359,7 +395,7 @@ class Replay(Serving):
         """Return a run's figures, each with the meaning that it has in the closed form."""
         mode, context = self.given.mode, scalar(self.state.cache.held_len)
         lone_ms = 0.0 if mode == "prefill" else self.schedulers[-1].times.decode(1, context) * 1e3
-        measured = figures.latencies(played, self.given, self.scored, lone_ms)
+        measured = figures.latencies(played, self.given, self.scored(played), lone_ms)
         rate = measured["samples_per_s"] = self._served_rate(played, measured["e2e_s"])
         if mode == "rate":
             decoding_s = float(np.mean(played.done_s - played.first_s))

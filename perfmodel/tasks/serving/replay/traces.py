@@ -1,4 +1,4 @@
-"""Read a recorded trace: each request's time, input tokens and output tokens.
+"""Read a recorded trace: each request's time, input tokens, output tokens and hashes.
 
 The unit of its times comes from the file where the file settles it: by dates, by the size of a Unix
 time, by the column's name, or by the columns of a public trace. Otherwise the task must give it.
@@ -22,6 +22,8 @@ from perfmodel.errors import ConfigError, either
 from perfmodel.files import as_path, mark_input, read_text
 from perfmodel.spreadsheets import cell_value, column_name, column_names, read_cells
 from perfmodel.tasks.serving.config import MAX_REQUESTS
+from perfmodel.tasks.serving.replay.hashes import HASHES, columns_read, packed, read_prefixes
+from perfmodel.tasks.serving.replay.prefixes import Prefixes
 
 MAX_TRACE_BYTES = 2**28
 SECONDS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "days": 86400.0}  # in each unit
@@ -43,7 +45,7 @@ _TIME = re.compile(
 _UNIX_TIMES_S = (1e9, 4e9)  # the years 2001 to 2096
 _IN_THOUSANDS = re.compile(r"[1-9]\d{0,2}([.,]\d{3})+")
 _UNREAD_HINTS = {
-    "hash_ids": "for shared prefixes give prefix_hit_rate",
+    HASHES: "a hit rate that is given, or mode decode, takes the hashes' place",
     "numimages": "for images give images_per_sample",
 }
 
@@ -59,28 +61,45 @@ class Trace(NamedTuple):
     unit_note: str  # how it was settled, if a reader might doubt it
     dated: bool  # its times were dates, so no other unit is possible
     unread: tuple[str, ...]  # columns
+    prefixes: Prefixes | None = None
+    block_note: str = ""  # how the size of a hash's block was settled, if a reader might doubt it
 
 
-def read_trace(source: str) -> Trace:
+def read_trace(source: str, hashed: bool = True, block_tokens: int | None = None) -> Trace:
+    """Its hash_ids are read if it is to be `hashed`."""
     path = as_path(source, "requests is the path of a trace")
     try:
         stat = path.stat()
     except (OSError, ValueError) as error:
         raise ConfigError(f"requests = {source!r}: cannot be read: {error}") from None
     mark_input(path)
-    return _read(path.absolute(), path, stat.st_mtime_ns, stat.st_size)
+    return _read(path.absolute(), path, (stat.st_mtime_ns, stat.st_size), hashed, block_tokens)
 
 
 def unread_warnings(trace: Trace, source: str) -> Iterator[str]:
     if trace.unread:
         hints = "".join(f"; {_UNREAD_HINTS[x]}" for x in trace.unread if x in _UNREAD_HINTS)
         yield f"{source}: these columns are not read: {', '.join(trace.unread)}{hints}"
+    if trace.block_note:
+        yield f"{source}: {trace.block_note}"
 
 
 @lru_cache(maxsize=1)
-def _read(absolute: Path, path: Path, changed_ns: int, size_bytes: int) -> Trace:
-    """The arguments beside `path` make another file, or a changed one, a new entry."""
+def _read(
+    absolute: Path, path: Path, stamp: tuple[int, int], hashed: bool, block_tokens: int | None
+) -> Trace:
+    """`absolute` and `stamp` make another file, or a changed one, a new entry."""
     table, mark = _table(path)
+    trace, order = _requests(path, table, mark)
+    if not (hashed and HASHES in table):
+        return trace
+    prefixes, note = read_prefixes(path, table.iloc[order], trace.inputs, block_tokens)
+    unread = tuple(name for name in trace.unread if name not in columns_read(table))
+    return trace._replace(unread=unread, prefixes=prefixes, block_note=note)
+
+
+def _requests(path: Path, table: pd.DataFrame, mark: str) -> tuple[Trace, Array]:
+    """Return a trace's lengths and times, and the table's rows in order of arrival."""
     lengths = [_only_column(path, table, names) for names in (_INPUTS, _OUTPUTS)]
     inputs, outputs = (_tokens(path, table[name], mark) for name in lengths)
     clocks = [name for name in table.columns if _TIME.fullmatch(name)]
@@ -88,7 +107,7 @@ def _read(absolute: Path, path: Path, changed_ns: int, size_bytes: int) -> Trace
         raise ConfigError(f"{path}: {' and '.join(clocks)} both give the times; keep one")
     unread = tuple(name for name in table.columns if name not in (*lengths, *clocks))
     if not clocks:
-        return Trace(inputs, outputs, None, "", None, "", False, unread)
+        return Trace(inputs, outputs, None, "", None, "", False, unread), np.arange(len(table))
     cells = table[clocks[0]]
     unit: str | None
     if dated := bool(np.isnan(_numbers(cells.dropna()[:1], mark)).any()):
@@ -99,7 +118,7 @@ def _read(absolute: Path, path: Path, changed_ns: int, size_bytes: int) -> Trace
         unit, note = _unit(clocks[0], times, table.columns)
     order = np.argsort(times, kind="stable")
     times = times[order] - times.min()
-    return Trace(inputs[order], outputs[order], times, clocks[0], unit, note, dated, unread)
+    return Trace(inputs[order], outputs[order], times, clocks[0], unit, note, dated, unread), order
 
 
 def _table(path: Path) -> tuple[pd.DataFrame, str]:
@@ -119,11 +138,12 @@ def _table(path: Path) -> tuple[pd.DataFrame, str]:
 
 def _json_cells(text: str, path: Path) -> pd.DataFrame:
     def plain(record: dict[str, Any]) -> dict[str, Any]:
-        """Lists, such as Mooncake's hashes, would fill the memory and are never read."""
-        return {
-            column_name(key): "[...]" if isinstance(value, list | dict) else value
-            for key, value in record.items()
-        }
+        """Lists would fill the memory: hashes are packed, and no other is read."""
+        cells = {column_name(key): value for key, value in record.items()}
+        for name, value in cells.items():
+            if isinstance(value, list | dict):
+                cells[name] = packed(value) if name == HASHES else "[...]"
+        return cells
 
     try:
         if text.lstrip().startswith("["):
