@@ -17,6 +17,8 @@ from .launch.importing import import_job as import_job
 from .models.counts import inspect_model as inspect_model
 from .models.loading import load_model as load_model
 from .models.registry import register_model as register_model
+from .profiles.profile import Profile as Profile
+from .profiles.profile import read_profile as read_profile
 from .results.result import Result as Result
 from .results.result import ServingResult as ServingResult
 from .systems.cluster import load_system as load_system

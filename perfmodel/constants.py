@@ -7,16 +7,17 @@ same format as a user's calibration file.
 import json
 import os
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeAlias
 
 import numpy as np
+from pydantic import Field
 
 from perfmodel.arrays import Num, clip, scalar, scale
-from perfmodel.config import Amount, Config, Number, parse
+from perfmodel.config import Amount, Config, Count, Number, Positive, parse
 from perfmodel.errors import ConfigError, suggest
 from perfmodel.files import DATA, as_path, read_data, read_keys, replacing
 
@@ -36,11 +37,37 @@ class Prior:
     least_fitted: float = 0.0  # a fit stays above this too, though a stored file may hold less
 
 
+OFFSET_BOUNDS = 0.05, 100.0
+_Offset = Annotated[float, Field(ge=OFFSET_BOUNDS[0], le=OFFSET_BOUNDS[1])]
+Offsets: TypeAlias = tuple[_Offset, _Offset, _Offset]  # bound by arithmetic, bytes, fixed cost
+
+
+class TracedGemm(Config):
+    """`count` products C[m, n] = A[m, k] B[k, n], or their transposes, and their time in a run."""
+
+    dtype: Literal["fp64", "fp32", "tf32", "bf16", "fp16"]
+    count: Count
+    m: Count
+    n: Count
+    k: Count
+    time_us: Positive
+
+
+class Traced(Config):
+    """What profiles say of one GPU. `costs/traced.py` applies it."""
+
+    gpu: str | dict[str, Any]
+    gemms: tuple[TracedGemm, ...] = ()
+    site_compute: dict[str, Positive] = Field(default_factory=dict)  # then, by workload
+    offsets: dict[str, dict[str, Offsets]] = Field(default_factory=dict)  # by workload and kind
+
+
 @dataclass(frozen=True, eq=False)
 class Constants:
     """Values by name. A value may be an array, so that one batch tries many settings."""
 
     values: Mapping[str, Num]
+    traced: tuple[Traced, ...] = field(default=(), kw_only=True)
     _found: dict[object, Num] = field(default_factory=dict, init=False, repr=False)
 
     def __call__(self, name: str, *keys: str) -> Num:
@@ -79,8 +106,9 @@ def scaled(constants: Constants, factors: Mapping[str, Num]) -> Constants:
 
 
 class CalibrationFile(Config):
-    format: Annotated[Literal[1], Number]
+    format: Annotated[Literal[1, 2], Number]  # 2 if it has profiles
     constants: dict[str, Amount]  # each has bounds of its own
+    profiles: tuple[Traced, ...] = ()
 
 
 @cache
@@ -131,11 +159,12 @@ def load_calibration(source: Calibration = None) -> Constants:
         path, origin = as_path(source, _FORMS), os.fspath(source)
         named = {each.stem: each for each in (DATA / "calibrations").iterdir()}
         data = read_keys(path if origin not in named or path.is_file() else named[origin])
-    values = parse(CalibrationFile, data, origin).constants
-    for name, value in values.items():
+    stored = parse(CalibrationFile, data, origin)
+    for name, value in stored.constants.items():
         if name not in read_data("retired.toml") and (fault := out_of_bounds(name, value, origin)):
             raise ConfigError(fault)
-    return shipped().updated({name: x * _migration(name) for name, x in values.items()})
+    values = {name: x * _migration(name) for name, x in stored.constants.items()}
+    return replace(shipped().updated(values), traced=stored.profiles)
 
 
 def _as_file(given: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -166,12 +195,15 @@ def _migration(name: str) -> float:
     return scalar(shipped()(retired["like"])) / retired["was"] if retired else 1.0
 
 
-def save_calibration(values: Mapping[str, Num], path: Path) -> None:
+def save_calibration(values: Mapping[str, Num], path: Path, traced: Sequence[Traced] = ()) -> None:
     def short(name: str) -> Num:
         """Four digits, unless they would cross a bound."""
         value, prior = float(f"{scalar(values[name]) / _migration(name):.4g}"), priors().get(name)
         return clip(value, prior.low, prior.high) if prior else value
 
     rounded = {name: short(name) for name in sorted(values)}
+    data: dict[str, Any] = {"format": 1, "constants": rounded}
+    if traced:
+        data |= {"format": 2, "profiles": [each.model_dump(mode="json") for each in traced]}
     with replacing(path) as draft:
-        draft.write_text(json.dumps({"format": 1, "constants": rounded}, indent=1) + "\n")
+        draft.write_text(json.dumps(data, indent=1) + "\n")

@@ -16,6 +16,7 @@ from perfmodel.cli.compare import compare
 from perfmodel.cli.importing import import_files
 from perfmodel.cli.inspect import inspect
 from perfmodel.cli.listing import list_names
+from perfmodel.cli.profile import profile
 from perfmodel.cli.run import run
 from perfmodel.cli.schema import schema
 from perfmodel.cli.search import search
@@ -38,6 +39,7 @@ app = typer.Typer(
 app.command()(run)
 app.command("import")(import_files)
 app.command()(advise)
+app.command()(profile)
 app.command()(search)
 app.command()(sweep)
 app.command()(serve)

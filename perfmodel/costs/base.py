@@ -55,7 +55,7 @@ class CostModel:
         """Return where a kernel's time comes from, in a batch of one."""
         if type(self).kernel_s is not CostModel.kernel_s:
             return self.name
-        return "measured" if self.calibrated.alone(op).measured else "curve"
+        return "measured" if self.calibrated.is_measured(op) else "curve"
 
     def host_s(self, op: Host) -> Num:
         return self.calibrated.host_s(op)

@@ -12,6 +12,13 @@ from perfmodel.costs import power
 from perfmodel.costs.collectives import Collectives, Transfer
 from perfmodel.costs.datasheet import arithmetic, roofline_s
 from perfmodel.costs.kernel_source import Curves, KernelSource, KernelTime
+from perfmodel.costs.traced import (
+    TracedKernels,
+    collective_shares,
+    kernel_shares,
+    kind_of,
+    link_kind,
+)
 from perfmodel.operations import (
     DTYPE_BYTES,
     Attention,
@@ -87,11 +94,13 @@ class Calibrated:
         return self.constants(f"{self.software.workload}.{name}", *keys)
 
     @cached_property
-    def _slowest_rank(self) -> Num:
+    def jitter(self) -> Num:
         """All wait for the slowest GPU, and the more there are the slower that one is."""
-        doublings = log2(maximum(self._gpus_in_step / 8, 1))
-        slowness = self._factor("site_compute") / self.system.slowest_gpu_speed
-        return (1 + self._factor("jitter") * doublings) * slowness
+        return 1 + self._factor("jitter") * log2(maximum(self._gpus_in_step / 8, 1))
+
+    @cached_property
+    def _slowest_rank(self) -> Num:
+        return self.jitter * (self._factor("site_compute") / self.system.slowest_gpu_speed)
 
     @property
     def _gpus_in_step(self) -> Num:
@@ -120,7 +129,9 @@ class Calibrated:
         return self.source.time(op, self.curves)
 
     def kernel_s(self, op: Kernel) -> Num:
-        time_s = maximum(self._in_run_s(op), roofline_s(op, self.system.gpu))
+        time_s = maximum(self._in_run_s(op), least_s := roofline_s(op, self.system.gpu))
+        for profile in self._profiles:
+            time_s = maximum(self._as_profiled_s(op, time_s, profile), least_s)
         if self.chip.limit_w is None:
             return time_s
         # A slow GPU, or a slow site, has not thereby any watts to spare.
@@ -147,6 +158,25 @@ class Calibrated:
 
     def _precision(self, dtype: str) -> Num:
         return self._factor("precision", f"{dtype}-{self.system.gpu.architecture}", dtype)
+
+    @cached_property
+    def _profiles(self) -> list[TracedKernels]:
+        return [TracedKernels(each, self.software.workload) for each in self.constants.traced]
+
+    def _as_profiled_s(self, op: Kernel, usual_s: Num, profile: TracedKernels) -> Num:
+        """A profile's times hold what a run adds already, except the wait for slower GPUs. Those
+        of the cost model's own source go first."""
+        own_s, measured = profile.time(op, self.curves)
+        offset = profile.offset(kind_of(op), kernel_shares(op, self.curves), self.system.gpu)
+        time_s = where(
+            measured, own_s * self._slowest_rank / profile.site_compute, usual_s * offset
+        )
+        if type(self.source) is KernelSource:
+            return time_s
+        return where(self.alone(op).measured, usual_s, time_s)
+
+    def is_measured(self, op: Kernel) -> bool:
+        return any(some(x.time(op, self.curves).measured) for x in (self.source, *self._profiles))
 
     def _in_run_s(self, op: Kernel) -> Num:
         time_s = self.alone(op).time_s * self._slowdown(op)
@@ -238,6 +268,10 @@ class Calibrated:
             factor = where(shared, factor * self._factor("through_host"), factor)
         if op.domain == "ep":
             factor = factor * self._busiest_expert_rank
+        for profile in self._profiles:
+            shares, gpu = collective_shares(op, self.collectives), self.system.gpu
+            out, up = (profile.offset(link_kind(op, x), shares, gpu) for x in (True, False))
+            factor = factor * where(alone.crosses_nodes, out, up)
         time_s = alone.time_s * factor
         if some(factor < 1):  # the curves themselves never beat the wire
             time_s = maximum(time_s, self.collectives.wire_s(op))

@@ -201,7 +201,8 @@ def _felt(entries: list[breakdown.Entry], cost: CostModel) -> list[str]:
         times = OpTimes(own)
         return scalar(sum(x.times * times.time_s(x.op) for x in entries) * (1 + sum(stalls)))
 
-    before_s = time_s(recording := _Recording(cost.calibrated.constants.values))
+    given = cost.calibrated.constants
+    before_s = time_s(recording := _Recording(given.values, traced=given.traced))
     nudged = {x: recording.updated({x: recording.values[x] * (1 + _NUDGE)}) for x in recording.read}
     return [
         x for x, each in nudged.items() if abs(time_s(each) - before_s) > _FELT * _NUDGE * before_s

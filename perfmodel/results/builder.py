@@ -7,6 +7,7 @@ from typing import Any, cast
 import numpy as np
 
 from perfmodel.arrays import integer, scalar
+from perfmodel.costs.traced import other_gpus
 from perfmodel.parallel.qos import DOMAINS
 from perfmodel.results import breakdown, diagnosis, ranges
 from perfmodel.results.bill import power_warnings
@@ -61,6 +62,7 @@ class ResultBuilder(Evaluation[TaskT]):
             found += ranges.extrapolations(system) if shared["step_time_range_s"] else ()
             found += power_warnings(system, self.constants)
             found += [*diagnosis.unread_graph(system), *later()]
+            found += other_gpus(self.constants, system.gpu)
             return list(dict.fromkeys(found))
 
         return self.finish({**shared, **figures, "warnings": warnings, "details": self})

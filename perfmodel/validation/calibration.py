@@ -19,7 +19,11 @@ from perfmodel.constants import (
 )
 from perfmodel.errors import ConfigError
 from perfmodel.files import Source
+from perfmodel.models.structure import Model
+from perfmodel.profiles.inputs import Traces, fit_warnings, set_apart
+from perfmodel.profiles.profile import Profile
 from perfmodel.systems.cluster import System, load_system
+from perfmodel.tasks.case import AnyTask
 from perfmodel.validation.accuracy import Folder, predict
 from perfmodel.validation.causes import confusions, narrowed
 from perfmodel.validation.fitting import Unknowns, fit, fittable
@@ -56,27 +60,34 @@ class Fit(Constants):
             )
             if not np.isclose(scalar(value), base, 1e-4, 0)
         }
-        save_calibration(moved, Path(path))
+        save_calibration(moved, Path(path), self.traced)
 
 
 def calibrate(
-    *tables: Table,
+    *tables: "Table | Profile",
     models: Folder = None,
+    model: Source | Model | None = None,
     system: Source | System | None = None,
+    task: Source | AnyTask | None = None,
+    steps: int | None = None,
     calibration: Calibration = None,
     from_priors: bool = False,
 ) -> Fit:
     """Fit the constants that the tables bear on, staying near the shipped ones, or `calibration`.
 
     A folder stands for the files in it. nccl-tests output needs the `system` that it ran on.
+    A profiler's trace gives most with its job, a `model` and a `task`; `steps` is `read_profile`'s.
     `from_priors` starts afresh, as the shipped constants did, and also sets the 80% ranges.
     """
     if from_priors and calibration is not None:
         raise ConfigError("from_priors and calibration are two starting points; give one")
     given = None if system is None else load_system(system)
-    benchmarks, runs, warnings = read_inputs(tables, models, given)
-    if not benchmarks and not runs:
-        wanted = "nothing to fit to: give tables of runs or kernels, or nccl-tests output"
+    others, traces = set_apart(tables, Traces(model, system, task, steps))
+    if from_priors and traces.profiles:
+        raise ConfigError("from_priors rebuilds the shipped constants, and takes no trace")
+    benchmarks, runs, warnings = read_inputs(others, models, given, bool(traces.profiles))
+    if not (benchmarks or runs or traces.profiles):
+        wanted = "nothing to fit to: give tables of runs or kernels, nccl-tests output, or a trace"
         raise ConfigError("; ".join([wanted, *warnings[:5]]))
     before = base = load_calibration(calibration)
     if from_priors:
@@ -91,23 +102,35 @@ def calibrate(
 
     if runs and not from_priors:
         warnings += confusions([table for _, table in runs], before)
-    fitted = _fit_all(benchmarks, [table for _, table in runs], before, from_priors)
-    after = base.updated(fitted)
+    # Each says what it adds to those before: the benchmarks' curves, the profiles, whole runs.
+    fitted = _fit_curves(benchmarks, before, from_priors)
+    profiled, fits = traces.fitted(before.updated(fitted))
+    fitted |= _fit_runs([table for _, table in runs], profiled, from_priors)
+    after = (base if from_priors else profiled).updated(fitted)
+    warnings += fit_warnings(fits)
+    if benchmarks and base.traced:
+        warnings.append("its profiles were fitted to the earlier curves; give their traces again")
     errors = [(b.name, len(b.weights), b.error(before), b.error(after)) for b in benchmarks]
     errors += [(name, len(r.table), _error(r, before), _error(r, after)) for name, r in runs]
+    errors += [(x.profile.path.name, x.rows, x.error(before), x.error(after)) for x in fits]
     report = pd.DataFrame(errors, columns=["table", "rows", "error_before", "error_after"])
-    return Fit(after.values, report, warnings, frozenset(fitted if from_priors else ()))
+    rebuilt = frozenset(fitted if from_priors else ())
+    return Fit(after.values, report, warnings, rebuilt, traced=after.traced)
 
 
-def _fit_all(
-    benchmarks: Sequence[Benchmark], runs: Sequence[Runs], start: Constants, from_priors: bool
+def _fit_curves(
+    benchmarks: Sequence[Benchmark], start: Constants, from_priors: bool
 ) -> dict[str, float]:
-    """Runs are fitted last, since their constants say what they add to the benchmarks' curves."""
     fitted: dict[str, float] = {}
     for name in ("kernels", "mixers", "collectives"):
         if alike := [each for each in benchmarks if each.constants == name]:
             trust = 1 if from_priors else _OWN_WEIGHT
             fitted |= _fit_benchmarks(alike, start.updated(fitted), trust)
+    return fitted
+
+
+def _fit_runs(runs: Sequence[Runs], start: Constants, from_priors: bool) -> dict[str, float]:
+    fitted: dict[str, float] = {}
     for sets in dict.fromkeys(kind.constants for kind in KINDS):
         if tables := [table for table in runs if table.kind.constants == sets]:
             fit_runs = _fit_sources if from_priors else _fit_site

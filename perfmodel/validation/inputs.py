@@ -11,6 +11,7 @@ from perfmodel.arrays import Array
 from perfmodel.constants import Constants
 from perfmodel.errors import ConfigError, either
 from perfmodel.files import read_text
+from perfmodel.profiles.inputs import names_a_trace
 from perfmodel.systems.cluster import System
 from perfmodel.validation import collectives, columns, kernels, mixers, nccl_tests
 from perfmodel.validation.accuracy import Folder, is_lines, load_runs, unused_models
@@ -44,7 +45,10 @@ class _NothingToFitError(ConfigError):
     """A file without a usable measurement. In a folder it is skipped."""
 
 
-def read_inputs(tables: Sequence[Table], models: Folder, system: System | None) -> Inputs:
+def read_inputs(
+    tables: Sequence[Table], models: Folder, system: System | None, profiled: bool = False
+) -> Inputs:
+    """With `profiled`, there are traces too, which have a use for the system."""
     found = Inputs([], [], [])
     for table, in_folder in _files(tables, found.warnings):
         name = Path(name_of(table)).name
@@ -62,10 +66,10 @@ def read_inputs(tables: Sequence[Table], models: Folder, system: System | None) 
             found.runs.extend((name, runs) for runs in each)
             found.warnings.extend(f"{name}: {text}" for runs in each for text in _left_out(runs))
     found.warnings.extend(unused_models(models, [runs for _, runs in found.runs]))
-    if system and not any(each.table.index.name == "line" for each in found.benchmarks):
+    if system and not (profiled or any(x.table.index.name == "line" for x in found.benchmarks)):
         found.warnings.append(
             f"the system (-s) {system.name or system.gpu.name} has no effect: it is for "
-            "nccl-tests output, and a table's rows name their own"
+            "nccl-tests output and traces, and a table's rows name their own"
         )
     return found
 
@@ -87,11 +91,12 @@ def _files(tables: Sequence[Table], warnings: list[str]) -> Iterator[tuple[Table
 
 
 def _contents(folder: Path) -> Iterator[Path]:
-    """All files but hidden ones, and those that tables refer to."""
+    """All files but hidden ones, traces, and those that tables refer to."""
     for file in sorted(folder.rglob("*")):
         parts = file.relative_to(folder).parts
         referred_to = file.name == _SOURCES or ("models" in parts and file.suffix == ".json")
-        if file.is_file() and not referred_to and not any(x.startswith(".") for x in parts):
+        hidden = any(x.startswith(".") for x in parts)
+        if file.is_file() and not (referred_to or hidden or names_a_trace(file)):
             yield file
 
 

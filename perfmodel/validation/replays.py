@@ -32,7 +32,9 @@ class NearbyReplays:
             columns, moved = self._anchor.columns(constants)
             if abs(moved) < _TRUSTED:
                 return columns
-        centre = Constants({name: float(np.median(x)) for name, x in constants.values.items()})
+        centre = constants.updated(
+            {name: float(np.median(x)) for name, x in constants.values.items()}
+        )
         self._anchor = _Anchor(replace(self.case, constants=centre).evaluation)  # type: ignore[arg-type]
         return self._anchor.columns(constants)[0]
 

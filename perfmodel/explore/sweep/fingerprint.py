@@ -39,7 +39,13 @@ def fingerprint(plan: SweepPlan) -> str:
         plan.limits,
         plan.breakdown,
     )
-    engine = version("perfmodel"), code, plan.cost_model, plan.constants.values
+    engine = (
+        version("perfmodel"),
+        code,
+        plan.cost_model,
+        plan.constants.values,
+        plan.constants.traced,
+    )
     return hashlib.sha256(json.dumps(_plain([sweep, engine])).encode()).hexdigest()[:16]
 
 

@@ -182,4 +182,5 @@ def stacked(
     gpu = _StackedGpu.model_construct(first.gpu.model_fields_set, **dict(first.gpu) | keys)
     of_system = zip(_rates(System), rates, strict=True)
     update = {key: x for key, x in of_system if getattr(first, key) is not None} | {"gpu": gpu}
-    return first.model_copy(update=update), StackedConstants(constants.values, list(kinds), place)
+    by_row = StackedConstants(constants.values, list(kinds), place, traced=constants.traced)
+    return first.model_copy(update=update), by_row

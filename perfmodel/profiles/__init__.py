@@ -1,0 +1,1 @@
+"""PyTorch profiler traces: read, set beside a prediction, and turned into a calibration."""
