@@ -24,6 +24,8 @@ from perfmodel.tasks.effects import without_effect
 if TYPE_CHECKING:
     import pandas as pd
 
+    from perfmodel.profiles.profile import Profile, TracePath
+
 _LEAST_GAIN = 0.002  # of the time; less is noise
 _LEAST_SAVING = 0.02  # of the memory, for a change that costs no time
 _COLUMNS = (
@@ -52,6 +54,7 @@ def advise(
     *,
     measured: float | Mapping[str, float] | None = None,
     experiment: float | None = None,
+    profile: "Profile | TracePath | None" = None,
     top: int = 10,
     cost_model: Costs = None,
     calibration: Calibration = None,
@@ -63,11 +66,21 @@ def advise(
     `attrs` then say whether the gap is `within_range` of the prediction's own error, rank the
     faults that would be `explanations` of it, and give the `experiment` that would tell those
     apart; pass what that measures as `experiment` to rank them again.
+
+    A `profile` of the job takes the place of both. Its `parts` then give the `explanations`, and
+    the changes are predicted with a calibration on it.
     """
     import pandas as pd
 
     asked = parse(_Asked, {"top": top, "experiment": experiment}, "advise")
     case = load_case(model, system, task, cost_model, calibration)
+    seen: dict[str, Any] = {"warnings": []}
+    if profile is not None:
+        if measured is not None or experiment is not None:
+            raise ConfigError("advise: a profile takes the place of measured and experiment")
+        from perfmodel.advice.profiled import profiled
+
+        case, seen = profiled(case, profile)
     start = as_given(case.checked())
     launcher = Launcher(start)
     if start.fits:
@@ -81,7 +94,7 @@ def advise(
     figures = ("step_time_s", "peak_memory_bytes")
     table.attrs = {name: scalar(start.columns[name]) for name in figures} | {"fits": start.fits}
     table.attrs["cost_model"] = case.cost_model.name
-    table.attrs["warnings"] = without_effect([case], {})
+    table.attrs |= seen | {"warnings": seen["warnings"] + without_effect([case], {})}
     if measured is not None:
         table.attrs.update(explanations(case, measured, asked.experiment))
     elif experiment is not None:

@@ -1,11 +1,14 @@
 """`perfmodel advise`: what to change, and why a run was slow."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
 from perfmodel.cli import options
 from perfmodel.cli.output import print_frame, print_json, show, warn
+from perfmodel.cli.profile import StepsOption, show_comparison, traced_job
+from perfmodel.errors import ConfigError
 from perfmodel.report.formatting import duration, gib, number
 
 
@@ -22,6 +25,11 @@ def advise(
     experiment: Annotated[
         float | None, Option(metavar="X", help="The same, from the experiment that this proposed.")
     ] = None,
+    traces: Annotated[
+        list[Path] | None,
+        Option("--profile", metavar="TRACE", help="The run's trace or folder. May be repeated."),
+    ] = None,
+    steps: StepsOption = None,
     top: Annotated[int, Option(metavar="N", help="How many changes to give.")] = 10,
     cost_model: options.CostModelOption = None,
     calibration: options.CalibrationOption = None,
@@ -32,10 +40,20 @@ def advise(
     from perfmodel.arrays import GIB
     from perfmodel.cli.configs import load_job
 
-    configs, logged = load_job(model, system, task, files, settings)
+    profile, logged = None, dict[str, float]()
+    if traces:
+        from perfmodel.profiles.profile import read_profile
+
+        profile = read_profile(*traces, steps=steps)
+        own = "" if system == options.DEFAULT_SYSTEM else system
+        configs = tuple(traced_job(profile, model, own, task, files, settings).values())
+    elif steps is not None:
+        raise ConfigError("--steps counts those of a trace; give one with --profile")
+    else:
+        configs, logged = load_job(model, system, task, files, settings)
     asked: dict[str, Any] = {"experiment": experiment, "top": top, "calibration": calibration}
     real = measured if measured is not None else logged or None
-    table = changes.advise(*configs, measured=real, cost_model=cost_model, **asked)
+    table = changes.advise(*configs, measured=real, profile=profile, cost_model=cost_model, **asked)
     advice = table.attrs
     if as_json:
         print_json({**advice, "changes": table.to_dict("records")})
@@ -43,7 +61,9 @@ def advise(
     verdict = "fits" if advice["fits"] else "does not fit"
     sizes = f"{duration(advice['step_time_s'])} a step, {gib(advice['peak_memory_bytes'])}"
     show(f"As it is: {sizes}; it {verdict}.")
-    if "explanations" in advice:
+    if profile:
+        _show_profile(advice)
+    elif "explanations" in advice:
         _show_gap(advice)
     if table.empty:
         what = "single change helps" if advice["fits"] else "few changes make it fit"
@@ -57,9 +77,19 @@ def advise(
             flag=table["flag"],
         )
         print_frame(short.loc[:, (short != "").any()])
-    if advice.get("explanations"):
+    if advice.get("explanations") and not profile:
         _show_faults(advice)
     warn(advice["warnings"])
+
+
+def _show_profile(advice: dict[str, Any]) -> None:
+    import pandas as pd
+
+    show("That, and the changes below, are calibrated on the profile. Before that:\n")
+    show_comparison(pd.DataFrame(advice["parts"]), advice["largest_gap"])
+    for row in advice["explanations"]:
+        show(f"- {duration(row['lost_s'], 3)}: {row['explanation']}; {row['experiment']}.")
+    show("")
 
 
 def _show_gap(advice: dict[str, Any]) -> None:

@@ -126,7 +126,7 @@ def _show(
     if compared is None:
         _print_times(run.table())
     else:
-        show_comparison(compared)
+        show_comparison(compared, compared.attrs["largest_gap"])
     if run.comm_s:
         show(f"Communication runs for {duration(run.comm_s)} a step, hidden or not.")
     if len(ranks := run.ranks) > 1:
@@ -142,10 +142,10 @@ def _show(
         print_frame(_operations(operations), rows=top)
 
 
-def show_comparison(compared: "pd.DataFrame") -> None:
+def show_comparison(compared: "pd.DataFrame", part: str) -> None:
     """Print each part as measured and as predicted, and name the largest gap."""
     _print_times(compared[["part"]].join(_in_ms(compared)))
-    rows, part = compared.set_index("part"), compared.attrs["largest_gap"]
+    rows = compared.set_index("part")
     measured_s, predicted_s, _ = rows.loc["step"]
     gap_s = rows.loc[part, "gap_s"]
     show(

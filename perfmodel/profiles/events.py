@@ -27,7 +27,7 @@ OPERATOR_COLUMNS = ("start_us", "time_us", "thread", "sizes")
 _COPIES = ("gpu_memcpy", "gpu_memset", "memcpy", "memset")
 _LAUNCHES = ("cuda_runtime", "cuda_driver", "runtime")
 _OPERATORS = ("cpu_op", "operator", "user_annotation")
-_GZIP, _BOM, _HEAD_BYTES = b"\x1f\x8b", b"\xef\xbb\xbf", 2**16
+_GZIP, _BOM, _HEAD_BYTES = b"\x1f\x8b", b"\xef\xbb\xbf", 2**22
 _MARKS = (b'"traceEvents"', b'"deviceProperties"', b'"schemaVersion"', b'"ph"')
 _HOW = "write one with torch.profiler's export_chrome_trace"
 

@@ -130,9 +130,7 @@ class ProfileFit:
         predicted = self._predicted(self.job, bare) if self.job else None
         offsets = {}
         for workload, cost in self._costs(Constants(self.start.values)).items():
-            seen = [
-                Observation(dict([_usual(x.op, cost)]), x.each_s, _SHAPE_SIGMA) for x in self.timed
-            ]
+            seen = list(_by_shape(self.timed, cost))
             if predicted and predicted.cost.calibrated.software.workload == workload:
                 seen += _by_kind(predicted, self._kinds_s(predicted))
             self.regimes.update(_regimes(seen))
@@ -256,6 +254,20 @@ def _usual(op: Kernel | Collective, cost: Calibrated) -> tuple[str, Array]:
         return link_kind(op, bool(sent.crosses_nodes)), shares * scalar(sent.time_s)
     each_s = scalar(cost.kernel_s(op) / cost.jitter)
     return kind_of(op), np.array([scalar(x) for x in kernel_shares(op, cost.curves)]) * each_s
+
+
+def _by_shape(timed: Sequence[Timed], cost: Calibrated) -> Iterator[Observation]:
+    """Yield each one's time, however little of the step it is, since it may be the only one of its
+    regime; and their sums, in which the long ones decide."""
+    for sort in (Gemm, Collective):
+        alike = [x for x in timed if isinstance(x.op, sort)]
+        sums_s: dict[str, Array] = defaultdict(lambda: np.zeros(3))
+        for each in alike:
+            kind, times_s = _usual(each.op, cost)
+            sums_s[kind] += each.runs * times_s
+            yield Observation({kind: times_s}, each.each_s, _SHAPE_SIGMA)
+        if alike:
+            yield Observation(dict(sums_s), sum(x.runs * x.each_s for x in alike), _FAMILY_SIGMA)
 
 
 def _regimes(seen: Sequence[Observation]) -> set[int]:
