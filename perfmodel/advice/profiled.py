@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from perfmodel.arrays import scalar
 from perfmodel.profiles.fitting import ProfileFit, idle_bounds_s
 from perfmodel.profiles.profile import Profile, TracePath, read_profile
 from perfmodel.results.breakdown import KERNELS
@@ -42,8 +43,17 @@ def profiled(case: Case, given: Profile | TracePath) -> tuple[Case, dict[str, An
         "parts": table.to_dict("records"),
         "largest_gap": table.attrs["largest_gap"],
         "explanations": [x._asdict() for x in sorted(large, key=lambda x: -x.lost_s)],
-        "warnings": [*profile.warnings, *fit.warnings],
+        "warnings": [*profile.warnings, *fit.warnings, *_other_load(case, profile)],
     }
+
+
+def _other_load(case: Case, profile: Profile) -> Iterator[str]:
+    if profile.loads:
+        own = scalar(case.evaluation.columns()["global_batch"])
+        yield (
+            f"the changes are for the task's load, a batch of {own:,.0f}, and not for the "
+            "profile's steps; give the load that you serve"
+        )
 
 
 def _kernels(rows: dict[str, dict[str, float]]) -> Iterator[_Finding]:

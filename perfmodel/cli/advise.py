@@ -45,8 +45,11 @@ def advise(
         from perfmodel.profiles.profile import read_profile
 
         profile = read_profile(*traces, steps=steps)
-        own = "" if system == options.DEFAULT_SYSTEM else system
-        configs = tuple(traced_job(profile, model, own, task, files, settings).values())
+        defaults = options.DEFAULT_MODEL, options.DEFAULT_SYSTEM, options.DEFAULT_TASK
+        model, system, task = ("" if x in defaults else x for x in (model, system, task))
+        if "model" not in (job := traced_job(profile, model, system, task, files, settings)):
+            raise ConfigError("--profile needs the job that it ran: give -m and -t, or --from")
+        configs = job["model"], job["system"], job["task"]
     elif steps is not None:
         raise ConfigError("--steps counts those of a trace; give one with --profile")
     else:

@@ -59,6 +59,8 @@ def profile(
             warnings += compared.attrs["warnings"]
         elif cost_model:
             warnings.append("--cost-model has no effect without a job")
+        if compared is None and job["system"]:
+            warnings += run.other_gpu(job["system"].gpu)
         if run.gpu or job["system"]:
             operations = run.operations(job["system"], calibration=calibration)
         else:

@@ -145,8 +145,8 @@ class ProfileFit:
             for sign in predicted.mismatches():
                 raise ConfigError(f"{trace.path}: is not of this job: {sign}")
             self.warnings.extend(predicted.doubts())
-        elif trace.gpu and not trace.gpu_is_guessed and gpu.base not in (trace.gpu, None):
-            raise ConfigError(f"{trace.path}: ran on {trace.gpu}, and -s is of {gpu.name}")
+        for sign in trace.other_gpu(gpu):
+            raise ConfigError(f"{trace.path}: {sign}")
         if not _same_rates(profiled_gpu(self._before), gpu):
             raise ConfigError(
                 f"{trace.path}: the calibration has a profile of a {gpu.name} with other rates; "
@@ -159,7 +159,7 @@ class ProfileFit:
         )
         if not self.timed:
             because = "".join(
-                f"{line}; and it " for line in self.warnings[:1] if trace.timed(self.system)
+                f"{line}. It " for line in self.warnings[:1] if trace.timed(self.system)
             )
             raise ConfigError(
                 f"{trace.path}: {because}gives the sizes of no GEMM that can be fitted, as "
@@ -228,10 +228,12 @@ class ProfileFit:
         return len(self.profile.launched.kernels)
 
     def error(self, constants: Constants) -> float:
-        """Return the miss on its step; without a job, on the operations of known sizes."""
+        """Return the miss on its step, less any idle time that Python stacks spoil. Without a job,
+        return that on the operations of known sizes."""
         if self.job:
-            step_s = self._predicted(self.job, constants).step_time_s
-            return abs(step_s / self.profile.launched.step_time_s - 1)
+            pair = self._predicted(self.job, constants), self.profile.launched
+            predicted_s, own_s = (x.step_time_s - x.idle_s * self.profile.has_stacks for x in pair)
+            return abs(predicted_s / own_s - 1)
         cost = self._costs(constants)["serving" if self.profile.loads else "training"]
         misses_s = (x.runs * abs(_usual(x.op, cost)[1].sum() - x.each_s) for x in self.timed)
         return float(sum(misses_s) / sum(x.runs * x.each_s for x in self.timed))

@@ -14,11 +14,11 @@ from perfmodel.costs.base import CostModel
 from perfmodel.costs.traced import kind_of
 from perfmodel.engine.estimate import Estimate
 from perfmodel.errors import ConfigError
-from perfmodel.operations import Gemm, Kernel
+from perfmodel.operations import Collective, Gemm, Kernel
 from perfmodel.parallel.stages import Stage
 from perfmodel.profiles.names import StepLoad
 from perfmodel.profiles.recording import Recording
-from perfmodel.profiles.sized import timed_gemms
+from perfmodel.profiles.sized import Timed, timed_gemms
 from perfmodel.program import operations
 from perfmodel.results.breakdown import WeightedStep, mean, waits_s
 from perfmodel.results.evaluation import step_time_s
@@ -28,6 +28,7 @@ from perfmodel.tasks.serving.step import Load
 
 _SHAPED = 0.9  # of the matmuls' time: with shapes for this much, their FLOPs are known
 _FLOPS_RATIO = 1.2  # padding and uneven routing stay within this; another batch or layout does not
+_COMMUNICATES = 0.02  # of the compute time
 _TIME_RATIO = 2.5  # kernels further than this from their prediction are of another job
 
 
@@ -126,12 +127,13 @@ class Prediction:
 
     def mismatches(self) -> Iterator[str]:
         """Yield each sign that the trace is not of this job."""
-        trace, system = self.trace, self.case.system
-        if trace.gpu and not trace.gpu_is_guessed and system.gpu.base not in (trace.gpu, None):
-            yield f"it ran on {trace.gpu}, and the job is on {system.gpu.name}"
-        world = integer(self.steps[0].estimate.workload.layout.world)
-        if trace.world_size not in (None, world, system.num_devices):
+        trace, first = self.trace, self.steps[0].estimate
+        yield from trace.other_gpu(self.case.system.gpu)
+        world = integer(first.workload.layout.world)
+        if trace.world_size not in (None, world, self.case.system.num_devices):
             yield f"it ran on {trace.world_size:,} ranks, and the job has {world:,}"
+        if world == 1 and trace.launched.comm_s > _COMMUNICATES * trace.launched.compute_s:
+            yield "it runs collectives, and the job runs on one GPU; check its degrees"
         hint = "check the model, the batch, the lengths, the degrees, recomputation and --steps"
         gemms, own = timed_gemms(trace), trace.launched
         if sum(x.time_s for x in gemms) >= _SHAPED * own.compute_by_kind_s.get("gemm", math.inf):
@@ -153,9 +155,26 @@ class Prediction:
             )
         if any(load.requests and load.context is None for load in self.trace.loads):
             yield "it does not give its requests' lengths, so input_len and output_len do"
+        if (gemms := timed_gemms(self.trace)) and (unlike := self._unlike(gemms)):
+            yield (
+                f"the job has no GEMM of shape {unlike[0].op.shape[1:]}, nor most of its others; "
+                "check the model, micro_batch, the lengths and tp"
+            )
         if self.pipelined:
             stage = integer(self._stage(self.steps[0].estimate).index)
             yield f"rank {self.trace.rank or 0} is taken to be on pipeline stage {stage}"
+
+    def _unlike(self, gemms: list[Timed]) -> list[Timed]:
+        """Return the GEMMs that the job lacks, if they are most of them by time. In serving the
+        rows vary from step to step, so only the weights' sizes count."""
+        serves = isinstance(self.case.evaluation, Serving)
+
+        def sizes(op: Gemm | Collective) -> tuple[int, ...]:
+            return tuple(sorted(map(integer, op.shape[2 if serves else 1 :])))
+
+        own = {sizes(op) for op, _, _ in self.kernels if isinstance(op, Gemm)}
+        unlike = [x for x in gemms if sizes(x.op) not in own]
+        return unlike * (2 * sum(x.time_s for x in unlike) > sum(x.time_s for x in gemms))
 
 
 def part_of(kind: str) -> str:

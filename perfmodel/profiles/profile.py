@@ -122,6 +122,7 @@ class Profile(Recording):
             del steps["launched ms"]
         parts_s = {name: x.breakdown_s | {"step": x.step_time_s} for name, x in steps.items()}
         table = pd.DataFrame(parts_s).fillna(0.0) * 1e3
+        table = table[table["ms"] > 0].copy()
         table.insert(1, "%", (table["ms"] / self.step_time_s / 10).round(1))
         return table.round(3).rename_axis("part").reset_index()
 

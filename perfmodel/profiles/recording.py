@@ -20,7 +20,7 @@ from perfmodel.profiles.events import (
     read_events,
 )
 from perfmodel.profiles.names import StepLoad
-from perfmodel.systems.accelerators import catalogue
+from perfmodel.systems.accelerators import Accelerator, catalogue
 
 NOTICED = 0.02  # a smaller share of a step, or of its kernels, gets no warning
 _HOST_BOUND = 0.1  # of the step, idle
@@ -44,6 +44,11 @@ class Recording(Step):
     host_events: float  # that the profiler recorded in a step
     has_stacks: bool
     warnings: list[str]
+
+    def other_gpu(self, gpu: Accelerator) -> Iterator[str]:
+        """Yield a sign that it did not run on this GPU."""
+        if self.gpu and not self.gpu_is_guessed and gpu.base not in (self.gpu, None):
+            yield f"it ran on {self.gpu}, and the system given is of {gpu.name}"
 
 
 def read_recording(path: Path, steps: int | None) -> Recording:

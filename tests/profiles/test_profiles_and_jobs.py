@@ -1,8 +1,12 @@
 """Faults are planted in a trace of a job, and must be found again."""
 
 import json
+import re
+import shutil
+from pathlib import Path
 
 import pytest
+from matplotlib import pyplot
 from pytest import approx
 
 import perfmodel as pm
@@ -121,6 +125,20 @@ def test_another_job_is_warned_of_and_never_fitted(slow, cli, flags, change, sig
     assert refused.code == 2 and sign in refused.err
 
 
+def test_another_layout_with_the_same_flops_is_noticed(slow, job):
+    other = *job[:2], job[2] | {"micro_batch": 1}
+    assert "no GEMM of shape" in pm.read_profile(slow).compare(*other).attrs["warnings"][0]
+
+
+def test_replicas_are_not_taken_for_tensor_parallelism(new_trace, tmp_path):
+    trace, job = new_trace(0, 2), ("llama3-8b", "h100-sxm", {"mode": "decode"})
+    trace.kernel("nvjet", 4000)
+    trace.kernel("cross_device_reduce_1stage", 500)
+    with pytest.raises(pm.ConfigError, match="check its degrees"):
+        calibrated(trace.save(tmp_path / "t.json"), job)
+    assert calibrated(tmp_path / "t.json", (*job[:2], job[2] | {"tp": 2})).traced
+
+
 def test_a_slow_network_is_told_from_waiting(new_trace, job, tmp_path):
     spread = job[0], {"gpu": "h100-sxm", "num_devices": 2, "gpus_per_node": 1}, job[2] | {"tp": 2}
     usual = pm.simulate(*spread)
@@ -204,3 +222,18 @@ def test_a_real_prefill_predicts_its_decode(shared):
         fit = pm.calibrate(first, model=model, task=task)
         step = pm.read_profile(second).compare(model, None, task, calibration=fit).iloc[-1]
         assert step["predicted_s"] == approx(step["measured_s"], rel=0.15)
+
+
+def test_the_manuals_examples_run(slow, job, cli, tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "profiles.md").read_text()
+    commands, _, program = re.findall(r"```text\n(.*?)```", page, re.DOTALL)
+    (tmp_path / "traces").mkdir()
+    shutil.copy(slow, tmp_path / "traces")
+    (tmp_path / "model.json").write_text(json.dumps(job[0]))
+    (tmp_path / "task.json").write_text(json.dumps(job[2]))
+    for line in commands.splitlines():
+        outcome = cli(*line.split()[1:])
+        assert outcome.code == 0, outcome.err
+    exec(program, names := dict(zip(("pm", "model", "system", "task"), (pm, *job), strict=True)))
+    assert names["table"].attrs["largest_gap"] == names["advice"].attrs["largest_gap"] == "gemm"
+    pyplot.close("all")
