@@ -18,6 +18,7 @@ from perfmodel.costs.traced import (
     kernel_shares,
     kind_of,
     link_kind,
+    profiled_gpu,
 )
 from perfmodel.operations import (
     DTYPE_BYTES,
@@ -161,7 +162,12 @@ class Calibrated:
 
     @cached_property
     def _profiles(self) -> list[TracedKernels]:
-        return [TracedKernels(each, self.software.workload) for each in self.constants.traced]
+        found = []
+        for each in self.constants.traced:
+            then = self.system.model_copy(update={"gpu": profiled_gpu(each), "power_limit_w": None})
+            curves = replace(self, system=then).curves
+            found.append(TracedKernels(each, self.software.workload, curves))
+        return found
 
     def _as_profiled_s(self, op: Kernel, usual_s: Num, profile: TracedKernels) -> Num:
         """A profile's times hold what a run adds already, except the wait for slower GPUs. Those

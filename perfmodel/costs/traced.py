@@ -7,7 +7,6 @@ by the shares that the datasheet gives it.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import TypeAlias
 
 from perfmodel.arrays import Mask, Num, maximum, scale, some, total, where
@@ -89,25 +88,22 @@ class TracedKernels(KernelSource):
 
     traced: Traced
     workload: str
-
-    @cached_property
-    def gpu(self) -> Accelerator:
-        return profiled_gpu(self.traced)
+    then: Curves  # of the GPU that was profiled
 
     def time(self, op: Kernel, curves: Curves) -> KernelTime:
         """On a variant of the GPU, with other rates, a measured time follows the curve."""
         curve_s, measured = super().time(op, curves)
         if not isinstance(op, Gemm) or op.weight_dtype not in (None, op.dtype):
             return KernelTime(curve_s)
-        time_s, own = curve_s, Curves(self.gpu, curves.constants)
+        time_s = curve_s
         for each in self.traced.gemms:
             if each.dtype != op.dtype or not some(rows := op.k == each.k):
                 continue
             # PyTorch computes a weight's gradient as the transpose.
             sides = ((op.m == each.m) & (op.n == each.n)) | ((op.m == each.n) & (op.n == each.m))
             if some(rows := rows & sides & (op.count == each.count)):
-                rows = rows & _is_for(self.gpu, curves.gpu)
-                ratio = curve_s / maximum(own.time_s(op), 1e-30)
+                rows = rows & _is_for(self.then.gpu, curves.gpu)
+                ratio = curve_s / maximum(self.then.time_s(op), 1e-30)
                 time_s, measured = where(rows, each.time_us * 1e-6 * ratio, time_s), measured | rows
         return KernelTime(time_s, measured)
 
@@ -122,4 +118,4 @@ class TracedKernels(KernelSource):
         own: Sequence[float] | None = offsets.get(kind) or offsets.get(kind.partition(".")[0])
         if own is None:
             return 1.0
-        return where(_is_for(self.gpu, gpu), total(map(scale, shares, own)), 1.0)
+        return where(_is_for(self.then.gpu, gpu), total(map(scale, shares, own)), 1.0)

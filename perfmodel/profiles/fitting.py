@@ -15,7 +15,7 @@ from scipy.optimize import brentq
 from perfmodel.arrays import Array, scalar
 from perfmodel.constants import Constants, Traced, TracedGemm, priors
 from perfmodel.costs.calibrated import Calibrated, Software
-from perfmodel.costs.serving import ServingCosts, with_engine_floors
+from perfmodel.costs.serving import ServingCosts
 from perfmodel.costs.traced import (
     collective_shares,
     kernel_shares,
@@ -36,6 +36,7 @@ from perfmodel.tasks.case import Case
 # What the profiler adds to the host for an event. An operator with shapes and memory took 1 us on
 # PyTorch 2.13's CPU build; twice that is an estimate, since a launch is also traced by the driver.
 PROFILER_EVENT_S = 2e-6
+_POWER_ROUNDS = 12  # of a fixed point; each takes off a third of the miss or more
 MOST_GEMMS = 256  # shapes that are kept, the longest in all
 _MOST_UNEXPLAINED = 3.0  # a collective this many times its curve, on one rank, may be a wait
 _NEGLIGIBLE = 0.01  # of a step, or of its kernels' time
@@ -76,9 +77,8 @@ class ProfileFit:
             name: Calibrated(system, constants, Software(name, **plain))  # type: ignore[arg-type]
             for name in ("training", "general")
         }
-        floors = with_engine_floors(constants, system.gpu, ())
         software = replace(found["general"].software, workload="serving")
-        found["serving"] = ServingCosts(system, floors, software, 1, 1.0, True, True, 1)
+        found["serving"] = ServingCosts(system, constants, software, 1, 1.0, True, True, 1)
         if self.job:
             own = self._predicted(self.job, constants).cost.calibrated
             found[own.software.workload] = own
@@ -125,7 +125,7 @@ class ProfileFit:
     @cached_property
     def constants(self) -> Constants:
         self._check()
-        measured = self._measured_gemms()
+        measured = self._at_full_power(self._measured_gemms())
         bare = self._with(measured.model_copy(update={"offsets": {}}))
         predicted = self._predicted(self.job, bare) if self.job else None
         offsets = {}
@@ -185,6 +185,23 @@ class ProfileFit:
         sites = {x: scalar(self.start(f"{x}.site_compute")) for x in self._costs(self.start)}
         changes = {"gemms": tuple(gemms.values()), "site_compute": sites}
         return self._before.model_copy(update=changes)
+
+    def _at_full_power(self, measured: Traced) -> Traced:
+        """Take a power limit's slowing out of the new times, since a prediction puts it back."""
+        found = measured
+        for _ in range(_POWER_ROUNDS):
+            bare = self._with(found.model_copy(update={"offsets": {}}))
+            cost = Calibrated(self.system, bare, Software("training", (), "fused", False))
+            if cost.chip.limit_w is None:
+                break
+            gemms = []
+            for each, wanted in zip(found.gemms, measured.gemms, strict=True):
+                op = Gemm("gemm", each.m, each.n, each.k, each.dtype, count=each.count)
+                ratio = wanted.time_us * 1e-6 / scalar(cost.kernel_s(op) / cost.jitter)
+                slowed = each.model_copy(update={"time_us": each.time_us * ratio})
+                gemms.append(wanted if wanted in self._before.gemms else slowed)
+            found = found.model_copy(update={"gemms": tuple(gemms)})
+        return found
 
     def _kinds_s(self, predicted: Prediction) -> dict[str, float]:
         """Return the kernels' time by kind, less what GEMMs of known shape lose to collectives.

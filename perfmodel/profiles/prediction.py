@@ -132,8 +132,8 @@ class Prediction:
         world = integer(first.workload.layout.world)
         if trace.world_size not in (None, world, self.case.system.num_devices):
             yield f"it ran on {trace.world_size:,} ranks, and the job has {world:,}"
-        if world == 1 and trace.launched.comm_s > _COMMUNICATES * trace.launched.compute_s:
-            yield "it runs collectives, and the job runs on one GPU; check its degrees"
+        if not first.domains and trace.launched.comm_s > _COMMUNICATES * trace.launched.compute_s:
+            yield "it runs collectives, and the job has none; check its degrees"
         hint = "check the model, the batch, the lengths, the degrees, recomputation and --steps"
         gemms, own = timed_gemms(trace), trace.launched
         if sum(x.time_s for x in gemms) >= _SHAPED * own.compute_by_kind_s.get("gemm", math.inf):

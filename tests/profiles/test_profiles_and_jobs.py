@@ -100,6 +100,16 @@ def test_what_a_calibration_has_already_is_not_counted_twice(slow, job, saved, s
     assert kernels_s(pm.simulate(*job, calibration=fit)) == approx(wanted_s, rel=0.01)
 
 
+def test_a_power_limit_acts_on_measured_times_and_counts_once(new_trace, job, saved, tmp_path):
+    capped = job[0], job[1] | {"power_limit_w": 450}, job[2]
+    usual, ours = pm.simulate(*capped), pm.simulate(*capped, calibration=saved)
+    assert ours.step_time_s > 1.02 * pm.simulate(*job, calibration=saved).step_time_s
+    fit = calibrated(new_trace().play(usual).save(tmp_path / "t.json"), capped)
+    for each in (capped, job):
+        wanted_s = pm.simulate(*each).step_time_s
+        assert pm.simulate(*each, calibration=fit).step_time_s == approx(wanted_s, rel=0.02)
+
+
 def test_a_later_fit_to_runs_keeps_the_profile(job, saved, tmp_path):
     step_s = pm.simulate(*job, calibration=saved).step_time_s
     run = dict(zip(("model", "system", "task"), job, strict=True))
