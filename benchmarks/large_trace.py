@@ -1,11 +1,10 @@
-"""Write a profiler's trace of 500 MB, and time `read_profile` on it.
+"""Write a profiler's trace of 500 MB, and read it.
 
 It is near the worst for its size: no Python stacks, a kernel for every fourth event, and no
 `distributedInfo`, which the reader then looks for to the end.
 """
 
 import json
-import tempfile
 from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
@@ -46,16 +45,3 @@ def read(path: Path) -> None:
     import perfmodel as pm
 
     assert len(pm.read_profile(path).operations()) == 64
-
-
-def rows() -> Iterator[tuple[str, str]]:
-    from speed import in_new_process
-
-    with tempfile.TemporaryDirectory() as folder:
-        write(path := Path(folder, "trace.json"))
-        time_s, peak = in_new_process(read, path)
-    yield "A profiler's trace of 500 MB", f"{time_s:.1f} s, {peak / 1e9:.2f} GB"
-
-
-if __name__ == "__main__":
-    print(*rows())

@@ -18,6 +18,7 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
+import large_trace
 import numpy as np
 from cases import BATCHED, LAYOUTS, design_space, peak_bytes
 
@@ -200,6 +201,13 @@ def replays() -> Iterator[Row]:
     yield "`serve`: llama3-70b at 50 requests/s, three GPU types", f"{time_s:.1f} s"
 
 
+def trace() -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as folder:
+        large_trace.write(path := Path(folder, "trace.json"))
+        time_s, peak = in_new_process(large_trace.read, path)
+    yield "A profiler's trace of 500 MB", f"{time_s:.1f} s, {peak / 1e9:.2f} GB"
+
+
 def plan_tables() -> None:
     rng = np.random.default_rng(0)
     sizes = (
@@ -250,7 +258,7 @@ def main() -> None:
         f"Python {platform.python_version()}, NumPy {np.__version__}\n"
     )
     # A new process starts from its parent's peak memory, so these are measured first.
-    large = [*large_search(), *streaming(), *fabrics(), *replays(), *planning()]
+    large = [*large_search(), *streaming(), *fabrics(), *replays(), *trace(), *planning()]
     with tempfile.TemporaryDirectory() as folder:
         first = first_release(Path(folder))
         header = "what", "now", FIRST_RELEASE, "times as fast", "points a second"
