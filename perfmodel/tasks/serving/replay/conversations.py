@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, cached_property
-from typing import NamedTuple, Self, cast
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 
@@ -170,14 +170,17 @@ class Conversations(CachedServing):
     @cached_property
     def played(self) -> Played:
         """Slow answers make conversations last, so the sample is drawn again if it was too short.
-        Past capacity none is long enough."""
+        Where a queue takes most of their time, none is long enough."""
         played, task = self.play(), self.given
         for _ in range(_REDRAWS if self.is_steady and task.request_rate else 0):
-            turn_s = np.mean((played.done_s - played.arrival_s)[self.scored(played)])
+            rows = self.scored(played)
+            turn_s, queued_s = (
+                np.mean((x - played.arrival_s)[rows]) for x in (played.done_s, played.admitted_s)
+            )
             rate = cast(float, task.request_rate)
             wanted = _LIFETIMES * rate / self.copies * (turn_s + task.think_time_s) * task.turns
             drawn = len(self._requests.inputs)
-            if wanted < _STRIDE * drawn or rate > self.max_request_rate:
+            if wanted < _STRIDE * drawn or queued_s > turn_s / 2:
                 break
             self._requests = self._drawn(min(wanted, 3 * drawn, MAX_REQUESTS / 2))
             played = self.play()
@@ -257,6 +260,12 @@ class Conversations(CachedServing):
             yield no_effect("think_time_s")
 
     # Capacity
+
+    def under(self, **load: Any) -> Self:
+        other = super().under(**load)
+        if self.prefill and "request_rate" in load:  # its pools' rates are at its own hits
+            other._origin = None
+        return other
 
     def _own_rates(self) -> list[float]:
         if self.prefill or (peak := self.peak) is None:
