@@ -5,6 +5,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from perfmodel.arrays import scalar
+from perfmodel.costs.base import CostModel
+from perfmodel.errors import ConfigError
 from perfmodel.profiles.fitting import ProfileFit, idle_bounds_s
 from perfmodel.profiles.profile import Profile, TracePath, read_profile
 from perfmodel.results.breakdown import KERNELS
@@ -23,6 +25,10 @@ class _Finding(NamedTuple):
 
 def profiled(case: Case, given: Profile | TracePath) -> tuple[Case, dict[str, Any]]:
     """Return the job calibrated on its profile, and what the profile says of the gap."""
+    if type(case.cost_model).kernel_s is not CostModel.kernel_s:
+        raise ConfigError(
+            f"cost model '{case.cost_model.name}' takes no times from a profile; use 'calibrated'"
+        )
     profile = given if isinstance(given, Profile) else read_profile(given)
     fit = ProfileFit(profile, case.system, case, case.constants)
     calibrated = replace(case, constants=fit.constants)

@@ -101,7 +101,13 @@ class ProfileFit:
                 f"datasheet of {gpu.name} allows; give the system that it ran on (-s)"
             )
         gemms = [x for x in gemms if x not in quick][:MOST_GEMMS]
-        return gemms + self._without_waits([x for x in found if isinstance(x.op, Collective)])
+        job = self._predicted(self.job, Constants(self.start.values)) if self.job else None
+        sent = [
+            x._replace(op=job.placed(x.op)) if job else x
+            for x in found
+            if isinstance(x.op, Collective)
+        ]
+        return gemms + self._without_waits(sent)
 
     def _without_waits(self, collectives: list[Timed]) -> list[Timed]:
         cost = self._costs(Constants(self.start.values))["general"]
@@ -224,8 +230,9 @@ class ProfileFit:
         predicted = self._predicted(job, constants)
         name = f"{predicted.cost.calibrated.software.workload}.site_host"
         least_s, most_s = idle_bounds_s(self.profile)
-        wanted_s = min(max(predicted.idle_s, least_s), most_s)
-        if abs(wanted_s - predicted.idle_s) < _NEGLIGIBLE * predicted.step_time_s:
+        slack_s = _NEGLIGIBLE * predicted.step_time_s  # no host leaves a GPU no gap at all
+        wanted_s = min(max(predicted.idle_s, least_s), max(most_s, slack_s))
+        if abs(wanted_s - predicted.idle_s) < slack_s:
             return constants
 
         def miss_s(log: float) -> float:
@@ -235,7 +242,9 @@ class ProfileFit:
             )
 
         low, high = np.log([priors()[name].low, priors()[name].high])
-        if miss_s(low) * miss_s(high) > 0:
+        if miss_s(low) > 0:
+            return constants.updated({name: priors()[name].low})
+        if miss_s(high) < 0:
             self.warnings.append("no speed of the host explains its idle time, so none is fitted")
             return constants
         return constants.updated({name: float(np.exp(brentq(miss_s, low, high, xtol=1e-3)))})

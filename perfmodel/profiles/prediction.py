@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ from perfmodel.profiles.names import StepLoad
 from perfmodel.profiles.recording import Recording
 from perfmodel.profiles.sized import Timed, timed_gemms
 from perfmodel.program import operations
-from perfmodel.results.breakdown import WeightedStep, mean, waits_s
+from perfmodel.results.breakdown import WeightedStep, entries, mean, waits_s
 from perfmodel.results.evaluation import step_time_s
 from perfmodel.tasks.case import Case
 from perfmodel.tasks.serving.metrics import Serving
@@ -100,6 +100,22 @@ class Prediction:
             timed = ((op, count, scalar(step.op_times.time_s(op))) for op, count in runs.items())
             found += [Priced(op, n, each_s / jitter) for op, n, each_s in timed if n * each_s > 0]
         return found
+
+    def placed(self, seen: Collective) -> Collective:
+        """Return a profiled collective as the job runs it: the job knows its library, and where
+        its ranks lie. Of several of its kind and ranks, the nearest in size is taken."""
+        alike = [
+            op
+            for _, op, _, _ in entries(self.steps)
+            if isinstance(op, Collective)
+            and (op.kind, integer(op.group.size)) == (seen.kind, seen.group.size)
+        ]
+
+        def distance(op: Collective) -> tuple[bool, float]:
+            elsewhere = integer(op.group.axes[0].stride) != seen.group.axes[0].stride
+            return elsewhere, abs(math.log(scalar(op.size_bytes / seen.size_bytes)))
+
+        return replace(min(alike, key=distance, default=seen), size_bytes=seen.size_bytes)
 
     @property
     def step_time_s(self) -> float:

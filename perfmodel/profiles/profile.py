@@ -20,6 +20,7 @@ from perfmodel.profiles.events import NoGpuEventsError
 from perfmodel.profiles.prediction import Prediction
 from perfmodel.profiles.recording import NOTICED, Recording, read_recording
 from perfmodel.profiles.sized import Timed, beside_curves, timed_collectives, timed_gemms
+from perfmodel.systems.accelerators import catalogue
 from perfmodel.systems.cluster import System, load_system
 from perfmodel.tasks.case import AnyTask, Costs, load_case
 
@@ -64,8 +65,14 @@ class Profile(Recording):
                 f"{self.path}: its GPU, '{self.device_name}', is not in the catalogue; give the "
                 "system that it ran on (-s)"
             )
-        gpu = {"gpu": named or self.gpu} if named or self.gpu else {}
-        return gpu | {"num_devices": self.world_size or 1}
+        world, gpu = self.world_size or 1, named or self.gpu
+        found: dict[str, Any] = {"num_devices": world} | ({"gpu": gpu} if gpu else {})
+        # A process that sees several GPUs sees its host's, which outside a rack are one node.
+        sheet = catalogue().get(gpu or "", {})
+        small = 1 < self.visible_gpus < min(world, sheet.get("scaleup_domain", 0))
+        if small and "gpus_per_host" not in sheet and not world % self.visible_gpus:
+            found["gpus_per_node"] = self.visible_gpus
+        return found
 
     def own_system(self, system: Source | System | None = None) -> System:
         return system if isinstance(system, System) else load_system(self.placed(system))

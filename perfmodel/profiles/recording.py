@@ -37,6 +37,7 @@ class Recording(Step):
     gpu_is_guessed: bool
     rank: int | None
     world_size: int | None
+    visible_gpus: int  # that its process saw
     steps: int
     launched: Step  # without the work that was queued before the recording began
     loads: tuple[StepLoad, ...]  # of a serving engine's steps, if it states them
@@ -74,6 +75,7 @@ def read_recording(path: Path, steps: int | None) -> Recording:
         gpu_is_guessed=gpu_named(name) is None,
         rank=events.rank,
         world_size=events.world_size,
+        visible_gpus=len(events.devices),
         steps=count,
         launched=step_of(rows.iloc[first:], count) if first else whole,
         loads=tuple(loads) if count == len(loads) else (),

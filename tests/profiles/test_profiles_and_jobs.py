@@ -149,6 +149,16 @@ def test_replicas_are_not_taken_for_tensor_parallelism(new_trace, tmp_path):
     assert calibrated(tmp_path / "t.json", (*job[:2], job[2] | {"tp": 2})).traced
 
 
+def test_collectives_are_fitted_as_the_job_runs_them(new_trace, job, tmp_path):
+    """The trace shows NCCL's all-reduce, where the engine is taken to use its own."""
+    served = job[0], job[1] | {"num_devices": 2}, {"mode": "decode", "batch": 16, "tp": 2}
+    usual = pm.simulate(*served)
+    trace = new_trace(0, 2).play(usual, slow={"all_reduce": 2.0})
+    ours = pm.simulate(*served, calibration=calibrated(trace.save(tmp_path / "t.json"), served))
+    assert ours.serialized_s["all_reduce"] == approx(2 * usual.serialized_s["all_reduce"], 0.05)
+    assert ours.breakdown_s["host"] < usual.breakdown_s["host"] / 2  # the trace has no gaps
+
+
 def test_a_slow_network_is_told_from_waiting(new_trace, job, tmp_path):
     spread = job[0], {"gpu": "h100-sxm", "num_devices": 2, "gpus_per_node": 1}, job[2] | {"tp": 2}
     usual = pm.simulate(*spread)

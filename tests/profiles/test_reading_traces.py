@@ -100,6 +100,14 @@ def test_an_unnamed_gpu_is_known_by_its_sizes(new_trace, tmp_path):
     assert pm.read_profile(trace.save(tmp_path / "t.json")).gpu == "mi300x"
 
 
+@pytest.mark.parametrize(("visible", "node"), [(1, 8), (4, 4), (8, 8)])
+def test_a_node_has_the_gpus_that_a_process_saw(new_trace, tmp_path, visible, node):
+    trace = new_trace(0, 16)
+    trace.head["deviceProperties"] *= visible
+    trace.kernel("norm", 5)
+    assert pm.read_profile(trace.save(tmp_path / "t.json")).own_system().node_ranks == node
+
+
 def test_a_folder_gives_the_slowest_rank_and_collectives_without_waits(new_trace, tmp_path):
     for rank, compute_us in enumerate((100, 900)):
         trace = new_trace(rank, 2)
