@@ -25,6 +25,7 @@ from perfmodel.results.evaluation import step_time_s
 from perfmodel.tasks.case import Case
 from perfmodel.tasks.serving.metrics import Serving
 from perfmodel.tasks.serving.step import Load
+from perfmodel.tasks.training.metrics import Training
 
 _SHAPED = 0.9  # of the matmuls' time: with shapes for this much, their FLOPs are known
 _FLOPS_RATIO = 1.2  # padding and uneven routing stay within this; another batch or layout does not
@@ -46,31 +47,25 @@ class Prediction:
     @cached_property
     def steps(self) -> Sequence[WeightedStep]:
         """The loads that a serving engine recorded; without any, the job's own mean step."""
-        evaluation, loads = self.case.evaluation, self.trace.loads
-        if not isinstance(evaluation, Serving):
-            if loads:
-                raise ConfigError(
-                    f"{self.trace.path}: is of a serving engine, and the task is not; give a "
-                    "serving task, as by --set task.engine=vllm"
-                )
-            return self.case.checked().steps
-        if not loads:
-            return self.case.checked().steps
-        # The trace says what its steps held, so no requests are replayed.
-        served = evaluation if not self.case.replayed else self._closed_form(evaluation)
-        if served is evaluation:
-            self.case.checked()
-        return [WeightedStep(_estimate(served, x), share) for x, share in _pooled(loads)]
-
-    def _closed_form(self, replay: Serving) -> Serving:
-        case = self.case
-        if replay.given.prefill_gpus is not None:
+        case, loads = self.case, self.trace.loads
+        evaluation, pooled = case.evaluation, getattr(case.task, "prefill_gpus", None)
+        if pooled or not isinstance(evaluation, Serving | Training):
             raise ConfigError(
-                f"{self.trace.path}: a trace is of one pool; give that pool alone as the task, "
-                "with mode prefill or decode in place of prefill_gpus"
+                f"{self.trace.path}: a trace is of one phase, and the task has several; give that "
+                "phase alone, as a training task, or as a serving task with mode prefill or decode"
+            )
+        if not loads:
+            return case.checked().steps
+        if not isinstance(evaluation, Serving):
+            raise ConfigError(
+                f"{self.trace.path}: is of a serving engine, and the task is not; give a serving "
+                "task, as by --set task.engine=vllm"
             )
         case.checked()
-        return Serving(case.model, case.system, replay.stand_in, case.cost_model, case.constants)
+        if case.replayed:  # the trace says what its steps held, so no requests are replayed
+            configs = case.model, case.system, evaluation.stand_in
+            evaluation = Serving(*configs, case.cost_model, case.constants)
+        return [WeightedStep(_estimate(evaluation, x), share) for x, share in _pooled(loads)]
 
     @property
     def cost(self) -> CostModel:

@@ -230,6 +230,12 @@ def test_an_engines_annotations_give_the_load(new_trace, tmp_path):
         )
 
 
+def test_a_job_of_two_pools_is_refused(slow):
+    task = {"request_rate": 1, "prefill_gpus": 1}
+    with pytest.raises(pm.ConfigError, match="of one phase"):
+        pm.read_profile(slow).compare("llama3-8b", "h100-8", task)
+
+
 def test_a_real_prefill_predicts_its_decode(shared):
     """Before the calibration, each is missed by over 15%."""
     oss = {**pm.load_model("gpt-oss-120b").config, "num_hidden_layers": 24, "n_routed_experts": 32}
