@@ -109,6 +109,7 @@ class CalibrationFile(Config):
     format: Annotated[Literal[1, 2], Number]  # 2 if it has profiles
     constants: dict[str, Amount]  # each has bounds of its own
     profiles: tuple[Traced, ...] = ()
+    sources: dict[str, int] | None = None  # that bear on each constant, in a fit from the priors
 
 
 @cache
@@ -140,6 +141,12 @@ def unfitted() -> Constants:
 def shipped() -> Constants:
     # Not through read_keys, which would guard it as an input that a rebuild may not replace.
     return unfitted().updated(json.loads((DATA / "fitted.json").read_bytes())["constants"])
+
+
+@cache
+def source_counts() -> dict[str, int]:
+    """Return how many sources of measurements bear on each constant that was fitted."""
+    return dict(json.loads((DATA / "fitted.json").read_bytes()).get("sources", {}))
 
 
 Calibration = Constants | Mapping[str, Any] | str | os.PathLike[str] | None
@@ -195,7 +202,12 @@ def _migration(name: str) -> float:
     return scalar(shipped()(retired["like"])) / retired["was"] if retired else 1.0
 
 
-def save_calibration(values: Mapping[str, Num], path: Path, traced: Sequence[Traced] = ()) -> None:
+def save_calibration(
+    values: Mapping[str, Num],
+    path: Path,
+    traced: Sequence[Traced] = (),
+    sources: Mapping[str, int] | None = None,
+) -> None:
     def short(name: str) -> Num:
         """Four digits, unless they would cross a bound."""
         value, prior = float(f"{scalar(values[name]) / _migration(name):.4g}"), priors().get(name)
@@ -205,5 +217,7 @@ def save_calibration(values: Mapping[str, Num], path: Path, traced: Sequence[Tra
     data: dict[str, Any] = {"format": 1, "constants": rounded}
     if traced:
         data |= {"format": 2, "profiles": [each.model_dump(mode="json") for each in traced]}
+    if sources:
+        data["sources"] = dict(sorted(sources.items()))
     with replacing(path) as draft:
         draft.write_text(json.dumps(data, indent=1) + "\n")

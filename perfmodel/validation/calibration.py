@@ -1,8 +1,9 @@
 """`calibrate`: fit the constants to tables of runs, tables of kernels and nccl-tests output."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +27,7 @@ from perfmodel.systems.cluster import System, load_system
 from perfmodel.tasks.case import AnyTask
 from perfmodel.validation.accuracy import Folder, predict
 from perfmodel.validation.causes import confusions, narrowed
-from perfmodel.validation.fitting import Unknowns, fit, fittable
+from perfmodel.validation.fitting import Unknowns, at_bounds, bearing, fit, fittable, linearised
 from perfmodel.validation.inputs import Benchmark, read_inputs
 from perfmodel.validation.objective import Objective
 from perfmodel.validation.runs import KINDS, Runs
@@ -47,6 +48,7 @@ class Fit(Constants):
     errors: pd.DataFrame  # each table's rows, and its error before and after
     warnings: list[str]  # the files, columns, rows and lines that it left out
     rebuilt: frozenset[str] = frozenset()  # the constants that were fitted from their priors
+    sources: Mapping[str, int] = field(default_factory=dict)  # that bear on each of those
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the constants that differ from the shipped ones; for a rebuild, all fitted ones."""
@@ -60,7 +62,7 @@ class Fit(Constants):
             )
             if not np.isclose(scalar(value), base, 1e-4, 0)
         }
-        save_calibration(moved, Path(path), self.traced)
+        save_calibration(moved, Path(path), self.traced, self.sources)
 
 
 def calibrate(
@@ -103,11 +105,14 @@ def calibrate(
     if runs and not from_priors:
         warnings += confusions([table for _, table in runs], before)
     # Each says what it adds to those before: the benchmarks' curves, the profiles, whole runs.
-    fitted = _fit_curves(benchmarks, before, from_priors)
+    sources: dict[str, int] | None = {} if from_priors else None
+    fitted = _fit_curves(benchmarks, before, sources)
     profiled, fits = traces.fitted(before.updated(fitted))
-    fitted |= _fit_runs([table for _, table in runs], profiled, from_priors)
+    fitted |= _fit_runs([table for _, table in runs], profiled, sources)
     after = (base if from_priors else profiled).updated(fitted)
     warnings += fit_warnings(fits)
+    if from_priors:
+        warnings += [f"{name} ends at its bound, {fitted[name]:.3g}" for name in at_bounds(fitted)]
     if benchmarks and base.traced:
         warnings.append("its profiles were fitted to the earlier curves; give their traces again")
     errors = [(b.name, len(b.weights), b.error(before), b.error(after)) for b in benchmarks]
@@ -115,25 +120,27 @@ def calibrate(
     errors += [(x.profile.path.name, x.rows, x.error(before), x.error(after)) for x in fits]
     report = pd.DataFrame(errors, columns=["table", "rows", "error_before", "error_after"])
     rebuilt = frozenset(fitted if from_priors else ())
-    return Fit(after.values, report, warnings, rebuilt, traced=after.traced)
+    return Fit(after.values, report, warnings, rebuilt, sources or {}, traced=after.traced)
 
 
 def _fit_curves(
-    benchmarks: Sequence[Benchmark], start: Constants, from_priors: bool
+    benchmarks: Sequence[Benchmark], start: Constants, sources: dict[str, int] | None
 ) -> dict[str, float]:
+    """A fit from the priors gives `sources`, to be told how many bear on each constant."""
     fitted: dict[str, float] = {}
     for name in ("kernels", "mixers", "collectives"):
         if alike := [each for each in benchmarks if each.constants == name]:
-            trust = 1 if from_priors else _OWN_WEIGHT
-            fitted |= _fit_benchmarks(alike, start.updated(fitted), trust)
+            fitted |= _fit_benchmarks(alike, start.updated(fitted), sources)
     return fitted
 
 
-def _fit_runs(runs: Sequence[Runs], start: Constants, from_priors: bool) -> dict[str, float]:
+def _fit_runs(
+    runs: Sequence[Runs], start: Constants, sources: dict[str, int] | None
+) -> dict[str, float]:
     fitted: dict[str, float] = {}
     for sets in dict.fromkeys(kind.constants for kind in KINDS):
         if tables := [table for table in runs if table.kind.constants == sets]:
-            fit_runs = _fit_sources if from_priors else _fit_site
+            fit_runs = _fit_site if sources is None else partial(_fit_sources, sources=sources)
             fitted |= fit_runs(Objective(tables), start.updated(fitted))
     return fitted
 
@@ -192,19 +199,29 @@ def _error(runs: Runs, constants: Constants) -> float:
 
 
 def _fit_benchmarks(
-    tables: Sequence[Benchmark], centre: Constants, trust: float
+    tables: Sequence[Benchmark], centre: Constants, sources: dict[str, int] | None
 ) -> dict[str, float]:
     def residuals(constants: Constants) -> Array:
         settings = max(np.size(value) for value in constants.values.values())
         each = [np.broadcast_to(t.residuals(constants), (settings, len(t.weights))) for t in tables]
         return np.concatenate(each, axis=1)
 
-    weights = trust * np.concatenate([table.weights for table in tables])
-    return fit(residuals, weights, Unknowns.around(centre, fittable(tables[0].constants)), centre)
+    weights = np.concatenate([table.weights for table in tables])
+    unknowns = Unknowns.around(centre, fittable(tables[0].constants))
+    if sources is None:
+        return fit(residuals, _OWN_WEIGHT * weights, unknowns, centre)
+    found = fit(residuals, weights, unknowns, centre)
+    named = np.concatenate([x.table.get("source", [x.name] * len(x.table)) for x in tables])
+    slopes = linearised(residuals, list(found), centre.updated(found))[1]
+    sources |= dict(zip(found, bearing(slopes, weights, named.astype(str)).tolist(), strict=True))
+    return found
 
 
-def _fit_sources(objective: Objective, base: Constants) -> dict[str, float]:
+def _fit_sources(
+    objective: Objective, base: Constants, sources: dict[str, int]
+) -> dict[str, float]:
     found = SourceFit(objective, base).run()
+    sources |= found.source_counts()
     left_out = map(score, objective.tables, found.left_out())
     return found.values() | ranges(pd.concat(each.rows for each in left_out), base)
 

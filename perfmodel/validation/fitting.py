@@ -1,6 +1,6 @@
 """Fit constants to measurements: robust least squares on log errors, within bounds, near priors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -20,6 +20,8 @@ _SITE_REACH = 3  # times that, for a site's: a slow network hides behind compute
 _SKEW = 1.5  # a site's sigma is this much wider on the slow side, and narrower on the quick one
 _SHRINK = 0.65
 _ROUNDING = 1e-9  # a slope below this is no slope
+_LEAST_SLOPE = 0.02  # of a log error in a log constant, for the measurement to tell of it
+_AT_A_BOUND = 2e-3  # relative; stored values have four digits
 _REWEIGHTINGS = 25
 _STIFF = 1e8  # holds a constant at its bound
 
@@ -74,6 +76,24 @@ def linearised(residuals: Residuals, names: Sequence[str], at: Constants) -> tup
     errors = residuals(at.updated({x: at(x) * nudges[:, [i]] for i, x in enumerate(names)}))
     errors = np.broadcast_to(errors, (len(nudges), errors.shape[-1]))
     return errors[0], (errors[1:] - errors[0]).T / _NUDGE
+
+
+def bearing(slopes: Array, weights: Array, sources: Array) -> Array:
+    """Return how many sources have a measurement that responds to each constant."""
+    responds = (np.abs(np.nan_to_num(slopes)) >= _LEAST_SLOPE) & (weights > 0)[:, None]
+    return np.sum([responds[sources == name].any(axis=0) for name in set(sources)], axis=0)
+
+
+def at_bounds(values: Mapping[str, float]) -> list[str]:
+    """Return the constants that a fit drove from their priors to a bound, which means that their
+    cause is modelled wrongly. A share whose prior is all of a rate may stay there."""
+
+    def is_driven(name: str, value: float) -> bool:
+        prior = priors()[name]
+        ends = {max(prior.low, prior.least_fitted), prior.high} - {prior.value}
+        return prior.sigma > 0 and bool(np.isclose(value, list(ends), _AT_A_BOUND, 0).any())
+
+    return [name for name, value in values.items() if is_driven(name, value)]
 
 
 def reach(turn: int) -> float:

@@ -4,7 +4,7 @@ The shared constants then learn from the differences within a source, which are 
 """
 
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -13,13 +13,14 @@ from perfmodel.arrays import Array
 from perfmodel.constants import Constants
 from perfmodel.errors import ConfigError
 from perfmodel.validation import scoring
-from perfmodel.validation.fitting import ROUNDS, Unknowns, linearised, reach
+from perfmodel.validation.fitting import ROUNDS, Unknowns, bearing, linearised, reach
 from perfmodel.validation.objective import Objective
 
 _FEWEST_SOURCES = 10  # fewer cannot tell their own offsets from the shared constants
 _MOST_REFITTED = 20  # batches of runs, up to which a fit from the priors takes seconds
 _USUAL_SCATTER = 0.05  # of a source's log errors about its own offsets
 _SCATTER_WEIGHT = 3.0  # measurements that this usual value counts as
+_HELD = 1e-5  # the sigma of a constant that may not move
 _FOLD_REACH = 1.0  # in a logarithm: far enough for one source's constants to regain their priors
 
 
@@ -48,9 +49,23 @@ class SourceFit:
         for turn in turns:
             self._linear = (self.logs, *self._linearised())
             self.weights = self._counts * self._trust(self._linear[1])
-            self.logs = self.unknowns.best(*self._linear, self.weights, reach(turn))
-        self._settled = self.unknowns.best(*self._linear, self.weights, _FOLD_REACH)
+            self.logs = self._best(self.weights, reach(turn))
+        self._settled = self._best(self.weights, _FOLD_REACH)
         return self
+
+    def _best(self, weights: Array, reach: float) -> Array:
+        """Solve the linear problem. A constant that only one source bears on would be that source's
+        offset under another name, so it stays at its prior."""
+        unknowns = self.unknowns
+        if self.sites:
+            lone = ~unknowns.of_site & (bearing(self._linear[2], weights, self.groups) < 2)
+            unknowns = replace(unknowns, sigma=np.where(lone, _HELD, unknowns.sigma))
+        return unknowns.best(*self._linear, weights, reach)
+
+    def source_counts(self) -> dict[str, int]:
+        """Return how many sources bear on each shared constant."""
+        counts = bearing(self._linear[2], self.weights, self.groups).tolist()
+        return dict(zip(self.shared, counts, strict=False))
 
     def _trust(self, error: Array) -> Array:
         """Return how much each measurement counts. A source whose times scatter widely even with
@@ -95,7 +110,7 @@ class SourceFit:
             return self.centre.updated(again.run().values())
         # The difference of two solutions of one linear problem is the rows' pull alone, and
         # holds none of the way that the whole fit had yet to go.
-        pull = self.unknowns.best(*self._linear, self.weights * ~rows, _FOLD_REACH) - self._settled
+        pull = self._best(self.weights * ~rows, _FOLD_REACH) - self._settled
         logs = np.clip(self.logs + pull, self.unknowns.low, self.unknowns.high)
         return self.centre.updated(self.values(logs))
 
