@@ -111,7 +111,7 @@ def load_job(
     """The three configs, from a job's own files if there are any; and what those measured."""
     if not files:
         return load_configs(model, system, task, settings), {}
-    from perfmodel.launch.importing import import_job
+    from perfmodel.launch.importing import import_job, still_true
 
     if task != DEFAULT_TASK:
         raise ConfigError("--from and -t both give the task; keep one, and change keys by --set")
@@ -122,10 +122,10 @@ def load_job(
         loaded = load_changed(load_model, "model", source, changes.pop("model"))
     keys = {f"{kind}.{key}": x for kind, given in changes.items() for key, x in given.items()}
     configs = job.configs(loaded, None if system == DEFAULT_SYSTEM else system, keys)
-    for line in job.notes:
+    for line in still_true(job.notes, configs[2]):
         if line.partition(" is missing: ")[0] not in job.missing:
             note(f"note: {line}")
-    warn(f"the prediction leaves out {setting}" for setting in job.ignored)
+    warn(f"the prediction leaves out {setting}" for setting in still_true(job.ignored, configs[2]))
     if job.measured and (changed := job.changed_by(keys)):
         note(f"note: the log's measurements are left out, since --set changes {changed[0]}")
         return configs, {}

@@ -70,7 +70,9 @@ def _is_lost(result: Result, key: str, target: _Target) -> bool:
         "engine",
         "input_len",
         "output_len",
-        "length_spread",
+        *("mean_seq_len", "length_spread", "lengths"),  # facts of the data
+        "objective",  # the program that takes the flags
+        "sample_packing",  # torchtitan's loader always packs, and the others have a flag
         *TRAFFIC_KEYS,
         *PREFILL_KEYS,
     ):

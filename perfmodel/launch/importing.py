@@ -19,6 +19,7 @@ from perfmodel.launch.reading import (
     HOST_GPUS,
     LEAST_BATCH,
     PER_REPLICA,
+    UNKNOWN_LENGTHS,
     Reading,
 )
 from perfmodel.launch.training.pending import PENDING, settle
@@ -93,6 +94,12 @@ class ImportedJob:
         )
 
 
+def still_true(lines: Iterable[str], task: AnyTask) -> list[str]:
+    """Return an import's remarks, without that on lengths if the task now gives them."""
+    start, given = UNKNOWN_LENGTHS.partition("{")[0], getattr(task, "states_lengths", False)
+    return [line for line in lines if not (given and start in line)]
+
+
 def import_job(*files: "str | os.PathLike[str] | Iterable[str | os.PathLike[str]]") -> ImportedJob:
     """Read a job's command, configs and log. Nothing is run. The later file wins."""
     paths = [x for item in files for x in (item if isinstance(item, list | tuple) else [item])]
@@ -104,6 +111,9 @@ def import_job(*files: "str | os.PathLike[str] | Iterable[str | os.PathLike[str]
         readings.append((file.path, reading := read_job(file)))
         if isinstance(name := reading.get(CHECKPOINT), str):
             reading.defaults[_CHECKPOINT_SOURCE] = _checkpoint_source(name, file)
+        for key in reading.stated.keys() & {"task.teacher", "task.reference"}:
+            if isinstance(name := reading.stated[key], str):
+                reading.stated[key] = redacted(_checkpoint_source(name, file))
         notes += file.notes
     reading = combined(readings, notes)
     whole = _completed(reading, None, {})

@@ -9,6 +9,7 @@ PER_REPLICA, ACCUMULATION = "batch.per_replica", "batch.accumulation"
 LEAST_BATCH = "batch.least"  # where accumulation is not given, it grows to reach this many samples
 HOST_GPUS = "system.gpus_per_node"  # of one host, which in a rack is less than a scale-up domain
 CHECKPOINT = "model.name"  # as the job names it
+UNKNOWN_LENGTHS = "unpacked samples, which may be shorter than {cap}; set task.mean_seq_len"
 
 
 class Unknown(str):

@@ -63,14 +63,13 @@ class LengthDistribution:
         return minimum(found if found.ndim else float(found), self.longest**power)
 
     def share_above(self, length: Num) -> Num:
+        share: Num = 0.0
         if self.recorded is not None:
             share = 1 - np.searchsorted(self.recorded, length, "right") / len(self.recorded)
         elif self.varies:
             from scipy.special import betainc
 
             share = 1 - betainc(*self._beta_shapes, minimum(length / self.longest, 1.0))
-        else:
-            share = 0.0
         share = share if np.ndim(share) else float(share)
         return where(self.spread > 0, share, 1.0 * (self.mean > length))
 
@@ -120,7 +119,8 @@ def power_law_spread(mean: Num, cap: Num) -> Num:
 
     def moment(power: int, tail: Num) -> Num:
         gap = power - tail + _TINY
-        return 1 + power * ((1.0 * cap) ** gap - 1) / gap
+        grown: Num = (1.0 * cap) ** gap
+        return 1 + power * (grown - 1) / gap
 
     tail: Num = 32.0
     for step in range(4, -24, -1):  # bisection: the mean falls as the exponent rises

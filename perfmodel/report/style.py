@@ -86,6 +86,7 @@ COLOURS = {
     "activations": "#ddcc77",
     "kv_cache": "#44aa99",
     "logits": "#cc6677",
+    **dict.fromkeys(("reference", "teacher"), "#999933"),
     "gathered": "#117733",
     "buffers": "#882255",
 }

@@ -17,6 +17,7 @@ from perfmodel.report.formatting import (
     time_unit,
 )
 from perfmodel.results.result import Result, ServingResult
+from perfmodel.tasks.training.objectives import WithFrozenModel
 
 _LONGEST_NAME = 40
 _SMALLEST_SHARE = 0.0005  # of a step; less is not listed
@@ -39,6 +40,8 @@ def facts(result: Result) -> dict[str, str]:
     gpu = result.details.system.gpu.name
     gpus = "GPUs" if gpu == "custom" else f"x {shorten(gpu, _LONGEST_NAME)}"
     software = f"{result.task} in {result.precision}"
+    if (objective := getattr(result.details.task, "objective", "sft")) != "sft":
+        software = f"{objective} {software}"
     if result.framework != result.cost_model:
         software += f" with {result.framework}"
     lines = {
@@ -107,14 +110,28 @@ def _samples(result: Result) -> str:
 
 
 def _stepping(result: Result) -> dict[str, str]:
-    packs = getattr(result.details.task, "sample_packing", False)
-    rates = [f"{amount(result.samples_per_s)} {'packs' if packs else 'samples'}/s"]
+    task = result.details.task
+    rows = "pairs" if getattr(task, "objective", None) == "dpo" else "samples"
+    rows = "packs" if getattr(task, "sample_packing", False) else rows
+    rates = [f"{amount(result.samples_per_s)} {rows}/s"]
     if result.tokens_per_s is not None:
         rates.insert(0, f"{amount(result.tokens_per_s)} tokens/s")
     if result.real_time_factor is not None:
         rates.append(f"real-time factor {number(result.real_time_factor, 3)}")
     step = duration(result.step_time_s) + _likely(result.step_time_range_s)
-    return {"Step": step, "Rate": ", ".join([*rates, f"MFU {_mfu(result)}"])}
+    rate = ", ".join([*rates, f"MFU {_mfu(result)}"])
+    return {"Step": step, "Phases": _frozen_model(result), "Rate": rate}
+
+
+def _frozen_model(result: Result) -> str:
+    details = result.details
+    if not isinstance(details, WithFrozenModel):
+        return ""
+    name, other = details.frozen_name, details.other_model
+    what = "the model with its adapters off" if details.shares_weights else "a frozen copy"
+    what = shorten(other.name, _LONGEST_NAME) if other else what
+    frozen, update = (duration(result.phase_s[x], 3) for x in (name, "update"))
+    return f"{name} {frozen} ({what}), update {update}"
 
 
 def _mfu(result: Result) -> str:

@@ -75,6 +75,8 @@ class Result:
     shard_imbalance: float = 0.0  # how far the largest tensor shard exceeds an even one
     padding_share: float | None = None  # of the positions that are computed, with unequal samples
     straggler_share: float | None = None  # of the slowest rank's FLOPs, which the mean rank lacks
+    phase_s: dict[str, float] = field(default_factory=dict)  # of a job that has several
+    frozen_model_s: float | None = None  # of the step: DPO's reference, or a teacher
     real_time_factor: float | None = None  # speech: seconds taken per second of audio
     qos: dict[str, Any] | None = None
 

@@ -23,6 +23,7 @@ from perfmodel.tasks.serving.replay.conversations import replay_class
 from perfmodel.tasks.serving.replay.evaluation import ClosedFormServing
 from perfmodel.tasks.training.config import Task
 from perfmodel.tasks.training.metrics import Training
+from perfmodel.tasks.training.objectives import WithFrozenModel
 
 AnyTask = Task | ServingTask
 Costs = str | CostModel | None
@@ -51,7 +52,9 @@ def load_task(source: Source | AnyTask) -> AnyTask:
     data, origin = read_config("task", source)
     given = {key: value for key, value in data.items() if value is not None}
     if task_schema(data) is Task:
-        return parse(Task, _with_file_beside(given, "lengths", origin), origin)
+        for key in ("lengths", "teacher", "reference"):
+            given = _with_file_beside(given, key, origin)
+        return parse(Task, given, origin)
     if foreign := sorted(_STEPPED_KEYS.intersection(given)):
         raise ConfigError(
             f"{origin}: '{min(SERVING_KEYS & data.keys())}' makes this an LLM serving task, which "
@@ -64,7 +67,7 @@ def _with_file_beside(given: dict[str, Any], key: str, origin: str) -> dict[str,
     """A file that a task names is looked for beside the task's own file first."""
     if isinstance(name := given.get(key), str) and os.path.isfile(origin):  # noqa: PTH113
         beside = Path(origin).parent / name
-        return given | {key: str(beside.absolute()) if os.path.isfile(beside) else name}  # noqa: PTH113
+        return given | {key: str(beside.absolute()) if os.path.exists(beside) else name}  # noqa: PTH110
     return given
 
 
@@ -140,6 +143,8 @@ class Case:
         kind = _EVALUATIONS[type(self.task)]
         if isinstance(self.task, ServingTask) and self.replayed:
             kind = replay_class(self.task)
+        if isinstance(self.task, Task) and self.task.has_frozen_model:
+            kind = WithFrozenModel
         return kind(self.model, self.system, self.task, self.cost_model, self.constants)
 
     def checked(self) -> ResultBuilder[Any]:

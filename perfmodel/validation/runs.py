@@ -186,7 +186,10 @@ def read_runs(table: pd.DataFrame, models: Path | None) -> Runs:
     uses_folder = any(in_folder(str(name), models) for name in names)
 
     def case_of(index: int) -> Case:
-        return _case({str(k): v for k, v in rows[index].items() if v is not None}, kind, model_of)
+        row = {str(k): v for k, v in rows[index].items() if v is not None}
+        for key in row.keys() & {"teacher", "reference"}:
+            row[key] = in_folder(str(row[key]), models) or row[key]
+        return _case(row, kind, model_of)
 
     return assembled(rows, kind, case_of, warnings, uses_folder)
 

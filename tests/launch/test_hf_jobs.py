@@ -199,12 +199,12 @@ def test_flags_win_over_a_config_which_must_be_found(tmp_path, config, line):
 @pytest.mark.parametrize(
     ("text", "name"),
     [
-        ("trl dpo --model_name_or_path m", "job.sh"),
+        ("trl kto --model_name_or_path m", "job.sh"),
         ("python run_grpo.py --per_device_train_batch_size 2", "job.sh"),
         ("swift rlhf --rlhf_type kto --model m", "job.sh"),
-        ("megatron rlhf --model m", "job.sh"),
+        ("megatron rlhf --rlhf_type kto --model m", "job.sh"),
         ("model_name_or_path: m\ndataset_name: d\nnum_generations: 8", "job.yaml"),
-        ("model_name_or_path: m\nstage: dpo", "job.yaml"),
+        ("model_name_or_path: m\nstage: kto", "job.yaml"),
         (AXOLOTL + "rl: orpo", "job.yaml"),
         (AXOLOTL + "reward_model: true", "job.yaml"),
     ],

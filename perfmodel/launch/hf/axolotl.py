@@ -1,16 +1,24 @@
 """Axolotl's YAML, and the command that trains by one."""
 
-from perfmodel.launch.hf import settings, tools, tuning
+from perfmodel.launch.hf import objectives, settings, tools, tuning
 from perfmodel.launch.hf.fsdp import read_mesh
 from perfmodel.launch.hf.settings import Site
 from perfmodel.launch.job_file import JobFile
 from perfmodel.launch.reading import ACCUMULATION, Reading
 from perfmodel.launch.table import Options, flag_table, named, take, typed
 
-_OBJECTIVES = ("rl", "reward_model", "process_reward_model", "kd_trainer")
+_OBJECTIVES = ("rl", "reward_model", "process_reward_model")
 _DIFFUSION = ("diffusion.", "diffusion-lm.", "diffusion-decision.")
 # Plugins that do nothing but through their own keys, which are read or named.
-_KEYED_PLUGINS = ("Liger", "Kernels", "SwanLab", "ContextParallel", "ExpertParallel", "LMEval")
+_KEYED_PLUGINS = (
+    "Liger",
+    "Kernels",
+    "KD",
+    "SwanLab",
+    "ContextParallel",
+    "ExpertParallel",
+    "LMEval",
+)
 _RING_KEYS = ("sequence-parallel-degree", "ring-attn-func", "heads-k-stride")  # of older releases
 
 
@@ -38,7 +46,7 @@ def _read(options: Options, site: Site) -> Reading:
     take(options, "fsdp_version")
     read_mesh(reading)
     _read_objective(options, reading)
-    tuning.name_unpacked(reading, "sequence_len")
+    reading.ignored += objectives.read_batching(reading, "sequence_len")
     return reading
 
 
@@ -52,6 +60,7 @@ def _reword(options: Options, reading: Reading) -> None:
         if options.get(name) == ["auto"]:
             del options[name]
     settings.reword(options, "torch_compile", {"auto": True})
+    settings.reword(options, "batch_flattening", {"auto": True})
     plugins = [str(x).rpartition(".")[2] for x in take(options, "plugins") or []]
     if "CutCrossEntropyPlugin" in plugins:
         options.setdefault("cut-cross-entropy", [True])
@@ -96,8 +105,18 @@ def _read_batch(options: Options, reading: Reading) -> None:
 
 
 def _read_objective(options: Options, reading: Reading) -> None:
+    if str(options.get("rl", [""])[0]).lower() in ("dpo", "ipo"):
+        take(options, "rl")
+        if settings.is_on(options, "rl_adapter_ref_model"):  # it loads a copy, even under LoRA
+            options["ref-model"] = [reading.get("model.name")]
+        objectives.read_dpo(options, reading)
+        # Its preference trainers neither pack, nor pad to sequence_len.
+        for key in ("task.sample_packing", "task.padding"):
+            reading.stated.pop(key, None)
+    if not settings.is_off(settings.first(options, "kd_trainer")):
+        reading.ignored.append("the teacher, whose log-probs come from the data set or a server")
     for key in _OBJECTIVES:
         if not settings.is_off(value := settings.first(options, key)):
-            tuning.refuse_objective(reading, named(key, [value]))
+            objectives.refuse(reading, named(key, [value]))
     if any(name.startswith(_DIFFUSION) for name in options):
-        tuning.refuse_objective(reading, "diffusion training")
+        objectives.refuse(reading, "diffusion training")

@@ -69,6 +69,12 @@ def _refuse(job: Job, keys: Mapping[str, Any], launch: LaunchFlags) -> None:
     launch.refuse("attention flash1", task.attention == "flash1")
     launch.refuse("an adapter on the head", "head" in task.lora_targets)
     launch.refuse(f"qos {task.qos}", task.qos)
+    launch.refuse("max_num_tokens (give micro_batch)", task.max_num_tokens)
+    joins = task.sample_packing or task.padding == "none"
+    launch.refuse(
+        f"{task.objective} on packed or unpadded samples", joins and task.objective != "sft"
+    )
+    launch.refuse("a reference other than the model", not isinstance(task.reference, bool))
 
 
 def _batch(job: Job, dp: int, launch: LaunchFlags) -> dict[str, Any]:
@@ -114,6 +120,7 @@ def _write_arguments(job: Job, settings: Mapping[str, Any], launch: LaunchFlags)
     launch.add("--bf16", False, when=precision in ("fp32", "tf32"))
     launch.add("--tf32", False, when=precision == "fp32" and task.compiled)
     launch.add("--attn_implementation", _attention(job, settings["task.gpu_lacks_bf16"]))
+    _write_samples(job, launch)
     if task.lora_rank:
         names = [_PEFT_NAMES.get(name, f"{name}_proj") for name in task.lora_targets]
         launch.add("--use_peft")
@@ -124,9 +131,22 @@ def _write_arguments(job: Job, settings: Mapping[str, Any], launch: LaunchFlags)
         launch.add("--bnb_4bit_quant_storage", dtype, when=task.zero == 3)  # so that it is sharded
 
 
+def _write_samples(job: Job, launch: LaunchFlags) -> None:
+    task = job.task
+    launch.add("--train_sampling_strategy", "group_by_length", when=task.balance_lengths)
+    launch.add("--pad_to_multiple_of", job.sample.seq_len, when=task.padding == "max_length")
+    if task.objective == "dpo":
+        launch.add("--precompute_ref_log_probs", when=not task.reference)
+        launch.notes.append("these are for `trl dpo`")
+    elif task.objective == "distillation":
+        launch.add("--teacher_model_name_or_path", "TEACHER")
+        launch.add("--lmbda", 0)
+        launch.notes.append("these are for TRL's GKDTrainer; replace TEACHER by the teacher's path")
+
+
 def _write_ulysses(cp: int, dp: int, launch: LaunchFlags) -> None:
     """Ask for DeepSpeed's sequence parallelism, which the Trainer takes from the environment."""
-    launch.add("--pad_to_multiple_of", cp)
+    launch.add("--pad_to_multiple_of", cp, when="--pad_to_multiple_of" not in launch.args)
     launch.env |= {
         "ACCELERATE_USE_PARALLELISM_CONFIG": "true",
         "PARALLELISM_CONFIG_SP_SIZE": str(cp),

@@ -1,13 +1,13 @@
 """LLaMA-Factory's YAML and commands, for the Trainer, its Megatron backend or its v1 trainer."""
 
 from perfmodel.errors import ConfigError
-from perfmodel.launch.hf import settings, tools, tuning
+from perfmodel.launch.hf import objectives, settings, tools, tuning
 from perfmodel.launch.hf.accelerate import MEGATRON
 from perfmodel.launch.hf.settings import Site
 from perfmodel.launch.job_file import JobFile
 from perfmodel.launch.programs import Command
 from perfmodel.launch.reading import Reading
-from perfmodel.launch.table import Options, flag_table, named, take
+from perfmodel.launch.table import Options, flag_table, named, take, typed
 
 _MARKS = {"stage", "finetuning-type", "cutoff-len", "template"}
 _MEGATRON_KEYS = ("model-parallel-size", "use-distributed-optimizer", "recompute-granularity")
@@ -67,6 +67,9 @@ def _read(options: Options, site: Site) -> Reading:
     settings.reword(options, "pure_bf16", {"true": True})
     if options.get("pure-bf16") == [True]:
         options["bf16"] = [True]
+    # Without neat_packing, the samples of a pack attend to each other. Pre-training packs unasked.
+    is_neat, packs = (settings.first(options, x) for x in ("neat_packing", "packing"))
+    options |= {} if is_neat is None else {"packing": [is_neat]}
     tools.read_arguments(options, reading)
     flag_table("llamafactory").read(options, reading)
     _read_tuning(options, reading, "full" if is_megatron else "lora")
@@ -77,10 +80,15 @@ def _read(options: Options, site: Site) -> Reading:
             take(options, "overlap_param_gather")
     tools.read_sharding(options, reading, site)
     stage = settings.text(options, "stage") or "sft"
-    if stage not in ("sft", "pt"):
-        tuning.refuse_objective(reading, named("stage", [stage]))
-    if stage != "pt":  # which packs
-        tuning.name_unpacked(reading, "cutoff_len")
+    if stage == "dpo":
+        loss = settings.text(options, "pref_loss")
+        objectives.read_dpo(options, reading, has_reference=loss not in ("orpo", "simpo"))
+    elif stage not in ("sft", "pt"):
+        objectives.refuse(reading, named("stage", [stage]))
+    packs = stage == "pt" if packs is None else typed(packs, "bool") is True and stage != "dpo"
+    reading.ignored += objectives.read_batching(
+        reading, "cutoff_len", packs and not reading.get("task.sample_packing")
+    )
     return reading
 
 

@@ -2,7 +2,7 @@
 
 import re
 
-from perfmodel.launch.hf import deepspeed_json, settings, tools, tuning
+from perfmodel.launch.hf import deepspeed_json, objectives, settings, tools, tuning
 from perfmodel.launch.hf.settings import Site
 from perfmodel.launch.job_file import JobFile
 from perfmodel.launch.programs import Command
@@ -16,6 +16,7 @@ _MARKS = {*_TUNER_KEYS, "dataset", "cached-dataset"}
 _MEGATRON_KEYS = {"micro-batch-size", "global-batch-size", "tensor-model-parallel-size"}
 _DEFAULTS = {"task.micro_batch": 1, "task.recompute": "full"}
 _LEAST_SAMPLES = 16  # unless told otherwise, it accumulates until a step has this many
+_GENERATED_SHARE = 0.5  # its default for lmbda
 # Its defaults for Megatron's arguments, where they are not Megatron's own.
 _MEGATRON_DEFAULTS = {
     "micro-batch-size": 1,
@@ -57,15 +58,22 @@ def _read(options: Options, site: Site) -> Reading:
     if options.get("quantization-bit") == ["0"]:
         del options["quantization-bit"]
     take(options, "model_name")  # the name that the model is taught to give itself
+    unpadded = not settings.is_off([*options.get("padding-free", []), True][0])  # under Megatron
     flag_table("swift").read(options, reading)
     _read_tuner(options, reading, "full" if is_megatron else "lora")
-    tuning.name_unpacked(reading, "max_length")
+    # Megatron's reader would name the settings that these take.
+    if str(objective).lower() == "dpo":
+        objectives.read_dpo(options, reading)
+    elif str(objective).lower() == "gkd":
+        objectives.read_distillation(options, reading, _GENERATED_SHARE)
     if is_megatron:
+        reading.set("task.padding", "none" if unpadded else None)
         reading = _on_megatron(options, reading)
     else:
         _on_trainer(options, reading, site)
-    if objective:
-        tuning.refuse_objective(reading, named("rlhf_type", [objective]))
+    if objective and str(objective).lower() not in ("dpo", "gkd"):
+        objectives.refuse(reading, named("rlhf_type", [objective]))
+    reading.ignored += objectives.read_batching(reading, "max_length")
     return reading
 
 

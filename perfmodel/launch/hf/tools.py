@@ -135,6 +135,8 @@ def read_arguments(options: Options, reading: Reading) -> None:
     if not settings.is_off(backend) or "torch-compile-mode" in options:
         options["torch-compile"] = [True]
     settings.reword_kernels(options, reading, "optim", "attn_implementation")
+    if options.get("train-sampling-strategy") == ["group_by_length"]:
+        options["group-by-length"] = [bool(options.pop("train-sampling-strategy"))]
     sharding: Options = {x: options.pop(x) for x in ("deepspeed", "fsdp") if x in options}
     flag_table("trainer").read(options, reading)
     options |= sharding  # for `read_sharding`

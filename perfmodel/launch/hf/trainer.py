@@ -2,7 +2,7 @@
 
 import re
 
-from perfmodel.launch.hf import settings, tools, tuning
+from perfmodel.launch.hf import objectives, settings, tools, tuning
 from perfmodel.launch.hf.llamafactory import is_llamafactory
 from perfmodel.launch.hf.settings import Site
 from perfmodel.launch.hf.swift import is_swift
@@ -20,7 +20,14 @@ _OBJECTIVES = "dpo|grpo|gspo|kto|orpo|cpo|simpo|bco|ppo|rloo|reward|prm|distilla
 _OBJECTIVE_KEYS = re.compile(
     "beta|num-generations|max-(prompt|completion)-length|use-vllm|reward-(funcs|weights|model.*)"
     "|(ref|teacher)-model.*|precompute-ref-log-probs|(un)?desirable-weight|center-rewards-.*"
+    "|(cpo|simpo)-(alpha|gamma)"
 )
+# Those that DPO's trainer has, and the names of its losses.
+_DPO_KEYS = re.compile(
+    "beta|max-(prompt|completion)-length|ref-model.*|precompute-ref-log-probs"
+    "|sigmoid(_norm)?|hinge|ipo|(exo|nca|bco)_pair|robust|sppo_hard|aot.*|apo_(zero|down)|discopop|sft"
+)
+_GENERATED_SHARES = {"distillation": 1.0, "gkd": 0.5}  # of the steps: the defaults for lmbda
 _PLAIN_LOSSES = ("nll", "chunked_nll", "dft")
 _TRL_DEFAULTS = {"task.type": "finetune", "task.recompute": "full"}
 
@@ -54,6 +61,9 @@ def _read(options: Options, site: Site) -> Reading:
     is_trls_file = command is None and (site.file.path.suffix != ".json" or _has_trl_keys(options))
     is_trl_itself = is_trls_program or is_trls_file  # a user's script may load in its own way
     objective = _objective(options, site)
+    # Wrapped packs, and the blocks of the Trainer's own examples, are attended across.
+    wraps = options.get("packing-strategy") == ["wrapped"]
+    has_blocks = "block-size" in options
     if is_trl_itself or objective or _has_trl_keys(options):
         reading.defaults |= _TRL_DEFAULTS
         tools.default_to_bf16(options, reading)
@@ -66,13 +76,31 @@ def _read(options: Options, site: Site) -> Reading:
     if is_bf16_qlora and is_trl_itself:
         tuning.amend_conventions(reading, fp32_adapters=False)
     tools.read_sharding(options, reading, site)
-    if objective:
-        tuning.refuse_objective(reading, objective)
-    elif is_trl_itself:
-        tuning.name_unpacked(reading, "max_length")
+    _read_objective(objective, options, reading)
+    joined = has_blocks or (wraps and reading.get("task.sample_packing"))
+    doubts = objectives.read_batching(reading, "max_length", joined)
+    if is_trl_itself:
+        reading.ignored += doubts
+    else:  # a user's own script may pack in a way that no setting shows
+        site.file.notes.extend(f"unless the script packs, it has {x}" for x in doubts)
     if reading.get("task.precision") == "fp32" and "task.precision" not in reading.stated:
         site.file.notes.append(f"{site.file.path} sets no bf16 or fp16, and the default is fp32")
     return reading
+
+
+def _read_objective(objective: str | None, options: Options, reading: Reading) -> None:
+    if objective == "dpo":
+        objectives.read_dpo(options, reading)
+        if reading.get("own.dtype") == "float32" and not tuning.has_adapters(reading):
+            tuning.amend_conventions(
+                reading, fp32_frozen=True
+            )  # the reference has the model's type
+    elif objective in _GENERATED_SHARES:
+        if objective == "distillation":  # it has no max_length: a sample is a prompt and an answer
+            reading.defaults.pop("task.seq_len", None)
+        objectives.read_distillation(options, reading, _GENERATED_SHARES[objective])
+    elif objective:
+        objectives.refuse(reading, objective)
 
 
 def _objective(options: Options, site: Site) -> str | None:
@@ -84,10 +112,20 @@ def _objective(options: Options, site: Site) -> str | None:
             return name
         if "sft" in words and flag_table("trainer").arguments(command) is not None:
             return None
-    if (loss := options.get("loss-type")) and loss[0] not in _PLAIN_LOSSES:
+    loss = [str(x) for x in options.get("loss-type", []) if x not in _PLAIN_LOSSES]
+    keys = set(filter(_OBJECTIVE_KEYS.fullmatch, options))
+    if any(key.startswith("teacher-model") for key in keys):
+        return "gkd" if options.keys() & {"lmbda", "seq-kd", "max-length"} else "distillation"
+    if (keys or loss) and all(map(_DPO_KEYS.fullmatch, [*keys, *loss])):
+        # Other trainers share these settings, so the job's names have a say too.
+        names = " ".join(map(str, [site.file.path.stem, *options.get("output-dir", [])])).lower()
+        others = (x for x in re.split(r"[\W_]+", names) if re.fullmatch(_OBJECTIVES, x))
+        if (name := next(others, None)) is None:
+            site.file.notes.append(f"{site.file.path} names no trainer; its settings are DPO's")
+        return name or "dpo"
+    if loss:
         return f"an objective with {named('loss_type', loss)}"
-    key = next(filter(_OBJECTIVE_KEYS.fullmatch, options), None)
-    return key and f"an objective with {key.replace('-', '_')}"
+    return f"an objective with {min(keys).replace('-', '_')}" if keys else None
 
 
 def _read_adapters(options: Options, reading: Reading, needs_switch: bool) -> None:

@@ -44,21 +44,6 @@ def refuse_tuner(reading: Reading, setting: str, kind: Any) -> None:
     reading.missing["task.lora_rank"] = f"{named(setting, [kind])} is neither LoRA nor full tuning"
 
 
-def refuse_objective(reading: Reading, objective: str) -> None:
-    """Leave the task's type open, so that the job is priced only if the user asks for that."""
-    reading.stated.pop("task.type", None)
-    reading.ignored.append(f"{objective}, which is not plain fine-tuning")
-    reading.missing["task.type"] = (
-        f"the job runs {objective}, whose other passes are not priced; "
-        "type finetune gives the trained model's alone, on single sequences"
-    )
-
-
-def name_unpacked(reading: Reading, cap: str) -> None:
-    if not reading.get("own.packing"):
-        reading.ignored.append(f"unpacked samples, which may be shorter than {cap}")
-
-
 def read_loaded_dtype(reading: Reading) -> None:
     """Read the type that the weights are loaded in. The Trainer itself keeps no other copy.
 

@@ -28,6 +28,10 @@ def start(result: Result) -> tuple[Job, LaunchFlags]:
     tuned += [key for key in ("min_frozen_layer", "lora_rank") if getattr(task, key) is not None]
     launch.refuse(f"{', '.join(tuned)} (it trains every weight)", tuned)
     launch.refuse(f"qos {task.qos}", task.qos)
+    launch.refuse(f"objective {task.objective}", task.objective != "sft")
+    launch.refuse("max_num_tokens (give micro_batch)", task.max_num_tokens)
+    varies = task.states_lengths and not task.sample_packing and task.padding != "max_length"
+    launch.refuse("sequences of unequal length (set sample_packing)", varies)
     return job, launch
 
 

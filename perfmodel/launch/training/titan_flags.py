@@ -168,6 +168,13 @@ def _model(job: Job, launch: LaunchFlags) -> Call:
     return Call("my_model.build_model_config", "default", **settings)
 
 
+def _document_tokens(job: Job) -> int:
+    """Return a length below that of a pack's documents: half the mean, if the task gives one."""
+    if job.batching is None:
+        return _TOKENS_PER_DOCUMENT
+    return max(min(int(job.batching.lengths.mean) // 2, _TOKENS_PER_DOCUMENT), 1)
+
+
 def _backend(job: Job) -> str:
     """Return `varlen`, which is the GPU's best FlashAttention, or one of FlexAttention's two."""
     task = job.task
@@ -244,7 +251,7 @@ def _trainer(result: Result, job: Job) -> Call:
     loader = Call(
         f"{_DATA}.GrainDataLoader.Config",
         dataset=Call(f"{_DATA}.ConcatThenSplitPackingConfig", dataset=c4),
-        max_num_documents=max(tokens // _TOKENS_PER_DOCUMENT, _LEAST_DOCUMENTS),
+        max_num_documents=max(tokens // _document_tokens(job), _LEAST_DOCUMENTS),
         **{"num_mtp_layers": ahead} if ahead else {},
     )
     package = "torchtitan.components.optim"

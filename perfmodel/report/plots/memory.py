@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from matplotlib.artist import Artist
     from matplotlib.axes import Axes
 
-_LASTING = ("runtime", "weights", "optimizer")  # these lie at the bottom
+_LASTING = ("runtime", "weights", "optimizer", "reference", "teacher")  # these lie at the bottom
 
 
 def plot_memory(

@@ -1,10 +1,11 @@
 """The keys of a task that runs in steps: pre-training, fine-tuning or a forward pass."""
 
+import os
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from perfmodel.config import (
     MAX_LAYERS,
@@ -24,6 +25,7 @@ from perfmodel.config import (
 from perfmodel.engine.pipeline_schedules import SCHEDULES
 from perfmodel.errors import ConfigError, UnknownKeyError, suggest
 from perfmodel.frameworks.conventions import conventions
+from perfmodel.models.structure import Model
 from perfmodel.parallel.ranks import parse_order
 from perfmodel.tasks.config import Framework, Name, Priorities, TaskKeys, Year
 
@@ -57,7 +59,7 @@ LENGTH_KEYS = (
     *("mean_seq_len", "length_spread", "lengths", "padding", "sample_packing", "max_num_tokens"),
     "balance_lengths",
 )
-_TUNING_KEYS = ("freeze", "min_frozen_layer", "lora_", "quantize")
+_TUNING_KEYS = ("freeze", "min_frozen_layer", "lora_", "quantize", "objective")
 _TRAINING_KEYS = (
     *("grad_dtype", "master_weights", "optimizer", "emb_optimizer", "train_tokens", "fp8_recipe"),
     *("recompute", "recompute_layers", "fused_loss", "offload_optimizer", "offload_activations"),
@@ -74,6 +76,15 @@ _MATRICES |= {"wi": "up", "wi_0": "gate", "wi_1": "up", "wo": "down"}
 # Hugging Face's names of modules.
 _MODULES = dict.fromkeys(("vision_tower", "vision_model", "vision_encoder", "visual"), "vision")
 _MODULES |= dict.fromkeys(("multi_modal_projector", "merger"), "projector")
+
+
+def _as_source(model: Any) -> Any:
+    if isinstance(model, Model):
+        return dict(model.config)
+    return os.fspath(model) if isinstance(model, os.PathLike) else model
+
+
+OtherModel = Annotated[str | dict[str, Any], BeforeValidator(_as_source)]
 
 
 class _Checkpointing(Config):
@@ -214,6 +225,15 @@ class Task(TaskKeys):
     quantize: Annotated[Literal["nf4", "int8", "fp8"], Word] | None = None
     """QLoRA: how the frozen matrices are stored."""
 
+    objective: Annotated[Literal["sft", "dpo", "distillation"], Word] = "sft"
+    """Fine-tuning's loss. Under dpo a sample is a pair of sequences, of up to seq_len tokens each,
+    so global_batch and micro_batch count pairs."""
+    reference: bool | OtherModel = True
+    """DPO: whether a frozen copy scores the pairs in each step; or another model that does. Under
+    LoRA the copy is the model itself, with its adapters off."""
+    teacher: OtherModel | None = None
+    """Distillation: the frozen model whose logits are learnt, as a name, a path or a config."""
+
     loader_workers: Batched[Count] | None = None
     """Input workers per GPU."""
     loader_samples_per_s: Batched[Positive] | None = None
@@ -276,6 +296,12 @@ class Task(TaskKeys):
             if framework and conventions(framework, None, "framework").kernels.longest_fused:
                 fixed += SAMPLE_KEYS.values()  # the length picks the attention kernel
         return fixed
+
+    @field_validator("reference", mode="before")
+    @classmethod
+    def _switch_or_model(cls, given: Any) -> Any:
+        word = given.strip().lower() if isinstance(given, str) else None
+        return word == "true" if word in ("true", "false") else given
 
     @field_validator("framework")
     @classmethod
@@ -378,9 +404,6 @@ class Task(TaskKeys):
     def _lengths_agree(self) -> Self:
         if self.lengths is not None and {self.mean_seq_len, self.length_spread} != {None}:
             raise ValueError("lengths gives mean_seq_len and length_spread; keep it, or them")
-        if not self.states_lengths and (self.balance_lengths or self.padding):
-            key = "padding" if self.padding else "balance_lengths"
-            raise ValueError(f"{key} needs mean_seq_len or lengths too")
         if self.sample_packing and self.padding:
             raise ValueError("sample_packing fills each pack to seq_len; remove padding")
         if self.max_num_tokens is None:
@@ -390,6 +413,27 @@ class Task(TaskKeys):
         if self.padding == "longest":
             raise ValueError("max_num_tokens joins samples unpadded; remove padding, or it")
         return self
+
+    @model_validator(mode="after")
+    def _objective_agrees(self) -> Self:
+        if (self.objective == "distillation") != (self.teacher is not None):
+            raise ValueError(
+                "objective distillation and teacher go together; give both, or neither"
+            )
+        if self.reference is not True and self.objective != "dpo":
+            raise ValueError("reference needs objective dpo")
+        if self.objective != "sft" and self.has_strategies:
+            raise ValueError(f"objective {self.objective} needs degrees, not *_parallel lists")
+        return self
+
+    @property
+    def has_frozen_model(self) -> bool:
+        return self.trains and self.objective != "sft" and self.reference is not False
+
+    @property
+    def scores(self) -> bool:
+        """Whether it takes a loss on whole samples: it trains, or is a trainer's frozen model."""
+        return self.trains or self.objective != "sft"
 
     @property
     def states_lengths(self) -> bool:

@@ -40,7 +40,8 @@ def rules(job: Job) -> Iterator[Rule]:
     )
     yield images_rule("seq_len", job.model, job.sample)
     if job.task.states_lengths and job.sample.images_per_sample:
-        yield images_rule("mean_seq_len", job.model, replace(job.sample, seq_len=job.row_tokens))
+        mean = replace(job.sample, seq_len=job.row_tokens / job.row_sequences)
+        yield images_rule("mean_seq_len", job.model, mean)
     if job.model.denoises and job.task.seq_len is not None:
         prompt = job.model.joined_tokens(job.sample)
         yield Rule(
@@ -78,6 +79,8 @@ def _check_keys(job: Job) -> None:
         )
         way = "give seq_len, their cap" if "seq_len" in job.model.sample else "remove it"
         raise ConfigError(f"{key} is for samples that are sequences of up to seq_len tokens; {way}")
+    if task.objective != "sft" and job.recommender:
+        raise ConfigError(f"objective {task.objective} is not for recommenders; remove it")
     if some(task.freeze_layers > (layers := total_layers(job.blocks))):
         raise ConfigError(
             f"freeze_layers = {task.freeze_layers}: the model has {layers} transformer layers"
@@ -196,9 +199,9 @@ def _length_rules(job: Job) -> Iterator[Rule]:
                 ),
             )
     if job.batching and task.max_num_tokens is not None:
-        longest = job.batching.longest_row
+        longest = job.batching.longest_row * job.row_sequences
         yield Rule(
-            "max_num_tokens must hold the longest sample or pack",
+            "max_num_tokens must hold the longest sample, pair or pack",
             task.max_num_tokens >= longest,
             lambda: f"that has {shown(longest)} tokens; raise it, or lower seq_len",
         )

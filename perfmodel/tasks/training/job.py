@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from perfmodel.arrays import Num, clip, maximum, minimum, some, where
+from perfmodel.arrays import Num, clip, maximum, minimum, scale, some, where
 from perfmodel.engine.pipeline_schedules import SCHEDULES, PipelineSchedule
 from perfmodel.frameworks.conventions import Conventions, conventions
 from perfmodel.lowering.data_parallel import POLICIES
@@ -59,8 +59,14 @@ class Job:
 
     @property
     def row_tokens(self) -> Num:
-        """Return the tokens of a mean sample, or pack, without its padding."""
-        return self.batching.useful.tokens if self.batching else self.sample.seq_len
+        """Return the tokens of a mean sample, pair or pack, without its padding."""
+        each = self.batching.useful.tokens if self.batching else self.sample.seq_len
+        return scale(each, self.row_sequences)
+
+    @property
+    def row_sequences(self) -> int:
+        """A pair has two sequences, which run side by side unless they are packed."""
+        return 2 if self.task.objective == "dpo" and not self.task.sample_packing else 1
 
     def ranks(self, plan: Plan) -> Ranks:
         """Replicas that share weights or experts meet in every layer, and the others once a step.
@@ -70,7 +76,8 @@ class Job:
         in_step = layout.dp if plan.zero >= 2 else where(degrees.ep > 1, with_experts, 1)
         count, stages = layout.microbatches, layout.pp.size
         paced = stages ** (_PIPELINE_PACE * (count - 1) / (count + stages - 1))
-        return Ranks(plan.micro_batch, count, in_step * paced, layout.dp * paced)
+        rows = scale(plan.micro_batch, self.row_sequences)
+        return Ranks(rows, count, in_step * paced, layout.dp * paced)
 
     @cached_property
     def blocks(self) -> tuple[Block, ...]:
@@ -100,7 +107,7 @@ class Job:
 
     def passes(self, block: Block) -> Num:
         """Return the passes over one sample. Training takes a diffusion model through one step."""
-        return 1 if self.task.trains else block.inference_passes(self.sample)
+        return 1 if self.task.scores else block.inference_passes(self.sample)
 
     @cached_property
     def degrees(self) -> MegatronDegrees:
@@ -143,7 +150,7 @@ class Job:
     @property
     def one_at_a_time(self) -> bool:
         """Whether a micro-batch is one sample, where the task does not say."""
-        return self.model.is_llm and self.task.trains and not self.task.has_strategies
+        return self.model.is_llm and self.task.scores and not self.task.has_strategies
 
     @cached_property
     def _fixed_micro_batch(self) -> Num | None:
@@ -160,7 +167,8 @@ class Job:
         replicas = self.replicas(self.main_group)
         local = self.global_batch / replicas
         if self.batching and task.max_num_tokens is not None:
-            return self.batching.microbatches(task.max_num_tokens, local, replicas, task.pp)
+            budget = task.max_num_tokens / self.row_sequences
+            return self.batching.microbatches(budget, local, replicas, task.pp)
         if self._fixed_micro_batch is not None:
             return local / self._fixed_micro_batch
         filling = where(task.pp > 1, 2 * task.pp, 1) if self.schedule.pairs_passes else task.pp

@@ -99,6 +99,13 @@ class StepTensors:
             ]
         return self._programs[stage, accumulating]
 
+    def until_backward(self, stage: Stage) -> list[MemoryStep]:
+        """Return the steps of `program` up to the end of the forward pass."""
+        return self.program(stage)[: 2 + len(self._fullest.forward(stage))]
+
+    def kept_logits_bytes(self, stage: Stage) -> Num:
+        return self._fullest.kept_bytes(stage, "logits")
+
     def saved_bytes(self, stage: Stage) -> Num:
         """Return the activations that the micro-batches in flight keep for backward."""
         return scale(self._fullest.kept_bytes(stage, "activations"), self._in_flight(stage))

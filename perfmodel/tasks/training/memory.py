@@ -1,10 +1,22 @@
 """A job's memory: its tensors in both tiers, and what the allocator and the runtime add."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from perfmodel.arrays import GIB, Mask, Num, largest, masked, maximum, minimum, scalar, some, total
+from perfmodel.arrays import (
+    GIB,
+    Mask,
+    Num,
+    add,
+    largest,
+    masked,
+    maximum,
+    minimum,
+    scalar,
+    some,
+    total,
+)
 from perfmodel.constants import Constants
 from perfmodel.engine.memory_walk import MemoryWalk
 from perfmodel.engine.workload import Workload
@@ -23,6 +35,8 @@ class Memory:
     job: Job
     workload: Workload
     constants: Constants
+    others: Mapping[str, Num] = field(default_factory=dict)  # what other phases keep on each GPU
+    others_host_bytes: Num = 0.0
     _walk: MemoryWalk = field(default_factory=MemoryWalk)
     _caches: dict[Stage, Num] = field(default_factory=dict)
 
@@ -30,8 +44,29 @@ class Memory:
     def tensors(self) -> StepTensors:
         return StepTensors(self.job, at_fullest(self.job, self.workload))
 
+    def beside(self, others: Mapping[str, Num], host_bytes: Num) -> "Memory":
+        joined = replace(self, others=others, others_host_bytes=host_bytes)
+        joined.tensors = self.tensors
+        return joined
+
     def allocated_bytes(self, stage: Stage) -> Num:
+        return total([self._own_bytes(stage), *self.others.values()])
+
+    def _own_bytes(self, stage: Stage) -> Num:
         return self._walk.change(self.tensors.program(stage)).peak_bytes
+
+    @property
+    def weight_bytes(self) -> Num:
+        return self._fullest(lambda stage: self.tensors.state(stage).device.get("weights", 0.0))
+
+    @property
+    def before_backward_bytes(self) -> Num:
+        """Return the state, and what the forward passes in flight have kept."""
+        return self._fullest(lambda x: self._walk.change(self.tensors.until_backward(x)).net_bytes)
+
+    @property
+    def kept_logits_bytes(self) -> Num:
+        return self._fullest(self.tensors.kept_logits_bytes)
 
     def runtime_bytes(self, stage: Stage) -> Num:
         """Return the CUDA context, NCCL's buffers, and fragments that cannot be freed."""
@@ -46,7 +81,7 @@ class Memory:
         alive = self._walk.itemised(self.tensors.program(stage)).at_peak
         # Sums of allocations and frees that cancel may leave a rounding error.
         parts = {x: size if (size := alive.get(x, 0.0)) >= 1 else 0.0 for x in PURPOSES}
-        return {**parts, "runtime": self.runtime_bytes(stage)}
+        return {**parts, **self.others, "runtime": self.runtime_bytes(stage)}
 
     def _fullest(self, size_bytes: Callable[[Stage], Num]) -> Num:
         stages = self.workload.partition.representatives
@@ -72,7 +107,7 @@ class Memory:
 
     def _cache_terms(self, stage: Stage) -> Iterator[Num]:
         tensors, layout, constants = self.tensors, self.job.layout, self.constants
-        steady_bytes = peak_bytes = self.allocated_bytes(stage)
+        steady_bytes = peak_bytes = self._own_bytes(stage)
         if some(tensors.peaks_in_first):
             steady_bytes = self._walk.change(tensors.program(stage, accumulating=True)).peak_bytes
             if layout.main.zero >= 2:
@@ -118,7 +153,7 @@ class Memory:
 
     @cached_property
     def host_bytes(self) -> Num:
-        return self._fullest(self.tensors.host_bytes)
+        return add(self._fullest(self.tensors.host_bytes), self.others_host_bytes)
 
     @property
     def fits_host(self) -> Mask:

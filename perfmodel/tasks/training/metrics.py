@@ -21,10 +21,10 @@ from perfmodel.lowering.options import Gradients
 from perfmodel.models.counts import block_flops
 from perfmodel.models.structure import Block
 from perfmodel.parallel.stages import Stage
-from perfmodel.results.breakdown import WeightedStep
+from perfmodel.results.breakdown import WeightedStep, mean
 from perfmodel.results.builder import ResultBuilder
 from perfmodel.results.changes import ways_to_fit
-from perfmodel.results.evaluation import Switch
+from perfmodel.results.evaluation import Switch, step_time_s
 from perfmodel.results.result import Result
 from perfmodel.results.table_plan import Shard, shards
 from perfmodel.systems.cluster import System
@@ -82,7 +82,7 @@ class Training(ResultBuilder[Task]):
     def _estimate(self, step: Workload, constants: Constants) -> Estimate:
         task, system = self.task, self.placed_system
         software = Software(
-            "training" if self.model.is_llm and task.trains else "general",
+            "training" if self.model.is_llm and task.scores else "general",
             self.job.conventions.runtime,
             step.blocks[0].options.kernels.fusion,
             task.compiled,
@@ -125,20 +125,20 @@ class Training(ResultBuilder[Task]):
         return [x for pair in zip_longest(blocks, plans) for x in shards(*pair)]
 
     @cached_property
-    def _memory(self) -> Memory:
+    def memory_use(self) -> Memory:
         return Memory(self.job, self.workload, self.constants)
 
     def memory(self, stage: Stage) -> dict[str, Num]:
-        return self._memory.parts(stage)
+        return self.memory_use.parts(stage)
 
     @cached_property
     def peak_memory_bytes(self) -> Num:
-        return self._memory.peak_bytes
+        return self.memory_use.peak_bytes
 
     @property
     def saved_bytes(self) -> Num:
         """Return the activations that the first stage keeps for backward, wherever its peak is."""
-        return self._memory.tensors.saved_bytes(self.workload.partition.representatives[0])
+        return self.memory_use.tensors.saved_bytes(self.workload.partition.representatives[0])
 
     def memory_history(self) -> MemoryHistory:
         """Return the fullest stage's live bytes over a step, for a batch of one."""
@@ -146,11 +146,13 @@ class Training(ResultBuilder[Task]):
         fullest = max(
             range(len(stages)), key=lambda i: scalar(total(self.memory(stages[i]).values()))
         )
-        return memory_history(self._memory.tensors, self.timeline(), fullest)
+        history = memory_history(self.memory_use.tensors, self.timeline(), fullest)
+        others = {k: 0 * history.times_s + x for k, x in self.memory_use.others.items()}
+        return history._replace(live_bytes=history.live_bytes | others)
 
     @property
     def fits_host(self) -> Mask:
-        return self._memory.fits_host
+        return self.memory_use.fits_host
 
     def params(self, stage: Stage) -> Num:
         def held(work: BlockWork) -> Num:
@@ -160,20 +162,26 @@ class Training(ResultBuilder[Task]):
 
         return total(map(scale, map(held, self.workload.blocks), stage.repeats))
 
+    @property
+    def sample_flops(self) -> Num:
+        return _flops(self.job)
+
     def columns(self) -> dict[str, Num]:
-        job, estimate, sample = self.job, self.steps[0].estimate, self.job.sample
-        step_s, gpu, devices = estimate.step_time_s, job.system.gpu, job.given_gpus
+        job, steps, sample = self.job, self.steps, self.job.sample
+        step_s, gpu, devices = step_time_s(steps), job.system.gpu, job.given_gpus
         samples_per_s = job.global_batch / step_s
         columns = {
             "global_batch": job.global_batch,
             "step_time_s": step_s,
             "samples_per_s": samples_per_s,
-            "mfu": _flops(job) / (devices * gpu.peak_flops(job.task.precision)) * samples_per_s,
-            "exposed_comm_s": estimate.exposed_comm_s,
-            "bubble_s": estimate.bubble_s,
-            "fits": (self.peak_memory_bytes <= gpu.memory_bytes) & self._memory.fits_host,
+            "mfu": self.sample_flops
+            / (devices * gpu.peak_flops(job.task.precision))
+            * samples_per_s,
+            "exposed_comm_s": mean(steps, lambda step: step.exposed_comm_s),
+            "bubble_s": mean(steps, lambda step: step.bubble_s),
+            "fits": (self.peak_memory_bytes <= gpu.memory_bytes) & self.memory_use.fits_host,
             "peak_memory_bytes": self.peak_memory_bytes,
-            **self._memory.columns(),
+            **self.memory_use.columns(),
             "capacity_bytes": gpu.memory_bytes,
             "idle_gpus": self.idle_gpus,
             **_length_columns(job),
@@ -225,7 +233,7 @@ class Training(ResultBuilder[Task]):
             task=self.task.type,
             precision=self.task.precision,
             layout=_layout(self.job),
-            verdict=self._memory.verdict(shared["peak_memory_bytes"]),
+            verdict=self.memory_use.verdict(shared["peak_memory_bytes"]),
         )
 
 
@@ -246,7 +254,7 @@ def _backward_ratio(block: Block, gradients: Gradients) -> float:
 
 def _row_flops(job: Job, block: Block, row: Row | None) -> Num:
     sample, count = row.fed(block, job.sample) if row else (job.sample, 1)
-    return scale(block_flops(block, sample), scale(job.passes(block), count))
+    return scale(block_flops(block, sample), scale(job.passes(block), count * job.row_sequences))
 
 
 def _length_columns(job: Job) -> dict[str, Num]:
@@ -254,9 +262,10 @@ def _length_columns(job: Job) -> dict[str, Num]:
     the mean rank lacks."""
     if not (batching := job.batching) or not job.task.states_lengths:
         return {}
-    rows = batching.mean(job.layout.main.micro_batch), batching.slowest(job.ranks(job.layout.main))
-    mean, slowest = (total(x.repeat * _row_flops(job, x, row) for x in job.blocks) for row in rows)
-    shares = 1 - batching.useful.tokens / rows[0].tokens, 1 - mean / slowest
+    ranks = job.ranks(job.layout.main)
+    rows = batching.mean(ranks.rows), batching.slowest(ranks)
+    usual, slowest = (total(x.repeat * _row_flops(job, x, row) for x in job.blocks) for row in rows)
+    shares = 1 - batching.useful.tokens / rows[0].tokens, 1 - usual / slowest
     padding, straggler = (masked(share, share > 1e-9) for share in shares)
     return {"padding_share": padding, "straggler_share": straggler}
 

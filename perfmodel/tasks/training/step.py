@@ -75,7 +75,7 @@ def _options(job: Job) -> Options:
         task.tp_overlap,
         (1 - 1 / job.layout.microbatches) * (task.ep > 1) if task.ep_overlap else 0.0,
         task.dispatcher,
-        routes_first=not task.trains,
+        routes_first=not task.scores,
         separate_matrices=rules.kernels.separate_matrices,
     )
     rank = 0 if task.lora_rank is None else task.lora_rank
@@ -132,7 +132,7 @@ def _kernels(job: Job) -> Kernels:
     elif compiles and rules.compiles_loss and loss == "eager":
         loss = "compiled"
     fusion = "eager" if job.model.capture else "fused" if compiles else rules.fusion
-    return Kernels(task.attention, fusion, loss if task.trains else None)
+    return Kernels(task.attention, fusion, loss if task.scores else None)
 
 
 def _accumulation(job: Job, plan: Plan, options: Options) -> Accumulation:
@@ -196,18 +196,19 @@ def _work(
 
 def generates(job: Job, block: Block) -> bool:
     """Whether the job runs a block one position at a time."""
-    return not job.task.trains and not block.runs_in("prefill")
+    return not job.task.scores and not block.runs_in("prefill")
 
 
 def _fed(job: Job, block: Block, plan: Plan, fullest: bool) -> tuple[Sample, Num]:
     """Return a sample, and how many of them stand for each row of a micro-batch."""
     if (batching := job.batching) is None:
-        return job.sample, 1
+        return job.sample, job.row_sequences
     if job.recommender and block.group == "emb":  # a table's rank looks up every rank's tokens
         row = batching.mean(job.layout.main.micro_batch)
     else:
         row = (batching.fullest if fullest else batching.slowest)(job.ranks(plan))
-    return row.fed(block, job.sample)
+    sample, count = row.fed(block, job.sample)
+    return sample, scale(count, job.row_sequences)
 
 
 def _batch(job: Job, block: Block, plan: Plan, sample: Sample, each: Num) -> tuple[Batch, Num]:
