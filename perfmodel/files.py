@@ -214,7 +214,18 @@ def read_config(kind: Kind, source: Source) -> tuple[dict[str, Any], str]:
                 f"{origin}: {spelling} = {value} and {key} = {data[key]} mean the same; keep one"
             )
         data[key] = value
+    if kind == "task" and not isinstance(source, Mapping):
+        data |= _files_beside(data, Path(origin))
     return data, origin
+
+
+def _files_beside(task: Mapping[str, Any], file: Path) -> dict[str, str]:
+    """Return the paths of the files that a task names, where they lie beside the task's own."""
+    names = {key: task.get(key) for key in ("requests", "lengths", "teacher", "reference")}
+    paths = {
+        key: file.parent / name for key, name in names.items() if name and isinstance(name, str)
+    }
+    return {key: str(x.absolute()) for key, x in paths.items() if os.path.exists(x)}  # noqa: PTH110
 
 
 def own_key(kind: str, key: str) -> str:

@@ -273,3 +273,15 @@ def test_sweeps_searches_and_tables_agree_with_single_runs(keys):
     again = pm.simulate(MODEL, system, json.loads(pd.Series(task | layout).to_json()))
     assert again.step_time_s == pytest.approx(best.step_time_s)
     assert best.step_time_s <= pm.simulate(MODEL, system, task).step_time_s
+
+
+def test_a_file_beside_the_task_is_found_when_keys_are_changed_or_swept(cli, tmp_path):
+    (folder := tmp_path / "job").mkdir()
+    (folder / "lengths.txt").write_text("100\n300\n")
+    path = folder / "task.json"
+    path.write_text(json.dumps({"global_batch": 8, "lengths": "lengths.txt"}))
+    words = "run", "-m", MODEL, "-s", "h100-8", "-t", path, "--json", "--no-figures"
+    found = cli(*words, "--set", "task.zero=1").json
+    assert found["tokens_per_s"] / found["samples_per_s"] == pytest.approx(200)
+    table = pm.sweep(MODEL, "h100-8", path, over={"task.seq_len": [200, 400]})
+    assert list(table.tokens_per_s / table.samples_per_s) == pytest.approx([150, 200])

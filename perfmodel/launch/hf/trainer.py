@@ -91,6 +91,7 @@ def _read(options: Options, site: Site) -> Reading:
 def _read_objective(objective: str | None, options: Options, reading: Reading) -> None:
     if objective == "dpo":
         objectives.read_dpo(options, reading)
+        reading.stated.pop("task.padding", None)  # its trainer pads, whatever padding_free says
         if reading.get("own.dtype") == "float32" and not tuning.has_adapters(reading):
             tuning.amend_conventions(
                 reading, fp32_frozen=True
