@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 TraceOption = Annotated[
     Path | None, Option("--trace", metavar="FILE", help="Write a Chrome trace, for Perfetto.")
 ]
+ChakraOption = Annotated[
+    Path | None, Option("--chakra", metavar="DIR", help="Write Chakra traces, for ASTRA-sim.")
+]
 EmitOption = Annotated[
     str | None,
     Option(
@@ -43,6 +46,7 @@ def run(
         bool, Option("--explain", help="Follow the step back to the datasheet and the constants.")
     ] = False,
     trace: TraceOption = None,
+    chakra: ChakraOption = None,
     emit: EmitOption = None,
     figures_dir: options.FiguresDirOption = options.DEFAULT_FIGURES_DIR,
     no_figures: options.NoFiguresOption = False,
@@ -57,6 +61,9 @@ def run(
     configs, measured = load_job(model, system, task, files, settings)
     result = simulate(*configs, cost_model=cost_model, calibration=calibration)
     launch = None if emit is None else report.launch_flags(result, emit)
+    if chakra is not None:
+        with writing(chakra):
+            report.write_chakra(result, chakra)
     if trace is not None:
         with writing(trace):
             report.write_trace(result, trace)

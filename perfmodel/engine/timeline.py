@@ -161,6 +161,17 @@ def _passes(
             raise ConfigError(f"the pipeline schedule's order waits for itself: {stuck}")
 
 
+def stage_programs(estimate: Estimate, stage: int) -> Iterator[tuple[Pass | None, Program]]:
+    """Yield all that a stage runs in a step, in order: each pass, and with None the update."""
+    workload, programs = estimate.workload, estimate.programs
+    order = _order(workload, stage, integer(ceil(workload.layout.microbatches - 1e-9)))
+    chunks, edges = workload.partition.chunks[stage], _edges(order)
+    for each in order:
+        yield each, _program(programs, chunks[each.chunk], each.phase, each in edges)
+    whole = workload.partition.stages[stage]
+    yield None, programs.finish(whole, edge=True) + programs.update(whole)
+
+
 def _order(workload: Workload, stage: int, microbatches: int) -> deque[Pass]:
     partition = workload.partition
     pp, vpp, chunks = integer(partition.pp), integer(partition.vpp), len(partition.chunks[0])

@@ -1,3 +1,4 @@
+from .chakra import write_chakra as write_chakra
 from .deployments import plot_front as plot_front
 from .html import html_report as html_report
 from .latency import plot_latency as plot_latency
