@@ -48,8 +48,8 @@ def blocks(traces: Traces) -> list[dict[str, Any]]:
             )
             for part in segment.parts
         )
-        outputs = _line(main, [tally.sent_elements[index] for tally in main])
-        layers.append(CapturedLayer(parts=parts, outputs=max(round(sum(outputs)), 0)))
+        inputs = _line(main, [tally.sent_elements[index] for tally in main])
+        layers.append(CapturedLayer(parts=parts, inputs=max(round(sum(inputs)), 0)))
     named = zip(_names(segments, every[0]), layers, strict=True)
     found = (
         CapturedBlock(name=name, role=role, layers=tuple(pattern), repeat=count)
@@ -145,7 +145,7 @@ class _Tally:
                 owner = self.segments[made + 1].parts[0]
                 self.inputs[made + 1] += storage.size_bytes
                 self.saved_inputs[made + 1] += storage.size_bytes * storage.saved
-                for index in range(made, read):
+                for index in range(made + 1, read + 1):
                     self.sent_elements[index] += storage.elements
             if storage.saved:
                 (self.casts if storage.is_weight else self.saved)[owner] += storage.size_bytes

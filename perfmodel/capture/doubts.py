@@ -35,10 +35,11 @@ def doubts(small: Trace, trace: Trace) -> Iterator[str]:
             "scaled_dot_product_attention would be quicker and smaller"
         )
     if idle := [name for name in trace.parameters if name not in trace.trained | trace.frozen]:
+        owners = _listed(name.rpartition(".")[0] or name for name in idle)
         size = sum(trace.parameters[name] for name in idle)
         yield (
             f"{size:,} weights ({size / sum(trace.parameters.values()):.1%}) got no gradient, in "
-            f"{_listed(idle)}: they are held, but not trained; give inputs that reach them"
+            f"{owners}: they are held, but not trained; give inputs that reach them"
         )
     if trace.unpriced:
         yield f"cannot price {_listed(sorted(trace.unpriced))}: only the bytes moved are counted"
@@ -49,8 +50,18 @@ def doubts(small: Trace, trace: Trace) -> Iterator[str]:
         )
     if trace.checkpoints:
         yield "the module checkpoints activations: recompute is full, unless the task states it"
+    if _longest_attention(trace) > _longest_attention(small):
+        yield (
+            "attention runs along the inputs' first dimension, which is taken as the batch; put "
+            "the batch first, as batch_first=True does"
+        )
     if _saved_bytes(trace) > _SUPERLINEAR * _saved_bytes(small):
         yield "activations grow faster than the batch, so they are understated at large batches"
+
+
+def _longest_attention(trace: Trace) -> float:
+    calls = (call for part in trace.parts for call in part.calls)
+    return max((sizes[1] for call, sizes in calls if "attention" in call.kind), default=0)
 
 
 def _saved_bytes(trace: Trace) -> float:
@@ -63,6 +74,8 @@ def _forward(part: PartTrace) -> list[tuple[str, str, tuple[float, ...]]]:
 
 def _loops_over_experts(part: PartTrace) -> bool:
     calls = _forward(part)
+    if calls and re.search(r"expert\w*\.\d", part.module):
+        return True
     shapes = Counter(sizes[2:] for _, kind, sizes in calls if kind == "dense")
     routes = any(name in (*CHOICES, "nonzero", "index_add") for name, _, _ in calls)
     return routes and max(shapes.values(), default=0) >= _EXPERTS and _picks(part) >= _EXPERTS

@@ -65,6 +65,8 @@ class Fakes:
         fakes = sum(isinstance(each, FakeTensor) for each in inputs)
         if not fakes and (op.is_view or _reads_values(op) or op._schema.is_mutable):
             return op(*args, **kwargs)
+        if name_of(op) == "_grouped_mm":  # its fake kernel takes only bf16, and its real one more
+            return self._grouped_product(*args, **kwargs)
         if _reads_values(op):
             return self._with_values(op, args, kwargs)
         result = self._fake(op, args, kwargs, all_fake=fakes == len(inputs))
@@ -105,6 +107,11 @@ class Fakes:
         meta = torch.empty(0, dtype=outline[2], device="meta")
         meta.set_(base.untyped_storage(), base.storage_offset() + offset, *outline[:2])
         return FakeTensor(self.mode, meta, CPU)
+
+    def _grouped_product(self, a: Any, b: Any, offs: Any = None, *_: Any, **__: Any) -> Any:
+        stacked = () if a.dim() != b.dim() else (len(a if offs is None else offs),)
+        outline = torch.empty(*stacked, a.shape[-2], b.shape[-1], device="meta")
+        return self.like(outline, a.dtype)
 
     def _as_fake(self, tensor: Any) -> Any:
         return tensor if isinstance(tensor, FakeTensor) else self.like(tensor)

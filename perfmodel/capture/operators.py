@@ -14,7 +14,7 @@ from perfmodel.models.captured import OperatorKind
 _NO_KERNEL = re.compile(r"empty|_unsafe_view|_local_scalar|lift_fresh|_assert|^(is|sym)_|^set_$")
 # Their arithmetic is not bound by memory traffic, and no curve covers it.
 _UNPRICED = re.compile(
-    r"fft|linalg|cholesky|solve|[cp]dist|trilinear|rnn|lstm|gru|sparse|ctc|attention|mm$|^conv_"
+    r"fft|linalg_(?!vector_norm)|cholesky|solve|[cp]dist|trilinear|rnn|lstm|gru|sparse|ctc|attention|mm$|^conv_"
 )
 # Where the two matrices stand among the arguments.
 _MATMULS = {"mm": 0, "bmm": 0, "mv": 0, "dot": 0, "addmm": 1, "baddbmm": 1, "addbmm": 1, "addmv": 1}

@@ -7,15 +7,19 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, get_args
+from unittest import mock
 
 import torch
 from torch import nn
+from torch._subclasses import fake_tensor
+from torch.distributions import Distribution
 from torch.utils._pytree import tree_map_only
 
 from perfmodel.capture.blocks import Traces, blocks
 from perfmodel.capture.cuda import as_on_cuda, without_checkpoints
 from perfmodel.capture.doubts import doubts
 from perfmodel.capture.fakes import Fakes, may_be_real, tensors_in
+from perfmodel.capture.loss import are_tokens, is_causal, loss_of
 from perfmodel.capture.recorder import Recorder
 from perfmodel.capture.repeats import layer_paths
 from perfmodel.capture.trace import Trace
@@ -37,7 +41,7 @@ def captured_config(module: Any, example_inputs: Any) -> dict[str, Any]:
     config = {"type": "Captured", "name": type(module).__name__}
     config["inputs"] = " and ".join(f"[{shape}]" for shape in shapes)
     sample = {}
-    if _are_tokens(first):
+    if are_tokens(first):
         sample["seq_len"] = first.shape[1]
     elif first.dim() == 4 and first.shape[2] == first.shape[3]:
         sample["image_size"] = first.shape[2]
@@ -53,6 +57,14 @@ def _unwrapped(module: Any) -> Any:
         return _unwrapped(module.module)
     if "_orig_mod" in module._modules:  # torch.compile's wrapper
         return _unwrapped(module._orig_mod)
+    for path, each in module.named_modules():
+        if isinstance(each, torch.jit.ScriptModule):
+            raise ConfigError("from_torch: TorchScript hides its submodules; capture the original")
+        if getattr(each, "sparse", None) is True:
+            raise ConfigError(
+                f"from_torch: {path} has sparse gradients; set sparse=False, or describe a "
+                "recommender's tables in a DLRM config"
+            )
     for name, weight in module.named_parameters():
         if nn.parameter.is_lazy(weight):
             raise ConfigError(f"from_torch: {name} has no shape yet; call the module once first")
@@ -80,10 +92,6 @@ def _batched(inputs: Inputs) -> list[Any]:
     """Return the inputs that have a row for each sample: as many as the first has."""
     tensors = [x for x in tensors_in(inputs) if x.dim() and x.numel()]
     return [x for x in tensors if len(x) == len(tensors[0])]
-
-
-def _are_tokens(tensor: Any) -> bool:
-    return tensor.dim() == 2 and tensor.dtype in (torch.int32, torch.int64)
 
 
 def _stand_in(tensor: Any, fakes: Fakes, dtype: Any, batch: int | None = None) -> Any:
@@ -160,6 +168,12 @@ def _step(module: Any, inputs: Inputs, recorder: Recorder, regime: Regime) -> No
         recorder.follow(tensor, 0)
     with ExitStack() as modes:
         modes.enter_context(without_checkpoints(lambda: setattr(trace, "checkpoints", True)))
+        # PyTorch would log an operator's error with its traceback, and then raise it too.
+        modes.enter_context(mock.patch.object(fake_tensor.log, "disabled", True))
+        modes.enter_context(mock.patch.object(Distribution, "_validate_args", False))  # no values
+        # Cycles are collected once, so that what is alive does not depend on when that happens.
+        modes.callback(gc.enable if gc.isenabled() else gc.disable)
+        gc.disable()
         modes.enter_context(recorder)
         with (
             as_on_cuda(),
@@ -167,8 +181,8 @@ def _step(module: Any, inputs: Inputs, recorder: Recorder, regime: Regime) -> No
             torch.autograd.graph.saved_tensors_hooks(recorder.saving, lambda x: x),
         ):
             output = module(*inputs[0], **inputs[1])
-            trace.causal = _is_causal(module, trace)
-            loss = _loss(output, _batched(inputs)[0], trace.causal)
+            trace.causal = is_causal(module, trace)
+            loss = loss_of(output, _batched(inputs)[0], trace.causal)
         del output
         gc.collect(0)
         recorder.turn()
@@ -176,34 +190,3 @@ def _step(module: Any, inputs: Inputs, recorder: Recorder, regime: Regime) -> No
     for name, weight in module.named_parameters():
         if weight.grad is not None or not weight.requires_grad:
             (trace.trained if weight.requires_grad else trace.frozen).add(name)
-
-
-def _is_causal(module: Any, trace: Trace) -> bool:
-    """Return whether it generates, or all its attention is causal."""
-    if hasattr(module, "generate"):
-        return not getattr(getattr(module, "config", None), "is_encoder_decoder", False)
-    kinds = {call.kind for part in trace.parts for call, _ in part.calls}
-    return "causal_attention" in kinds and "attention" not in kinds
-
-
-def _loss(output: Any, first_input: Any, causal: bool) -> Any:
-    """Return the module's own loss; or else cross-entropy on logits, or a mean squared error."""
-    named = output if isinstance(output, Mapping) else getattr(output, "__dict__", {})
-    values = [named.get("loss"), named.get("logits"), output, named]
-    results = [x for x in tensors_in(values) if x.requires_grad]
-    if not results:
-        raise ConfigError(
-            "from_torch: no output depends on a weight that requires a gradient; unfreeze some"
-        )
-    first = results[0]
-    own = [x for x in results if not x.dim() and (not named or x is first)]
-    if own or first is named.get("loss"):
-        return sum(own[1:], own[0]) if own else first.mean()
-    has_classes = first.dim() == 2 or (first.dim() == 3 and _are_tokens(first_input))
-    if first is named.get("logits") or (has_classes and not named):
-        logits = (first.float() if causal else first).flatten(0, -2)
-        loss = nn.functional.cross_entropy(logits, torch.zeros(len(logits), dtype=torch.int64))
-    else:
-        loss = nn.functional.mse_loss(first, first.detach())
-    others = {id(x): x for x in results if x is not first}  # further heads
-    return sum((x.mean() for x in others.values()), loss)

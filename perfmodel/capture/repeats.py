@@ -25,13 +25,15 @@ def _layers(module: Any, leaves: bool) -> Iterator[Any]:
     classes = Counter(map(type, members))
     for member in members:
         inner = list(_layers(member, leaves))
-        recurs = is_list or classes[type(member)] > 1
+        recurs = is_list or (classes[type(member)] > 1 and _is_composite(member))
         yield from inner or ([member] if recurs and not isinstance(member, _LISTS) else [])
 
 
 def _members(module: Any) -> Iterator[Any]:
     """A list of lists counts as one."""
-    for child in module._modules.values():
+    for name, child in module._modules.items():
+        if "expert" in name:  # they run side by side, each on some of the tokens
+            continue
         if isinstance(module, _LISTS) and isinstance(child, _LISTS):
             yield from _members(child)
         elif child is not None:

@@ -14,8 +14,8 @@ class CapturedLayer(Config):
     """One call of a repeated submodule, or all that runs between two."""
 
     parts: Annotated[tuple[CapturedPartConfig, ...], Field(min_length=1)]
-    outputs: Whole
-    """The elements of a sample that later layers read: what a pipeline sends on."""
+    inputs: Whole
+    """A sample's elements that it or later layers read of earlier ones: what a pipeline sends."""
 
 
 class CapturedBlock(Config):
@@ -59,7 +59,7 @@ def _block(config: CapturedBlock) -> Block:
     parts = [tuple(map(CapturedPart, layer.parts)) for layer in config.layers]
     kind: Literal["head", "mlp"] = "head" if config.role == "head" else "mlp"
     layers = tuple(
-        Layer(kind, layer.outputs, layer.outputs, core, opens=True)
+        Layer(kind, layer.inputs, layer.inputs, core, opens=True)
         for layer, core in zip(config.layers, parts, strict=True)
     )
     forward, backward = (
