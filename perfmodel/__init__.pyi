@@ -19,6 +19,8 @@ from .models.loading import load_model as load_model
 from .models.registry import register_model as register_model
 from .profiles.profile import Profile as Profile
 from .profiles.profile import read_profile as read_profile
+from .results.chances import chance_better as chance_better
+from .results.chances import ratio_range as ratio_range
 from .results.result import Result as Result
 from .results.result import ServingResult as ServingResult
 from .systems.cluster import load_system as load_system

@@ -6,6 +6,7 @@ same format as a user's calibration file.
 
 import json
 import os
+import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -35,6 +36,7 @@ class Prior:
     source: str
     set: str  # the fit that owns it
     least_fitted: float = 0.0  # a fit stays above this too, though a stored file may hold less
+    any_key: str = ""  # a pattern of the keys, not declared, for which a file may hold a value
 
 
 OFFSET_BOUNDS = 0.05, 100.0
@@ -183,6 +185,9 @@ def _as_file(given: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def prior_of(name: str, origin: str) -> Prior:
+    stem, _, key = name.partition(".")
+    if key and stem in priors() and re.fullmatch(priors()[stem].any_key, key):
+        return priors()[stem]
     if name not in priors():
         raise ConfigError(f"{origin}: unknown constant '{name}'; {suggest(name, priors())}")
     return priors()[name]

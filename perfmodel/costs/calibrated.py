@@ -8,7 +8,7 @@ from functools import cached_property
 
 from perfmodel.arrays import Mask, Num, log2, maximum, minimum, scale, some, total, where
 from perfmodel.constants import Constants, scaled
-from perfmodel.costs import power
+from perfmodel.costs import power, site
 from perfmodel.costs.collectives import Collectives, Transfer
 from perfmodel.costs.datasheet import arithmetic, roofline_s
 from perfmodel.costs.kernel_source import Curves, KernelSource, KernelTime
@@ -59,6 +59,7 @@ class Software:
     negotiates: bool = False  # before each collective
     experts: int = 0  # in a layer
     bare_kernels: bool = False
+    precision: str = "bf16"  # of its weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,6 +95,23 @@ class Calibrated:
     def _factor(self, name: str, *keys: str) -> Num:
         return self.constants(f"{self.software.workload}.{name}", *keys)
 
+    def site_offset(self, cause: str) -> Num:
+        """Return the time of one cause at the calibration's site over the usual, in this job."""
+        software = self.software
+        traits = {
+            "gpu": self.system.gpu.architecture,
+            "runtime": next(iter(software.runtime), "other"),
+            "layers": "moe" if some(software.experts) else "dense",
+            "precision": software.precision.replace("fp16", "bf16"),
+        }
+        nodes = self._gpus_in_step / self.system.node_size
+        return site.offset(self.constants, software.workload, cause, traits, nodes)
+
+    @cached_property
+    def _link_factors(self) -> tuple[Num, Num]:
+        """Those of a collective that crosses nodes, and of one that does not."""
+        return self._factor("network") * self.site_offset("network"), self.site_offset("scale_up")
+
     @cached_property
     def jitter(self) -> Num:
         """All wait for the slowest GPU, and the more there are the slower that one is."""
@@ -101,7 +119,7 @@ class Calibrated:
 
     @cached_property
     def _slowest_rank(self) -> Num:
-        return self.jitter * (self._factor("site_compute") / self.system.slowest_gpu_speed)
+        return self.jitter * (self.site_offset("compute") / self.system.slowest_gpu_speed)
 
     @property
     def _gpus_in_step(self) -> Num:
@@ -248,7 +266,7 @@ class Calibrated:
     @cached_property
     def _host_slowness(self) -> Num:
         """The time of the host's work here, over that on a usual server that drives a GPU."""
-        slowness = self._factor("site_host") / self.system.cpu_speed
+        slowness = self.site_offset("host") / self.system.cpu_speed
         if (launch_us := self.system.gpu.launch_us) is None:
             return slowness
         return slowness * (launch_us * 1e-6 / self._factor("launch_s", *self.software.runtime))
@@ -267,8 +285,8 @@ class Calibrated:
     def transfer(self, op: Collective) -> Transfer:
         alone = self.collectives.transfer(op)
         factor = self._factor("collective", *self.software.runtime, op.kind)
-        network = self._factor("network") * self._factor("site_network")
-        factor = where(alone.crosses_nodes, factor * network, factor)
+        outside, inside = self._link_factors
+        factor = where(alone.crosses_nodes, factor * outside, scale(factor, inside))
         if self.system.copies_through_host:
             shared = self.collectives.routes(op.group).spread.most > 1
             factor = where(shared, factor * self._factor("through_host"), factor)

@@ -188,7 +188,7 @@ class ProfileFit:
             each_s = np.average([x.each_s for x in timed], weights=[x.runs for x in timed])
             row = dict(zip(keys, shape, strict=True), time_us=float(f"{each_s * 1e6:.5g}"))
             gemms[shape] = TracedGemm.model_validate(row)
-        sites = {x: scalar(self.start(f"{x}.site_compute")) for x in self._costs(self.start)}
+        sites = {k: scalar(x.site_offset("compute")) for k, x in self._costs(self.start).items()}
         changes = {"gemms": tuple(gemms.values()), "site_compute": sites}
         return self._before.model_copy(update=changes)
 

@@ -262,24 +262,16 @@ class Evaluation(ABC, Generic[TaskT]):
             mean(self.steps, lambda step: step.exposed_comm_s) / step_s,
             maximum(mean(self.steps, lambda step: step.exposed_host_s), 0) / step_s,
             total(1.0 * each.acts for each in self.unstated()),
+            ranges.thinness(self.system.gpu),
         )
 
     def ranged(self, kind: str, columns: Mapping[str, Num]) -> dict[str, Num]:
         """The ends of the 80% range, for each time and rate among some columns."""
         if not self.cost_model.has_range:
             return {}
-        doubt = ranges.doubt(kind, self._reliance(), self.constants)
-        low, high = ranges.likely_ratios(kind, doubt, self.system, self.constants)
-        found: dict[str, Num] = {}
-        for name in (name for name in RANGED if name in columns):
-            value = columns[name]
-            ends = (
-                (value / high, value / low)
-                if name.endswith("_per_s")
-                else (value * low, value * high)
-            )
-            found[f"{name}_low"], found[f"{name}_high"] = ends
-        return found
+        doubt = ranges.doubt(kind, self._reliance(), self.system.gpu, self.constants)
+        ratios = ranges.likely_ratios(kind, doubt, self.system, self.constants)
+        return ranges.ends(columns, RANGED, *ratios)
 
     # The rest is for a legal batch of one.
 

@@ -1,6 +1,6 @@
 """How far to trust a prediction: its 80% range, by what the job leans on and what was measured."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ import numpy as np
 from perfmodel.arrays import Num, add, maximum, scalar, scale, total, where
 from perfmodel.constants import Constants
 from perfmodel.files import read_data
-from perfmodel.systems.accelerators import catalogue
+from perfmodel.systems.accelerators import Accelerator, catalogue
 from perfmodel.systems.cluster import System
 
 WORKLOADS = {"dense": "training", "moe": "training", "serving": "serving"}  # by kind of job
@@ -62,13 +62,41 @@ class Reliance(NamedTuple):
     network: Num  # shares of its time
     host: Num
     switch: Num  # how many are unstated
+    hardware: Num  # how thinly its GPU is measured
 
 
-def doubt(kind: str, reliance: Reliance, constants: Constants) -> Num:
+def thinness(gpu: Accelerator) -> Num:
+    """Return one over a GPU's sources and one, less that of the best measured GPU."""
+    sources = read_data("measured.toml")["gpus"]
+    least = 1 / (1 + max(sources.values()))
+    return gpu.each(lambda each: 1 / (1 + sources.get(each.base, 0)) - least)
+
+
+def doubt(kind: str, reliance: Reliance, gpu: Accelerator, constants: Constants) -> Num:
     """The variance of a job's error, over the usual job's."""
-    workload = WORKLOADS.get(kind, "general")
-    terms = (scale(x, constants(f"doubt_{k}", workload)) for k, x in reliance._asdict().items())
-    return total([constants("doubt_compute", workload), *terms])
+    workload, terms = WORKLOADS.get(kind, "general"), {"compute": 1.0, **reliance._asdict()}
+    return total(scale(x, weight(term, workload, gpu, constants)) for term, x in terms.items())
+
+
+def weight(term: str, workload: str, gpu: Accelerator, constants: Constants) -> Num:
+    """Return what one term of the doubt counts for, once a site's runs have told what they can."""
+    left = constants("doubt_left", f"{workload}-{term}-{gpu.architecture}")
+    return scale(constants(f"doubt_{term}", workload), left)
+
+
+def ends(columns: Mapping[str, Num], names: Iterable[str], low: Num, high: Num) -> dict[str, Num]:
+    """Return the ends of some columns, from the ratios of a time. A rate has their inverses."""
+    found: dict[str, Num] = {}
+    for name in (name for name in names if name in columns):
+        x = columns[name]
+        both = (x / high, x / low) if name.endswith("_per_s") else (x * low, x * high)
+        found[f"{name}_low"], found[f"{name}_high"] = both
+    return found
+
+
+def memory_ends(columns: Mapping[str, Num], constants: Constants) -> dict[str, Num]:
+    low, high = constants("usual_low", "memory"), constants("usual_high", "memory")
+    return ends(columns, ["peak_memory_bytes"], low, high)
 
 
 def likely_ratios(kind: str, doubt: Num, system: System, constants: Constants) -> tuple[Num, Num]:

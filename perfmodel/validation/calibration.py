@@ -32,6 +32,7 @@ from perfmodel.validation.inputs import Benchmark, read_inputs
 from perfmodel.validation.objective import Objective
 from perfmodel.validation.runs import KINDS, Runs
 from perfmodel.validation.scoring import ranges, score, scored
+from perfmodel.validation.site import fit_site
 from perfmodel.validation.sources import SourceFit
 from perfmodel.validation.tables import Table, places
 
@@ -227,5 +228,5 @@ def _fit_sources(
 
 
 def _fit_site(objective: Objective, centre: Constants) -> dict[str, float]:
-    found = objective.fit(centre)
+    found = fit_site(objective, centre)
     return found | narrowed(objective.tables, centre.updated(found))

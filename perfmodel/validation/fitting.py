@@ -7,7 +7,7 @@ from typing import TypeAlias
 import numpy as np
 
 from perfmodel.arrays import Array, scalar
-from perfmodel.constants import Constants, priors
+from perfmodel.constants import Constants, prior_of, priors
 
 # Log errors, one per measurement. Given constants of shape (k, 1), it returns (k, measurements).
 Residuals: TypeAlias = Callable[[Constants], Array]
@@ -44,11 +44,16 @@ class Unknowns:
 
     @classmethod
     def around(cls, centre: Constants, names: Sequence[str]) -> "Unknowns":
-        known = [priors()[name] for name in names]
+        known = [prior_of(name, "fit") for name in names]
         start = np.log([scalar(centre(name)) for name in names])
         sigma = np.array([each.sigma for each in known])
         low, high = np.log([(max(x.low, x.least_fitted), x.high) for x in known]).T
         return cls(names, start, sigma, low, high, np.array([x.set == "site" for x in known]))
+
+    def pull(self, drift: Array) -> Array:
+        """Return the priors' penalty on the square of each logarithm's drift from its start."""
+        sigma = self.sigma * _SKEW ** (self.of_site * np.sign(drift))
+        return np.asarray(sigma**-2 / np.hypot(1, self.of_site * drift / sigma))
 
     def best(self, logs: Array, error: Array, slopes: Array, weights: Array, reach: float) -> Array:
         """Minimise soft-L1 error plus the priors' penalty, with errors linear in the move. A weight
@@ -60,8 +65,7 @@ class Unknowns:
         move, held, drift = np.zeros(len(logs)), np.zeros(len(logs), bool), logs - self.start
         for _ in range(_REWEIGHTINGS):
             weighed = slopes.T * (weights / np.hypot(1, error + slopes @ move))
-            sigma = self.sigma * _SKEW ** (self.of_site * np.sign(drift + move))
-            pull = sigma**-2 / np.hypot(1, self.of_site * (drift + move) / sigma)
+            pull = self.pull(drift + move)
             normal, side = weighed @ slopes + np.diag(pull), -(weighed @ error) - pull * drift
             pushed = side - normal @ move
             held = ((move <= low) & (pushed < 0)) | ((move >= high) & (pushed > 0))

@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 import perfmodel as pm
-from perfmodel.constants import priors, shipped
+from perfmodel.constants import prior_of, priors, shipped
 from perfmodel.validation.collectives import read_nccl_tests
 
 SYSTEM = {"gpu": "h100-sxm", "num_devices": 16}
@@ -34,7 +34,7 @@ def calibrate(folder, text):
 
 
 def moved(fit):
-    return {name for name, value in fit.values.items() if value != shipped()(name)}
+    return {name for name, value in fit.values.items() if value != shipped().values.get(name)}
 
 
 @pytest.mark.parametrize("factor", [1e-3, 1e3])
@@ -62,7 +62,7 @@ def test_a_bad_cell_among_timings_is_refused(row, key, cell):
         pm.calibrate(pd.DataFrame([row, row | {key: cell}]))
 
 
-OF_A_SITE = {"training", "site", "ranges"}
+OF_A_SITE = {"site", "own_site", "ranges"}
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ OF_A_SITE = {"training", "site", "ranges"}
 )
 def test_only_what_is_measured_moves(row, sets):
     names = moved(pm.calibrate(pd.DataFrame([row])))
-    assert {priors()[name].set for name in names} == sets
+    assert {prior_of(name, "fit").set for name in names} == sets
     assert not [name for name in names if name.endswith(("ampere", "blackwell", "nanotron"))]
 
 

@@ -97,7 +97,14 @@ class Serving(ResultBuilder[ServingTask]):
         costs = ServingCosts(
             deployment.effective_system,
             self.constants,
-            Software("serving", engine.runtime, engine.kernels.fusion, compiled=False),
+            Software(
+                "serving",
+                engine.runtime,
+                engine.kernels.fusion,
+                compiled=False,
+                experts=self.model.experts,
+                precision=deployment.headline.stored,
+            ),
             deployment.degrees.world_size,
             load,
             engine.serving.splits_context,
