@@ -42,6 +42,7 @@ def one_job():
     yield "pipeline", report.plot_pipeline(pm.simulate("llama3-8b", "h100-8", short))
     yield "roofline", report.plot_roofline(pm.simulate("llama3-70b", "h100-8", "llama3-70b-serve"))
     yield "tables", report.plot_tables(pm.simulate("dlrm-dcnv2", "h100-8", "dlrm-dcnv2-pretrain"))
+    yield "phases", report.plot_phases(pm.simulate("qwen3-32b", "h200-64", "qwen3-32b-grpo"))
     yield "latency", report.plot_latency(pm.simulate("llama3-70b", "h100-8", "llama3-70b-chat"))
 
 

@@ -20,6 +20,7 @@ from perfmodel.results.changes import Variant, as_given, neighbours, ways_to_fit
 from perfmodel.systems.cluster import System
 from perfmodel.tasks.case import AnyTask, Costs, load_case
 from perfmodel.tasks.effects import without_effect
+from perfmodel.tasks.rl.config import RLTask
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -74,6 +75,11 @@ def advise(
 
     asked = parse(_Asked, {"top": top, "experiment": experiment}, "advise")
     case = load_case(model, system, task, cost_model, calibration)
+    if isinstance(case.task, RLTask):
+        raise ConfigError(
+            "advise does not take an RL task; search finds its best plan, and validate sets its "
+            "measured phases beside the predicted ones"
+        )
     seen: dict[str, Any] = {"warnings": []}
     if profile is not None:
         if measured is not None or experiment is not None:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from perfmodel.arrays import GIB, integer
 from perfmodel.cli.output import print_frame, show, warn
+from perfmodel.cli.plans import show_plans
 from perfmodel.explore.limits import parse_limits
 from perfmodel.explore.search.close_calls import CLOSE
 from perfmodel.explore.search.training_candidates import LAYOUT_KEYS, SWITCH_KEYS
@@ -14,6 +15,7 @@ from perfmodel.report.formatting import duration, gib, part_name
 from perfmodel.results.result import Result
 from perfmodel.systems.cluster import System
 from perfmodel.tasks.case import AnyTask
+from perfmodel.tasks.rl.config import RLTask
 from perfmodel.tasks.simulate import simulate
 from perfmodel.tasks.training.config import Task
 
@@ -49,7 +51,11 @@ def show_search(
     margin: float,
     where: list[str] | None,
 ) -> None:
-    if len(table):
+    if isinstance(configs[2], RLTask):
+        devices, asked = integer(configs[1].num_devices), [x.column for x in parse_limits(where)]
+        heading = f"{configs[0].name} on {_gpus(devices)}: the best by {by}"
+        show_plans(table, heading, devices, [*asked, "bottleneck"])
+    elif len(table):
         # Layouts that differ only in these are near twins: show the best of each set.
         twins = ("vpp", "shard_degree", *SWITCH_KEYS)
         main = [key for key in LAYOUT_KEYS if key in table and key not in twins]

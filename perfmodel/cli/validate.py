@@ -34,6 +34,7 @@ _SCORES = {
     "in_range": "Inside the 80% range",
 }
 _REASONS_SHOWN = 5
+_OF_A_PHASE = "_median_error"
 
 
 def validate(
@@ -99,8 +100,10 @@ def validate(
         shares = found.families.iloc[:, 2:].map("{:.1%}".format, na_action="ignore")
         print_frame(found.families.iloc[:, :2].join(shares))
         show("")
-    show(
-        facts_table({text: f"{scores[key]:.1%}" for key, text in _SCORES.items() if key in scores})
-    )
+    phases = {
+        x: f"  {x.removesuffix(_OF_A_PHASE)}, median" for x in scores if x.endswith(_OF_A_PHASE)
+    }
+    names = {"error": "", **phases} | _SCORES
+    show(facts_table({text: f"{scores[key]:.1%}" for key, text in names.items() if key in scores}))
     for reason in reasons:
         show(reason)

@@ -10,6 +10,7 @@ from perfmodel.errors import ConfigError
 from perfmodel.results.evaluation import Evaluation
 from perfmodel.results.step_parts import parts_s
 from perfmodel.tasks.case import Case
+from perfmodel.tasks.rl.metrics import Reinforcement
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -24,7 +25,11 @@ def checked_switch(breakdown: object) -> bool:
 
 
 def figures(evaluation: Evaluation[Any], breakdown: bool) -> dict[str, Num]:
-    parts = parts_s(evaluation.steps) if breakdown else {}
+    parts: dict[str, Num] = {}
+    if breakdown and isinstance(evaluation, Reinforcement):
+        parts = evaluation.parts_s()
+    elif breakdown:
+        parts = parts_s(evaluation.steps)
     return evaluation.reported() | {PART + name: time_s for name, time_s in parts.items()}
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from perfmodel.config import without_key
 from perfmodel.errors import ConfigError, either, suggest
-from perfmodel.launch import hf, serving, torchrec, training
+from perfmodel.launch import hf, serving, torchrec, training, verl
 from perfmodel.launch.flags import LaunchFlags
 from perfmodel.results.result import Result, ServingResult
 from perfmodel.tasks.case import Case, load_task
@@ -29,6 +29,7 @@ TARGETS = {
     "vllm": _Target("vLLM 0.36.0", True, serving.vllm),
     "sglang": _Target("SGLang 1.0.1", True, serving.sglang),
     "lmdeploy": _Target("LMDeploy 0.18.0", True, serving.lmdeploy),
+    "verl": _Target("verl 0.9.1", False, verl.verl),
 }
 
 
@@ -40,12 +41,15 @@ def launch_flags(result: Result, framework: str) -> LaunchFlags:
     if name not in TARGETS:
         raise ConfigError(f"no flags are known for '{framework}'; {suggest(name, TARGETS)}")
     target, serves = TARGETS[name], isinstance(result, ServingResult)
+    if (name == "verl") != (result.task == "rl"):
+        raise ConfigError("verl's overrides are for RL tasks, and an RL task has no other flags")
     forward = result.task == "inference" and not serves and name != "torchrec"
     if target.serves != serves or forward:
         if forward:
             way_out = "a forward pass has no flags; give input_len and output_len to serve it"
         else:
-            way_out = f"use {either(n for n, t in TARGETS.items() if t.serves == serves)}"
+            alike = (n for n, t in TARGETS.items() if t.serves == serves and n != "verl")
+            way_out = f"use {either(alike)}"
         job = "serving" if target.serves else "training"
         raise ConfigError(f"{name}'s flags are for {job}, and this task is not; {way_out}")
     launch = target.write(result)
@@ -73,6 +77,7 @@ def _is_lost(result: Result, key: str, target: _Target) -> bool:
         *("mean_seq_len", "length_spread", "lengths"),  # facts of the data
         "objective",  # the program that takes the flags
         "sample_packing",  # torchtitan's loader always packs, and the others have a flag
+        "reward_s",
         *TRAFFIC_KEYS,
         *PREFILL_KEYS,
     ):

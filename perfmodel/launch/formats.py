@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from perfmodel.errors import ConfigError, either
-from perfmodel.launch import hf, serving, training
+from perfmodel.launch import hf, serving, training, verl
 from perfmodel.launch.combining import are_rivals, software
 from perfmodel.launch.job_file import JobFile
 from perfmodel.launch.reading import Reading
@@ -13,6 +13,7 @@ Reader = Callable[[JobFile], Reading | None]
 
 READERS: list[Reader] = [
     serving.read_benchmark,
+    verl.read_verl,
     training.read_megatron,
     training.read_torchtitan_log,
     training.read_torchtitan,
@@ -23,8 +24,8 @@ READERS: list[Reader] = [
 _KNOWN = (
     "Megatron's command or log; torchtitan's recipe, command, TOML or log; the commands and "
     "configs of Hugging Face's Trainer, TRL, ms-swift, DeepSpeed, accelerate, Axolotl and "
-    "LLaMA-Factory; the commands of vLLM, SGLang and LMDeploy, and the output of their benchmarks; "
-    "and those commands in a Kubernetes manifest or a compose file"
+    "LLaMA-Factory; verl's command; the commands of vLLM, SGLang and LMDeploy, and the output of "
+    "their benchmarks; and those commands in a Kubernetes manifest or a compose file"
 )
 _MOST_NAMED = 3  # of the programs in a file that is refused
 

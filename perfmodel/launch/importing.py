@@ -203,7 +203,9 @@ def _settle_batch(reading: Reading) -> None:
 
 def _missing(reading: Reading) -> dict[str, str]:
     needed = ["system.gpu", "system.num_devices"]
-    if (
+    if reading.get("task.type") == "rl":
+        needed += ["task.samples_per_step", "task.input_len", "task.output_len"]
+    elif (
         reading.get("task.type") == "inference"
         or reading.get("task.engine")
         or reading.get("task.input_len")

@@ -24,7 +24,7 @@ _OFF = ("false", "none", "null", "no", "0", "0.0", "[]", "{}", "")
 _LEAST_KNOWN = 0.6  # share of a script's flags; a fork adds some, and another program has its own
 _WITH_PROGRAMS = (
     *("megatron", "torchtitan", "trainer", "swift", "axolotl", "llamafactory"),
-    *("vllm", "sglang", "lmdeploy"),
+    *("vllm", "sglang", "lmdeploy", "verl"),
 )
 _MOST_SHOWN = 8  # values of one setting
 _WHOLE_VARIABLE = re.compile(r"\$\{.*\}|\$\(.*\)|`.*`|\$[\w@*]+", re.DOTALL)

@@ -8,6 +8,7 @@ from .plots.breakdown import plot_breakdown as plot_breakdown
 from .plots.heatmap import plot_heatmap as plot_heatmap
 from .plots.memory import plot_memory as plot_memory
 from .plots.pareto import plot_pareto as plot_pareto
+from .plots.phases import plot_phases as plot_phases
 from .plots.profile import plot_profile as plot_profile
 from .plots.roofline import plot_roofline as plot_roofline
 from .plots.scaling import plot_scaling as plot_scaling

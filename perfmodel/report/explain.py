@@ -20,9 +20,11 @@ from perfmodel.operations import (
     category,
 )
 from perfmodel.report.formatting import amount, duration, number, part_name, printable
+from perfmodel.report.rl import derivation
 from perfmodel.report.summary import layout, title
 from perfmodel.results import breakdown
 from perfmodel.results.result import Result
+from perfmodel.tasks.rl.result import RLResult
 
 _LARGE_SHARE = 0.02  # of the step
 _SHOWN_SHARE, _MOST_SHOWN = 0.8, 4  # of a part's time, and of its operations
@@ -41,6 +43,12 @@ class _Recording(Constants):
 
 
 def explain(result: Result) -> str:
+    if isinstance(result, RLResult):
+        own = "\n".join(_wrapped(printable(x)) for x in (title(result), "", *derivation(result)))
+        names = "rollout", "update"
+        return "\n\n".join(
+            [own, *(f"A STEP OF {x.upper()}\n{explain(result.cases[x])}" for x in names)]
+        )
     details = result.details
     cost, entries = (
         details.steps[0].estimate.uncontended.cost,

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from html import escape
 
-from perfmodel.report import summary
+from perfmodel.report import contents, summary
 from perfmodel.report.formatting import printable
 from perfmodel.results.result import Result
 
@@ -15,9 +15,9 @@ _SIDE_BY_SIDE = '<div style="display:flex;flex-wrap:wrap;gap:2em;align-items:sta
 def html_report(result: Result) -> str:
     facts = (
         f"<tr>{_cells('th', [label], 'left')}{_cells('td', [line], 'left')}</tr>"
-        for label, line in summary.facts(result).items()
+        for label, line in contents.facts(result).items()
     )
-    grids = (summary.time_grid(result), summary.domain_grid(result), summary.qos_grid(result))
+    grids = contents.grids(result)
     parts = [
         f"<p><b>{_text(summary.title(result))}</b></p>",
         f"<table>{''.join(facts)}</table>",

@@ -23,6 +23,7 @@ from perfmodel.models.huggingface.table import names as architectures
 from perfmodel.systems import madmax_format as madmax
 from perfmodel.systems.accelerators import catalogue
 from perfmodel.systems.cluster import System
+from perfmodel.tasks.rl.config import ENGINE_KEYS, TRAINER_KEYS, RLTask, RolloutPool
 from perfmodel.tasks.serving.config import ALIASES, ServingTask
 from perfmodel.tasks.training.config import FREEZE_SWITCHES, Task
 
@@ -147,7 +148,18 @@ def _task(definitions: Schema) -> Schema:
         stepped["properties"][switch] = {"type": "boolean"}
     for schema in (stepped, serving):
         schema["properties"] = {key: _or_null(each) for key, each in schema["properties"].items()}
-    return {"type": "object", "anyOf": [stepped, serving]}
+    return {"type": "object", "anyOf": [stepped, serving, _rl(stepped, serving, definitions)]}
+
+
+def _rl(stepped: Schema, serving: Schema, definitions: Schema) -> Schema:
+    """Its two sections have some of the other tasks' keys."""
+    schema, pool = _keys(RLTask, definitions), _keys(RolloutPool, {})["properties"]
+    pool["gpu"]["anyOf"].insert(0, {"enum": sorted(catalogue())})
+    engine = {key: serving["properties"][key] for key in ENGINE_KEYS} | pool
+    trainer = {key: stepped["properties"][key] for key in TRAINER_KEYS}
+    for section, keys in ("rollout", engine), ("train", trainer):
+        schema["properties"][section] |= {"properties": keys, "additionalProperties": False}
+    return schema | {"properties": {key: _or_null(x) for key, x in schema["properties"].items()}}
 
 
 def _or_null(schema: Mapping[str, Any]) -> Schema:

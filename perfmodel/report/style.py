@@ -80,6 +80,15 @@ COLOURS = {
     "input_gradient": "#ee7733",
     "weight_gradient": "#228833",
     "update": "#aa3377",
+    # an RL step's phases; `offload` and `update` are above
+    "weight_sync": "#ee7733",
+    "rollout": "#66ccee",
+    "reload": "#ddcc77",
+    "reward": "#555555",
+    "logprob": "#4477aa",
+    "reference": "#228833",
+    "values": "#44aa99",
+    "critic_update": "#ee99aa",
     # memory; `optimizer` is above
     "weights": "#332288",
     "gradients": "#88ccee",

@@ -39,13 +39,18 @@ def facts(result: Result) -> dict[str, str]:
     """Short lines, by label."""
     gpu = result.details.system.gpu.name
     gpus = "GPUs" if gpu == "custom" else f"x {shorten(gpu, _LONGEST_NAME)}"
+    count = f"{result.num_devices:,} {gpus}"
+    pools = getattr(result.details, "device_pools", ())
+    if any(pool.apart for pool in pools):
+        names = ((x.system.num_devices, shorten(x.system.gpu.name, _LONGEST_NAME)) for x in pools)
+        count = " and ".join(f"{size:,} x {name}" for size, name in names)
     software = f"{result.task} in {result.precision}"
     if (objective := getattr(result.details.task, "objective", "sft")) != "sft":
         software = f"{objective} {software}"
     if result.framework != result.cost_model:
         software += f" with {result.framework}"
     lines = {
-        "Job": f"{_size(result)} parameters on {result.num_devices:,} {gpus}",
+        "Job": f"{_size(result)} parameters on {count}",
         "Task": f"{software}; {result.cost_model} cost model",
         "Layout": layout(result),
         "Samples": _samples(result),

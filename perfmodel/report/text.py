@@ -7,7 +7,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from perfmodel.report import summary
+from perfmodel.report import contents, summary
 from perfmodel.report.formatting import printable
 from perfmodel.results.result import Result
 
@@ -16,11 +16,11 @@ _VERDICT_STYLES = {"fits:": "green", "marginal:": "yellow", "does not fit:": "re
 
 
 def text_report(result: Result) -> RenderableType:
-    grids = (summary.time_grid(result), summary.domain_grid(result), summary.qos_grid(result))
+    grids = contents.grids(result)
     time, domains, qos = (grid_table(grid) if grid.rows else None for grid in grids)
     return Group(
         Text(summary.title(result), style="bold"),
-        facts_table(summary.facts(result)),
+        facts_table(contents.facts(result)),
         Text(printable(result.bottleneck)),
         Text(),
         Columns([table for table in (time, domains) if table], padding=(0, 5)),

@@ -12,6 +12,7 @@ from perfmodel.errors import ConfigError
 from perfmodel.report import style
 from perfmodel.report.columns import part_label, words
 from perfmodel.report.formatting import time_unit
+from perfmodel.report.plots.phases import plot_phases
 from perfmodel.report.summary import title
 from perfmodel.results.result import Result
 
@@ -181,9 +182,12 @@ def _number_passes(ax: "Axes", timeline: Timeline, unit_s: float) -> None:
 
 
 def plot_step(result: Result) -> "Axes":
-    """A page: the pipeline if there is one, the slowest stage's streams, and a close-up of them."""
+    """A page: the pipeline if there is one, the slowest stage's streams, and a close-up of them.
+    Of an RL step, its phases."""
     from matplotlib import pyplot
 
+    if result.task == "rl":
+        return plot_phases(result)
     stages, stage = len(result.stages), _slowest_stage(result)
     window_s = _close_up(result.timeline, stage)
     streams_in = max(1.0 + 0.25 * (len(result.domains) + 2), 1.9)

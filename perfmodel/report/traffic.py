@@ -8,6 +8,7 @@ from perfmodel.report.formatting import amount, time_unit
 from perfmodel.report.summary import title
 from perfmodel.results.result import Result
 from perfmodel.systems.patterns import pattern_of
+from perfmodel.tasks.rl.result import RLResult
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -45,10 +46,12 @@ def plot_fabric(
 ) -> "Axes":
     """The interconnect, with links coloured by load and one domain marked.
 
-    Each domain's bytes are drawn as its longest collective would send them.
+    Each domain's bytes are drawn as its longest collective would send them. Of an RL step, it draws
+    the trainer's update.
     """
     from perfmodel.report import fabric
 
+    result = result.cases["update"] if isinstance(result, RLResult) else result
     domains = {}
     for name, rows in result.operations.groupby("domain"):
         longest = rows.loc[rows["time_s"].idxmax()]

@@ -7,7 +7,7 @@ from functools import cached_property, reduce
 from pathlib import Path
 from typing import Any
 
-from perfmodel.config import Config, parse, with_arrays, without_key
+from perfmodel.config import Config, parse, with_arrays, with_key, without_key
 from perfmodel.constants import Calibration, Constants, load_calibration, shipped
 from perfmodel.costs.base import CostModel
 from perfmodel.errors import ConfigError, suggest
@@ -18,6 +18,8 @@ from perfmodel.models.loading import load_model
 from perfmodel.models.structure import Model
 from perfmodel.results.builder import ResultBuilder
 from perfmodel.systems.cluster import System, load_system, with_system_keys
+from perfmodel.tasks.rl.config import RLTask
+from perfmodel.tasks.rl.metrics import Reinforcement
 from perfmodel.tasks.serving.config import ALIASES, SERVING_KEYS, ServingTask
 from perfmodel.tasks.serving.replay.conversations import replay_class
 from perfmodel.tasks.serving.replay.evaluation import ClosedFormServing
@@ -25,18 +27,22 @@ from perfmodel.tasks.training.config import Task
 from perfmodel.tasks.training.metrics import Training
 from perfmodel.tasks.training.objectives import WithFrozenModel
 
-AnyTask = Task | ServingTask
+AnyTask = Task | ServingTask | RLTask
 Costs = str | CostModel | None
 COST_MODELS = {each.name: each for each in (CostModel(), MadMax())}
 _EVALUATIONS: dict[type[Config], type[ResultBuilder[Any]]] = {
     Task: Training,
     ServingTask: ClosedFormServing,
+    RLTask: Reinforcement,
 }
 _STEPPED_KEYS = frozenset(Task.model_fields).difference(ServingTask.model_fields, ALIASES)
 
 
 def task_schema(data: Mapping[str, Any]) -> type[AnyTask]:
-    infers = str(data.get("type") or "inference").strip().lower() == "inference"
+    kind = str(data.get("type") or "inference").strip().lower()
+    if kind in ("rl", "grpo", "ppo") or "samples_per_step" in data:
+        return RLTask
+    infers = kind == "inference"
     # Both kinds of task have these two keys. They mean serving unless a key says otherwise.
     shared = {"length_spread", "max_num_tokens"} if _STEPPED_KEYS.isdisjoint(data) else set()
     return ServingTask if infers and not (SERVING_KEYS | shared).isdisjoint(data) else Task
@@ -51,6 +57,12 @@ def load_task(source: Source | AnyTask) -> AnyTask:
         return source
     data, origin = read_config("task", source)
     given = {key: value for key, value in data.items() if value is not None}
+    if task_schema(data) is RLTask:
+        return parse(
+            RLTask,
+            _with_file_beside(_with_file_beside(given, "reference", origin), "critic", origin),
+            origin,
+        )
     if task_schema(data) is Task:
         for key in ("lengths", "teacher", "reference"):
             given = _with_file_beside(given, key, origin)
@@ -89,7 +101,7 @@ def choose_cost_model(model: Model, system: System, task: AnyTask, asked: Costs)
         if (name := asked.strip().lower()) not in COST_MODELS:
             raise ConfigError(f"cost model '{asked}' is not known; {suggest(asked, COST_MODELS)}")
         asked = COST_MODELS[name]
-    if asked.framework and isinstance(task, ServingTask):
+    if asked.framework and isinstance(task, ServingTask | RLTask):
         raise ConfigError(
             f"cost model '{asked.name}' cannot price serving: it has no KV cache and no cost for "
             "reading weights; use 'calibrated'"
@@ -117,7 +129,7 @@ class Case:
         as in a sweep, such as task.tp or calibration.NAME, and None leaves a key out."""
         case = self
         if task := _of_kind(changes, "task"):
-            case = replace(case, task=load_task(self.task.given() | task))
+            case = replace(case, task=load_task(_with_keys(self.task.given(), task)))
         if system := _of_kind(changes, "system"):
             keys = with_system_keys(self.system.given(), system)
             left_out = (path for path, value in system.items() if value is None)
@@ -130,7 +142,7 @@ class Case:
     @property
     def batchable(self) -> bool:
         """Whether its numeric keys may be arrays: not if it takes a replay, or QoS is chosen."""
-        if isinstance(self.task, ServingTask) and self.task.has_targets:
+        if isinstance(self.task, RLTask) or getattr(self.task, "has_targets", False):
             return False
         return self.task.qos not in ("auto", "best") and not self.replayed
 
@@ -151,6 +163,10 @@ class Case:
         """The evaluation of a batch of one, which must be legal."""
         enforce(self.evaluation.rules())
         return self.evaluation
+
+
+def _with_keys(data: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    return reduce(lambda keys, path: with_key(keys, path, changes[path]), changes, data)
 
 
 def _of_kind(changes: Mapping[str, Any], kind: str) -> dict[str, Any]:

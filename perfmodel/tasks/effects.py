@@ -17,6 +17,7 @@ from perfmodel.results.diagnosis import no_effect
 from perfmodel.results.evaluation import Evaluation
 from perfmodel.tasks.case import Case
 from perfmodel.tasks.config import TaskKeys
+from perfmodel.tasks.rl.metrics import Reinforcement
 from perfmodel.tasks.serving.config import PREFILL_KEYS, TRAFFIC_KEYS
 from perfmodel.tasks.training.config import FREEZE_SWITCHES, Task
 
@@ -34,8 +35,10 @@ def without_effect(
     keys to leave untried, with or without their kind.
     """
     idle: list[str] | None = None
+    inner: list[str] = []
     for case in islice(cases, _MOST_CASES):
         if idle is None:
+            inner = [] if swept else list(_in_sections(case))
             keys, sure = dict.fromkeys((*_stated(case), *swept)), _sure_to_act(case)
             paths = {key: key.partition(".")[2] for key in keys if key not in chosen}
             idle = [key for key, path in paths.items() if path not in sure and path not in chosen]
@@ -43,7 +46,17 @@ def without_effect(
         trial = _Trial(case if quick is case.task else replace(case, task=quick))
         if not (idle := [key for key in idle if not trial.acts(key, swept.get(key, ()))]):
             break
-    return [no_effect(name) for key in idle or () for name in _as_written(key, case, swept)]
+    return [no_effect(name) for key in idle or () for name in _as_written(key, case, swept)] + inner
+
+
+def _in_sections(case: Case) -> Iterator[str]:
+    """Yield the warnings for the keys of an RL task's two sections, each tried on its own case."""
+    if not isinstance(step := case.evaluation, Reinforcement):
+        return
+    for name, own in ("rollout", step.rollout.engines), ("train", step.trainer.update):
+        part, given = replace(case, system=own.system, task=own.given), getattr(step.given, name)
+        derived = set(_stated(part)).difference(f"task.{key}" for key in given)
+        yield from (f"{name}.{line}" for line in without_effect([part], {}, derived))
 
 
 def _as_written(key: str, case: Case, swept: Container[str]) -> list[str]:

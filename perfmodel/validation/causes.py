@@ -23,6 +23,8 @@ _ALIKE = 0.97  # the cosine between two causes' effects on the runs
 
 def confusions(tables: Sequence[Runs], constants: Constants) -> Iterator[str]:
     """A warning for each pair of causes that move all the runs alike."""
+    if not (tables := _with_sites(tables)):
+        return
     gaps, effects = _responses(tables, constants)
     if not gaps.size or np.abs(gaps).mean() < _LEAST_GAP:
         return
@@ -41,6 +43,8 @@ def confusions(tables: Sequence[Runs], constants: Constants) -> Iterator[str]:
 
 def narrowed(tables: Sequence[Runs], fitted: Constants) -> dict[str, float]:
     """The doubts that are left: a cause's falls as far as the runs lean on it."""
+    if not _with_sites(tables):
+        return {}
     gaps, effects = _responses(tables, fitted)
     workload, found = tables[0].kind.constants[0], {}
     noise = np.hypot(NOISE, gaps)  # a run that still misses has told less
@@ -50,6 +54,11 @@ def narrowed(tables: Sequence[Runs], fitted: Constants) -> dict[str, float]:
         name = f"{cause.replace('site', 'doubt')}.{workload}"
         found[name] = min(scalar(fitted(name)), float(left * shipped()(name)))
     return found
+
+
+def _with_sites(tables: Sequence[Runs]) -> list[Runs]:
+    """RL's runs move a constant for each phase, in place of a site's three."""
+    return [runs for runs in tables if f"{runs.kind.constants[0]}.site_host" in priors()]
 
 
 def _responses(tables: Sequence[Runs], constants: Constants) -> tuple[Array, dict[str, Array]]:

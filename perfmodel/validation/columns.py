@@ -6,7 +6,7 @@ from functools import cache
 from typing import Annotated, Any, Literal, Self
 
 import pandas as pd
-from pydantic import AfterValidator, BeforeValidator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from perfmodel.config import Config, Count, Degree, Positive, Whole, Word, parse
 from perfmodel.errors import ConfigError, either
@@ -141,6 +141,15 @@ class ServingRun(Config):
 class CapacityRun(Config):
     mode: Mode | None = None
     metric: Annotated[Literal[CapacityMetric, "none"], Word] | None = None
+
+
+class RLRun(Config):
+    mode: None = None
+    metric: Annotated[Literal["step_time_s"], Word] | None = None
+
+
+class PhaseTimes(Config):
+    phase_s: dict[str, Positive] = Field(default_factory=dict)
 
 
 class SourceRow(Config):

@@ -11,10 +11,12 @@ from perfmodel.config import Config, parse
 from perfmodel.errors import ConfigError
 from perfmodel.files import read_text
 from perfmodel.tasks.case import Case, load_case
+from perfmodel.tasks.rl.config import RLTask
 from perfmodel.tasks.serving.config import ServingTask
 from perfmodel.tasks.training.metrics import Training
 from perfmodel.validation.columns import RunMeasurements
-from perfmodel.validation.runs import CAPACITY, KINDS, Runs, TableKind, assembled, in_folder
+from perfmodel.validation.rl_steps import measured_phases, with_phases
+from perfmodel.validation.runs import CAPACITY, KINDS, RL, Runs, TableKind, assembled, in_folder
 from perfmodel.validation.tables import LABELS
 
 SUFFIXES = (".jsonl", ".ndjson")
@@ -89,7 +91,9 @@ def _kind(line: dict[str, Any], case: Case | ConfigError) -> TableKind | None:
     if named.isdisjoint(_KINDS["serving"].measured) and not named.isdisjoint(CAPACITY.measured):
         return CAPACITY
     if isinstance(case, ConfigError):
-        return None
+        return RL if "phase_s" in named else None
+    if isinstance(case.task, RLTask):
+        return RL
     if isinstance(case.task, ServingTask):
         return _KINDS["serving"]
     if case.model.has_tables:
@@ -107,10 +111,18 @@ def _runs(
     described = {*LABELS, "engine_version", "line", "scored", *kind.run.model_fields} - {"system"}
     taken = {*kind.measured, *(() if kind.name in ("serving", "capacity") else ("samples_per_s",))}
     rows = []
-    for line, case in zip(lines, cases, strict=True):
+    phases = [
+        measured_phases(line["measured"], f"{path}: line {line['line']}: measured")
+        if kind is RL
+        else {}
+        for line in lines
+    ]
+    if kind is RL:
+        kind, taken = kind._replace(measured=with_phases(phases)), {"step_time_s"}
+    for line, case, phase_s in zip(lines, cases, phases, strict=True):
         values = {key: x for key, x in line["measured"].items() if key in taken and x is not None}
         measured = dict(parse(RunMeasurements, values, f"{path}: line {line['line']}: measured"))
-        row = {"id": line["line"], "family": line.get("source")} | measured
+        row = {"id": line["line"], "family": line.get("source")} | measured | phase_s
         row |= {key: x for key, x in (line["measured"] | line).items() if key in described}
         if isinstance(case, Case) and isinstance(job := case.evaluation, Training):
             if row["samples_per_s"] and not row["step_time_s"]:
@@ -120,6 +132,7 @@ def _runs(
         rows.append({key: row.get(key) for key in (*described, *kind.measured, "output_len")})
     unread = {key for line in lines for key in line} - described - set(_Line.model_fields)
     unscored = {key for line in lines for key in line["measured"]} - taken - described
+    unscored -= {"phase_s"} if kind.name == "rl" else set()
     warnings = [f"not read: {', '.join(sorted(unread))}"] * bool(unread)
     warnings += [f"measured, but not scored: {', '.join(sorted(unscored))}"] * bool(unscored)
 

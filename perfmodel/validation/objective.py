@@ -13,6 +13,7 @@ from perfmodel.arrays import Array
 from perfmodel.constants import Constants, priors
 from perfmodel.validation import scoring
 from perfmodel.validation.fitting import NOISE, Unknowns, fit, fittable
+from perfmodel.validation.rl_steps import PHASE
 from perfmodel.validation.runs import Factors, Runs
 
 # Runs of one family share a cluster and its software, so however many there are, they count as
@@ -21,6 +22,8 @@ FAMILY_WEIGHT = 10.0
 _MOST_PER_ROW = 2.0
 _SCATTER, _FEW = 0.11, 5  # of one site's log errors about their mean; it counts up to so many runs
 _TTFT_WEIGHT = 0.2  # under load it is only a factor-of-two estimate
+_RL_SCATTER = 0.2  # of log errors between sources: an RL run's keys leave much unsaid
+_PHASE_WEIGHT = 0.5  # an RL step's phases are parts of a time that counts already
 _OOM_WEIGHT, _COMPLETED_WEIGHT = 2.0, 0.5  # runs that fail are rarer, and dearer to miss
 _VERDICT_MARGIN = 0.01  # by which a verdict should be right, as a share of the capacity
 
@@ -50,6 +53,11 @@ class Objective:
     def of_time(self) -> Array:
         """Return which of the residuals are of times, and not of memory."""
         return np.concatenate([np.full(len(x.weights), x.of_time) for t in self._terms for x in t])
+
+    def shared_weights(self) -> Array:
+        """Return the weights in a fit to many sources' runs."""
+        is_rl = self.labels(lambda runs: np.full(len(runs.table), runs.kind.name == "rl"))
+        return self.weights() * np.where(is_rl, NOISE / _RL_SCATTER, 1)
 
     def labels(self, label: scoring.Label) -> Array:
         pairs = zip(self.tables, self._terms, strict=True)
@@ -124,6 +132,9 @@ def _terms(runs: Runs) -> Iterator[_Term]:
     yield against(timed, partial(scoring.metric, runs), 1)
     if runs.kind.name == "training":
         yield _ranking(runs, timed)
+    for name in measured:
+        if name.startswith(PHASE):
+            yield against(measured[name], itemgetter(name), _PHASE_WEIGHT)
     if "ttft_ms" in measured:
         served = np.isin(runs.column("mode"), ("concurrency", "rate"))
         loaded = np.where(served, measured["ttft_ms"], np.nan)

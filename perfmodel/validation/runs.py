@@ -27,6 +27,7 @@ from perfmodel.tasks.training.config import Task
 from perfmodel.validation import columns
 from perfmodel.validation.batches import in_batches
 from perfmodel.validation.replays import NearbyReplays
+from perfmodel.validation.rl_steps import PHASE, RLSteps
 from perfmodel.validation.tables import LABELS, checked, is_placeholder, unread
 
 Row = Mapping[str, Any]
@@ -67,11 +68,14 @@ class TableKind(NamedTuple):
 _RATES = ("step_time_s", "samples_per_s")
 _LATENCIES = get_args(columns.ServingMetric)
 _STEPS = ("step_time_s", "peak_mem_gib", "oom")
+# Only JSON Lines hold these. A file's own table adds the phases that it measures.
+RL = TableKind("rl", "samples_per_step", ("step_time_s",), ("rl",), columns.RLRun)
 KINDS = (
     TableKind("dlrm", "bottom_mlp", _RATES, ("general",), columns.DescribedRun, _DLRM_KEYS),
     TableKind("vit", "patch", _RATES, ("general",), columns.DescribedRun, _VIT_KEYS),
     TableKind("serving", "input_len", _LATENCIES, ("serving",), columns.ServingRun),
     TableKind("training", "global_batch", _STEPS, ("training", "memory"), columns.TrainingRun),
+    RL,
 )
 # What engines log as they start. Only JSON Lines hold it, and no constant is fitted to it.
 CAPACITY = TableKind(
@@ -80,6 +84,8 @@ CAPACITY = TableKind(
 
 
 def kind_of(table: pd.DataFrame) -> TableKind:
+    if RL.marker in table.columns:
+        raise ConfigError("RL runs have nested keys: give them as JSON Lines, in a .jsonl file")
     for kind in KINDS:
         if kind.marker in table.columns:
             return kind
@@ -111,12 +117,17 @@ class Runs:
     def _nearby(self) -> dict[int, NearbyReplays]:
         return {rows[0]: NearbyReplays(case) for rows, case in self.batches if case.replayed}
 
+    @cached_property
+    def _rl_steps(self) -> dict[int, RLSteps]:
+        return {rows[0]: RLSteps(case) for rows, case in self.batches}
+
     @property
     def _further_columns(self) -> list[str]:
         """Those that `validate` gives beside the measured ones."""
         if self.kind is CAPACITY:
             return []
-        ends = [f"{x}_{end}" for x in self.kind.measured if x != "oom" for end in ("low", "high")]
+        ranged = [x for x in self.kind.measured if x != "oom" and not x.startswith(PHASE)]
+        ends = [f"{x}_{end}" for x in ranged for end in ("low", "high")]
         return [*ends, *(CAPACITY.measured if self.kind.name == "serving" else ())]
 
     def predict(
@@ -139,7 +150,9 @@ class Runs:
             own = constants.updated(
                 {k: constants(k) * collapsed(x[rows]) for k, x in (factors or {}).items()}
             )
-            if settings > 1 and case.replayed:
+            if self.kind.name == "rl":
+                figures = self._rl_steps[rows[0]].columns(own, self.kind.measured)
+            elif settings > 1 and case.replayed:
                 figures = self._nearby[rows[0]].columns(own)
             else:
                 evaluation = replace(case, constants=own).evaluation

@@ -9,6 +9,7 @@ import pandas as pd
 
 from perfmodel.arrays import Array
 from perfmodel.constants import Constants
+from perfmodel.validation.rl_steps import PHASE
 from perfmodel.validation.runs import CAPACITY, Runs
 
 Label = Callable[[Runs], Array]
@@ -18,7 +19,7 @@ Label = Callable[[Runs], Array]
 class Validation:
     """How a table of runs was predicted."""
 
-    kind: str  # training, serving, dlrm, vit, capacity, or mixed
+    kind: str  # training, serving, dlrm, vit, rl, capacity, or mixed
     rows: pd.DataFrame  # id, each predicted_<column>, the reason if there is none, and the errors
     families: pd.DataFrame  # scored rows, mean error and bias of each family
     scores: dict[str, float]  # those that the table has measurements for
@@ -109,6 +110,10 @@ def score(runs: Runs, predicted: Mapping[str, Array]) -> Validation:
         ratios = pd.Series(predicted["ttft_ms"] / measured["ttft_ms"])
         scores["ttft_within_2x"] = ratios[loaded & (measured["ttft_ms"] > 0)].between(0.5, 2).mean()
         scores |= _percentile_scores(runs, rows, predicted, measured)
+    for name in measured:
+        if name.startswith(PHASE):
+            errors = pd.Series(error(predicted[name], measured[name]))[scored(runs)].dropna()
+            scores[f"{name.removeprefix(PHASE)}_median_error"] = errors.median()
     known = {name: value for name, value in scores.items() if np.isfinite(value)}
     return Validation(runs.kind.name, rows, _by_family(rows), known, runs.warnings)
 

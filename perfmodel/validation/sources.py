@@ -35,7 +35,7 @@ class SourceFit:
     def __post_init__(self) -> None:
         self.shared, self.sites = self.objective.names(), self.objective.site_names()
         self.centre = self.objective.from_priors(self.base)
-        self.weights = self._counts = self.objective.weights()
+        self.weights = self._counts = self.objective.shared_weights()
         self.groups = self.objective.labels(scoring.sources)
         self.sources = sorted(set(self.groups[self.weights > 0]))
         if len(self.sources) < _FEWEST_SOURCES:
@@ -104,7 +104,8 @@ class SourceFit:
 
     def without(self, rows: Array) -> Constants:
         """Refitted without some rows. For large tables, to first order about the whole fit."""
-        if sum(len(runs.batches) for runs in self.objective.tables) <= _MOST_REFITTED:
+        priced_anew = (runs for runs in self.objective.tables if runs.kind.name != "rl")
+        if sum(len(runs.batches) for runs in priced_anew) <= _MOST_REFITTED:
             again = copy(self)
             again._counts, again.logs = self._counts * ~rows, self.unknowns.start
             return self.centre.updated(again.run().values())

@@ -46,4 +46,4 @@ def test_every_model_type_and_task_type_has_a_task():
     assert built_in <= set(model_types())
     assert {pm.load_model(job_of(task)[0]).type for task in presets("task")} == built_in
     kinds = {pm.load_task(task).type for task in presets("task")}
-    assert kinds == {"pretrain", "finetune", "inference"}
+    assert kinds == {"pretrain", "finetune", "inference", "rl"}

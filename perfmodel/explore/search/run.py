@@ -20,6 +20,7 @@ from perfmodel.explore.search.hints import hints
 from perfmodel.explore.search.points import Points
 from perfmodel.explore.search.progress import Progress
 from perfmodel.explore.search.ranking import SPACES, Goal, Ranking
+from perfmodel.explore.search.rl.plans import Planner
 from perfmodel.explore.search.training_candidates import (
     LAYOUT_KEYS,
     WHOLE_KEYS,
@@ -31,6 +32,7 @@ from perfmodel.results.diagnosis import MARGIN
 from perfmodel.systems.cluster import System
 from perfmodel.tasks.case import AnyTask, Case, Costs, load_case, load_task
 from perfmodel.tasks.effects import without_effect
+from perfmodel.tasks.rl.config import RLTask
 from perfmodel.tasks.training.config import Task
 
 if TYPE_CHECKING:
@@ -71,10 +73,14 @@ def search(
     Only layouts that meet `where`, such as ["tp <= 8", "days < 30"], are ranked. `breakdown` adds
     a column for each part of the step, and `bottleneck`. `progress` is called with the candidates
     that are settled, and the candidates in all.
+
+    For an RL task it also chooses between colocated and separate pools, and the split.
     """
     case = load_case(model, system, task, cost_model, calibration)
     limits = tuple(spelled(parse_limits(where), {}, case.cost_model.name))
     goal = Goal(by, margin, top, limits, checked_switch(breakdown))
+    if isinstance(case.task, RLTask):
+        return Planner(case, goal).run(progress).table()
     (result,) = find(Points.alone(case), goal, candidates(case, goal), progress)
     table = _table(result)
     leaders = [result.layout(place) for place in range(min(len(table), MOST_CLOSE))]
@@ -109,6 +115,8 @@ def _table(result: Found) -> "pd.DataFrame":
 def best_row(case: Case, goal: Goal) -> dict[str, Any]:
     """Return the winner as a row of a sweep, or the reason that there is none."""
     try:
+        if isinstance(case.task, RLTask):
+            return Planner(case, goal).run().best_row()
         return find(Points.alone(case), goal, candidates(case, goal))[0].best_row()
     except ConfigError as error:
         return {"reason": str(error)}

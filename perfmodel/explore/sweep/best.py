@@ -11,10 +11,12 @@ from perfmodel.explore.batch import Rows, blocks
 from perfmodel.explore.search.found import candidates, find
 from perfmodel.explore.search.points import Points
 from perfmodel.explore.search.ranking import Goal
+from perfmodel.explore.search.run import best_row
 from perfmodel.explore.sweep.factors import FACTORS
 from perfmodel.explore.sweep.space import Space, SweepAxis, SweptKey
 from perfmodel.explore.sweep.vectorize import Dimension, PointGrid, grids
 from perfmodel.tasks.case import Costs
+from perfmodel.tasks.rl.config import RLTask
 
 _MOST_POINTS = 64  # of one search
 _MOST_CELLS = 2**21  # its points times the bases of a group, each of which holds a bound
@@ -49,6 +51,9 @@ def best_rows(space: Space, cost_model: Costs, constants: Constants, goal: Goal)
 def _searched(grid: PointGrid, goal: Goal) -> Iterator[tuple[Any, dict[str, Any]]]:
     """Yield each point's row of the table, and its values."""
     first = next(_parts(grid, 1)).spread()
+    if isinstance(first.task, RLTask):  # its plans are replayed one by one
+        yield from ((part.rows, best_row(part.spread(), goal)) for part in _parts(grid, 1))
+        return
     try:
         groups = candidates(first, goal)
     except ConfigError as error:

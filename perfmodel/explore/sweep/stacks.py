@@ -20,6 +20,7 @@ from perfmodel.explore.sweep.space import ConfigVariant, SweptKey
 from perfmodel.lowering.data_parallel import POLICIES, CommPolicy
 from perfmodel.models.structure import Model
 from perfmodel.tasks.case import Case
+from perfmodel.tasks.rl.config import RLTask
 from perfmodel.tasks.serving.config import ServingTask
 
 StackKind: TypeAlias = Literal["model", "system"]
@@ -188,6 +189,8 @@ def can_stack(case: Case) -> bool:
 def shared_by_models(case: Case) -> Callable[[Model], Hashable] | None:
     """Return what the models of a stack must share for a task, besides their structure."""
     task = case.task
+    if isinstance(task, RLTask):  # it stacks none
+        return None
     if isinstance(task, ServingTask):
         if task.weights == "int4" and case.model.has_experts:  # sizes decide what it spares
             return id

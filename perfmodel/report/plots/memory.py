@@ -8,8 +8,10 @@ from perfmodel.arrays import GIB
 from perfmodel.errors import ConfigError
 from perfmodel.report import style
 from perfmodel.report.columns import words
+from perfmodel.report.plots.phases import plot_phase_memory
 from perfmodel.report.summary import title
 from perfmodel.results.result import Result, ServingResult
+from perfmodel.tasks.rl.result import RLResult
 from perfmodel.tasks.training.memory_history import MemoryHistory
 from perfmodel.tasks.training.metrics import Training
 
@@ -24,7 +26,12 @@ def plot_memory(
     result: Result, ax: "Axes | None" = None, by: Literal["time", "stage"] | None = None
 ) -> "Axes":
     """Draw one GPU's memory against its capacity: by `time`, the live bytes of the fullest stage
-    over a step; by `stage`, each stage's peak. Serving, which has no such step, goes by stage."""
+    over a step; by `stage`, each stage's peak. Serving, which has no such step, goes by stage.
+    RL goes by phase, and `by` draws its update alone."""
+    if isinstance(result, RLResult) and by is None:
+        return plot_phase_memory(result, ax)
+    if isinstance(result, RLResult):
+        return plot_memory(result.cases["update"], ax, by)
     stepped = result.details if isinstance(result.details, Training) else None
     if by not in (None, "stage", *(["time"] if stepped else [])):
         raise ConfigError(f"plot_memory: by = {by!r}: must be stage, or outside serving time")

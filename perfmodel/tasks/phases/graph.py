@@ -32,11 +32,13 @@ class JobPhase:
     # name the same thing share one copy of it.
     resident_bytes: Mapping[str, Num] = field(default_factory=dict)
     own_bytes: Num | None = None  # its peak on one GPU, if not its case's
+    own_s: Num | None = None  # the time of its steps, if not its case's
+    evicts: Collection[str] = ()  # what others keep, but which waits on the host while it runs
 
     @cached_property
     def time_s(self) -> Num:
-        if self.case is None:
-            return self.extra_s
+        if self.case is None or self.own_s is not None:
+            return self.extra_s + (0.0 if self.own_s is None else self.own_s)
         return self.steps * step_time_s(self.case.steps) + self.extra_s
 
 
@@ -83,7 +85,8 @@ class PhaseGraph:
         """Return what other phases keep on a phase's GPUs."""
         others = (x for x in self.phases if x.pools and x.pools[:1] == phase.pools[:1])
         kept = {name: size for x in others for name, size in x.resident_bytes.items()}
-        return {name: size for name, size in kept.items() if name not in phase.resident_bytes}
+        absent = {*phase.resident_bytes, *phase.evicts}
+        return {name: size for name, size in kept.items() if name not in absent}
 
     def peak_bytes(self, phase: JobPhase) -> Num:
         own = phase.own_bytes

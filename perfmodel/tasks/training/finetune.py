@@ -16,8 +16,9 @@ def with_gradients(
     blocks: Sequence[Block], task: Task, sample: Sample, rules: Conventions
 ) -> list[tuple[Block, Gradients]]:
     """Return the blocks, cut where frozen layers end, each with what backward does in it."""
-    if not task.trains:
-        return [(block, Gradients()) for block in blocks]
+    if not task.trains:  # in RL, a policy scores samples through its adapters
+        adapted = task.lora_rank is not None
+        return [(x, Gradients(adapters=adapted and _has_adapters(x, task))) for x in blocks]
     frozen = set(task.freeze)
     if task.freeze_layers:
         frozen.add("emb")
