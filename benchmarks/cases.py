@@ -38,6 +38,8 @@ DESIGNS = {
     "system.nic_gbps_per_gpu": [25, 50, 100, 200, 300, 400, 600, 800],
 }
 REQUESTS = {"input_len": 2048, "output_len": 256}
+AGENTS = {"weights": "fp8", "input_len": 12000, "prefix_hit_rate": 0.75, "output_len": 400}
+AGENTS |= {"turns": 20, "turn_input_len": 1900, "think_time_s": 10}
 _ENOUGH_S, _MOST_RUNS = 2.0, 50
 
 
@@ -50,6 +52,17 @@ def design_space(nic_rates: int) -> dict[str, Any]:
         "system.num_devices": [512, 1024],
         **LAYOUTS,
     }
+
+
+def agents(count: int, router: str = "sticky") -> dict[str, Any]:
+    """For 32 H100s."""
+    load = {"request_rate": 10, "num_requests": count, "router": router}
+    return {**AGENTS, **load, "tp": 4, "kv_offload_gib": 500}
+
+
+def routed_requests() -> pd.DataFrame:
+    system = {"gpu": "h100-sxm", "num_devices": 32}
+    return pm.simulate("llama3.1-70b", system, agents(50_000, "cache_aware")).requests
 
 
 def sweep(over: dict[str, Any]) -> Callable[[], object]:
@@ -84,6 +97,10 @@ CASES: dict[str, Callable[[], object]] = {
     "serve experts": partial(
         pm.serve, "deepseek-v3", "h200-64", **REQUESTS, ttft_ms=2000, tpot_ms=50, weights="fp8"
     ),
+    "serve agents": partial(
+        pm.serve, "llama3.1-70b", "h100-8", **AGENTS, request_rate=5, ttft_ms=1000, tpot_ms=40
+    ),
+    "cache aware": routed_requests,
     "simulate dense": partial(pm.simulate, "llama3-70b", "h100-512", "llama3-70b-pretrain"),
     "simulate experts": partial(pm.simulate, "deepseek-v3", "h800-2048", "deepseek-v3-pretrain"),
 }

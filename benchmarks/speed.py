@@ -20,7 +20,7 @@ from typing import Any
 
 import large_trace
 import numpy as np
-from cases import BATCHED, LAYOUTS, design_space, peak_bytes
+from cases import BATCHED, LAYOUTS, agents, design_space, peak_bytes
 
 import perfmodel as pm
 from perfmodel.explore.batch import BATCH_ROWS, batching, broken
@@ -190,6 +190,21 @@ def replay(count: int) -> None:
     pm.simulate("llama3-70b", "h100-8", task)
 
 
+def cached_replay(count: int) -> None:
+    pm.simulate("llama3.1-70b", {"gpu": "h100-sxm", "num_devices": 32}, agents(count))
+
+
+def cached_replays() -> Iterator[Row]:
+    short_s, _ = in_new_process(cached_replay, 10**5)
+    long_s, peak = in_new_process(cached_replay, 10**6)
+    each = f"{long_s:.0f} µs a request, {peak / 1e9:.2f} GB"
+    yield "A million agents' turns, through eight caches and their host tiers", each
+    yield "Against a tenth as many", f"{long_s / short_s:.1f} times the cost"
+    time_s, rows, _ = case_figures(ROOT, "cache aware")
+    yield "50,000 of them, under the cache-aware router", f"{time_s / rows * 1e6:.0f} µs a request"
+    yield "`serve`: agents at 5 requests/s", f"{case_figures(ROOT, 'serve agents')[0]:.1f} s"
+
+
 def replays() -> Iterator[Row]:
     (short_s, _), (long_s, peak) = in_new_process(replay, 10**5), in_new_process(replay, 10**6)
     each = f"{long_s:.0f} µs a request, {peak / 1e9:.2f} GB"
@@ -259,6 +274,7 @@ def main() -> None:
     )
     # A new process starts from its parent's peak memory, so these are measured first.
     large = [*large_search(), *streaming(), *fabrics(), *replays(), *trace(), *planning()]
+    large += cached_replays()
     with tempfile.TemporaryDirectory() as folder:
         first = first_release(Path(folder))
         header = "what", "now", FIRST_RELEASE, "times as fast", "points a second"

@@ -5,16 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 from perfmodel.errors import ConfigError
 from perfmodel.explore.search.batches import BatchPlan
-from perfmodel.explore.search.serving import ServingPlan
+from perfmodel.explore.search.plan import ServingPlan
 from perfmodel.report import style
-from perfmodel.report.formatting import number
+from perfmodel.report.formatting import dollars, number
 from perfmodel.report.plots.marks import band
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.axes import Axes
 
-_X, _Y = "tokens_per_s_per_user", "tokens_per_s_per_gpu"
+_X, _Y, _COST = "tokens_per_s_per_user", "tokens_per_s_per_gpu", "dollars_per_million_tokens"
 _MOST_NAMES = 12  # of layouts, over all the fronts of a figure
 _POOLS = {"together": "together", "separate": "separate pools"}
 _HEADINGS = {
@@ -24,7 +24,7 @@ _HEADINGS = {
     "tpot_ms": "TPOT ms",
     "tpot_p99_ms": "p99 ",
     _Y: "tok/s/GPU",
-    "dollars_per_million_tokens": "$/M tok",
+    _COST: "$/M tok",
 }
 
 
@@ -36,8 +36,61 @@ def degrees(row: Mapping[Any, Any], prefix: str = "") -> str:
 
 
 def replicas(row: Mapping[Any, Any], prefix: str = "") -> str:
-    """One pool in words: '2 x tp4 pp2'."""
-    return f"{row[prefix + 'replicas']} x {degrees(row, prefix)}"
+    """One pool in words: '2 x 8 GPUs (tp4 pp2)'."""
+    gpus = row[f"{prefix}replica_gpus"]
+    return f"{row[prefix + 'replicas']} x {gpus} GPU{'s' * (gpus > 1)} ({degrees(row, prefix)})"
+
+
+def _cache_columns(table: "pd.DataFrame") -> dict[str, Any]:
+    if "router" not in table:
+        return {}
+    hits = table["cache_hit_rate"].map("{:.0%}".format)
+    return {
+        "router": table["router"],
+        "host GiB": table["kv_offload_gib"].round().astype(int),
+        "hits": hits,
+    }
+
+
+def caching_table(table: "pd.DataFrame") -> "pd.DataFrame":
+    """A plan's `caching`, under short headings."""
+    figures = table[[key for key in _HEADINGS if key in table]].rename(columns=_HEADINGS)
+    first = {"system": table["system"]} if table["system"].nunique() > 1 else {}
+    first |= {"GPUs": table["gpus"], **_cache_columns(table)}
+    short = figures.assign(**first)[[*first, *figures.columns]]
+    return short.assign(holds=table["holds"].map({True: "yes", False: "no"}))
+
+
+def hourly_summary(table: "pd.DataFrame") -> str:
+    """A plan's `hourly`, in a sentence or two."""
+
+    def spent(prefix: str) -> str:
+        hours = f"{(table[prefix + 'gpus'] * table['duration_s']).sum() / 3600:,.1f} GPU-hours"
+        cost = table[prefix + "dollars"].sum() if "dollars" in table else 0
+        return f"{hours} and {dollars(cost)}" if cost else hours
+
+    missed = ", ".join(map(str, table["hour"][~table["holds"]]))
+    return (
+        f"Scaled hour by hour, it takes {table['gpus'].min()} to {table['gpus'].max()} GPUs, "
+        f"{spent('')}; the fixed {table['fixed_gpus'].iloc[0]} take {spent('fixed_')}."
+    ) + f" Scored alone, hour {missed} would miss the targets with twice as many." * bool(missed)
+
+
+def plot_hourly(plan: ServingPlan, ax: "Axes | None" = None) -> "Axes":
+    """The GPUs that each hour of a trace needs, beside the fixed fleet."""
+    if (table := getattr(plan, "hourly", None)) is None:
+        raise ConfigError("plot_hourly needs a plan that meets its targets on a trace over an hour")
+    ax = style.axes(ax, height_in=2.2)
+    edges = [0, *(table["duration_s"].cumsum() / 3600)]
+    for index, (prefix, name) in enumerate((("", "hour by hour"), ("fixed_", "fixed"))):
+        cost = table[prefix + "dollars"].sum() if "dollars" in table else 0
+        label = f"{name}: {dollars(cost)}" if cost else name
+        paint = {"color": style.series(index)["color"], "linestyle": "--" if prefix else "-"}
+        ax.stairs(table[prefix + "gpus"], edges, baseline=None, label=label, linewidth=1.2, **paint)
+    ax.set(xlim=(0, edges[-1]), ylim=(0, 1.15 * table[["gpus", "fixed_gpus"]].max(axis=None)))
+    ax.yaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
+    style.legend_below(ax)
+    return style.finish(ax, "hours into the trace", "GPUs", grid="both")
 
 
 def short_table(table: "pd.DataFrame", sized: bool = False) -> "pd.DataFrame":
@@ -53,6 +106,10 @@ def short_table(table: "pd.DataFrame", sized: bool = False) -> "pd.DataFrame":
     if (table["pools"] == "separate").any():
         apart = [replicas(row, "prefill_") if row["pools"] == "separate" else "" for row in rows]
         short.insert(1, "separate prefill pool", apart)
+    for place, (name, cells) in enumerate(
+        _cache_columns(table).items(), short.columns.get_loc("batch")
+    ):  # type: ignore[arg-type]
+        short.insert(place, name, cells)
     if sized:
         short.insert(0, "GPUs", table["gpus"])
     if table["system"].nunique() > 1:
@@ -83,42 +140,51 @@ def _plot_batches(plan: BatchPlan, ax: "Axes") -> "Axes":
     return style.finish(ax, "latency (ms)", "samples/s per GPU", grid="both")
 
 
-def plot_front(plan: ServingPlan | BatchPlan, ax: "Axes | None" = None) -> "Axes":
-    """Throughput per GPU against speed per user, with the TPOT target and the best deployment.
-    The layouts that hold most of each front are named."""
+def plot_front(plan: ServingPlan | BatchPlan, ax: "Axes | None" = None, by: str = "gpus") -> "Axes":
+    """Throughput per GPU against speed per user, with the TPOT target and the best deployment; or
+    `by` cost, dollars a million tokens. The layouts that hold most of each front are named."""
     if plan.front.empty:
         raise ConfigError(f"there is no front to draw: the model {plan.limit}")
-    ax = style.axes(ax, height_in=2.5)
+    if by not in ("gpus", "cost"):
+        raise ConfigError(f"by = {by!r}: must be gpus or cost")
+    if by == "cost" and (_COST not in plan.front or plan.front[_COST].isna().all()):
+        raise ConfigError("a front by cost needs a language model, and a price_per_gpu_hour")
+    ax, y = style.axes(ax, height_in=2.5), _COST if by == "cost" else _Y
     if isinstance(plan, BatchPlan):
         return _plot_batches(plan, ax)
     systems, names = list(plan.front["system"].unique()), []
-    fronts = plan.front.groupby(["system", "pools"], sort=False)
+    fronts = plan.front.dropna(subset=y).groupby(["system", "pools"], sort=False)
     for (system, pools), rows in fronts:
         apart, several = pools == "separate", len(systems) > 1
         name = f"{system}, {_POOLS[str(pools)]}" if several else _POOLS[str(pools)]
         index = systems.index(system) if several else int(apart)
         line = style.series(index, markersize=1.5, linewidth=1, linestyle=":" if apart else "-")
         line["marker"] = style.MARKERS[(index + (apart and several)) % len(style.MARKERS)]
-        ax.plot(rows[_X], rows[_Y], label=name, **line)
-        band(ax, rows, _X, _Y, line["color"])
+        ax.plot(rows[_X], rows[y], label=name, **line)
+        band(ax, rows, _X, y, line["color"])
         layouts = [degrees(row) for row in rows.to_dict("records")]
         longest = sorted(rows.groupby(layouts), key=lambda each: -len(each[1]))
         for layout, own in longest[: max(_MOST_NAMES // len(fronts), 1)]:
             middle = own.iloc[len(own) // 2]
-            names.append(style.Name(str(layout), (middle[_X], middle[_Y]), line["color"], len(own)))
+            names.append(style.Name(str(layout), (middle[_X], middle[y]), line["color"], len(own)))
     if tpot_ms := plan.tpot_ms or plan.tpot_p99_ms:
         target = f"TPOT target, {tpot_ms:g} ms"
         ax.axvline(1e3 / tpot_ms, color=style.MUTED, ls="--", linewidth=0.8, label=target)
     chosen, name = (plan.best, "best") if len(plan.best) else (plan.nearest_miss, "nearest miss")
-    if len(chosen):
-        row = chosen.iloc[0]
-        ax.scatter(row[_X], row[_Y], label=f"{name}: {number(row[_Y], 3)} per GPU", **style.RING)
+    for _, row in (chosen := chosen.dropna(subset=y)[:1]).iterrows():
+        value = dollars(row[y]) if by == "cost" else f"{number(row[y], 3)} per GPU"
+        ax.scatter(row[_X], row[y], label=f"{name}: {value}", **style.RING)
     # The front is in closed form, so a replayed deployment may lie a little outside it.
     ax.set_xlim(0, 1.15 * max([*plan.front[_X], *chosen[_X][:1]]))
-    ax.set_ylim(0, 1.1 * max([*plan.front[_Y], *chosen[_Y][:1]]))
+    if by == "cost":  # the quickest end costs a hundred times the cheapest
+        ax.set_yscale("log")
+        style.plain_log_ticks(ax)
+    else:
+        ax.set_ylim(0, 1.1 * max([*plan.front[_Y], *chosen[_Y]]))
     style.legend_below(ax)
     timely = plan.ttft_ms is not None and plan.front["ttft_ms"].max() <= plan.ttft_ms
     title = f"TTFT within {plan.ttft_ms:g} ms (good to a factor of two)" if timely else ""
-    style.finish(ax, "tokens/s per user", "output tokens/s per GPU", title, grid="both")
+    measure = "$ a million output tokens" if by == "cost" else "output tokens/s per GPU"
+    style.finish(ax, "tokens/s per user", measure, title, grid="both")
     style.name_points(ax, names)
     return ax

@@ -173,7 +173,7 @@ def _prefix_cache(result: ServingResult) -> str:
     if result.cache_hit_rate is None:
         return ""
     task, line = result.details.given, f"{result.cache_hit_rate:.1%} of prompt tokens hit"
-    if task.kv_offload_gib and result.host_hit_rate is not None:
+    if result.host_memory_bytes and result.host_hit_rate is not None:
         line += f" ({result.host_hit_rate:.1%} on the host)"
     if result.gpu_hit_rate is not None:
         line += f"; the GPUs hold {amount(result.kv_capacity_tokens)} tokens"

@@ -250,3 +250,44 @@ def test_an_images_tag_gives_the_year(tmp_path, tag, year):
     script = f"# was vllm/vllm-openai:v0.6.3\ndocker run vllm/vllm-openai:{tag} --model m"
     (tmp_path / "job.sh").write_text(script)
     assert pm.import_job(tmp_path / "job.sh").task.get("year") == year
+
+
+@pytest.mark.parametrize(
+    ("text", "wanted"),
+    [
+        ("vllm serve m --enable-prefix-caching", {}),
+        ("vllm serve m --no-enable-prefix-caching", {"prefix_caching": False}),
+        ("vllm serve m -tp 2 -dp 2 --kv-offloading-size 40", {"kv_offload_gib": 80}),
+        (
+            """vllm serve m --kv-transfer-config '{"kv_connector": "OffloadingConnector", """
+            """"kv_connector_extra_config": {"cpu_bytes_to_use": 2147483648}}'""",
+            {"kv_offload_gib": 2},
+        ),
+        ("sglang serve --disable-radix-cache", {"prefix_caching": False}),
+        ("sglang serve --enable-hierarchical-cache", {"kv_offload_ratio": 2}),
+        (
+            "sglang serve --enable-hicache --hicache-ratio 3 --hicache-size 0",
+            {"kv_offload_ratio": 3},
+        ),
+        ("sglang serve --tp 4 --enable-hicache --hicache-size 100", {"kv_offload_gib": 372.529}),
+        ("sglang serve --hicache-size 100", {}),
+        ("lmdeploy serve api_server m", {"prefix_caching": False}),
+        ("lmdeploy serve api_server m --enable-prefix-caching", {"prefix_caching": True}),
+    ],
+)
+def test_prefix_caching_and_offload_are_read(text, wanted):
+    reading = read(text)
+    keys = ("prefix_caching", "kv_offload_gib", "kv_offload_ratio")
+    found = {key: x for key in keys if (x := reading.get(f"task.{key}")) is not None}
+    assert (found, reading.ignored) == (wanted, [])
+
+
+def test_prefix_caching_and_offload_are_written():
+    chat = {"turns": 3, "num_requests": 6, "tp": 2, "max_num_seqs": 8}
+    written = flags(emit("vllm", kv_offload_gib=200, **chat))
+    assert (written["kv-offloading-size"], written["enable-prefix-caching"]) == ("200.0", "")
+    assert flags(emit("sglang", kv_offload_ratio=3, **chat))["hicache-ratio"] == "3.0"
+    assert "disable-radix-cache" in flags(emit("sglang", prefix_caching=False, **chat))
+    assert "enable-prefix-caching" in flags(emit("lmdeploy", **chat))
+    with pytest.raises(pm.ConfigError, match="a host tier"):
+        emit("lmdeploy", kv_offload_gib=200, **chat)

@@ -25,6 +25,7 @@ from perfmodel.explore.search.pairs import separate
 from perfmodel.explore.search.progress import Meter
 from perfmodel.explore.search.targets import Targets
 from perfmodel.lowering.constraints import enforce
+from perfmodel.systems.cluster import System
 from perfmodel.tasks.serving.constraints import rules
 from perfmodel.tasks.serving.deployment import Deployment
 from perfmodel.tasks.serving.disaggregated import pool_figures
@@ -33,7 +34,7 @@ from perfmodel.tasks.serving.metrics import Serving
 
 MAX_LAYOUTS = 2000  # of a replica, on one system
 SWITCHES = ("enable_microbatch", "enable_eplb")
-POOL_KEYS = (*LAYOUT_KEYS, *SWITCHES, "replicas", "batch")
+POOL_KEYS = (*LAYOUT_KEYS, *SWITCHES, "replicas", "replica_gpus", "batch")
 
 # Requests on each attention rank: a step of 9% at most, up to 2048.
 _RUNNING = np.unique(np.round(2 ** (np.arange(89) / 8))).astype(int)
@@ -52,6 +53,7 @@ class Pools:
     meter: Meter = field(default_factory=Meter)  # of its `passes`
     refused: set[str] = field(default_factory=set)  # why layouts that fit were left out
     under_rate: bool = False  # whether `both` is to be run under a rate, as separate pools are
+    prefill_system: System | None = None  # that of a prefill pool with a GPU or a price of its own
 
     @cached_property
     def _degrees(self) -> Table:
@@ -102,7 +104,10 @@ class Pools:
 
     @cached_property
     def prefill(self) -> Table:
-        return self._table("prefill")
+        if self.prefill_system is None:
+            return self._table("prefill")
+        own = replace(self.base, system=self.prefill_system)
+        return replace(self, base=own, prefill_system=None).prefill
 
     @cached_property
     def decode(self) -> Table:
@@ -121,6 +126,7 @@ class Pools:
         traffic = pool.traffic() if mode == "concurrency" else pool_figures(pool)
         traffic.setdefault("requests_per_s", traffic["samples_per_s"] / layouts.replicas)
         table = {**keys, "gpus": layouts.replica_gpus, "replicas": layouts.replicas, "batch": batch}
+        table["replica_gpus"] = layouts.replica_gpus
         figures = ("ttft_ms", "tpot_ms", "kv_transfer_ms", "requests_per_s")
         table |= {name: traffic[name] for name in figures if name in traffic}
         # Requests that arrive at random are `batch` in flight on average, give or take its root.

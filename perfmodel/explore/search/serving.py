@@ -4,10 +4,11 @@
 replicas, and `trials` confirms each by replay. Only confirmed rows are recommended.
 """
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, cast
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, cast
 
 from perfmodel.arrays import integer
 from perfmodel.config import parse
@@ -16,10 +17,19 @@ from perfmodel.costs.base import CostModel
 from perfmodel.errors import ConfigError
 from perfmodel.explore.batch import batching
 from perfmodel.explore.search.batches import BatchPlan, plan_batches
+from perfmodel.explore.search.hourly import MOST_HOURS, hours, trace_hours
+from perfmodel.explore.search.plan import Row, ServingPlan, prefill_system
 from perfmodel.explore.search.pools import POOL_KEYS, Pools
 from perfmodel.explore.search.progress import Meter, Progress
-from perfmodel.explore.search.serving_tables import best_rows, front_rows, proposals, ranked, tried
-from perfmodel.explore.search.sizing import Sizing, deployment_keys, layout_keys, resized
+from perfmodel.explore.search.serving_tables import (
+    best_rows,
+    dollars_per_hour,
+    front_rows,
+    proposals,
+    ranked,
+    tried,
+)
+from perfmodel.explore.search.sizing import Sizing, resized
 from perfmodel.explore.search.targets import Targets
 from perfmodel.files import Source
 from perfmodel.models.loading import load_model
@@ -30,10 +40,17 @@ from perfmodel.results.ranges import extrapolations
 from perfmodel.systems.cluster import System, load_system
 from perfmodel.tasks.case import Case, serving_task
 from perfmodel.tasks.effects import without_effect
-from perfmodel.tasks.serving.config import PREFILL_KEYS, TRAFFIC_KEYS, ServingTask
+from perfmodel.tasks.serving.config import (
+    CONVERSATION_KEYS,
+    PREFILL_KEYS,
+    TRAFFIC_KEYS,
+    ServingTask,
+)
 from perfmodel.tasks.serving.deployment import Deployment
 from perfmodel.tasks.serving.layouts import LAYOUT_KEYS, smallest_that_fits
 from perfmodel.tasks.serving.metrics import Serving
+from perfmodel.tasks.serving.replay.cached import CachedServing
+from perfmodel.tasks.serving.replay.conversations import replay_class
 from perfmodel.tasks.serving.replay.evaluation import ReplayedServing
 from perfmodel.tasks.serving.replay.pools import steady_task
 from perfmodel.tasks.serving.steady_state import front_s
@@ -42,61 +59,9 @@ from perfmodel.tasks.serving.warnings import TTFT_NOTE, too_long
 if TYPE_CHECKING:
     import pandas as pd
 
-Row: TypeAlias = "Mapping[str, Any] | pd.Series"
-
+_PREFILL_GPU = ("prefill_gpu", "prefill_price_per_gpu_hour")
+_MEAN_TURN = ("input_len", "output_len", "prefix_hit_rate", "history_hit_rate")
 _LARGEST_REPLICA = 144  # GPUs, where a system may grow: DeepSeek's own decode pool
-
-
-@dataclass(frozen=True, eq=False)
-class ServingPlan:
-    """Each table has a row for a deployment. `pools` is "together" or "separate"; in separate
-    pools the plain layout columns are the decode pool's, beside `prefill_tp` and the like."""
-
-    best: "pd.DataFrame"  # that meet the targets, the best first; a row for each layout
-    front: "pd.DataFrame"  # throughput against speed per user within the TTFT target, by `pools`
-    nearest_miss: "pd.DataFrame"  # one row if something fits but nothing meets the targets
-    limit: str  # why nothing does; empty if something does
-    ttft_ms: float | None
-    tpot_ms: float | None
-    warnings: list[str]
-    _bases: dict[str, Deployment] = field(repr=False)  # by the `system` column
-    ttft_p99_ms: float | None = None
-    tpot_p99_ms: float | None = None
-    request_rate: float | None = None  # if given, `best` is by GPUs or cost and not by throughput
-
-    def system(self, row: Row) -> System:
-        """Return the system of one row. For a rate, it has as many GPUs as the row needs."""
-        system = self._base(row).system
-        return resized(system, int(row["gpus"])) if self.request_rate else system
-
-    def task(self, row: Row, pool: Literal["prefill", "decode"] | None = None) -> dict[str, Any]:
-        """Return the task of one row, for `simulate` on its `system`.
-
-        Of separate pools, `pool` gives one alone, whose replicas then fill the system.
-        """
-        base, cells = self._base(row), dict(row)
-        if pool is not None and (row["pools"] != "separate" or pool not in ("prefill", "decode")):
-            raise ConfigError(
-                f"pool = {pool!r}: only separate pools have a 'prefill' and a 'decode' task; this "
-                f"deployment's pools are {row['pools']}"
-            )
-        given = {"type": "inference", **base.task.given()}
-        if pool is None and (row["pools"] == "separate" or "ttft_p99_ms" in cells):
-            rate = {} if self.request_rate and "ttft_p99_ms" in cells else _rate(row)
-            return {**given, **deployment_keys(cells), "mode": "rate", **rate}
-        prefix = "prefill_" * (pool == "prefill")
-        keys = {k.removeprefix(prefix): x for k, x in layout_keys(cells, prefix).items() if x}
-        filled = Deployment(base.model, self.system(row), steady_task(base.task, **keys)).replicas
-        batch = max(int(row[f"{prefix}batch"] // row[f"{prefix}replicas"]), 1) * integer(filled)
-        given = {key: x for key, x in given.items() if key not in ("request_rate", "arrivals")}
-        return {**given, **keys, "mode": pool or "concurrency", "batch": batch}
-
-    def _base(self, row: Row) -> Deployment:
-        return self._bases[row["system"]] if "system" in row else next(iter(self._bases.values()))
-
-
-def _rate(row: Row) -> dict[str, float]:
-    return {"request_rate": float(row["requests_per_s"])}
 
 
 def serve(
@@ -116,6 +81,7 @@ def serve(
     by: str | None = None,
     latency_ms: float | None = None,
     progress: Progress | None = None,
+    whole_nodes: bool = False,
     **keys: Any,
 ) -> ServingPlan | BatchPlan:
     """Search layouts, with prefill and decode together and on separate pools, on each system.
@@ -123,22 +89,30 @@ def serve(
     With `request_rate`, or a trace in `requests`, a system grows or shrinks to the fewest GPUs
     that meet the targets. Otherwise its GPUs are the budget, and the highest throughput wins.
     `by` is gpus or cost; cost is the default among several systems that all have a price.
-    `keys` are those of a serving task; a degree or switch given there is not searched.
+    `keys` are those of a serving task; a degree or switch given there is not searched. For
+    conversations, or a trace with hashes, the router and a host tier are searched too.
+    `whole_nodes` rounds each pool that is sized for a rate up to whole nodes.
 
     A model that answers in one pass, such as a recommender, takes `latency_ms` for its target.
     `progress` is called with the steps that are done, and the steps in all.
     """
     limits = {"ttft_p99_ms": ttft_p99_ms, "tpot_p99_ms": tpot_p99_ms}
     wanted = {"ttft_ms": ttft_ms, "tpot_ms": tpot_ms, **limits, "top": top, "by": by}
-    targets, systems = parse(Targets, wanted, "serve"), _named(system)
+    targets = parse(Targets, wanted | {"whole_nodes": whole_nodes}, "serve")
+    systems = _named(system)
     load = {"input_len": input_len, "output_len": output_len, "length_spread": length_spread}
     loaded, constants = load_model(model), load_calibration(calibration)
     by_cost, meter = _by_cost(targets, systems), Meter(progress)
     if latency_ms is None and loaded.has_tables:
         raise ConfigError(f"serve: {loaded.name} is a recommender; give its target as latency_ms")
     if latency_ms is None:
-        task = _task({**keys, **load, "request_rate": request_rate})
-        return _plan_requests(loaded, systems, task, targets, constants, by_cost, meter)
+        task, prefill = _task({**keys, **load, "request_rate": request_rate})
+        traffic = replay_class(task)(
+            loaded, next(iter(systems.values())), task, CostModel(), constants
+        )
+        return _plan_requests(traffic, systems, prefill, targets, by_cost, meter)
+    if whole_nodes:
+        raise ConfigError("serve: whole_nodes is for language models; leave it out")
     for key in (*targets.limits(), *(key for key in load if load[key] is not None)):
         raise ConfigError(f"serve: latency_ms is for one pass, and {key} for generation; keep one")
     own = {"latency_ms": latency_ms, "request_rate": request_rate, "top": top}
@@ -146,53 +120,65 @@ def serve(
 
 
 def _plan_requests(
-    loaded: Model,
+    load: ReplayedServing,
     systems: Mapping[str, System],
-    task: ServingTask,
+    prefill_keys: Mapping[str, Any],
     targets: Targets,
-    constants: Constants,
     by_cost: bool,
     meter: Meter,
 ) -> ServingPlan:
-    load = ReplayedServing(loaded, next(iter(systems.values())), task, CostModel(), constants)
+    task, constants = load.given, load.constants
     rate, steady = load.offered_rate, steady_task(load.deployment.task, mode="concurrency")
     if rate == 0:
         raise ConfigError(f"serve: all of {task.requests} arrives at once, so it has no rate")
-    pools, under_rate = {}, bool(rate or targets.has_tails)
+    sizings, under_rate = {}, bool(rate or targets.has_tails)
     for name, system in systems.items():
-        base = Deployment(loaded, _roomy(system) if rate else system, steady)
-        pools[name] = Pools(base, constants, targets, meter, under_rate=under_rate)
+        base = Deployment(load.model, _roomy(system) if rate else system, steady)
+        own = prefill_system(base.system, prefill_keys)
+        priced = Pools(base, constants, targets, meter, under_rate=under_rate, prefill_system=own)
+        sizings[name] = Sizing(priced, load, prefill_keys)
+    pools = {name: sizing.pools for name, sizing in sizings.items()}
+    by_cost = by_cost or (bool(prefill_keys) and not targets.by and not _unpriced_pools(pools))
     with batching():
         meter.total = sum(x.passes + 1 for x in pools.values())  # 1 to pair and size them
-        closed, table = _tables(pools, load)
+        closed, table, caching = _tables(sizings, by_cost)
+        closed, table = ranked(closed, by_cost), ranked(table, by_cost, one_load=bool(rate))
+        best = best_rows(table[table["excess"] <= 1], targets.top)
+        hourly = _hourly(sizings, best) if 1 < trace_hours(load) <= MOST_HOURS else None
     meter.finish()
-    closed, table = ranked(closed, by_cost), ranked(table, by_cost, one_load=bool(rate))
-    best = best_rows(table[table["excess"] <= 1], targets.top)
     miss = table.loc[[table["excess"].idxmin()]] if best.empty and len(table) else table[:0]
     timely = closed[closed["ttft_ms"] <= targets.least_ms("ttft")]
     shown = best, front_rows(timely if len(timely) else closed), miss
     best, front, miss = (rows.drop(columns="excess").reset_index(drop=True) for rows in shown)
     bases = {name: replace(x.base, task=task) for name, x in pools.items()}
+    turn = {key: getattr(load.stand_in, key) for key in _MEAN_TURN if task.converses}
     plan = ServingPlan(
-        best,
-        front,
-        miss,
-        "",
-        targets.ttft_ms,
-        targets.tpot_ms,
-        [],
-        bases,
-        targets.ttft_p99_ms,
-        targets.tpot_p99_ms,
-        rate,
+        *(best, front, miss, "", targets.ttft_ms, targets.tpot_ms, [], bases),
+        *(targets.ttft_p99_ms, targets.tpot_p99_ms, rate, caching, hourly, prefill_keys, turn),
     )
     warnings = [*too_long(load.deployment), *_without_effect(plan, closed, constants)]
-    warnings += load.load_warnings() if rate or task.length_spread else ()
-    for system in systems.values():
-        warnings += [*unmeasured_gpu(system), *extrapolations(system)]
-    warnings += _left_unranked(targets, systems)
+    warnings += [*_warnings(load, pools), *_left_unranked(targets, systems), TTFT_NOTE]
     limit = "" if len(best) else _limit(plan, pools)
-    return replace(plan, limit=limit, warnings=list(dict.fromkeys([*warnings, TTFT_NOTE])))
+    return replace(plan, limit=limit, warnings=list(dict.fromkeys(warnings)))
+
+
+def _warnings(load: ReplayedServing, pools: Mapping[str, Pools]) -> Iterator[str]:
+    task, rate = load.given, load.offered_rate
+    yield from load.load_warnings() if rate or task.length_spread or task.converses else ()
+    for priced in pools.values():
+        for system in filter(None, (priced.base.system, priced.prefill_system)):
+            yield from [*unmeasured_gpu(system), *extrapolations(system)]
+        if priced.targets.whole_nodes and not rate:
+            yield "whole_nodes has no effect without a rate: the system's GPUs are all used"
+        if priced.prefill_system and len(_unpriced_pools({"": priced})) == 1:
+            yield "only one pool's GPU has a price; give both, as prefill_price_per_gpu_hour does"
+    if trace_hours(load) > MOST_HOURS:
+        yield f"the trace is over {MOST_HOURS} hours long, so it is not sized hour by hour"
+
+
+def _unpriced_pools(pools: Mapping[str, Pools]) -> list[System]:
+    systems = (x for each in pools.values() for x in (each.base.system, each.prefill_system) if x)
+    return [system for system in systems if bill(system).dollars_per_hour is None]
 
 
 def _named(given: Source | System | Sequence[Source | System]) -> dict[str, System]:
@@ -207,21 +193,25 @@ def _named(given: Source | System | Sequence[Source | System]) -> dict[str, Syst
     return systems
 
 
-def _task(keys: Mapping[str, Any]) -> ServingTask:
-    """Return the load as a task, or refuse the keys that `serve` would overrule."""
+def _task(keys: Mapping[str, Any]) -> tuple[ServingTask, dict[str, Any]]:
+    """Return the load as a task, and a prefill pool's GPU and price; or refuse the keys that
+    `serve` would overrule."""
     given = {key: value for key, value in keys.items() if value is not None}
+    own = {key: given.pop(key) for key in _PREFILL_GPU if key in given}
+    checked = serving_task({"prefill_gpus": 1, **own}, "serve")
     for key in given.keys() & {"mode", "batch", "global_batch", *PREFILL_KEYS}:
         raise ConfigError(f"serve: {key} = {given[key]!r}: serve chooses it, so leave it out")
     for key in given.keys() & {"ttft_target_ms", "tpot_target_ms"}:
         raise ConfigError(f"serve: its targets are {key[:4]}_ms and {key[:4]}_p99_ms, not {key}")
     if not given.keys() & {"request_rate", "requests"}:
-        for key in given.keys() & set(TRAFFIC_KEYS) - {"seed", "trace_time_unit"}:
+        closed = "router", *CONVERSATION_KEYS
+        for key in given.keys() & set(TRAFFIC_KEYS) - {"seed", "trace_time_unit", *closed}:
             raise ConfigError(f"serve: {key} needs request_rate too")
     if "requests" not in given and not given.keys() >= {"input_len", "output_len"}:
         raise ConfigError("serve: give input_len and output_len, or a trace in requests")
     if (task := serving_task(given, "serve")).qos in ("auto", "best"):
         raise ConfigError(f"serve: qos = '{task.qos}' is chosen for one layout; give a list")
-    return task
+    return task, {key: getattr(checked, key) for key in own}
 
 
 def _unpriced(systems: Mapping[str, System]) -> list[str]:
@@ -251,25 +241,51 @@ def _roomy(system: System) -> System:
 
 
 def _tables(
-    pools: Mapping[str, Pools], load: ReplayedServing
-) -> tuple["pd.DataFrame", "pd.DataFrame"]:
-    """Return all systems' deployments in closed form, and those that were replayed."""
+    sizings: Mapping[str, Sizing], by_cost: bool
+) -> tuple["pd.DataFrame", "pd.DataFrame", "pd.DataFrame | None"]:
+    """Return all systems' deployments in closed form, those that were replayed, and the routers
+    and tiers that were."""
     import pandas as pd
 
-    closed, replayed, grows = [], [], bool(load.offered_rate)
-    for name, priced in pools.items():
+    closed, replayed, choices = [], [], []
+    for name, sizing in sizings.items():
+        priced, grows = sizing.pools, bool(sizing.load.offered_rate)
         closed.append(table := proposals(name, priced, grows))
         near = table[table["excess"] <= max(1, table["excess"].min())]
-        if rows := Sizing(priced, load).rows(near.drop_duplicates(["pools", *LAYOUT_KEYS])):
+        if rows := sizing.rows(near.drop_duplicates(["pools", *LAYOUT_KEYS])):
+            if isinstance(sizing.load, CachedServing):
+                order = ranked(tried(name, rows, priced, grows), by_cost, grows)
+                for best in order.index[order["excess"] <= 1][:1]:
+                    rows[best], compared = sizing.compared(rows[best])
+                    choices += [{"system": name, **row} for row in compared]
             replayed.append(tried(name, rows, priced, grows))
         priced.meter.add()
     every = pd.concat(closed, ignore_index=True)
-    return every, pd.concat(replayed, ignore_index=True) if replayed else every[:0]
+    table = pd.concat(replayed, ignore_index=True) if replayed else every[:0]
+    return every, table, pd.DataFrame(choices) if choices else None
+
+
+def _hourly(sizings: Mapping[str, Sizing], best: "pd.DataFrame") -> "pd.DataFrame | None":
+    """Return the best row's GPUs for each hour, beside those that it needs for the whole trace."""
+    import pandas as pd
+
+    if best.empty:
+        return None
+    fixed = best.iloc[0].dropna().to_dict()
+    sizing = sizings[fixed["system"]]
+    table = pd.DataFrame(hours(sizing, fixed)).assign(fixed_gpus=fixed["gpus"])
+    counts = table["gpus"].to_numpy(), table["prefill_gpus"].to_numpy()
+    if (hourly := dollars_per_hour(sizing.pools, *counts)) is not None:
+        table["dollars"] = hourly * table["duration_s"] / 3600
+        table["fixed_dollars"] = (
+            fixed.get("dollars_per_hour", math.nan) * table["duration_s"] / 3600
+        )
+    return table if fixed["pools"] == "separate" else table.drop(columns="prefill_gpus")
 
 
 def _case(plan: ServingPlan, row: Row, pool: Any, constants: Constants) -> Case:
     task = serving_task(plan.task(row, pool), "serve")
-    return Case(plan._base(row).model, plan.system(row), task, constants=constants)
+    return Case(plan._base(row).model, plan.system(row, pool), task, constants=constants)
 
 
 def _without_effect(plan: ServingPlan, table: "pd.DataFrame", constants: Constants) -> list[str]:

@@ -5,13 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from perfmodel.arrays import Array
+from perfmodel.arrays import Array, scalar
 from perfmodel.explore.pareto import unbeaten
+from perfmodel.explore.search.caching import CHOICE_KEYS
 from perfmodel.explore.search.candidates import Table, length, taken
 from perfmodel.explore.search.pools import POOL_KEYS, SWITCHES, Pools
 from perfmodel.explore.search.targets import Targets
 from perfmodel.explore.search.trials import Row
 from perfmodel.results.bill import bill
+from perfmodel.systems.cluster import System
 from perfmodel.tasks.serving.layouts import LAYOUT_KEYS
 
 if TYPE_CHECKING:
@@ -23,6 +25,7 @@ _UNDER_A_RATE = ("ttft_p99_ms", "tpot_p99_ms", "max_request_rate")
 _PER_GPU, _PER_USER = _SPEEDS = "tokens_per_s_per_gpu", "tokens_per_s_per_user"
 _RATES = ("requests_per_s", "output_tokens_per_s", *_SPEEDS)
 _LATER_COLUMNS = (
+    *(*CHOICE_KEYS, "cache_hit_rate"),
     *_UNDER_A_RATE,
     "excess",
     *_RATES,
@@ -106,11 +109,24 @@ def _with_rates(table: Table, pools: Pools, grows: bool) -> Table:
     paid = table["gpus"] if grows else np.full(length(table), system.num_devices)
     table = table | {"output_tokens_per_s": output_per_s, _PER_GPU: output_per_s / paid}
     table[_PER_USER] = 1e3 / table["tpot_ms"]
-    if (hourly := bill(system).dollars_per_hour) is not None:
-        price = hourly / system.num_devices
-        table["dollars_per_million_tokens"] = price / 3600 * 1e6 / table[_PER_GPU]
-        table["dollars_per_hour"] = price * paid
+    apart = table.get("prefill_gpus", 0 * paid).astype(float)
+    if (hourly := dollars_per_hour(pools, paid, apart)) is not None:
+        table["dollars_per_million_tokens"] = hourly / 3600 * 1e6 / output_per_s
+        table["dollars_per_hour"] = hourly
     return table
+
+
+def dollars_per_hour(pools: Pools, gpus: Array, prefill_gpus: Array) -> Array | None:
+    """Return what so many GPUs cost; NaN where a prefill pool's have no price."""
+
+    def price(system: System) -> float:
+        hourly = bill(system).dollars_per_hour
+        return np.nan if hourly is None else scalar(hourly / system.num_devices)
+
+    if np.isnan(usual := price(pools.base.system)):
+        return None
+    extra = price(pools.prefill_system or pools.base.system) - usual
+    return np.asarray(usual * gpus + np.where(prefill_gpus > 0, extra * prefill_gpus, 0))
 
 
 def _frame(table: Table, system: str) -> "pd.DataFrame":
@@ -120,7 +136,9 @@ def _frame(table: Table, system: str) -> "pd.DataFrame":
     blank = np.full(length(table), np.nan)
     columns: dict[str, Any] = {name: table.get(name, blank) for name in _COLUMNS}
     columns |= {name: table[name] for name in _LATER_COLUMNS if name in table}
-    columns |= {name: columns[name].astype(int) for name in ("gpus", "replicas", "batch")}
+    columns |= {
+        name: columns[name].astype(int) for name in ("gpus", "replicas", "replica_gpus", "batch")
+    }
     for name in _PREFILL_COLUMNS:
         absent = np.isnan(values := columns[name].astype(float))
         values = np.where(absent, 0, values)

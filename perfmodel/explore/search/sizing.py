@@ -6,8 +6,8 @@ targets. With a rate, the load is fixed, and each layout gets the fewest replica
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
 from itertools import product
 from typing import TYPE_CHECKING, Any, cast
 
@@ -15,6 +15,7 @@ import numpy as np
 
 from perfmodel.arrays import integer, scalar
 from perfmodel.errors import ConfigError
+from perfmodel.explore.search.caching import compared, likeliest
 from perfmodel.explore.search.pools import POOL_KEYS, SWITCHES, Pools
 from perfmodel.explore.search.progress import Meter
 from perfmodel.explore.search.targets import LATENCIES
@@ -23,6 +24,8 @@ from perfmodel.lowering.constraints import enforce
 from perfmodel.systems.cluster import System, load_system
 from perfmodel.tasks.serving.disaggregated import BATCHES_AHEAD, MOST_UTILISATION, usable_rate
 from perfmodel.tasks.serving.layouts import LAYOUT_KEYS
+from perfmodel.tasks.serving.replay.cached import CachedServing
+from perfmodel.tasks.serving.replay.conversations import Conversations, replay_class
 from perfmodel.tasks.serving.replay.evaluation import ClosedFormServing, ReplayedServing
 from perfmodel.tasks.serving.replay.pools import steady_task
 
@@ -50,9 +53,29 @@ def layout_keys(row: Mapping[Any, Any], prefix: str = "") -> Row:
     return keys | {prefix + key: bool(row[prefix + key]) for key in SWITCHES}
 
 
+def replica_gpus(row: Mapping[Any, Any], prefix: str = "") -> int:
+    return int(row[f"{prefix}replica_gpus"])
+
+
+def _apart(row: Row) -> bool:
+    return bool(row["pools"] == "separate")
+
+
+def _prefixes(row: Row) -> list[str]:
+    """Return those of each pool's columns, in the order that a request meets the pools."""
+    return ["prefill_", ""] if _apart(row) else [""]
+
+
+def choice_keys(row: Mapping[Any, Any]) -> Row:
+    """Return a row's router and host tier, if it has been replayed with a prefix cache."""
+    if not isinstance(row.get("router"), str):
+        return {}
+    return {"router": row["router"], "kv_offload_gib": float(row["kv_offload_gib"])}
+
+
 def deployment_keys(row: Mapping[Any, Any]) -> Row:
     """Return the task keys of all of a row's pools."""
-    keys = {key: value for key, value in layout_keys(row).items() if value}
+    keys = {key: value for key, value in layout_keys(row).items() if value} | choice_keys(row)
     if row["pools"] == "together":
         return keys
     return keys | {"prefill_gpus": int(row["prefill_gpus"])} | layout_keys(row, "prefill_")
@@ -65,6 +88,8 @@ class Sizing:
 
     pools: Pools
     load: ReplayedServing  # the task with its traffic, in no layout yet
+    prefill_keys: Mapping[str, Any] = field(default_factory=dict)  # a separate pool's GPU and price
+    window: tuple[slice, int] | None = None  # the rows of its trace to replay, and their lead-in
 
     def rows(self, proposed: "pd.DataFrame") -> list[Row]:
         """`proposed` has the closed form's deployments that fill the system, the best first."""
@@ -80,11 +105,45 @@ class Sizing:
     def _evaluation(
         self, row: Row, system: System, **load: Any
     ) -> ClosedFormServing | ReplayedServing:
-        task = self.load.given.model_copy(update=deployment_keys(row) | load)
-        kind = ReplayedServing if task.replayed else ClosedFormServing
+        keys = deployment_keys(row) | load | dict(self.prefill_keys if _apart(row) else {})
+        task = self.load.given.model_copy(update=keys)
+        kind = replay_class(task) if task.replayed else ClosedFormServing
         evaluation = kind(self.load.model, system, task, self.load.cost_model, self.load.constants)
+        if self.window:
+            cast(ReplayedServing, evaluation).narrow(*self.window)
         enforce(evaluation.rules())
         return evaluation
+
+    # The router and the host tier.
+
+    def _system(self, prefix: str) -> System:
+        return (self.pools.prefill_system if prefix else None) or self.pools.base.system
+
+    def _chosen(self, row: Row) -> Row:
+        if not isinstance(self.load, CachedServing):
+            return row
+        prefix = _prefixes(row)[0]
+        return row | likeliest(self.load.given, self._system(prefix), replica_gpus(row, prefix))
+
+    def compared(self, best: Row) -> tuple[Row, list[Row]]:
+        """Return the best deployment under any router and tier, and how each does on `best`."""
+        return compared(best, self.load.given, self.pools.targets, self._replayed, self._searched)
+
+    def _closed_loop(self, kind: str) -> bool:
+        return kind == "together" and not self.pools.targets.has_tails
+
+    def _replayed(self, row: Row) -> CachedServing:
+        system, load = self.pools.base.system, {"batch": row["batch"]}
+        if self.load.offered_rate:
+            system, load = resized(system, row["gpus"]), {}
+        elif not self._closed_loop(row["pools"]):
+            load = {"mode": "rate", "request_rate": row["requests_per_s"]}
+        return cast(CachedServing, self._evaluation(row, system, **load))
+
+    def _searched(self, row: Row) -> Trial:
+        if self.load.offered_rate:
+            return self.fewest(row, self.replicas(row), self.replicas(row))
+        return (self._largest_batch if self._closed_loop(row["pools"]) else self._highest_rate)(row)
 
     # Without a rate: the most that the system's GPUs serve.
 
@@ -96,7 +155,7 @@ class Sizing:
         worth their replay only if they could win.
         """
         targets, held = self.pools.targets, list[float]()
-        closed_loop = kind == "together" and not targets.has_tails
+        closed_loop = self._closed_loop(kind)
         tries = max(_TRIED[kind], targets.top if closed_loop else 0)
         for place, row in enumerate(proposed[: 2 * tries]):
             ahead = sum(rate >= row["requests_per_s"] for rate in held)
@@ -105,14 +164,19 @@ class Sizing:
                 return
             if others and not targets.limits():
                 return
-            tried = (self._largest_batch(row) if closed_loop else self._highest_rate(row)).row
+            tried = self._searched(self._chosen(row)).row
             held += _held_rates([tried])
             yield tried
 
     def _largest_batch(self, row: Row) -> Trial:
         if not (self.pools.targets.limits() or self.load.given.replayed):
             return Trial(row, [True])  # it has `simulate`'s figures, and nothing to miss
-        on_replica = np.ceil(row["batch"] / row["replicas"] * _LOAD_SHARES[_PROPOSED:] - 1e-9)
+        most = row["batch"] / row["replicas"]
+        if self.load.given.converses:  # the closed form knows nothing of those that pause
+            peak = cast(Conversations, self._evaluation(row, self.pools.base.system)).peak
+            pausing = row["requests_per_s"] / row["replicas"] * self.load.given.think_time_s
+            most = peak.conversations if peak else most + pausing
+        on_replica = np.ceil(most * _LOAD_SHARES[_PROPOSED:] - 1e-9)
         batches = np.unique([*on_replica, 1])[::-1] * row["replicas"]
 
         def trial(places: list[int]) -> Trial:
@@ -124,7 +188,8 @@ class Sizing:
 
     def _highest_rate(self, row: Row) -> Trial:
         rates = [float(f"{rate:.3g}") for rate in row["requests_per_s"] * _LOAD_SHARES]
-        priced = self._evaluation(row, self.pools.base.system, mode="rate", request_rate=rates[0])
+        light = rates[-1]  # at which a cache keeps its hits
+        priced = self._evaluation(row, self.pools.base.system, mode="rate", request_rate=light)
         replay = cast(ReplayedServing, priced)
         most = MOST_UTILISATION * replay.max_request_rate
         rates = [rate for rate in rates if rate <= most] or rates[-1:]
@@ -155,23 +220,47 @@ class Sizing:
                 for pool in pools
             ]
             try:
-                outcome = least(partial(self._at_size, pools, kind), starts, limits)
+                outcome = self.fewest(self._chosen(_joined(pools, kind)), starts, limits)
             except ConfigError as error:  # the fabric cannot have that size, or the replay is long
                 refusal = error
                 continue
             rows.append(outcome.row)
             if all(outcome.passes):
                 fewest_gpus = min(fewest_gpus, outcome.row["gpus"])
-            if len(rows) == _TRIED[kind]:
+            if len(rows) == _TRIED[kind] - self.load.given.converses:  # they take long to replay
                 break
         if refusal and required and not rows:
             raise refusal
         return rows
 
-    def _at_size(self, pools: list[Row], kind: str, replicas: list[int]) -> Trial:
-        row: Row = {**_joined(pools, replicas), "pools": kind}
-        system = resized(self.pools.base.system, row["gpus"])
-        return confirmed(row, self._evaluation(row, system), self.pools.targets)
+    def fewest(self, row: Row, starts: list[int], limits: list[int]) -> Trial:
+        """Return the trial of a row's layouts with the fewest replicas in each pool that hold."""
+
+        @cache
+        def trial(*replicas: int) -> Trial:
+            sized = self.resized_row(row, list(replicas))
+            system = resized(self.pools.base.system, sized["gpus"])
+            return confirmed(sized, self._evaluation(sized, system), self.pools.targets)
+
+        return least(lambda n: trial(*self.replicas(self.resized_row(row, n))), starts, limits)
+
+    @staticmethod
+    def replicas(row: Row) -> list[int]:
+        return [int(row[f"{prefix}replicas"]) for prefix in _prefixes(row)]
+
+    def resized_row(self, row: Row, replicas: list[int]) -> Row:
+        """Return a row with so many replicas in each pool, and more if whole nodes have room."""
+        sized = row | {"gpus": 0}
+        for prefix, count in zip(_prefixes(row), replicas, strict=True):
+            each = replica_gpus(row, prefix)
+            node = integer(self._system(prefix).node_size) if self.pools.targets.whole_nodes else 1
+            gpus = math.ceil(count * each / node) * node
+            sized[f"{prefix}replicas"] = gpus // each
+            if prefix:
+                batch = row["prefill_batch"] // row["prefill_replicas"] * (gpus // each)
+                sized |= {"prefill_gpus": gpus, "prefill_batch": batch}
+            sized["gpus"] += gpus
+        return sized
 
     def _candidates(self, kind: str) -> list[list[Row]]:
         """Return the pools of each candidate, the likeliest winner first."""
@@ -252,12 +341,8 @@ def _gpus(pools: list[Row], count: str) -> int:
     return sum(integer(pool["gpus"] * pool[count]) for pool in pools)
 
 
-def _joined(pools: list[Row], replicas: list[int]) -> Row:
-    """Return a deployment's row, from its pools' rows and their numbers of replicas."""
-    sized = [
-        {key: pool[key] for key in POOL_KEYS} | {"replicas": n, "gpus": n * int(pool["gpus"])}
-        for pool, n in zip(pools, replicas, strict=True)
-    ]
-    row = {f"prefill_{key}": value for pool in sized[:-1] for key, value in pool.items()}
-    row |= {"prefill_batch": row["prefill_batch"] * replicas[0]} if row else {}
-    return row | sized[-1] | {"gpus": sum(pool["gpus"] for pool in sized)}
+def _joined(pools: list[Row], kind: str) -> Row:
+    """Return the row of a deployment with one replica in each of its pools."""
+    ones = [{key: pool[key] for key in POOL_KEYS} | {"replicas": 1} for pool in pools]
+    row = {f"prefill_{key}": value for pool in ones[:-1] for key, value in pool.items()}
+    return row | ones[-1] | {"pools": kind}

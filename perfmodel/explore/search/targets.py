@@ -20,6 +20,7 @@ class Targets(Config):
     tpot_p99_ms: Positive | None = None
     by: Annotated[Literal["gpus", "cost"], Word] | None = None
     top: Count = 10
+    whole_nodes: bool = False
 
     @property
     def has_tails(self) -> bool:

@@ -28,7 +28,7 @@ _DEVIATIONS = {2: 78.0, 3: 11.5, 4: 6.53, SEEDS: 3.04}
 # A mean TPOT over so many requests moves by a few percent with the seed, so this share of its
 # target needs no second one.
 _MANY_REQUESTS, _CLEAR_SHARE = 20_000, 0.8
-_FIGURES = (*LATENCIES, "max_request_rate", "kv_transfer_ms")
+_FIGURES = (*LATENCIES, "max_request_rate", "kv_transfer_ms", "cache_hit_rate")
 
 
 class Trial(NamedTuple):

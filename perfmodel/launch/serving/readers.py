@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Callable
+from operator import mul
 from typing import Any
 
+from perfmodel.arrays import GIB
 from perfmodel.files import read_data
 from perfmodel.frameworks.conventions import conventions
 from perfmodel.launch.job_file import JobFile
@@ -16,10 +18,11 @@ _Own = Callable[[Reading, Options], None]  # what follows from several of an eng
 _GPUS, _DRAFTED = "system.num_devices", "task.speculative_tokens"
 _QUANTIZED = re.compile(r"fp[48]|int[48]|awq|gptq|w[48]a\d+|[48]bit", re.IGNORECASE)
 _IMAGE_TAG = re.compile(r"^[^#\n]{0,2000}?vllm-openai[\w-]{0,20}:v?0\.(\d{1,3})\b", re.MULTILINE)
-_MAY_BE_ZERO = ("task.redundant_experts", _DRAFTED, "engine.chunk")
+_MAY_BE_ZERO = ("task.redundant_experts", _DRAFTED, "engine.chunk", "engine.hicache_gb")
 _UNTUNED = ("max_model_len", "max_num_seqs", "memory_fraction")  # a command runs as it is written
 _FITTED_LENGTHS = ("auto", "-1")  # vLLM then takes the longest that its cache holds
 _LOW_LATENCY_BACKENDS = ("deepep_low_latency", "nixl_ep", "mooncake_ep", "alltoall_batched")
+_TIER, _HICACHE_RATIO = "task.kv_offload_gib", 2.0
 _WITHOUT_EXTENSIBLE_CACHE = 0.92  # vLLM's memory fraction
 
 
@@ -148,6 +151,18 @@ def _vllm(reading: Reading, options: Options) -> None:
         tokens = conventions("vllm", None, "engine").serving.low_latency_tokens
         reading.defaults["task.max_num_tokens"] = tokens
     _other_than_deepep(reading)
+    _vllm_offload(reading, options)
+
+
+def _vllm_offload(reading: Reading, options: Options) -> None:
+    """Each attention rank is an engine, with a tier of that size. LMCache's server has its own."""
+    given = reading.stated | reading.missing
+    if "lmcache" in options.get("kv-offloading-backend", ()):
+        reading.ignored.append("the size of LMCache's server: set task.kv_offload_gib")
+    elif "engine.offload_gib" in given:
+        _derive(reading, _TIER, mul, "engine.offload_gib", "task.dp")
+    elif "engine.offload_bytes" in given:
+        _derive(reading, _TIER, lambda n, dp: n * dp / GIB, "engine.offload_bytes", "task.dp")
 
 
 def _other_than_deepep(reading: Reading) -> None:
@@ -169,11 +184,25 @@ def _sglang(reading: Reading, options: Options) -> None:
         _derive(reading, ep, int, tp)
     if reading.get(tp) and reading.get(ep) not in (None, 1, reading.get(tp)):
         reading.missing[ep] = f"it is {reading.get(ep)}, and we model only 1 or all of --tp"
+    _sglang_offload(reading)  # before tp comes to mean the dense layers'
     _sglang_dense_layers(reading)
     _sglang_limits(reading)
     _sglang_drafts(reading)
     _no_copies_unless_asked(reading)
     _other_than_deepep(reading)
+
+
+def _sglang_offload(reading: Reading) -> None:
+    """`--hicache-size` is in GB for each GPU, and overrides the ratio."""
+    size, ratio = "engine.hicache_gb", "engine.hicache_ratio"
+    if "engine.hicache" not in reading.stated | reading.missing:
+        return
+    if reading.get(size) or size in reading.missing:
+        sources = size, "task.tp", "task.pp"
+        _derive(reading, _TIER, lambda gb, tp, pp: round(gb * 1e9 * tp * pp / GIB, 3), *sources)
+    else:
+        reading.defaults[ratio] = _HICACHE_RATIO
+        _derive(reading, "task.kv_offload_ratio", lambda _, x: x, "engine.hicache", ratio)
 
 
 def _sglang_dense_layers(reading: Reading) -> None:
@@ -225,5 +254,5 @@ def _lmdeploy(reading: Reading, options: Options) -> None:
         reading.ignored.append("speculative-num-draft-tokens, which needs an algorithm")
     if (reading.get("task.kv_fraction") or 0) > 1:
         reading.missing["task.kv_fraction"] = "--cache-max-entry-count counts blocks here"
-    if reading.get("engine.prefix_caching"):
-        reading.ignored.append("enable-prefix-caching: set task.prefix_hit_rate")
+    reading.defaults["engine.prefix_caching"] = False
+    _derive(reading, "task.prefix_caching", bool, "engine.prefix_caching")

@@ -81,6 +81,18 @@ class Replica:
         positions = self.deployment.model.max_positions
         return bool(positions and self.pool.state.cache.requests(positions) >= 1)
 
+    @property
+    def reuses(self) -> bool:
+        """Whether the prediction counts on its prefix cache."""
+        task = self.deployment.task
+        return task.prefix_caching and task.prefix_hit_rate + task.history_hit_rate > 0
+
+    @property
+    def host_bytes(self) -> float:
+        """Each GPU's share of the host tier, which a pool that only decodes does without."""
+        caches = self.deployment.task.prefix_caching and not self.deployment.decodes_only
+        return scalar(self.pool.state.cache.host_bytes) * caches
+
     def settings(self) -> dict[str, Any]:
         """By the dotted keys of the flag tables."""
         deployment, task = self.deployment, self.deployment.task

@@ -44,7 +44,7 @@ def _server(command: Command, engine: str, file: JobFile) -> Server:
             options = _renamed(_from_config(keys), engine) | options
         else:
             unseen.append(Unknown.because(f"--config {name}", "was not found"))
-    for name in ("eplb-config", "speculative-config"):
+    for name in ("eplb-config", "speculative-config", "kv-transfer-config"):
         options = _unpacked(options, name)
     return Server(command, _in_usual_words(options, engine), unseen)
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from typing import Any, cast
 
-from perfmodel.arrays import integer
+from perfmodel.arrays import GIB, integer
 from perfmodel.launch.flags import LaunchFlags
 from perfmodel.launch.serving.replica import Replica
 from perfmodel.launch.table import flag_table
@@ -90,6 +90,10 @@ def _notes(pool: Serving) -> list[str]:
         notes.append(f"these are for one replica of the {task.mode} pool, of size {gpus}")
     elif deployment.replicas > 1:
         notes.append(_start(pool))
+    if pool.given.router != "round_robin":
+        notes.append(
+            f"send requests to replicas and attention ranks by a {pool.given.router} router"
+        )
     formats = {task.attention_weights, task.mlp_weights, task.expert_weights} - {None}
     if deployment.headline.stored not in ("bf16", "fp16", "fp8") or formats - {task.weights}:
         notes.append("the weights' formats come from the checkpoint: load a quantized one")
@@ -104,9 +108,12 @@ def _vllm(replica: Replica, launch: LaunchFlags) -> Settings:
     drafter = {"method": "eagle" if task.draft_layers == 1 else "draft_model", "model": _DRAFT}
     drafter = {"method": "mtp"} if replica.drafts_itself else drafter
     drafts = json.dumps(drafter | {"num_speculative_tokens": task.speculative_tokens})
+    rank_gib = replica.host_bytes * integer(deployment.replica_gpus / task.dp) / GIB
     return _vllm_limits(replica, launch) | {
         "task.tp": integer(deployment.degrees.attn_tp),
         "task.memory_fraction": replica.memory_fraction if replica.memory_fraction < 1 else None,
+        "engine.prefix_caching": replica.reuses,
+        "engine.offload_gib": round(rank_gib, 3) or None,
         "engine.expert_parallel": task.ep > 1,
         "engine.all2all": backend if task.ep > 1 and task.dp > 1 else None,
         "engine.eplb_config": copies if task.enable_eplb else None,
@@ -150,6 +157,9 @@ def _sglang(replica: Replica, launch: LaunchFlags) -> Settings:
     settings: Settings = {
         "task.tp": stage,
         "engine.attn_dp": task.dp,
+        "engine.hicache": bool(tier := replica.host_bytes),
+        "engine.hicache_ratio": task.kv_offload_ratio if tier and task.kv_offload_ratio else None,
+        "engine.hicache_gb": max(round(tier / 1e9), 1) if tier and task.kv_offload_gib else None,
         "engine.dense_tp": mlp if mlp != stage and has_dense_mlp(deployment) else None,
         "engine.all2all": "deepep" if deepep else None,
         "engine.requests": requests * task.dp,
@@ -188,11 +198,12 @@ def _lmdeploy(replica: Replica, launch: LaunchFlags) -> Settings:
     launch.refuse(f"{', '.join(own)} on its command line (use PytorchEngineConfig)", own)
     launch.refuse("memory_fraction (use kv_fraction)", task.memory_fraction not in (None, 1))
     launch.refuse("chunked_prefill false", task.chunked_prefill is False)
+    launch.refuse("a host tier for the prefix cache", replica.host_bytes)
     features = task.enable_microbatch, task.enable_eplb, task.speculative_tokens
     beyond_turbomind = max(task.dp, task.ep) > 1 or deployment.kv_dtype == "fp8" or any(features)
     return _lmdeploy_drafts(replica) | {
         "engine.backend": "pytorch" if beyond_turbomind else None,
-        "engine.prefix_caching": task.prefix_hit_rate > 0,
+        "engine.prefix_caching": replica.reuses,
     }
 
 

@@ -158,6 +158,8 @@ class ServingTask(TaskKeys):
     """Without it nothing hits, and nothing is shared."""
     kv_offload_gib: Annotated[float, Field(ge=0, le=2**24), Number] = 0.0
     """Host memory in which a replica keeps a copy of its prefix cache, over all its GPUs."""
+    kv_offload_ratio: Annotated[float, Field(ge=0, le=1024), Number] = 0.0
+    """The same, as a multiple of the GPUs' own cache: HiCache's way."""
     speculative_tokens: Batched[Annotated[int, Field(ge=0, le=64), Number]] = 0
     """Tokens drafted, then checked, in each decode step."""
     acceptance_rate: Batched[Share] | None = None
@@ -187,8 +189,9 @@ class ServingTask(TaskKeys):
     """Tokens that each later turn adds. Default: those of the first prompt that are not shared."""
     think_time_s: Annotated[float, Field(ge=0, le=86_400), Number] = 0.0
     """The mean pause between an answer and its client's next request."""
-    think_time_spread: Annotated[float, Field(ge=0, le=5), Number] = 0.0
-    """Standard deviation over mean, of the pauses, which are lognormal. Agents' is 1.7 or more."""
+    think_time_spread: Annotated[float, Field(ge=0, le=5), Number] = 1.0
+    """Standard deviation over mean, of the pauses, which are lognormal. At 0, equal turns that
+    meet in a step stay together ever after, which no real ones do."""
     num_prefixes: Annotated[int, Field(ge=1, le=1_000_000), Number] = 1
     """Different shared prefixes, of which each conversation starts with one."""
     router: Router = "round_robin"
@@ -284,6 +287,8 @@ class ServingTask(TaskKeys):
                 raise ValueError(f"{key} needs mode concurrency or rate, not {self.mode}")
         if self.router != "round_robin" and self.mode in ("static", "decode", "offline"):
             raise ValueError(f"router has no choice to make under mode {self.mode}; leave it out")
+        if self.kv_offload_gib and self.kv_offload_ratio:
+            raise ValueError("kv_offload_gib and kv_offload_ratio both size the tier; keep one")
         if self.trace_block_size and self.requests is None:
             raise ValueError("trace_block_size needs a trace in requests")
         if self.num_prefixes > 1 and not self.prefix_hit_rate:

@@ -181,6 +181,12 @@ class KVCache:
         """The pool of tokens on the GPU that has the smallest, which engines log as they start."""
         return reduce(minimum, self._rooms) * (1 - self._state_share)
 
+    @property
+    def host_bytes(self) -> Num:
+        """Each GPU's share of the host tier."""
+        task, gpus = self.deployment.task, self.deployment.replica_gpus
+        return task.kv_offload_gib * GIB / gpus + task.kv_offload_ratio * self.pool_bytes
+
     @cached_property
     def held_len(self) -> Num:
         """The tokens set aside for a running request. Paged caches hold staggered requests at

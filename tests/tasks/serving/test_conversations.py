@@ -28,7 +28,9 @@ def hits(*args, **keys):
     "load", [{"batch": 6}, {"request_rate": 4}, {"batch": 6, "prefill_gpus": 1}]
 )
 def test_a_turn_sends_its_history_a_pause_after_the_last_answer(load):
-    result = run(1 + ("prefill_gpus" in load), think_time_s=2, num_requests=60, **load)
+    result = run(
+        1 + ("prefill_gpus" in load), think_time_s=2, think_time_spread=0, num_requests=60, **load
+    )
     assert len(result.requests) == 60
     for _, turns in result.requests.groupby("conversation"):
         assert turns["input_tokens"].tolist() == PROMPTS.tolist()

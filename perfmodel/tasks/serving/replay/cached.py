@@ -29,7 +29,7 @@ def cache_rules(pool: Serving) -> CacheRules:
     tokens, ranks = whole_room_tokens(pool), integer(deployment.task.dp)
     if not (token_bytes := scalar(pool.state.cache.pool_bytes) * ranks / tokens):
         return CacheRules(block)
-    own_bytes = deployment.task.kv_offload_gib * GIB / scalar(deployment.replica_gpus)
+    own_bytes = scalar(pool.state.cache.host_bytes)
     load_s = pool.op_times.time_s(Offload("load cache", size_bytes=token_bytes))
     return CacheRules(block, own_bytes / token_bytes * ranks, scalar(load_s))
 
@@ -92,7 +92,7 @@ class CachedServing(ReplayedServing):
     def stand_in(self) -> ServingTask:
         served = self.deployment.task
         shares = {key: getattr(served, key) for key in self._possible_hits}
-        return steady_task(super().stand_in, **shares, kv_offload_gib=0.0)
+        return steady_task(super().stand_in, **shares, kv_offload_gib=0.0, kv_offload_ratio=0.0)
 
     def measure(self, played: Played) -> dict[str, float]:
         reuse, rows = cast(Reuse, played.reuse), self.scored(played)
@@ -103,7 +103,11 @@ class CachedServing(ReplayedServing):
     @property
     def _host_bytes(self) -> float:
         """What the tier takes for each GPU."""
-        return self.given.kv_offload_gib * GIB / scalar(self.pools[0].deployment.replica_gpus)
+        return scalar(self.pools[0].state.cache.host_bytes)
+
+    @property
+    def _tier_key(self) -> str:
+        return "kv_offload_ratio" if self.given.kv_offload_ratio else "kv_offload_gib"
 
     @property
     def _host_room_bytes(self) -> float:
@@ -130,26 +134,27 @@ class CachedServing(ReplayedServing):
     def warnings(self, figures: Mapping[str, Any]) -> Iterable[str]:
         if self._host_bytes > self._host_room_bytes:
             short = shortfall(self._host_bytes, self._host_room_bytes, " in host memory")
-            yield f"{short}; lower kv_offload_gib"
+            yield f"{short}; lower {self._tier_key}"
             figures = {**figures, "fits": super().fits}
         yield from super().warnings(figures)
         if self._caches and figures["fits"]:
             yield from self._cache_warnings(figures["cache_hit_rate"])
-        elif self.given.kv_offload_gib and not self._caches:
-            yield "kv_offload_gib has no effect without a prefix cache"
+        elif self._host_bytes and not self._caches:
+            yield f"{self._tier_key} has no effect without a prefix cache"
 
     def _cache_warnings(self, hits: float) -> Iterator[str]:
         task, rules = self.given, self.schedulers[0]
         if 0 < (host_tokens := cast(CacheRules, rules.cache).host_tokens) <= rules.room:
+            least = getattr(task, self._tier_key) * rules.room / host_tokens
             yield (
                 "the host tier holds nothing that the GPUs do not: it is written through, so "
-                f"kv_offload_gib must be over {task.kv_offload_gib * rules.room / host_tokens:,.0f}"
+                f"{self._tier_key} must be over {least:.3g}"
             )
         possible = sum(self._possible_hits.values())
         if 1 - hits > _NOTICED_LOSS * (1 - possible) and self._is_warm:
             better = "sticky" if task.turns > 1 or task.requests else "cache_aware"
             ways = [f"router {better}"] * (self.caches > 1 and task.router != better)
-            ways.append("more kv_offload_gib" if host_tokens else "kv_offload_gib")
+            ways.append(f"more {self._tier_key}" if host_tokens else "kv_offload_gib")
             yield (
                 f"{hits:.0%} of prompt tokens hit the cache, and {possible:.0%} could; try "
                 + ", or ".join(ways)

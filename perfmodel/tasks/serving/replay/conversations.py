@@ -146,7 +146,8 @@ class Conversations(CachedServing):
         # A conversation that is scattered finds what it left on a cache many turns ago.
         kept = min(task.turns, self.caches, self._remembered * replicas / self._clients + 1)
         waves = _WARM_UP * kept if ROUTERS[task.router].scatters else 0
-        return max(self._clients * max(waves, _WAVES), warming)
+        fewest = _WARM_UP if self.is_probe else _WAVES
+        return max(self._clients * max(waves, fewest), warming)
 
     @cached_property
     def copies(self) -> float:
@@ -283,6 +284,8 @@ class Conversations(CachedServing):
         )
         most = _STRIDE * (scalar(self._saturated.state.admitted) + warm_per_s * task.think_time_s)
         count = min(max(self._remembered / _STRIDE**0.5, cold_per_s * task.think_time_s, 1), most)
+        if count == most and (self.caches == 1 or task.router == "sticky"):  # no hit is lost
+            return Peak(math.ceil(most / _STRIDE), warm_per_s)
         if count > _MOST_PROBED:
             return None
 

@@ -156,15 +156,14 @@ def trace_warnings(task: ServingTask) -> Iterator[str]:
 def is_random(task: ServingTask) -> bool:
     """Return whether the seed changes the task's requests."""
     timed = task.requests is not None and _trace(task).times is not None
-    routed = task.router != "round_robin" or has_prefixes(task)
-    return bool(task.length_spread or routed) or (
+    return bool(task.length_spread or task.converses) or (
         task.mode == "rate" and not timed and task.arrivals != "constant"
     )
 
 
 def idle_traffic_keys(task: ServingTask) -> Iterator[str]:
     """Yield the keys about a replay's requests that the task gives, and that change nothing."""
-    if task.seed and not is_random(task):
+    if task.seed and not (is_random(task) or task.router != "round_robin" or has_prefixes(task)):
         yield "seed"
     trace = None if task.requests is None else _trace(task)
     counted = trace is not None and trace.times is not None and not trace.dated
@@ -172,7 +171,7 @@ def idle_traffic_keys(task: ServingTask) -> Iterator[str]:
         yield "trace_time_unit"
     if task.turn_input_len and task.turns == 1:
         yield "turn_input_len"
-    if task.think_time_spread and not task.think_time_s:
+    if "think_time_spread" in task.model_fields_set and not task.think_time_s:
         yield "think_time_spread"
     if task.trace_block_size and not has_prefixes(task):
         yield "trace_block_size"

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 
@@ -57,6 +57,7 @@ class Replay(Serving):
     """A replay needs a batch of one. With separate pools, its deployment is the decode pool."""
 
     _origin: "Replay | None" = None  # the same deployment under another load
+    _narrowed, _lead_in = False, 0  # to a part of its trace, with so many requests before it
 
     @cached_property
     def trace(self) -> Requests | None:
@@ -150,6 +151,13 @@ class Replay(Serving):
         other._origin = self._origin or self
         return other
 
+    def narrow(self, rows: slice, lead_in: int) -> None:
+        """Replay only some rows of its trace, of which the first `lead_in` are not scored."""
+        times_s, inputs, outputs, prefixes, _ = cast(Requests, self.trace)
+        times_s = cast(Array, times_s)[rows]
+        own = times_s - times_s[0], inputs[rows], outputs[rows], prefixes and prefixes.of(rows)
+        self.trace, self._narrowed, self._lead_in = Requests(*own), True, lead_in
+
     # Capacity
 
     def _closed_form(self, pool: Serving, **changes: Any) -> Serving:
@@ -231,7 +239,9 @@ class Replay(Serving):
     @property
     def offered_rate(self) -> float | None:
         times_s = self.trace and self.trace.arrival_s
-        return self.given.request_rate or (None if times_s is None else mean_rate(times_s))
+        if times_s is None or (self.given.request_rate and not self._narrowed):
+            return self.given.request_rate
+        return mean_rate(times_s)
 
     def peak_rate(self, slack_s: float) -> float:
         """Return the rate of service that rides out the load's bursts, if each request may wait
@@ -321,7 +331,7 @@ class Replay(Serving):
         if self._repeats:
             wave = count // _REPEATING_WAVES
             return slice(count - 2 * wave, count - wave)
-        return settled(count, self.is_steady)
+        return slice(self._lead_in, count) if self._lead_in else settled(count, self.is_steady)
 
     @cached_property
     def _requests(self) -> Requests:

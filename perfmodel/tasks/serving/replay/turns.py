@@ -52,12 +52,17 @@ def conversations(
         (ends - outputs)[sent],
         outputs[sent],
         Prefixes.of_groups(groups[numbers], tokens, owner=numbers),
-        Turns(opens, pauses_s(task, len(opens), rng), np.zeros(count), len(opens), math.inf),
+        Turns(
+            opens, pauses_s(task, np.roll(opens, -1), rng), np.zeros(count), len(opens), math.inf
+        ),
     )
     return requests if longest == math.inf else cut_to(requests, int(longest), generates=True)
 
 
-def pauses_s(task: ServingTask, count: int, rng: np.random.Generator) -> Array:
-    """Return lognormal pauses, scaled to their mean."""
-    drawn = rng.lognormal(sigma=math.sqrt(math.log1p(task.think_time_spread**2)), size=count)
-    return np.asarray(drawn * (task.think_time_s / drawn.mean()))
+def pauses_s(task: ServingTask, lasts: Array, rng: np.random.Generator) -> Array:
+    """Return lognormal pauses, scaled to their mean both within conversations and after their
+    `lasts` turns."""
+    drawn = rng.lognormal(sigma=math.sqrt(math.log1p(task.think_time_spread**2)), size=len(lasts))
+    for kind in filter(np.any, (lasts, ~lasts)):
+        drawn[kind] *= task.think_time_s / drawn[kind].mean()
+    return np.asarray(drawn)
