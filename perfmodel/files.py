@@ -221,7 +221,9 @@ def read_config(kind: Kind, source: Source) -> tuple[dict[str, Any], str]:
 
 def _files_beside(task: Mapping[str, Any], file: Path) -> dict[str, str]:
     """Return the paths of the files that a task names, where they lie beside the task's own."""
-    names = {key: task.get(key) for key in ("requests", "lengths", "teacher", "reference")}
+    names = {
+        key: task.get(key) for key in ("requests", "lengths", "teacher", "reference", "critic")
+    }
     paths = {
         key: file.parent / name for key, name in names.items() if name and isinstance(name, str)
     }

@@ -1,10 +1,8 @@
 """The way into the engine: three configs, loaded, and the costs that price them."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
-from pathlib import Path
 from typing import Any
 
 from perfmodel.config import Config, parse, with_arrays, with_key, without_key
@@ -58,29 +56,15 @@ def load_task(source: Source | AnyTask) -> AnyTask:
     data, origin = read_config("task", source)
     given = {key: value for key, value in data.items() if value is not None}
     if task_schema(data) is RLTask:
-        return parse(
-            RLTask,
-            _with_file_beside(_with_file_beside(given, "reference", origin), "critic", origin),
-            origin,
-        )
+        return parse(RLTask, given, origin)
     if task_schema(data) is Task:
-        for key in ("lengths", "teacher", "reference"):
-            given = _with_file_beside(given, key, origin)
         return parse(Task, given, origin)
     if foreign := sorted(_STEPPED_KEYS.intersection(given)):
         raise ConfigError(
             f"{origin}: '{min(SERVING_KEYS & data.keys())}' makes this an LLM serving task, which "
             f"has no '{foreign[0]}'; remove one of the two"
         )
-    return serving_task(_with_file_beside(given, "requests", origin), origin)
-
-
-def _with_file_beside(given: dict[str, Any], key: str, origin: str) -> dict[str, Any]:
-    """A file that a task names is looked for beside the task's own file first."""
-    if isinstance(name := given.get(key), str) and os.path.isfile(origin):  # noqa: PTH113
-        beside = Path(origin).parent / name
-        return given | {key: str(beside.absolute()) if os.path.exists(beside) else name}  # noqa: PTH110
-    return given
+    return serving_task(given, origin)
 
 
 def serving_task(given: Mapping[str, Any], origin: str) -> ServingTask:

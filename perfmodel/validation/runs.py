@@ -282,6 +282,8 @@ def _understood(table: pd.DataFrame, kind: TableKind) -> tuple[pd.DataFrame, lis
     scoring = ["scored", *kind.measured]
     keys = {*_task_keys(kind), *_SYSTEM_KEYS, *kind.model_keys, *kind.run.model_fields}
     known = {*keys, *scoring, *LABELS, "model"}
+    if kind.name != "rl" and "objective" not in table:  # it cites the run, and names no model
+        known.discard("reference")
     warnings = unread(table, known)
     table = table[[name for name in table if name in known]].copy()
     for name in table.columns.intersection(list(kind.measured)):

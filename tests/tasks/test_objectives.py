@@ -138,3 +138,9 @@ def test_the_report_and_the_figures_show_the_frozen_model(layout):
     legend = report.plot_memory(result).figure.findobj(lambda x: hasattr(x, "get_text"))
     assert [x for x in legend if str(x.get_text()).startswith("teacher")]
     pyplot.close("all")
+
+
+def test_a_column_that_cites_a_run_is_not_taken_for_a_reference_model():
+    row = {"model": SMALL, "gpu": "h100-sxm", "num_gpus": 1, "reference": "Smith 2024"} | JOB
+    predicted = pm.validate(pd.DataFrame([row])).rows["predicted_step_time_s"]
+    assert list(predicted) == pytest.approx([run().step_time_s])
