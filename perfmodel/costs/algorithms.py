@@ -231,6 +231,7 @@ class Algorithms:
         if self.crosses:
             scale_out = busy.scale_out * between / constant("nic_efficiency", key)
             nic_filling = scale_out * constant("nic_ramp") ** 2
+            relayed_slope = slope + scale_out
             if pattern == "chain":
                 # Hops in a node and between nodes are separate sends, and only the slower counts.
                 filling, slope = maximum(filling, nic_filling), maximum(slope, scale_out)
@@ -238,6 +239,8 @@ class Algorithms:
                 scale_up = clip(2 * scale_up - scale_out, 0.0, scale_up)
             else:
                 filling, slope = filling + nic_filling, _slower(slope, scale_out)
+            # With no spines between the rails, the hop to the right one comes first.
+            slope = where(self.route.crosses_rails(pattern), relayed_slope, slope)
         latency_s = latency_us * 1e-6
         ramp = (latency_s * filling) ** 0.5
         return Curve(

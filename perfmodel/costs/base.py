@@ -46,7 +46,9 @@ class CostModel:
         return system.nic_bytes_per_s
 
     def crosses_nodes(self, op: Collective) -> Mask:
-        return self.calibrated.collectives.routes(op.group).crosses_nodes
+        wan = self.calibrated.wan
+        routes = self.calibrated.collectives.routes(wan.within_site(op).group)
+        return routes.crosses_nodes | (wan.sites_of(op) > 1)
 
     def kernel_s(self, op: Kernel) -> Num:
         return self.calibrated.kernel_s(op)
@@ -72,4 +74,4 @@ class CostModel:
 
     def describe(self, op: Collective) -> tuple[str, str]:
         """The algorithm and the limiting link, in a batch of one."""
-        return self.calibrated.collectives.describe(op)
+        return self.calibrated.describe(op)

@@ -20,6 +20,7 @@ from perfmodel.costs.traced import (
     link_kind,
     profiled_gpu,
 )
+from perfmodel.costs.wan import Wan
 from perfmodel.operations import (
     DTYPE_BYTES,
     Attention,
@@ -68,10 +69,20 @@ class Calibrated:
     constants: Constants
     software: Software
     source: KernelSource = field(default_factory=KernelSource, kw_only=True)
+    speed: Num | None = field(default=None, kw_only=True)  # of a stage; default: the job's slowest
+
+    @cached_property
+    def gpu_speed(self) -> Num:
+        """That of the GPU that sets the pace, as a share of a healthy one's."""
+        return self.system.slowest_gpu_speed if self.speed is None else self.speed
 
     @cached_property
     def curves(self) -> Curves:
         return Curves(power.as_limited(self.system), self._on_this_chip)
+
+    @cached_property
+    def wan(self) -> Wan:
+        return Wan(self.system, self.constants)
 
     @cached_property
     def chip(self) -> power.ChipPower:
@@ -90,7 +101,7 @@ class Calibrated:
 
     @cached_property
     def collectives(self) -> Collectives:
-        return Collectives(self.system, self._on_this_chip)
+        return Collectives(self.system.one_site, self._on_this_chip)
 
     def _factor(self, name: str, *keys: str) -> Num:
         return self.constants(f"{self.software.workload}.{name}", *keys)
@@ -119,7 +130,7 @@ class Calibrated:
 
     @cached_property
     def _slowest_rank(self) -> Num:
-        return self.jitter * (self.site_offset("compute") / self.system.slowest_gpu_speed)
+        return self.jitter * (self.site_offset("compute") / self.gpu_speed)
 
     @property
     def _gpus_in_step(self) -> Num:
@@ -283,6 +294,19 @@ class Calibrated:
         return copy_s + op.updated_params * each_s
 
     def transfer(self, op: Collective) -> Transfer:
+        local = self._in_site(self.wan.within_site(op))
+        if not some(wan_s := self.wan.time_s(op)):
+            return local
+        crosses = local.crosses_nodes | (wan_s > 0)
+        return replace(local, time_s=local.time_s + wan_s, crosses_nodes=crosses)
+
+    def describe(self, op: Collective) -> tuple[str, str]:
+        local = self.wan.within_site(op)
+        if (wan_s := self.wan.time_s(op)) and wan_s >= self._in_site(local).time_s:
+            return "sites first", "wan"
+        return self.collectives.describe(local)
+
+    def _in_site(self, op: Collective) -> Transfer:
         alone = self.collectives.transfer(op)
         factor = self._factor("collective", *self.software.runtime, op.kind)
         outside, inside = self._link_factors

@@ -5,7 +5,7 @@ from functools import reduce
 
 import numpy as np
 
-from perfmodel.arrays import Mask, Num, masked, minimum, scalar, scale, some
+from perfmodel.arrays import Mask, Num, add, masked, minimum, scalar, scale, some
 from perfmodel.constants import Constants
 from perfmodel.costs.algorithms import Algorithms, Curve
 from perfmodel.operations import Collective, Group
@@ -50,6 +50,8 @@ class Collectives:
             time_s = minimum(time_s, _time_s(curve, root))
             # The least of any algorithm, so that a change of algorithm never adds to contention.
             up, out = minimum(up, curve.scale_up), minimum(out, curve.scale_out)
+        trips = 2 if op.kind == "all_reduce" else 1
+        time_s = add(time_s, scale(route.path_latency_s(first.pattern), trips))
         busy_s = scale(up, size), scale(out, size)
         return Transfer(masked(time_s, present), route.crosses_nodes, *busy_s)
 

@@ -99,8 +99,13 @@ class ChipPower:
     @cached_property
     def full_w(self) -> Num:
         """The most that it draws."""
-        rated_w, cap_w = scale(self._board_w, self._priced), self.system.power_limit_w
-        return rated_w if cap_w is None else minimum(rated_w, cap_w)
+        cap_w = self.system.power_limit_w
+        return self.rated_w if cap_w is None else minimum(self.rated_w, cap_w)
+
+    @property
+    def rated_w(self) -> Num:
+        """The most that it would draw with no cap."""
+        return scale(self._board_w, self._priced)
 
     @cached_property
     def joules_per_byte(self) -> Num:

@@ -20,7 +20,7 @@ class MadMax(CostModel):
         return self.system.utilisation or Utilisation()
 
     def kernel_s(self, op: Kernel) -> Num:
-        gpu, speed = self.system.gpu, self.system.slowest_gpu_speed
+        gpu, speed = self.system.gpu, self.calibrated.gpu_speed
         if isinstance(op, Gemm) and op.role not in ("head", "scores"):
             return op.flops / (gpu.peak_flops(op.dtype) * self._rates.flops_util * speed)
         if isinstance(op, Lookup):

@@ -86,6 +86,12 @@ def split(group: Group, size: Num) -> tuple[Group, Group]:
     return Group(tuple(inner), group.world), Group(tuple(outer), group.world)
 
 
+def within(group: Group, ranks: Num) -> Group:
+    """Return the part of each group that lies in one run of so many consecutive ranks."""
+    axes = (Axis(clip(ranks / stride, 1, size), stride) for size, stride in group.axes)
+    return Group(tuple(axes), group.world)
+
+
 def span(axes: Mapping[str, Axis], names: Sequence[str], world: Num) -> Group:
     """The group in which the named axes vary. Axes that are neighbours become one."""
     joined: list[Axis] = []

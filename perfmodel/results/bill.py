@@ -25,13 +25,18 @@ class Bill(NamedTuple):
 
 def bill(system: System, constants: Constants | None = None) -> Bill:
     """From its parts if they have `prices`; else from its rent and its chips' power."""
+    if system.stage_gpus:
+        figures = zip(*(bill(each, constants) for each in system.stage_systems), strict=True)
+        return Bill(
+            *(None if any(x is None for x in each) else total(each) / len(each) for each in figures)
+        )  # type: ignore[arg-type]
     chip, count = ChipPower(system, constants or shipped()), system.num_devices
     if (prices := system.prices) is None:
         rent = system.price_per_gpu_hour
         return Bill(
             None if rent is None else rent * count, chip.full_w * count if chip.is_known else None
         )
-    counts = parts(system)
+    counts = parts(system) | {"chip_w": chip.rated_w * count}
     capital = total(scale(n, getattr(prices.dollars, name)) for name, n in counts.items())
     others_w = total(
         scale(n, getattr(prices.watts, x)) for x, n in counts.items() if x not in ON_CHIP
@@ -44,7 +49,9 @@ def bill(system: System, constants: Constants | None = None) -> Bill:
 
 def parts(system: System) -> dict[str, Num]:
     """How much it has of each thing that `PerPart` prices."""
-    each = system.gpu.priced_parts | {"host": 1.0}
+    each = system.gpu.priced_parts | {"host": system.cpu_speed}
+    each["host_gbytes_per_s"] = system.host_bytes_per_s / 1e9
+    each["host_memory_gib"] = 0.0 if system.host_memory_gib is None else system.host_memory_gib
     fabric = {x: n for x, n in inventory(system)._asdict().items() if x in PerPart.model_fields}
     return {name: amount * system.num_devices for name, amount in each.items()} | fabric
 

@@ -68,7 +68,7 @@ def check_fabric(fabric: Fabric, network: Network) -> None:
     """Raise a ConfigError unless the fabric can be built and every fault names a part of it."""
     _check_ranks(fabric, network)
     if network.graph is None:
-        _check_switches(fabric)
+        _check_switches(fabric.one_site)
     for key in _GENERATED_ONLY if network.graph is not None else ():
         if (value := getattr(network, key)) != Network.model_fields[key].default:
             raise ConfigError(

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Collection, Mapping
 from functools import cache
 from pathlib import Path
@@ -10,13 +11,14 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import Field, field_serializer, model_validator
 
-from perfmodel.arrays import Num, maximum, minimum
+from perfmodel.arrays import Array, Num, ceil, collapsed, maximum, minimum, where
 from perfmodel.config import (
     Amount,
     Batched,
     Config,
     Degree,
     Fraction,
+    Items,
     Positive,
     Share,
     Word,
@@ -51,7 +53,7 @@ class Utilisation(Config):
 
 
 class System(Config):
-    """A cluster of equal GPUs."""
+    """A cluster."""
 
     name: str = ""
     type: Annotated[Literal["gpu"], Word] = "gpu"
@@ -105,12 +107,25 @@ class System(Config):
     peer_access: bool | None = None
     """Whether PCIe cards read each other's memory, or must copy through the host. Default: the
     GPU's own, which is false for GeForce cards."""
+    stage_gpus: (
+        Annotated[tuple[Accelerator, ...], Field(min_length=1, max_length=256), Items] | None
+    ) = None
+    """In training, a GPU for each pipeline stage. It sets the task's `pp`, and layers are shared
+    out so that the stages take equally long. `gpu` may then be left out."""
 
     untried = (*Config.untried, "gpu", "num_devices", "gpus_per_node", "nic_gbps_per_gpu")
     untried += ("price_per_gpu_hour", "madmax_format", "host_memory_gib")
     untried += ("host_gbytes_per_s", "host_update_gparams_per_s")
     untried += ("mtbf_gpu_hours", "checkpoint_gbytes_per_s", "gpus_per_host")
-    untried += ("power_limit_w", "host_speed", "peer_access")
+    untried += ("power_limit_w", "host_speed", "peer_access", "stage_gpus")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gpu_of_first_stage(cls, data: Any) -> Any:
+        stages = data.get("stage_gpus") if isinstance(data, dict) and "gpu" not in data else None
+        if isinstance(stages, str):
+            stages = re.split("[,;]", stages)
+        return {**data, "gpu": stages[0]} if isinstance(stages, list | tuple) and stages else data
 
     @model_validator(mode="after")
     def _can_be_built(self) -> Self:
@@ -118,6 +133,11 @@ class System(Config):
             _ = self.scaleup_bytes_per_s
         if self.ranks_per_node is not None and self.packing == "dense":
             raise ValueError("ranks_per_node and packing = dense both fill the nodes; give one")
+        if self.stage_gpus and self.gpu not in self.stage_gpus:
+            raise ValueError(
+                f"gpu ({self.gpu.name}) differs from that of every stage, so would have no effect; "
+                "give each datasheet in stage_gpus, and leave gpu out"
+            )
         if self.peer_access is False and self.gpu.scaleup_kind != "pcie":
             raise ValueError(
                 f"peer_access = false is for PCIe cards, and {self.gpu.name} has links of its own; "
@@ -137,6 +157,10 @@ class System(Config):
         # So is a dragonfly of a stated size, which not every job fits.
         regular = regular and not (network and network.get("groups"))
         return ("gpus_per_node",) if regular else ("gpus_per_node", "num_devices")
+
+    @field_serializer("stage_gpus")
+    def _each_by_name(self, gpus: tuple[Accelerator, ...] | None) -> list[Any] | None:
+        return None if gpus is None else list(map(self._name_or_changes, gpus))
 
     @field_serializer("gpu")
     def _name_or_changes(self, gpu: Accelerator) -> str | dict[str, Any]:
@@ -163,7 +187,26 @@ class System(Config):
             return math.prod(self.network.shape)
         # The domain of a chip that was built for switches says nothing of its largest torus.
         limited = self.gpu.scaleup_kind == "torus" and "scaleup_domain" in self.gpu.model_fields_set
-        return minimum(self.num_devices, self.gpu.scaleup_domain) if limited else self.num_devices
+        return minimum(self.site_devices, self.gpu.scaleup_domain) if limited else self.site_devices
+
+    @property
+    def site_devices(self) -> Num:
+        sites = self.network.sites
+        return self.num_devices if sites == 1 else ceil(self.num_devices / sites)
+
+    @property
+    def one_site(self) -> "System":
+        if self.network.sites == 1:
+            return self
+        network = self.network.model_copy(update={"sites": 1})
+        return self.model_copy(update={"num_devices": self.site_devices, "network": network})
+
+    @property
+    def stage_systems(self) -> list["System"]:
+        """For each of `stage_gpus`, the whole system as if all its GPUs were of that kind."""
+        shared = {"stage_gpus": None, "gpus_per_node": self.node_size}
+        kinds = {x: self.model_copy(update={**shared, "gpu": x}) for x in self.stage_gpus or ()}
+        return [kinds[gpu] for gpu in self.stage_gpus or ()]
 
     @property
     def node_ranks(self) -> Num:
@@ -204,17 +247,29 @@ class System(Config):
     @property
     def slowest_gpu_speed(self) -> Num:
         """The speed of the job's slowest GPU, as a share of a healthy one's."""
+        return self.slowest_speed(1, 1, 0, 0)
+
+    def slowest_speed(self, stages: Num, stride: Num, first: Num, last: Num) -> Num:
+        """Return that among the ranks of some stages of a pipeline, which lie `stride` apart."""
         if not self.network.slow_gpus:
             return 1.0
         fabric, slow = self.fabric, self.network.slow_gpus
         arrays = {k: v for k, v in fabric._asdict().items() if isinstance(v, np.ndarray)}
 
         @cache
-        def slowest(*row: Any) -> float:
+        def slow_ranks(*row: Any) -> tuple[Array, Array]:
             devices = devices_of_ranks(fabric._replace(**dict(zip(arrays, row, strict=True))))
-            return min((slow[d] for d in np.intersect1d(devices, list(slow))), default=1.0)
+            ranks = np.flatnonzero(np.isin(devices, list(slow)))
+            return ranks, np.array([slow[device] for device in devices[ranks].tolist()])
 
-        return np.vectorize(slowest, [float])(*arrays.values()) if arrays else slowest()
+        @cache
+        def slowest(stages: float, stride: float, first: float, last: float, *row: Any) -> float:
+            ranks, speeds = slow_ranks(*row)
+            stage = ranks // max(stride, 1) % max(stages, 1)
+            return float(speeds.min(where=(first <= stage) & (stage <= last), initial=1.0))
+
+        speeds = np.vectorize(slowest, [float])(stages, stride, first, last, *arrays.values())
+        return speeds if speeds.ndim else speeds.item()
 
     @property
     def fabric(self) -> Fabric:
@@ -224,6 +279,10 @@ class System(Config):
         on_torus = self.topology == "torus"
         topology = "fat_tree" if on_torus else self.topology
         filled = maximum(ports // size, 1) if topology == "fat_tree" else ports
+        if topology == "rail_only" and net.tiers is None and net.nodes_per_pod is None:
+            # A rail that fits one switch needs no uplinks, so all of its ports face the nodes.
+            nodes = maximum(ceil(self.site_devices / self.node_ranks), _or(net.cluster_nodes, 0))
+            filled = collapsed(where(nodes <= net.radix, net.radix, ports))
         leaf_nodes = _or(net.nodes_per_leaf, filled)
         rails = size if topology == "rail" else 1  # leaves that a node has in its pod
         # A node larger than the GPU's mesh needs switches.
@@ -254,6 +313,9 @@ class System(Config):
             group_switches=_or(net.switches_per_group, 0 if net.groups else net.radix // 2),
             groups=_or(net.groups, 0),
             global_taper=net.global_taper,
+            sites=net.sites,
+            wan_gbps=0.0 if net.sites == 1 else _or(net.wan_gbps, 0.0),
+            wan_latency_ms=0.0 if net.sites == 1 else net.wan_latency_ms,
         )
 
     @property

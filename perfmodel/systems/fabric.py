@@ -51,9 +51,19 @@ class Fabric(NamedTuple):
     group_switches: Num = 0
     groups: Num = 0  # 0 for those that the cluster fills
     global_taper: Num = 1.0
+    sites: int = 1  # that share `num_devices`; the fields above describe each
+    wan_gbps: Num = 0.0
+    wan_latency_ms: Num = 0.0
 
     def __hash__(self) -> int:
         return hash(self[:])
+
+    @property
+    def one_site(self) -> "Fabric":
+        if self.sites == 1:
+            return self
+        devices = ceil(self.num_devices / self.sites)
+        return self._replace(num_devices=devices, sites=1, wan_gbps=0.0, wan_latency_ms=0.0)
 
     @property
     def edited(self) -> bool:
@@ -93,6 +103,8 @@ class Fabric(NamedTuple):
     @property
     def nodes(self) -> int:
         """Nodes of the whole cluster. The last one is whole, even if the job uses part of it."""
+        if self.sites > 1:
+            return self.sites * self.one_site.nodes
         highest = max(self.rank_to_device, default=int(self.num_devices) - 1)
         return max(int(self.cluster_nodes), highest // int(self.node_ranks) + 1)
 
@@ -180,6 +192,10 @@ def devices_of_ranks(fabric: Fabric) -> Array:
     """The device of each rank of the job."""
     if fabric.rank_to_device:
         return np.array(fabric.rank_to_device)
+    if fabric.sites > 1:
+        site = fabric.one_site
+        firsts = np.arange(fabric.sites)[:, None] * site.nodes * int(site.node_size)
+        return np.ravel(firsts + devices_of_ranks(site))[: int(fabric.num_devices)]
     node, place = np.divmod(np.arange(int(fabric.num_devices)), int(fabric.node_ranks))
     if fabric.scatter_seed >= 0:
         node = np.random.default_rng(int(fabric.scatter_seed)).permutation(fabric.nodes)[node]

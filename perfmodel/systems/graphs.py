@@ -1,7 +1,7 @@
 """The interconnect as a networkx graph: generated, read from a file, or written to one.
 
 A vertex has a `kind`, and a GPU its `device` number. A link carries its rate each way at once:
-`gbytes_per_s`, or else `share` times the system's rate for one GPU.
+`gbytes_per_s`, or else `share` times the system's rate for one GPU. It may have a `latency_us`.
 """
 
 import difflib
@@ -10,6 +10,7 @@ import json
 import math
 import os
 import re
+from collections import Counter
 from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
@@ -19,7 +20,7 @@ from xml.etree.ElementTree import ParseError
 import networkx as nx
 import numpy as np
 
-from perfmodel.config import Config, Fraction, Positive, Whole, parse
+from perfmodel.config import Amount, Config, Fraction, Positive, Whole, parse
 from perfmodel.errors import ConfigError
 from perfmodel.files import read_keys, read_text, replacing
 from perfmodel.systems.dragonfly import LOCAL_HOPS
@@ -29,7 +30,7 @@ from perfmodel.systems.torus import Torus, torus_of
 
 Graph: TypeAlias = Any  # networkx has no types
 
-VertexKind: TypeAlias = Literal["gpu", "board", "switch", "nic", "leaf", "spine", "core"]
+VertexKind: TypeAlias = Literal["gpu", "board", "switch", "nic", "leaf", "spine", "core", "wan"]
 
 KINDS = get_args(VertexKind)
 SCALE_UP_KINDS = KINDS[:3]
@@ -122,6 +123,8 @@ def _links_of(graph: Graph, name: str, key: str) -> list[tuple[str, str]]:
 
 
 def _generate(fabric: Fabric) -> Graph:
+    if fabric.sites > 1:
+        return _joined_sites(_generate(fabric.one_site), fabric)
     size = int(fabric.node_size)
     devices = fabric.nodes * size
     _check_size(devices, devices * (size - 1) // 2 if fabric.mesh_peers else 0)
@@ -135,6 +138,32 @@ def _generate(fabric: Fabric) -> Graph:
         (_add_dragonfly if fabric.topology == "dragonfly" else _add_network)(graph, fabric)
     for name, data in graph.nodes(data=True):
         data["kind"] = name.rstrip("0123456789")
+    return graph
+
+
+def _joined_sites(site: Graph, fabric: Fabric) -> Graph:
+    """Return copies of one site. Each has a gateway above its top switches, and a link from that
+    to a hub, which takes half of the latency between two sites."""
+    gpus, hub = devices_in(site), f"wan{fabric.sites}"
+    _check_size(fabric.sites * len(gpus), fabric.sites * site.number_of_edges())
+    if fabric.one_site.nodes == 1:
+        site.add_nodes_from((f"nic{i}" for i in range(len(gpus))), kind="nic")
+        site.add_edges_from((gpu, f"nic{i}") for i, gpu in enumerate(gpus))
+    kinds = dict(site.nodes(data="kind"))
+    counts, top_kind = Counter(kinds.values()), max(kinds.values(), key=KINDS.index)
+    top = [name for name, kind in kinds.items() if kind == top_kind]
+    site.add_node("wan0", kind="wan")
+    site.add_edges_from(((name, "wan0") for name in top), share=len(gpus) / len(top))
+    counts["wan"], kinds["wan0"] = 1, "wan"
+    graph = nx.Graph(**site.graph)
+    for index in range(fabric.sites):
+        names = {x: f"{k}{int(x[len(k) :]) + index * counts[k]}" for x, k in kinds.items()}
+        graph.update(nx.relabel_nodes(site, names))
+        for device, name in enumerate(gpus, index * len(gpus)):
+            graph.nodes[names[name]]["device"] = device
+    graph.add_node(hub, kind="wan")
+    link = {"gbytes_per_s": fabric.wan_gbps / 8, "latency_us": fabric.wan_latency_ms * 1e3 / 2}
+    graph.add_edges_from(((f"wan{index}", hub) for index in range(fabric.sites)), **link)
     return graph
 
 
@@ -240,6 +269,7 @@ class _LinkKeys(Config):
     gbytes_per_s: Positive | None = None
     share: Positive = 1.0
     speed: Fraction = 1.0
+    latency_us: Amount | None = None
 
 
 _Keys = TypeVar("_Keys", bound=Config)
@@ -313,6 +343,8 @@ def _add_link(graph: Graph, a: str, b: str, link: _LinkKeys, origin: str) -> Non
     if key not in known:
         raise ConfigError(f"{origin}: give gbytes_per_s for all parallel links or for none")
     graph.add_edge(a, b, **{key: known[key] + amount})
+    if link.latency_us is not None:
+        graph[a][b]["latency_us"] = max(link.latency_us, known.get("latency_us", 0.0))
 
 
 def _parsed(path: Path) -> Graph:

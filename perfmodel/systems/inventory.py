@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from perfmodel.arrays import Num, ceil, maximum, some, where
+from perfmodel.arrays import Num, ceil, log2, maximum, some, where
 from perfmodel.systems.cluster import System
 from perfmodel.systems.dragonfly import LOCAL_HOPS
 from perfmodel.systems.fabric import Fabric
+from perfmodel.systems.racks import SERVER_GPUS
 from perfmodel.systems.torus import torus_of
 
 
@@ -21,11 +22,27 @@ class Inventory(NamedTuple):
     link_gbps: Num  # cables between nodes: from a NIC, or between two switches
     scaleup_port_gbps: Num  # 0 on a mesh or a torus
     scaleup_link_gbps: Num
+    scaleup_cable_gbps: Num = 0.0  # of those links, the copper ones that leave a server
+    scaleup_optics_gbps: Num = 0.0  # and the optical ones
+    wan_gbps: Num = 0.0
+
+
+class _ScaleUp(NamedTuple):
+    """For each GPU, as multiples of its scale-up rate."""
+
+    ports: Num
+    links: Num
+    cables: Num
+    optics: Num
 
 
 def inventory(system: System) -> Inventory:
     """The fabric as built, so faults take nothing from it. A job on several nodes has them whole,
     and its share of the switches above them; a job on one node has no network."""
+    if (sites := system.network.sites) > 1:
+        wan_gbps = system.network.wan_gbps
+        each = inventory(system.one_site)._replace(wan_gbps=0.0 if wan_gbps is None else wan_gbps)
+        return Inventory(*(sites * amount for amount in each))
     fabric = system.fabric
     nic_gbps = system.nic_bytes_per_s * 8e-9
     scaleup_gbps = 8 * (0.0 if (rate := system.gpu.scaleup_gbytes_per_s) is None else rate)
@@ -37,10 +54,9 @@ def inventory(system: System) -> Inventory:
     devices = where(nodes > 1, nodes * fabric.node_size, fabric.num_devices)
     nics = devices * (nodes > 1)
     injected, trunks = nics * nic_gbps, _trunks(fabric)
-    ports, links = _scale_up(fabric)
     inside = devices * scaleup_gbps * (fabric.node_size > 1)
     between = injected * (1 + 2 * trunks), injected * (1 + trunks)
-    return Inventory(nics, injected, *between, inside * ports, inside * links)
+    return Inventory(nics, injected, *between, *(inside * x for x in _scale_up(system)))
 
 
 def _trunks(fabric: Fabric) -> Num:
@@ -54,13 +70,34 @@ def _trunks(fabric: Fabric) -> Num:
     return spines / fabric.oversubscription * (1 + cores / fabric.spine_oversubscription)
 
 
-def _scale_up(fabric: Fabric) -> tuple[Num, Num]:
-    """Switch ports and links for each GPU, as multiples of its scale-up rate."""
+def _scale_up(system: System) -> _ScaleUp:
+    """A domain past one switch's radix needs more tiers, each of which adds two ports and a link.
+    Copper joins what one rack holds, and the links above that are optical."""
+    fabric, network = system.fabric, system.network
+    size, reach = fabric.node_size, network.copper_reach_gpus
     if torus := torus_of(fabric):
-        return 0.0, torus.links_per_chip / torus.ports
-    uplinks = 1 / fabric.board_oversubscription if some(fabric.board_size) else 0.0
-    mesh, paired = fabric.mesh_peers > 0, (fabric.node_size - 1) / maximum(fabric.mesh_peers, 1) / 2
-    return where(mesh, 0.0, 1 + 2 * uplinks), where(mesh, paired, 1 + uplinks)
+        links = torus.links_per_chip / torus.ports
+        # A rack is a block of the torus, and the links through its faces leave it.
+        optics = links * (size > reach) * reach ** (-1 / len(torus.lengths))
+        return _ScaleUp(0.0, links, (links - optics) * (size > SERVER_GPUS), optics)
+    radix, boards = network.scaleup_radix, some(fabric.board_size)
+    if boards:  # its uplinks serve a board, and the switches above join boards
+        above = _tiers(size / fabric.board_oversubscription, radix) / fabric.board_oversubscription
+    else:
+        above = _tiers(size, radix) - 1
+    # The first tier is in the rack, or on the board, unless one switch spans several racks.
+    far, spanning = size > reach, (above == 0) & (size > reach)
+    optics = above * far + spanning
+    cables = (above + (not boards) - optics) * (size > SERVER_GPUS)
+    mesh, paired = fabric.mesh_peers > 0, (size - 1) / maximum(fabric.mesh_peers, 1) / 2
+    links = where(mesh, paired, 1 + above)
+    share = links / (1 + above)
+    return _ScaleUp(where(mesh, 0.0, 1 + 2 * above), links, cables * share, optics * share)
+
+
+def _tiers(endpoints: Num, radix: Num) -> Num:
+    """Return the tiers of a tree that never blocks: each joins radix / 2 times as many."""
+    return 1 + maximum(ceil(log2(endpoints / radix) / log2(radix / 2) - 1e-9), 0)
 
 
 @lru_cache(maxsize=8)

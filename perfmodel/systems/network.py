@@ -14,6 +14,7 @@ from perfmodel.config import (
     Fraction,
     Items,
     Number,
+    Positive,
     Whole,
     Word,
 )
@@ -23,6 +24,9 @@ Device = Annotated[int, Field(ge=0, lt=MAX_DEVICES), Number]
 Topology = Literal["rail", "rail_only", "fat_tree", "torus", "dragonfly"]
 
 MAX_AXES = 6
+MAX_SITES = 4096
+# The keys that name parts of one fabric.
+_OF_ONE_SITE = ("graph", "degraded", "failed", "rank_to_device", "scatter_seed", "cluster_nodes")
 
 
 def _lengths(value: Any) -> Any:
@@ -90,6 +94,18 @@ class Network(Config):
     """Of each link that a message crosses. On a torus, the whole time of a hop, by default about
     1; elsewhere it adds to the measured latencies."""
 
+    scaleup_radix: Batched[Annotated[int, Field(ge=4, le=MAX_DEVICES), Number]] = 72
+    """For prices: the GPUs that one tier of scale-up switches joins, as in an NVL72."""
+    copper_reach_gpus: Batched[Degree] = 72
+    """For prices: the GPUs within reach of copper. Scale-up links beyond them are optical."""
+
+    sites: Annotated[int, Field(ge=1, le=MAX_SITES), Number] = 1
+    """Datacentres that share the GPUs equally. The other keys describe the fabric of each."""
+    wan_gbps: Batched[Positive] | None = None
+    """One site's link to the others, one way. Required with several sites."""
+    wan_latency_ms: Batched[Annotated[float, Field(ge=0, le=1e6), Number]] = 5.0
+    """From one site to another, one way. Fibre takes 4.9 for 1,000 km."""
+
     @model_validator(mode="after")
     def _axes_agree(self) -> Self:
         for key, axes in (("shape", self.shape), ("wraparound", self.wraparound)):
@@ -116,6 +132,20 @@ class Network(Config):
             raise ValueError("board_oversubscription needs gpus_per_board")
         if self.rank_to_device is not None and self.scatter_seed is not None:
             raise ValueError("rank_to_device and scatter_seed both place the ranks; give one")
+        return self
+
+    @model_validator(mode="after")
+    def _sites_are_joined(self) -> Self:
+        if self.sites == 1:
+            return self
+        if self.wan_gbps is None:
+            raise ValueError(f"sites = {self.sites} needs wan_gbps, the rate of one site's link")
+        for key in _OF_ONE_SITE:
+            if getattr(self, key) not in (None, (), {}):
+                raise ValueError(
+                    f"{key} describes one fabric, and sites = {self.sites} makes several; export "
+                    "the sites' graph, and give it as network.graph without sites"
+                )
         return self
 
     def __hash__(self) -> int:

@@ -20,6 +20,7 @@ from perfmodel.systems.patterns import Pattern, Shape, Spread, spread_of, traffi
 _TREE_DEPTH = 4  # GPU, NIC, leaf and one more: deeper trees are routed like any other part
 _DETOUR = 64  # hops that a network path would rather take than pass through a GPU
 _MESH = 0.75  # GPUs are a mesh, perhaps with faults, if more than this share of pairs are linked
+_MOST_SOURCES = 64  # from which latencies are searched; more are sampled evenly
 _BLOCK = 2**21  # destinations x links worked on at once
 
 
@@ -126,6 +127,7 @@ class Wiring:
         self.classes = np.array(classes, dtype=str)
         self.scale_up = np.isin(self.classes, SCALE_UP_LINKS)
         self.own_rate = np.array(["gbytes_per_s" in data for *_, data in links], dtype=bool)
+        self.latency_us = np.array([data.get("latency_us", 0.0) for *_, data in links])
         self.speed = np.array([data.get("speed", 1.0) for *_, data in links])
         # Bytes per second for a link with its own rate, else a multiple of the system's rate.
         self.capacity = self.speed * [
@@ -249,6 +251,30 @@ def _route_adaptively(
 
 def routed_spread(shape: Shape, fabric: Fabric) -> Spread:
     return spread_of(wiring(fabric).node_of[devices_of_ranks(fabric)[shape.members()]])
+
+
+@lru_cache(maxsize=2**10)
+def path_latency_us(shape: Shape, fabric: Fabric, neighbours: bool) -> list[float]:
+    """Return the links' own latencies on the longest way between two ranks of a group: from each
+    to the next, and unless only `neighbours` talk, from the first to all."""
+    wires = wiring(fabric)
+    if not wires.latency_us.any():
+        return [0.0]
+    size, (a, b), free = (len(wires.names),) * 2, wires.ends.T, wires.latency_us == 0
+    # Vertices that are joined with no latency count as one, which leaves few to search from.
+    joined = csr_array((np.ones(free.sum()), (a[free], b[free])), size)
+    part = connected_components(joined, directed=False)[1]
+    members = part[wires.gpus[devices_of_ranks(fabric)[shape.members()]]]
+    starts = [members[:, :-1], *(() if neighbours else (members[:, :1],))]
+    pairs = np.hstack([np.reshape(np.broadcast_arrays(x, members[:, 1:]), (2, -1)) for x in starts])
+    sources = np.unique(pairs[0])
+    sources = sources[:: 1 + len(sources) // _MOST_SOURCES]
+    pairs = pairs[:, np.isin(pairs[0], sources)]
+    costs = csr_array((np.maximum(wires.latency_us, 1e-12), (a, b)), size)
+    vertex = np.unique(part, return_index=True)[1]
+    found = dijkstra(costs, directed=False, indices=vertex[sources])
+    found = found[np.searchsorted(sources, pairs[0]), vertex[pairs[1]]]
+    return [float(found.max(where=np.isfinite(found), initial=0.0))]
 
 
 def class_loads(shape: Shape, fabric: Fabric, pattern: Pattern) -> list[float]:

@@ -20,7 +20,7 @@ class PerPart(Config):
     hbm_gib: Batched[Amount] = 0.0
     hbm_gbytes_per_s: Batched[Amount] = 0.0
     host: Batched[Amount] = 0.0
-    """A chip's share of CPUs, their memory and the chassis."""
+    """A chip's share of CPUs, their memory and the chassis, for each unit of `host_speed`."""
     nic_gbps: Batched[Amount] = 0.0
     switch_port_gbps: Batched[Amount] = 0.0
     link_gbps: Batched[Amount] = 0.0
@@ -29,6 +29,17 @@ class PerPart(Config):
     scaleup_link_gbps: Batched[Amount] = 0.0
     format_tflops: Batched[Amount] = 0.0
     """Of every format's peak, counted as 16-bit and summed: the logic that formats do not share."""
+    scaleup_cable_gbps: Batched[Amount] = 0.0
+    """What copper cable adds to a scale-up link that leaves a server of 8."""
+    scaleup_optics_gbps: Batched[Amount] = 0.0
+    """What optics add to one that passes `network.copper_reach_gpus`, in place of that."""
+    chip_w: Batched[Amount] = 0.0
+    """A watt of a chip's TDP: its power stages and cooling."""
+    host_memory_gib: Batched[Amount] = 0.0
+    """Where the system gives its size."""
+    host_gbytes_per_s: Batched[Amount] = 0.0
+    wan_gbps: Batched[Amount] = 0.0
+    """A site's link to the others."""
 
     @property
     def covers_chip(self) -> bool:

@@ -9,14 +9,14 @@ from perfmodel.arrays import Array, Num, ceil, collapsed, masked, maximum, some
 from perfmodel.config import MAX_DEVICES
 from perfmodel.systems.cluster import System
 
-_SERVER_GPUS = 8  # a domain no larger is one server, and launchers give all of its GPUs a rank
+SERVER_GPUS = 8  # a domain no larger is one server, and launchers give all of its GPUs a rank
 
 
 def placed(system: System, spans: Iterable[Num]) -> System:
     """The system with `ranks_per_node` filled in. A span is the length of the runs of consecutive
     ranks that a kind of group stays within."""
     size, network = system.node_size, system.network
-    racks = (size > _SERVER_GPUS) & (system.num_devices > size)
+    racks = (size > SERVER_GPUS) & (system.num_devices > size)
     by_hand = system.ranks_per_node or network.graph or network.rank_to_device
     if system.packing == "dense" or by_hand or system.topology == "torus" or not some(racks):
         return system

@@ -22,7 +22,7 @@ def seats(system: System) -> list[Seat]:
     """The seat of every rank of the job."""
     fabric = system.plain_fabric
     device, size = devices_of_ranks(fabric), int(fabric.node_size)
-    if fabric.edited:
+    if fabric.edited or fabric.sites > 1:
         from perfmodel.systems.graphs import working_graph
         from perfmodel.systems.paths import wiring
 

@@ -76,6 +76,21 @@ class Routes:
             return wiring(self.system.plain_fabric).mesh
         return self.fabric.mesh_peers > 0
 
+    def path_latency_s(self, pattern: Pattern) -> Num:
+        """Return what a graph's links state for the longest way that a pattern takes."""
+        if not self.fabric.graph_file:
+            return 0.0
+        from perfmodel.systems.paths import path_latency_us
+
+        return 1e-6 * self._amended([0.0], True, path_latency_us, pattern == "chain")[0]
+
+    def crosses_rails(self, pattern: Pattern) -> Mask:
+        """Return whether bytes bound for another node first cross this one, to a GPU on the right
+        rail. Rings stay on their rails."""
+        if self.fabric.topology != "rail_only" or pattern == "ring":
+            return False
+        return self.crosses_nodes & ((self.spread.most > 1) | self._uneven)
+
     def busy(self, pattern: Pattern) -> Busy:
         if pattern not in self._busy:
             times = self.link_times(pattern)

@@ -16,7 +16,7 @@ from perfmodel.errors import ConfigError
 from perfmodel.explore.limits import Where
 from perfmodel.explore.search.progress import Progress
 from perfmodel.explore.sweep.fingerprint import digest, fingerprint
-from perfmodel.explore.sweep.over import Over
+from perfmodel.explore.sweep.over import Over, Points
 from perfmodel.explore.sweep.run import (
     IN_FLIGHT,
     Chunk,
@@ -44,7 +44,7 @@ def sweep_to_file(
     model: Source | Model,
     system: Source | System,
     task: Source | AnyTask,
-    over: Over,
+    over: "Over | Points",
     out: str | os.PathLike[str],
     *,
     best: str | bool | None = None,

@@ -40,7 +40,7 @@ from perfmodel.explore.limits import (
 from perfmodel.explore.search.progress import Progress
 from perfmodel.explore.search.ranking import Goal
 from perfmodel.explore.sweep.best import best_chunks, best_rows
-from perfmodel.explore.sweep.over import Over, unzipped
+from perfmodel.explore.sweep.over import Over, Points, as_axes, unzipped
 from perfmodel.explore.sweep.space import Space, SweptKey, make_space
 from perfmodel.explore.sweep.stacks import can_stack
 from perfmodel.explore.sweep.trials import Trials
@@ -202,7 +202,7 @@ def _groups(space: Space) -> int:
 
 def plan_sweep(
     configs: Sequence[Any],
-    over: Over,
+    over: "Over | Points",
     best: str | bool | None,
     margin: float,
     cost_model: Costs,
@@ -219,7 +219,7 @@ def plan_sweep(
         most, way_out = MAX_SEARCHES, "each is a search, so vary less"
     elif streamed:
         most, way_out = MAX_STREAMED_POINTS, "vary less"
-    model, system, task = configs
+    (model, system, task), over = configs, as_axes(over)
     space = make_space({"model": model, "system": system, "task": task}, over, most, way_out)
     if (groups := _groups(space)) > MAX_GROUPS:
         looped = ", ".join(key.key for key in space.keys if not key.may_be_array)
@@ -271,7 +271,7 @@ def sweep(
     model: Source | Model,
     system: Source | System,
     task: Source | AnyTask,
-    over: Over,
+    over: "Over | Points",
     *,
     best: str | bool | None = None,
     margin: float = MARGIN,
@@ -288,6 +288,7 @@ def sweep(
     (time, cost or energy), each row holds the layout that `search` finds for that point. Its
     `attrs` hold `warnings`, of keys that have no effect.
 
+    `over` may also be a DataFrame or a list of dicts, with a row for each point.
     A tuple of keys, with tuples of values, moves them together. A row that breaks one of `where`,
     such as ["days <= 30"], is not valid. `breakdown` adds a column for each part of the step, and
     `bottleneck`.

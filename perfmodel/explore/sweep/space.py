@@ -191,8 +191,6 @@ class Space:
 
 def make_space(sources: Mapping[Kind, Any], over: Over, most_points: int, way_out: str) -> Space:
     """Check the keys of a sweep. A value that a loader refuses is left to become a row."""
-    if not isinstance(over, Mapping):
-        raise ConfigError("over: must map keys to lists of values, as in {'task.tp': [1, 2, 4]}")
     count = math.prod(value_count(key, values) for key, values in over.items())
     if count > most_points:
         raise ConfigError(f"the sweep has {count:,} points, past {most_points:,}; {way_out}")

@@ -14,7 +14,8 @@ from perfmodel.systems.paths import wiring
 def size_in(system: System) -> tuple[float, float]:
     """A direct fabric fits one column of a paper; tiers of switches need a page."""
     wires = wiring(healthy_fabric(system))
-    return (3.33, 3.7) if wires.torus or wires.adaptive.any() else (11, 5.5)
+    direct = (wires.torus or wires.adaptive.any()) and system.network.sites == 1
+    return (3.33, 3.7) if direct else (11, 5.5)
 
 
 def plot_fabric(
@@ -29,7 +30,9 @@ def plot_fabric(
     if ax is None:
         ax = Figure(figsize=size_in(system), layout="constrained").add_subplot()
     wires = wiring(healthy_fabric(system))
-    if wires.torus:
+    if system.network.sites > 1:
+        draw_tiers(ax, system, groups, highlight)
+    elif wires.torus:
         draw_torus(ax, system, wires.torus, groups, highlight)
     elif wires.adaptive.any():
         draw_dragonfly(ax, system, groups, highlight)

@@ -12,7 +12,7 @@ _GPUS_APART = 8  # of a node
 _SPINES_APART = 4
 _FAULTS_APART = 8
 # The most boxes of each tier, in the order that they are folded.
-_WIDEST = {"board": 24, "switch": 24, "nic": 48, "leaf": 16, "spine": 8, "core": 8}
+_WIDEST = {"board": 24, "switch": 24, "nic": 48, "leaf": 16, "spine": 8, "core": 8, "wan": 8}
 
 
 class Box(NamedTuple):
@@ -91,7 +91,7 @@ def _tier_keys(
         for name in tier
     }
     by_rail: dict[str, Hashable] = {name: (kind, rails[name]) for name in tier}
-    if kind in ("spine", "core") and len(tier) <= _SPINES_APART:
+    if kind in ("spine", "core", "wan") and len(tier) <= _SPINES_APART:
         return {name: name for name in tier}
     fitting = (keys for keys in (by_box, by_rail) if len(set(keys.values())) <= _WIDEST[kind])
     return next(fitting, dict.fromkeys(tier, kind))

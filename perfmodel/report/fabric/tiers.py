@@ -38,6 +38,7 @@ _TIERS = {
     "leaf": "leaves",
     "spine": "spines",
     "core": "cores",
+    "wan": "WAN",
 }
 
 
@@ -57,6 +58,7 @@ def draw_tiers(ax: Axes, system: System, groups: Domains, highlight: str | None)
     _draw_key(ax, system, highlight)
     fabric = "own graph" if healthy.graph_file else healthy.topology.replace("_", " ")
     network = f", {fabric}" if wires.node_of.any() else ""
+    network += f", {healthy.sites} sites" * (healthy.sites > 1)
     title = f"{system.name or system.gpu.name}: {system.num_devices:,} GPUs{network}"
     if system.node_ranks < min(system.node_size, system.num_devices):
         title += f", {system.node_ranks:.0f} of each node's {system.node_size}"
@@ -85,7 +87,7 @@ def _places(graph: Graph, boxes: list[Box]) -> Array:
         near = [{x_of[v] for name in box.members for v in graph[name] if v in x_of} for box in tier]
         wanted = np.array([np.mean(list(joined or [0.5])) for joined in near])
         crowded = np.diff(np.sort(wanted)).min(initial=1) < 0.9 / (sum(gaps) + 1)
-        if crowded or kind in ("leaf", "spine", "core"):
+        if crowded or kind in ("leaf", "spine", "core", "wan"):
             wanted = (np.argsort(np.argsort(wanted.round(9), kind="stable")) + 0.5) / len(tier)
         xs += list(wanted)
         x_of |= {name: x for box, x in zip(tier, wanted, strict=True) for name in box.members}
