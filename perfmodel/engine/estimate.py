@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Generic, NamedTuple, TypeVar
 
 from perfmodel.arrays import (
@@ -10,6 +10,7 @@ from perfmodel.arrays import (
     Num,
     add,
     checked,
+    integer,
     largest,
     masked,
     maximum,
@@ -26,7 +27,7 @@ from perfmodel.engine.pipeline_schedules import PipelineTimes
 from perfmodel.engine.programs import Programs
 from perfmodel.engine.scheduler import Clocks, Scheduler
 from perfmodel.parallel.stages import Stage
-from perfmodel.program import Program, Repeat
+from perfmodel.program import Program, Repeat, Run
 
 LOCAL_WAITS = ("host", "offload")  # what compute waits for besides other GPUs
 T = TypeVar("T")
@@ -49,6 +50,7 @@ class Estimate:
     programs: Programs
     uncontended: OpTimes
     priorities: Mapping[str, PerLink] = field(default_factory=dict)
+    by_stage: Callable[[Stage], OpTimes] | None = None  # the same, where the stages' GPUs differ
 
     def __post_init__(self) -> None:
         self.workload = workload = self.programs.workload
@@ -56,6 +58,7 @@ class Estimate:
         self.representatives = workload.partition.representatives
         self._exposed_s: dict[str, Num] = {}
         self._programs: dict[Stage, Passes[Program]] = {}
+        self._schedulers: dict[OpTimes, tuple[OpTimes, Scheduler]] = {}
 
     def _passes(self, stage: Stage) -> Passes[Program]:
         if stage in self._programs:
@@ -84,6 +87,12 @@ class Estimate:
                 if steps and some(repeats := scale(times, count)):
                     yield phase, Repeat(steps, repeats)
 
+    def all_repeats(self, stage: Stage) -> Iterator[tuple[str, Repeat]]:
+        """Those, and the mean step's share of what comes once in many."""
+        yield from self.repeats(stage)
+        if sync := self.workload.sync:
+            yield "update", Repeat([Run(op) for op in sync.ops], 1 / sync.every_steps)
+
     @cached_property
     def _tally(self) -> Tally:
         """Count the operations of the mean stage."""
@@ -103,11 +112,34 @@ class Estimate:
     def scheduler(self) -> Scheduler:
         return Scheduler(self.op_times)
 
+    def alone(self, stage: Stage) -> OpTimes:
+        """Return a stage's times without contention."""
+        return self.by_stage(stage) if self.by_stage else self.uncontended
+
+    def times_of(self, stage: Stage) -> OpTimes:
+        return self._of_stage(stage)[0]
+
+    def scheduler_of(self, stage: Stage) -> Scheduler:
+        return self._of_stage(stage)[1]
+
+    def _of_stage(self, stage: Stage) -> tuple[OpTimes, Scheduler]:
+        """Every stage meets the contention of the mean one."""
+        if (own := self.alone(stage)) is self.uncontended:
+            return self.op_times, self.scheduler
+        if own not in self._schedulers:
+            times = replace(own, waits=self.op_times.waits, stalls=dict(self.op_times.stalls))
+            self._schedulers[own] = times, Scheduler(times)
+        return self._schedulers[own]
+
+    def _run(self, index: int, program: Callable[[Stage], Program]) -> Num:
+        stage = self.representatives[index]
+        return self.scheduler_of(stage).run(program(stage)).compute_s
+
     def clocks(self, stage: Stage) -> Passes[Clocks]:
-        first, forward, *others = self._passes(stage)
-        steady = self.scheduler.run(forward)
-        start = steady if first is forward else self.scheduler.run(first)
-        return Passes(start, steady, *map(self.scheduler.run, others))
+        (first, forward, *others), scheduler = self._passes(stage), self.scheduler_of(stage)
+        steady = scheduler.run(forward)
+        start = steady if first is forward else scheduler.run(first)
+        return Passes(start, steady, *map(scheduler.run, others))
 
     @cached_property
     def _clocks(self) -> list[Passes[Clocks]]:
@@ -125,6 +157,9 @@ class Estimate:
     def _latency_s(self) -> Num:
         if len(self.representatives) == 1:
             return self._clocks[0].forward.compute_s
+        if self.by_stage:
+            pairs = zip(self._clocks, self.representatives, strict=True)
+            return total(scale(each.forward.compute_s, stage.weight) for each, stage in pairs)
         whole, programs = self.workload.partition.whole, self.programs
         sends = Repeat(programs.sends.steps(whole, True), self.stages - 1)
         return self.scheduler.run([*programs.layers_forward(whole, False), sends]).compute_s
@@ -138,16 +173,29 @@ class Estimate:
 
     def _pass_times(self, phase: str) -> PassTimes:
         """Split the slowest stage's forward or backward pass between its blocks and its chunks."""
-        blocks_s = []
-        for work in self.workload.blocks:
-            steps = (step for unit in work.units for step in getattr(unit, phase))
-            blocks_s.append(scale(self.scheduler.walk(steps).compute_s, work.passes))
+        stages, blocks = self.representatives, self.workload.blocks
+        passes = [[step for unit in x.units for step in getattr(unit, phase)] for x in blocks]
+
+        @cache
+        def blocks_s(scheduler: Scheduler) -> list[Num]:
+            pairs = zip(passes, blocks, strict=True)
+            return [scale(scheduler.walk(steps).compute_s, work.passes) for steps, work in pairs]
+
+        def held_s(stage: Stage, scheduler: Scheduler) -> Num:
+            return total(map(scale, blocks_s(scheduler), stage.repeats))
 
         def besides_s(index: int) -> Num:
-            held_s = total(map(scale, blocks_s, self.representatives[index].repeats))
-            return getattr(self._clocks[index], phase).compute_s - held_s  # type: ignore[no-any-return]
+            own_s = held_s(stages[index], self.scheduler_of(stages[index]))
+            return getattr(self._clocks[index], phase).compute_s - own_s  # type: ignore[no-any-return]
 
-        return PassTimes(blocks_s, self.on_slowest(besides_s) / self.workload.partition.vpp)
+        slowness: list[Num] = []
+        if self.by_stage and self.workload.partition.given is not None:  # so they are all there
+            usual_s = (maximum(held_s(stage, self.scheduler), 1e-30) for stage in stages)
+            slowness = [
+                held_s(x, self.scheduler_of(x)) / s for x, s in zip(stages, usual_s, strict=True)
+            ]
+        chunk_s = self.on_slowest(besides_s) / self.workload.partition.vpp
+        return PassTimes(blocks_s(self.scheduler), chunk_s, slowness)
 
     def _part_s(self, phase: str) -> Num:
         if phase == "forward":
@@ -157,8 +205,7 @@ class Estimate:
 
     @cached_property
     def _weights_s(self) -> Num:
-        deferred = [self.programs.weight_gradients(stage) for stage in self.representatives]
-        return self.on_slowest(lambda i: self.scheduler.run(deferred[i]).compute_s)
+        return self.on_slowest(partial(self._run, program=self.programs.weight_gradients))
 
     @cached_property
     def pipeline_s(self) -> Num:
@@ -171,15 +218,24 @@ class Estimate:
     @cached_property
     def device_s(self) -> Num:
         """The step, if the input pipeline keeps up."""
-        return add(self._scheduled_s, total(self._backlog_s.values()))
+        return add(self._scheduled_s, total(self._late_s.values()))
+
+    @cached_property
+    def _late_s(self) -> dict[str, Num]:
+        """By domain, what the mean step waits for after its schedule has ended."""
+        if not ((sync := self.workload.sync) and sync.ops):
+            return self._backlog_s
+        sync_s = total(map(self.uncontended.time_s, sync.ops))
+        waited_s = maximum(sync_s - scale(sync.overlap_steps, self._scheduled_s), 0.0)
+        return self._backlog_s | {sync.ops[0].domain: waited_s / sync.every_steps}
 
     @cached_property
     def _backlog_s(self) -> dict[str, Num]:
         """By domain, what the NICs would still have to send when the schedule ends. Streams that
         overlap each other can ask more of them than they carry."""
-        if not self.workload.policy.concurrent or len(self.domains) < 2:
+        if not self.workload.policy.concurrent or len(self._waited) < 2:
             return {}
-        sending_s = {name: self._tally.nic_s(name) for name in self.domains}
+        sending_s = {name: self._tally.nic_s(name) for name in self._waited}
         all_s = total(sending_s.values())
         if not some(all_s > self._scheduled_s):
             return {}
@@ -201,7 +257,7 @@ class Estimate:
             gathering.append(masked(before_s - scale(idle, first.forward.compute_s), here))
             hidden_s = scale(idle, first.backward.compute_s)
             if self.programs.defers_weights:
-                last_s = self.scheduler.run(self.programs.finish(stage, True)).compute_s
+                last_s = self.scheduler_of(stage).run(self.programs.finish(stage, True)).compute_s
                 hidden_s = minimum(hidden_s, self._beside_weights_s(maximum(after_s - last_s, 0)))
             reducing.append(masked(after_s - hidden_s, here))
             updating.append(masked(each.update.compute_s, here))
@@ -249,7 +305,7 @@ class Estimate:
 
     def exposed_s(self, domain: str) -> Num:
         if domain not in self._exposed_s:
-            self._exposed_s[domain] = add(self._waited_s(domain), self._backlog_s.get(domain, 0.0))
+            self._exposed_s[domain] = add(self._waited_s(domain), self._late_s.get(domain, 0.0))
         return self._exposed_s[domain]
 
     def _waited_s(self, domain: str) -> Num:
@@ -266,6 +322,11 @@ class Estimate:
     @cached_property
     def domains(self) -> list[str]:
         """Those that some row of the batch waits for."""
+        sync = self.workload.sync
+        return [*self._waited, *{op.domain for op in (sync.ops if sync else ())}]
+
+    @cached_property
+    def _waited(self) -> list[str]:
         waited = {name for each in self._clocks for clocks in each for name in clocks.domains}
         return sorted(waited.difference(LOCAL_WAITS))
 
@@ -295,6 +356,17 @@ class Estimate:
     def work_j(self) -> Num:
         """The energy of the FLOPs and bytes of the mean stage's kernels."""
         return self._tally.work_j()
+
+    def kernels_of(self, stage: Stage) -> tuple[Num, Num]:
+        """Return the time and the energy of one stage's kernels."""
+        tally = Tally(self.alone(stage), [repeat for _, repeat in self.repeats(stage)])
+        share = microbatch_s(self.clocks(stage)) / self.slowest_s
+        return self.busy_s * share, tally.work_j()
+
+    @property
+    def slowest_stage(self) -> Stage:
+        """For a batch of one."""
+        return self.representatives[integer(self.on_slowest(float))]
 
 
 def microbatch_s(clocks: Passes[Clocks]) -> Num:

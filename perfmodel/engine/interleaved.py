@@ -27,6 +27,7 @@ class PassTimes(NamedTuple):
 
     blocks_s: Sequence[Num]  # for one repeat of each block
     chunk_s: Num  # and for each chunk, whatever it holds: its sends
+    slowness: Sequence[Num] = ()  # of each stage's blocks, where the stages' GPUs differ
 
 
 def uneven_pipeline_s(
@@ -37,7 +38,7 @@ def uneven_pipeline_s(
     repeats = [block.repeat for block in partition.blocks]
     ratio = partition.work_ratio
     sizes = [partition.pp, partition.vpp, microbatches, rows, 1 if ratio is None else ratio]
-    times = [time_s for blocks_s, chunk_s in passes for time_s in (*blocks_s, chunk_s)]
+    times = [time_s for x in passes for time_s in (*x.blocks_s, x.chunk_s, *x.slowness)]
     shape = np.broadcast_shapes(*map(np.shape, (*sizes, *repeats, *times)))
     stages = np.where(rows, np.broadcast_to(partition.pp, shape), 0).ravel()
     times_s = np.zeros(stages.size)
@@ -59,6 +60,10 @@ class _Rows(NamedTuple):
             return value
         return np.asarray(np.broadcast_to(value, self.shape).flat[self.chosen])
 
+    def _by_stage(self, values: Sequence[Num]) -> Num:
+        rows = [np.broadcast_to(self.of(each), self.chosen.shape) for each in values]
+        return np.array(rows) if rows else 1.0
+
     def pipeline_s(
         self, whole: Partition, pp: int, microbatches: Num, passes: Sequence[PassTimes]
     ) -> Array:
@@ -74,6 +79,7 @@ class _Rows(NamedTuple):
         forward_s, backward_s = (
             np.asarray(
                 sum(n * self.of(block_s) for n, block_s in zip(held, times.blocks_s, strict=True))
+                * self._by_stage(times.slowness)
                 + self.of(times.chunk_s)
             )
             for times in passes

@@ -5,12 +5,14 @@ itself. What it leaves out only adds time: data-parallel traffic, sends, content
 """
 
 from collections.abc import Mapping
-from functools import reduce
+from functools import cache, reduce
+from operator import mul
 
 import numpy as np
 
 from perfmodel.arrays import Num, checked, largest, minimum, total, where
 from perfmodel.engine.estimate import Estimate
+from perfmodel.engine.op_times import OpTimes
 from perfmodel.engine.pipeline_schedules import PipelineSchedule
 from perfmodel.engine.scheduler import Scheduler
 from perfmodel.lowering.block import BlockWork
@@ -21,22 +23,24 @@ from perfmodel.program import Run, Step, Work
 def bound_parts(estimate: Estimate, *, experts: bool = True) -> dict[str, Num]:
     """What the bound needs. None of it depends on vpp or shard_degree; nor, if the `experts` are
     left out, on ep or etp."""
-    scheduler = Scheduler(estimate.uncontended)
-    block_s, kernels_s = [], []
-    for work in estimate.workload.blocks:
-        steps = _blocking(work) if experts else _without_experts(work)
-        clocks = scheduler.walk(steps)
-        block_s.append(clocks.compute_s * work.passes)
-        kernels_s.append((clocks.compute_s - total(clocks.exposed.values())) * work.passes)
+    blocks = estimate.workload.blocks
+    passes = [_blocking(work) if experts else _without_experts(work) for work in blocks]
 
-    def by_stage(times_s: list[Num]) -> list[tuple[Num, Num]]:
+    @cache
+    def blocks_s(times: OpTimes) -> tuple[list[Num], list[Num]]:
+        """Return each block's time, and that of its kernels alone."""
+        pairs = list(zip(map(Scheduler(times).walk, passes), blocks, strict=True))
+        kernels_s = [(x.compute_s - total(x.exposed.values())) * work.passes for x, work in pairs]
+        return [x.compute_s * work.passes for x, work in pairs], kernels_s
+
+    def by_stage(part: int) -> list[tuple[Num, Num]]:
         return [
-            (total(t * n for t, n in zip(times_s, stage.repeats, strict=True)), stage.weight)
+            (total(map(mul, blocks_s(estimate.alone(stage))[part], stage.repeats)), stage.weight)
             for stage in estimate.representatives
         ]
 
-    stages = by_stage(block_s)
-    lightest_s = reduce(minimum, (where(n > 0, t, np.inf) for t, n in by_stage(kernels_s)))
+    stages = by_stage(0)
+    lightest_s = reduce(minimum, (where(n > 0, t, np.inf) for t, n in by_stage(1)))
     return {
         "slowest_s": largest(time_s * (count > 0) for time_s, count in stages),
         "all_stages_s": total(time_s * count for time_s, count in stages),

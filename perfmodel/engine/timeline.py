@@ -148,12 +148,11 @@ def _passes(
                     clocks[stage].at.update(dict.fromkeys((COMPUTE, PREFETCH, HOST), start_s))
                     edge = each in edges[stage]
                     program = _program(estimate.programs, chunks[stage][chunk], phase, edge)
-                    clocks[stage], events = _write_out(program, estimate.scheduler, clocks[stage])
+                    scheduler = estimate.scheduler_of(workload.partition.stages[stage])
+                    clocks[stage], events = _write_out(program, scheduler, clocks[stage])
                     end_s = scalar(clocks[stage].compute_s)
                     name = workload.name if phase == "forward" else phase
-                    yield Slot(
-                        stage, chunk, microbatch, name, start_s, end_s, events, estimate.scheduler
-                    )
+                    yield Slot(stage, chunk, microbatch, name, start_s, end_s, events, scheduler)
                 for phase, place, microbatch in keys:
                     ends[phase.replace("input_gradient", "backward"), place, microbatch] = end_s
         if left == sum(map(len, queues)):
@@ -246,11 +245,12 @@ def _program(programs: Programs, chunk: Stage, phase: str, edge: bool) -> Progra
 
 def _updates(estimate: Estimate, clocks: list[Clocks], microbatches: int) -> Iterator[Slot]:
     """Each stage finishes reducing; all agree on the gradient norm; then each updates."""
-    programs, scheduler, together_s = estimate.programs, estimate.scheduler, 0.0
+    programs, together_s = estimate.programs, 0.0
     phases = (partial(programs.finish, edge=True), programs.update)
     for program_of in phases if estimate.workload.has_backward else ():
         for index, stage in enumerate(estimate.workload.partition.stages):
             start_s = clocks[index].at[COMPUTE] = max(scalar(clocks[index].compute_s), together_s)
+            scheduler = estimate.scheduler_of(stage)
             clocks[index], events = _write_out(program_of(stage), scheduler, clocks[index])
             if (end_s := scalar(clocks[index].compute_s)) > start_s or events:
                 yield Slot(index, 0, microbatches - 1, "update", start_s, end_s, events, scheduler)

@@ -92,6 +92,21 @@ def within(group: Group, ranks: Num) -> Group:
     return Group(tuple(axes), group.world)
 
 
+def reducing_within(plan: Plan, ranks: Num) -> Plan:
+    """Return a plan whose replicas add up their gradients only within runs of so many ranks."""
+
+    def local(levels: tuple[Level, ...]) -> tuple[Level, ...]:
+        return tuple(
+            Level("ddp", within(x.group, ranks)) if x.strategy == "ddp" else x for x in levels
+        )
+
+    levels = local(plan.levels)
+    shared = plan.expert_levels is plan.levels
+    return replace(
+        plan, levels=levels, expert_levels=levels if shared else local(plan.expert_levels)
+    )
+
+
 def span(axes: Mapping[str, Axis], names: Sequence[str], world: Num) -> Group:
     """The group in which the named axes vary. Axes that are neighbours become one."""
     joined: list[Axis] = []

@@ -57,6 +57,7 @@ class Stage:
     last: Mask  # and its output
     weight: Num = 1  # how many stages of its size it stands for; 0 in rows that have no such stage
     copies: Num = 1  # of the model that it has a part of; `repeats` is then the mean of the parts
+    among: tuple[Num, Num] | None = None  # the first and last stage that it may stand for
 
     @cached_property
     def held(self) -> tuple[Num, ...]:
@@ -125,6 +126,10 @@ class Partition:
                 repeats.append(masked(block.repeat, here))
         return Stage(index, tuple(repeats), ((start, stop),), first, last)
 
+    def holding(self, index: int, start: int, stop: int) -> Stage:
+        """Return a stage as it would be with other layers, for a batch of one."""
+        return self._stage(index, start, stop, (index == 0, index == self.pp - 1))
+
     def _layers_before(self, stage: Num) -> Num:
         """How many layers the stages before `stage` hold, in an automatic split."""
         layers, pp = self.layers, self.pp
@@ -177,7 +182,8 @@ class Partition:
         turns = clip(turns, least, others - least)
         weights = [(inner, (others - turns) * self.copies), (turn, turns * self.copies)]
         weights.append((replace(outer, index=self.pp - 1), self.copies - 1))
-        return [outer, *(replace(stage, weight=n) for stage, n in weights if some(n))]
+        among = 1, self.pp - 1
+        return [outer, *(replace(stage, weight=n, among=among) for stage, n in weights if some(n))]
 
     @cached_property
     def representatives(self) -> list[Stage]:
@@ -199,7 +205,7 @@ class Partition:
                 start = clip(begin, head, tail - most)
                 index = 1 + floor((start - head) / maximum(most, 1))
                 middle = self._stage(index, start, start + most, (False, False))
-                stages.append(replace(middle, weight=between / maximum(most, 1)))
+                stages.append(replace(middle, weight=between / maximum(most, 1), among=(1, pp - 2)))
         return [*stages, replace(self._stage(pp - 1, tail, layers, (pp == 1, True)), weight=pp > 1)]
 
     @cached_property

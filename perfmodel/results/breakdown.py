@@ -53,13 +53,13 @@ class Entry(NamedTuple):
 
 def entries(steps: Iterable[WeightedStep]) -> Iterator[Entry]:
     for estimate, share in steps:
-        slowest = estimate.representatives[integer(estimate.on_slowest(float))]
+        slowest = estimate.slowest_stage
         counts: dict[tuple[str, Operation], float] = defaultdict(float)
-        for phase, (program, repeats) in estimate.repeats(slowest):
+        for phase, (program, repeats) in estimate.all_repeats(slowest):
             for run in operations(program):
                 counts[phase, run.op] += scalar(run.times * repeats * share)
         for (phase, op), times in counts.items():
-            if times and (each_s := scalar(estimate.op_times.time_s(op))):
+            if times and (each_s := scalar(estimate.times_of(slowest).time_s(op))):
                 yield Entry(phase, op, times, each_s)
 
 

@@ -13,10 +13,12 @@ from perfmodel.arrays import (
     Num,
     add,
     collapsed,
+    divides,
     integer,
     largest,
     masked,
     maximum,
+    minimum,
     scalar,
     scale,
     total,
@@ -33,9 +35,10 @@ from perfmodel.engine.timeline import Timeline, timeline
 from perfmodel.engine.workload import Workload
 from perfmodel.frameworks.conventions import Conventions
 from perfmodel.frameworks.refusals import refusals
-from perfmodel.lowering.constraints import Rule
+from perfmodel.lowering.constraints import Rule, shown
 from perfmodel.models.structure import Model
-from perfmodel.operations import Group
+from perfmodel.operations import Axis, Group
+from perfmodel.parallel.layout import Layout, within
 from perfmodel.parallel.qos import DOMAINS, ParallelCommDomain, Qos
 from perfmodel.parallel.stages import Stage
 from perfmodel.results import breakdown, ranges
@@ -224,9 +227,26 @@ class Evaluation(ABC, Generic[TaskT]):
     def chip(self) -> ChipPower:
         return ChipPower(self.system, self.constants)
 
-    def machine_rules(self) -> Iterator[Rule]:
-        """What the system must satisfy, whatever the task."""
-        return power_rules(self.system, self.constants)
+    def machine_rules(self, system: System, layout: Layout) -> Iterator[Rule]:
+        """Yield what the GPUs that get a rank must satisfy, whatever the task."""
+        for each in system.stage_systems or [system]:
+            yield from power_rules(each, self.constants)
+        if (sites := system.network.sites) == 1:
+            return
+        count, ranks = system.num_devices, system.site_devices
+        yield Rule(
+            "network.sites must divide num_devices",
+            divides(sites, count),
+            lambda: f"{sites} sites cannot share {shown(count)} GPUs equally",
+        )
+        cut: Mask = False
+        for span in layout.spans():
+            cut = cut | ~np.asarray(divides(minimum(span, ranks), maximum(span, ranks)))
+        yield Rule(
+            "sites must cut each group of ranks evenly",
+            np.logical_not(cut),
+            lambda: f"a site has {shown(ranks)} GPUs; choose degrees whose products divide that",
+        )
 
     def running_costs(self, step_s: Num) -> dict[str, Num]:
         """Of the mean step. All of `num_devices` are paid for and powered, even if idle."""
@@ -289,7 +309,11 @@ class Evaluation(ABC, Generic[TaskT]):
 
     @property
     def groups(self) -> dict[str, Group]:
-        return self.workload.layout.groups
+        layout, system = self.workload.layout, self.placed_system
+        if not self.workload.sync:
+            return layout.groups
+        across = Group((Axis(system.network.sites, system.site_devices),), layout.world)
+        return layout.groups | {"dp": within(layout.main.dp, system.site_devices), "wan": across}
 
     def operations(self) -> list[dict[str, Any]]:
         return breakdown.operation_rows(self.steps, self._entries)

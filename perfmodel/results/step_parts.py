@@ -50,7 +50,7 @@ def _on_slowest_s(estimate: Estimate) -> dict[str, Num]:
 def _serial_s(estimate: Estimate, stage: Stage) -> dict[str, Num]:
     """A stage's kernels by category and its collectives by domain, as if nothing overlapped."""
     counts: dict[Operation, list[Num]] = defaultdict(list)
-    for _, (program, repeats) in estimate.repeats(stage):
+    for _, (program, repeats) in estimate.all_repeats(stage):
         for run in operations(program):
             if not isinstance(run.op, Host | Offload):
                 counts[run.op].append(scale(run.times, repeats))
@@ -58,5 +58,5 @@ def _serial_s(estimate: Estimate, stage: Stage) -> dict[str, Num]:
     for op, each in counts.items():
         if some(times := total(each)):
             name = op.domain if isinstance(op, Collective) else category(op)
-            times_s[name].append(scale(estimate.op_times.time_s(op), times))
+            times_s[name].append(scale(estimate.times_of(stage).time_s(op), times))
     return {name: total(each) for name, each in times_s.items()}

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import Field, field_serializer, model_validator
 
-from perfmodel.arrays import Array, Num, ceil, collapsed, maximum, minimum, where
+from perfmodel.arrays import Array, Num, ceil, collapsed, maximum, minimum, total, where
 from perfmodel.config import (
     Amount,
     Batched,
@@ -207,6 +207,12 @@ class System(Config):
         shared = {"stage_gpus": None, "gpus_per_node": self.node_size}
         kinds = {x: self.model_copy(update={**shared, "gpu": x}) for x in self.stage_gpus or ()}
         return [kinds[gpu] for gpu in self.stage_gpus or ()]
+
+    def peak_flops(self, dtype: str) -> Num:
+        """Return one GPU's: the mean, where the stages' differ."""
+        if not self.stage_gpus:
+            return self.gpu.peak_flops(dtype)
+        return total(gpu.peak_flops(dtype) for gpu in self.stage_gpus) / len(self.stage_gpus)
 
     @property
     def node_ranks(self) -> Num:

@@ -241,7 +241,7 @@ class _Trial:
         score, chips_w = SPACES[type(points.case.task)].score, points.case.evaluation.bill.chips_w
         for rows, answers in self._asked(candidates, self._columns, points.first.batchable):
             scores = score(answers, ranking.goal.by, 1.0 if chips_w is None else _or_one(chips_w))
-            rows |= self._by_point(rows, {x: answers[x] for x in _MEMORY})
+            rows |= self._by_point(rows, self._against_capacity(answers))
             rows["bound"] = 0 * rows["bound"] + points.by_point(
                 rounded(scores), length(rows)
             )  # exact
@@ -383,7 +383,15 @@ class _Trial:
         assert isinstance(evaluation, Training)
         planned = self.group.bounded and evaluation.model.has_tables  # anew for each candidate
         fits = planned or evaluation.fits_host
-        return {"peak_memory_bytes": evaluation.peak_memory_bytes, "fits": fits}
+        sizes = evaluation.peak_memory_bytes, fits, evaluation.capacity_bytes
+        return self._against_capacity(dict(zip((*_MEMORY, "capacity_bytes"), sizes, strict=True)))
+
+    def _against_capacity(self, figures: Mapping[str, Num]) -> dict[str, Num]:
+        """Where the stages' GPUs differ, a peak counts as that share of the system's `gpu`."""
+        found, system = {name: figures[name] for name in _MEMORY}, self.points.case.system
+        if system.stage_gpus:
+            found["peak_memory_bytes"] *= system.gpu.memory_bytes / figures["capacity_bytes"]
+        return found
 
     def _parts(self, rows: Table) -> dict[str, Num]:
         evaluation = self._evaluation(rows)

@@ -33,6 +33,8 @@ def smaller_counts(case: Case) -> list[int]:
     task = case.task
     if not isinstance(task, Task) or task.has_strategies or task.global_batch is None:
         return []
+    if case.system.stage_gpus or case.system.network.sites > 1:  # every part has its share
+        return []
     if case.cost_model.framework or not all(left_out(case, key) for key in ("dp", "world_size")):
         return []
     gpus, batch = integer(case.system.num_devices), integer(task.global_batch)
@@ -91,7 +93,7 @@ class Floor:
     def _gpu_s(self) -> Array:
         """The kernels' time on one GPU with the whole batch, which is when they run best."""
         case, task = self.points.case, job_of(self.points.first).task
-        if case.model.has_tables:  # one GPU cannot hold them, so this says nothing
+        if case.model.has_tables or case.system.stage_gpus:  # one GPU's time says nothing of these
             return np.full((len(self.points), 1), np.nan)
         keys = {**DEGREE_KEYS, "zero": 0, "pp_schedule": "1f1b", "framework": task.framework}
         keys |= {"micro_batch": task.micro_batch or task.global_batch, "world_size": None}

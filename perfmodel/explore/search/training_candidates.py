@@ -162,7 +162,7 @@ def _given_split(case: Case) -> Keys:
     """A list of layers settles the stages and their chunks."""
     task = job_of(case).task
     if task.pp_layers is None:
-        return {}
+        return {"pp": task.pp} if case.system.stage_gpus else {}
     pp = max(len(task.pp_layers) // task.vpp, 1) if left_out(case, "pp") else task.pp
     vpp = max(len(task.pp_layers) // pp, 1) if left_out(case, "vpp") else task.vpp
     return {"pp": pp, "vpp": vpp}

@@ -83,7 +83,12 @@ class Serving(ResultBuilder[ServingTask]):
 
     def rules(self) -> Iterator[Rule]:
         yield from rules(self.deployment)
-        yield from self.machine_rules()
+        yield Rule(
+            "stage_gpus is for training and forward passes",
+            not self.system.stage_gpus,
+            lambda: "in serving, give the task a prefill_gpu, or in RL a rollout.gpu",
+        )
+        yield from self.machine_rules(self.system, self.deployment.layout)
 
     @cached_property
     def op_times(self) -> OpTimes:

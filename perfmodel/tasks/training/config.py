@@ -37,6 +37,7 @@ Split = Annotated[tuple[Whole, ...], Field(max_length=2 * MAX_LAYERS, fail_fast=
 TableOptimizer = Literal["adam", "adagrad", "rowwise_adagrad", "sgd"]
 Precision = Literal["fp64", "fp32", "tf32", "bf16", "fp16", "fp8", "int8", "fp4"]
 Fp8Recipe = Literal["delayed", "tensorwise", "rowwise", "blockwise", "mxfp8"]
+SyncDtype = Literal["fp32", "bf16", "fp16", "fp8", "int8", "fp4", "int4"]
 RecomputePolicy = Literal["none", "attention", "modules", "moe", "per_op", "half", "full"]
 ExchangeDtype = Literal["fp32", "bf16", "fp16", "fp8", "int8", "mx4"]
 Sharding = Literal["auto", "table_wise", "column_wise", "row_wise", "table_row_wise", "replicated"]
@@ -163,7 +164,8 @@ class Task(TaskKeys):
     world_size: Batched[Degree] | None = None
     """GPUs that get a rank. The system's others stay idle, and are still paid for. Default: all."""
     order: Name = "tp-cp-ep-dp-pp"
-    """The axes of the rank grid, fastest first."""
+    """The axes of the rank grid, fastest first. With several sites dp is last by default, so that
+    they hold whole replicas."""
     zero: Annotated[int, Field(ge=0, le=3), Number] = 0
     """1 shards the optimizer's state, 2 gradients too, 3 weights too."""
     shard_degree: Batched[Degree] | None = None
@@ -244,6 +246,14 @@ class Task(TaskKeys):
     """From a failure until training runs again."""
     checkpoint_interval_s: Batched[Positive] | None = None
     """Training time between checkpoints. Default: that with the best goodput."""
+
+    sync_every_steps: Batched[Count] | None = None
+    """DiLoCo: each of `network.sites` trains alone, and they exchange their progress once in so
+    many steps. Default: they add up their gradients in every step."""
+    sync_dtype: Annotated[SyncDtype, Word] | None = None
+    """Of that exchange. Default: `grad_dtype`."""
+    sync_overlap_steps: Batched[Whole] = 0
+    """Steps that may run while it is in flight, as in Streaming DiLoCo."""
 
     recompute_layers: Batched[Whole] | None = None
     """The layers of each stage, or of each chunk, that `recompute` applies to. Default: all."""

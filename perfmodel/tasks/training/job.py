@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from perfmodel.arrays import Num, clip, maximum, minimum, scale, some, where
+from perfmodel.arrays import Num, clip, divides, maximum, minimum, scale, some, where
 from perfmodel.engine.pipeline_schedules import SCHEDULES, PipelineSchedule
 from perfmodel.frameworks.conventions import Conventions, conventions
 from perfmodel.lowering.data_parallel import POLICIES
@@ -14,7 +14,7 @@ from perfmodel.lowering.options import Gradients
 from perfmodel.models.counts import block_flops
 from perfmodel.models.structure import Block, Checkpoint, Model, Sample
 from perfmodel.operations import DTYPE_BYTES
-from perfmodel.parallel.layout import Layout, MegatronDegrees, Plan, from_degrees
+from perfmodel.parallel.layout import Layout, MegatronDegrees, Plan, from_degrees, reducing_within
 from perfmodel.parallel.ranks import parse_order
 from perfmodel.parallel.stages import Partition, total_layers
 from perfmodel.systems.cluster import System
@@ -114,7 +114,11 @@ class Job:
         task = self.task
         dp = self.system.num_devices / (task.tp * task.cp * task.pp)
         etp = task.tp if task.etp is None else task.etp
-        shard = dp * task.cp if task.shard_degree is None else task.shard_degree
+        shard = task.shard_degree
+        if shard is None:  # within a site, if the sites hold whole replicas
+            sites = self.system.network.sites
+            apart = sites > 1 and task.order.endswith("dp")
+            shard = (where(divides(sites, dp), dp / sites, dp) if apart else dp) * task.cp
         return MegatronDegrees(task.tp, task.cp, dp, task.pp, task.ep, etp, shard)
 
     def strategy(self, group: str) -> tuple[tuple[str, ...], tuple[int, ...]]:
@@ -196,8 +200,17 @@ class Job:
                 )
                 policy = POLICIES[self.conventions.data_parallel.comm_policy]
                 plans[group] = policy.plan(strategies, sizes, local)
+        if self.syncs_rarely:
+            alone = {x: reducing_within(x, self.system.site_devices) for x in plans.values()}
+            plans = {group: alone[each] for group, each in plans.items()}
         vpp = where(task.pp > 1, task.vpp, 1)
         return Layout(plans, plans[self.main_group], world, dp, microbatches, pipeline, vpp)
+
+    @property
+    def syncs_rarely(self) -> bool:
+        """Whether each site trains alone between exchanges, as under DiLoCo."""
+        task = self.task
+        return task.sync_every_steps is not None and task.trains and self.system.network.sites > 1
 
     def _zero(self, group: str) -> int:
         return (self.task.zero or 3) if "fsdp" in self.strategy(group)[0] else 0
@@ -282,6 +295,10 @@ def _defaults(model: Model, system: System, task: Task, rules: Conventions) -> d
         defaults["grad_dtype"] = "fp16"
     if precision in ("fp32", "tf32", "fp64"):  # the fused kernels are 16-bit
         defaults["attention"] = "unfused"
+    if system.network.sites > 1:
+        defaults["order"] = "tp-cp-ep-pp-dp"
+    if system.stage_gpus and not task.has_strategies:
+        defaults["pp"] = len(system.stage_gpus)
     if "optimizer" not in task.model_fields_set:
         defaults["emb_optimizer"] = "rowwise_adagrad"
     if task.recompute_layers is not None or (model.capture and model.capture.checkpoints):

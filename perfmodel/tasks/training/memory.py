@@ -25,6 +25,7 @@ from perfmodel.results import diagnosis
 from perfmodel.systems.runtime import gpu_share, runtime
 from perfmodel.tasks.training.job import Job
 from perfmodel.tasks.training.live_bytes import PURPOSES, StepTensors
+from perfmodel.tasks.training.stage_gpus import system_of
 from perfmodel.tasks.training.step import at_fullest
 
 _USUAL_COMMUNICATORS = 3  # in the runs behind `runtime_gib`: the world's, and two domains' or more
@@ -70,11 +71,32 @@ class Memory:
 
     def runtime_bytes(self, stage: Stage) -> Num:
         """Return the CUDA context, NCCL's buffers, and fragments that cannot be freed."""
-        return self.constants("fragmentation") * self._cached_bytes(stage) + self._outside_bytes
+        return self.constants("fragmentation") * self._cached_bytes(stage) + self._outside_bytes(
+            stage
+        )
 
     @cached_property
     def peak_bytes(self) -> Num:
-        return self._fullest(lambda stage: self.allocated_bytes(stage) + self.runtime_bytes(stage))
+        return self._tightest[0]
+
+    @property
+    def capacity_bytes(self) -> Num:
+        return self._tightest[1]
+
+    def needed_bytes(self, stage: Stage) -> Num:
+        return self.allocated_bytes(stage) + self.runtime_bytes(stage)
+
+    def room_bytes(self, stage: Stage) -> Num:
+        return system_of(self.job.system, stage).gpu.memory_bytes
+
+    @cached_property
+    def _tightest(self) -> tuple[Num, Num]:
+        """The peak and the capacity of the stage that fills most of its GPU."""
+        if not self.job.system.stage_gpus:
+            return self._fullest(self.needed_bytes), self.job.system.gpu.memory_bytes
+        stages = self.workload.partition.representatives
+        sizes = ((self.needed_bytes(stage), self.room_bytes(stage)) for stage in stages)
+        return max(sizes, key=lambda each: scalar(each[0] / each[1]))
 
     def parts(self, stage: Stage) -> dict[str, Num]:
         """Return what is alive at a stage's peak, for a batch of one."""
@@ -87,15 +109,19 @@ class Memory:
         stages = self.workload.partition.representatives
         return largest(masked(size_bytes(stage), stage.weight > 0) for stage in stages)
 
+    def _outside_bytes(self, stage: Stage) -> Num:
+        gpu = system_of(self.job.system, stage).gpu
+        return total(runtime(gpu, self.constants, self.constants("runtime_gib"), self._buffers))
+
     @cached_property
-    def _outside_bytes(self) -> Num:
+    def _buffers(self) -> Num:
+        """The share that the job has of the usual communicators."""
         layout, system = self.job.layout, self.job.system
         unused = () if self.job.model.has_experts else ("ep", "etp")
         domains = total(
             1.0 * (x.size > 1) for name, x in layout.groups.items() if name not in unused
         )
-        share = minimum((domains + (system.num_devices > 1)) / _USUAL_COMMUNICATORS, 1.0)
-        return total(runtime(system.gpu, self.constants, self.constants("runtime_gib"), share))
+        return minimum((domains + (system.num_devices > 1)) / _USUAL_COMMUNICATORS, 1.0)
 
     def _cached_bytes(self, stage: Stage) -> Num:
         """Return what the allocator holds beyond the tensors, when it has room."""
@@ -147,7 +173,15 @@ class Memory:
         wanted = wanted + self._base_bytes
         return {
             "allocated_bytes": most,
-            "reserved_bytes": maximum(minimum(wanted, self.job.system.gpu.memory_bytes), most),
+            "reserved_bytes": maximum(
+                minimum(
+                    wanted,
+                    self._fullest(self.room_bytes)
+                    if self.job.system.stage_gpus
+                    else self.capacity_bytes,
+                ),
+                most,
+            ),
             "host_memory_bytes": self.host_bytes,
         }
 
@@ -162,8 +196,7 @@ class Memory:
 
     def verdict(self, peak_bytes: float) -> str:
         """Return the verdict on the fuller of the two tiers."""
-        system = self.job.system
-        shares = [peak_bytes / system.gpu.memory_bytes]
+        shares = [peak_bytes / self.capacity_bytes]
         if (room_gib := self.job.host_memory_gib) is not None:
             shares.append(self.host_bytes / (room_gib * GIB))
         return diagnosis.verdict(scalar(largest(shares)), 1.0)

@@ -8,8 +8,10 @@ from math import nan
 from typing import Any
 
 from perfmodel.arrays import Mask, Num, integer, masked, scalar, scale, some, total, where
+from perfmodel.config import array_dimensions
 from perfmodel.constants import Constants, shipped
 from perfmodel.costs.calibrated import Calibrated, Software
+from perfmodel.costs.power import ChipPower
 from perfmodel.engine.estimate import Estimate
 from perfmodel.engine.op_times import OpTimes
 from perfmodel.engine.programs import Programs
@@ -38,6 +40,8 @@ from perfmodel.tasks.training.job import Job, make_job
 from perfmodel.tasks.training.launch_settings import launch_settings
 from perfmodel.tasks.training.memory import Memory
 from perfmodel.tasks.training.memory_history import MemoryHistory, memory_history
+from perfmodel.tasks.training.sites import site_rules
+from perfmodel.tasks.training.stage_gpus import balanced_layers, by_stage, stage_gpu_rules
 from perfmodel.tasks.training.step import workload
 from perfmodel.tasks.training.warnings import warnings
 from perfmodel.tasks.training.whole_run import failures, whole_run
@@ -46,7 +50,7 @@ from perfmodel.tasks.training.whole_run import failures, whole_run
 _SWITCHES = {"pp_schedule": "pp", "tp_overlap": "tp", "ep_overlap": "ep", "recompute_layers": ""}
 _SWITCHES |= dict.fromkeys(("offload_optimizer", "offload_params", "offload_activations"), "")
 _SWITCHES |= dict.fromkeys(("sharding_group_size", "exchange_dtype", "world_size"), "")
-_SWITCHES |= {"max_num_tokens": ""}
+_SWITCHES |= {"max_num_tokens": "", "sync_every_steps": ""}
 
 
 class Training(ResultBuilder[Task]):
@@ -54,15 +58,34 @@ class Training(ResultBuilder[Task]):
     waits_for = ("dp", "tp", "pp", "cp", "ep")
 
     @cached_property
-    def job(self) -> Job:
+    def _asked(self) -> Job:
         return make_job(self.model, self.system, self.given, self.cost_model.framework)
+
+    @cached_property
+    def job(self) -> Job:
+        """Unlike GPUs get their layers by time, in a legal batch of one that does not say."""
+        job = self._asked
+        if not job.system.stage_gpus or job.task.pp_layers is not None:
+            return job
+        if array_dimensions(job.task) or array_dimensions(job.system):
+            return job
+        if not all(rule.holds for rule in self.rules()):
+            return job
+        step = workload(job)
+        constants = shipped() if self.constants.is_batch else self.constants
+        layers = balanced_layers(step, self._estimate(step, constants).alone)
+        return replace(job, task=job.task.model_copy(update={"pp_layers": layers}))
 
     @property
     def task(self) -> Task:
         return self.job.task
 
     def rules(self) -> Iterator[Rule]:
-        return rules(self.job)
+        job = self._asked
+        yield from rules(job)
+        yield from stage_gpu_rules(job)
+        yield from site_rules(job)
+        yield from self.machine_rules(job.system, job.layout)
 
     @property
     def conventions(self) -> Conventions:
@@ -73,27 +96,61 @@ class Training(ResultBuilder[Task]):
 
     @cached_property
     def placed_system(self) -> System:
-        return placed(self.job.system, self.job.layout.spans())
+        return placed(self._asked.system, self._asked.layout.spans())
 
     @cached_property
     def plain_steps(self) -> list[WeightedStep]:
         return [WeightedStep(self._estimate(self._planned[0], self.constants), 1.0)]
 
     def _estimate(self, step: Workload, constants: Constants) -> Estimate:
-        task, system = self.task, self.placed_system
+        costs = self._costs(step.blocks[0].options.kernels.fusion, constants)
+
+        def priced(system: System, speed: Num | None = None) -> OpTimes:
+            return OpTimes(self.cost_model.bound(replace(costs, system=system, speed=speed)))
+
+        own = by_stage(costs.system, step.layout, priced)
+        return Estimate(Programs(step), priced(costs.system, 1.0 if own else None), by_stage=own)
+
+    def power_share(self, step_s: Num) -> Num:
+        if not (systems := self.system.stage_systems):
+            return super().power_share(step_s)
+        chips = [ChipPower(each, self.constants) for each in systems]
+
+        def joules(step: Estimate) -> Num:
+            pairs = zip(chips, step.workload.partition.stages, strict=True)
+            return total(chip.joules(step.step_time_s, *step.kernels_of(x)) for chip, x in pairs)
+
+        used = self.job.layout.world / self.system.num_devices
+        drawn_w = used * mean(self.steps, joules) / step_s + (1 - used) * total(chip.idle_w for chip in chips)
+        return drawn_w / total(chip.full_w for chip in chips)
+
+    @property
+    def fullest(self) -> tuple[Stage, dict[str, Num]]:
+        room_bytes = self.memory_use.room_bytes
+        return max(self.memories, key=lambda x: scalar(total(x[1].values()) / room_bytes(x[0])))
+
+    @property
+    def capacity_bytes(self) -> Num:
+        """That of the GPU whose peak is `peak_memory_bytes`."""
+        return self.memory_use.capacity_bytes
+
+    def joules_per_flop(self, dtype: str) -> Num:
+        return self._costs("fused", self.constants).joules_per_flop(dtype)
+
+    def _costs(self, fusion: str, constants: Constants) -> Calibrated:
+        task, system, rules = self._asked.task, self.placed_system, self._asked.conventions
         software = Software(
             "training" if self.model.is_llm and task.scores else "general",
-            self.job.conventions.runtime,
-            step.blocks[0].options.kernels.fusion,
+            rules.runtime,
+            fusion,
             task.compiled,
             task.ep if task.routing == "real" else 1,
             (task.pp > 1) & (system.num_devices > system.node_ranks),
-            self.job.conventions.data_parallel.negotiates_collectives,
+            rules.data_parallel.negotiates_collectives,
             self.model.experts,
-            self.job.conventions.data_parallel.bare_kernels,
+            rules.data_parallel.bare_kernels,
         )
-        cost = self.cost_model.bound(Calibrated(system, constants, software))
-        return Estimate(Programs(step), OpTimes(cost))
+        return Calibrated(system, constants, software)
 
     @cached_property
     def _planned(self) -> tuple[Workload, list[tables.Choice]]:
@@ -168,21 +225,19 @@ class Training(ResultBuilder[Task]):
 
     def columns(self) -> dict[str, Num]:
         job, steps, sample = self.job, self.steps, self.job.sample
-        step_s, gpu, devices = step_time_s(steps), job.system.gpu, job.given_gpus
+        step_s, peak_flops = step_time_s(steps), job.system.peak_flops(job.task.precision)
         samples_per_s = job.global_batch / step_s
         columns = {
             "global_batch": job.global_batch,
             "step_time_s": step_s,
             "samples_per_s": samples_per_s,
-            "mfu": self.sample_flops
-            / (devices * gpu.peak_flops(job.task.precision))
-            * samples_per_s,
+            "mfu": self.sample_flops / (job.given_gpus * peak_flops) * samples_per_s,
             "exposed_comm_s": mean(steps, lambda step: step.exposed_comm_s),
             "bubble_s": mean(steps, lambda step: step.bubble_s),
-            "fits": (self.peak_memory_bytes <= gpu.memory_bytes) & self.memory_use.fits_host,
+            "fits": (self.peak_memory_bytes <= self.capacity_bytes) & self.memory_use.fits_host,
             "peak_memory_bytes": self.peak_memory_bytes,
             **self.memory_use.columns(),
-            "capacity_bytes": gpu.memory_bytes,
+            "capacity_bytes": self.capacity_bytes,
             "idle_gpus": self.idle_gpus,
             **_length_columns(job),
         }
@@ -290,6 +345,8 @@ def _layout(job: Job) -> dict[str, Any]:
     chosen = {"zero": task.zero, "recompute": task.recompute}
     changed = task.model_dump(include=set(_SWITCHES), exclude_defaults=True)
     chosen |= {k: v for k, v in changed.items() if degrees.get(_SWITCHES[k], 2) > 1}
+    if job.system.stage_gpus and task.pp_layers:
+        chosen["pp_layers"] = ",".join(map(str, task.pp_layers))
     return _whole({**degrees, "vpp": layout.vpp, **batch}) | chosen
 
 

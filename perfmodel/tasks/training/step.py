@@ -28,6 +28,7 @@ from perfmodel.parallel.layout import ALONE, Plan
 from perfmodel.parallel.world import locate
 from perfmodel.tasks.training.job import Job
 from perfmodel.tasks.training.recommenders import table_options
+from perfmodel.tasks.training.sites import sync
 
 
 def workload(job: Job, fullest: bool = False) -> Workload:
@@ -39,9 +40,10 @@ def workload(job: Job, fullest: bool = False) -> Workload:
         # The ranks of a replica all read the same samples, so the loaders see one rank of each.
         loaders = locate(0, job.layout.dp, job.system.node_size, 0, task.loader_workers)
         input_s = job.global_batch / (loaders.global_num_workers * task.loader_samples_per_s)
+    works = list(_works(job, options, fullest))
     return Workload(
         "forward",
-        list(_works(job, options, fullest)),
+        works,
         job.layout,
         job.partition,
         options.policy,
@@ -49,6 +51,7 @@ def workload(job: Job, fullest: bool = False) -> Workload:
         update if task.trains else None,
         input_s=input_s,
         rounds=job.passes(job.blocks[-1]) if job.model.denoises else 1,
+        sync=sync(job, works),
     )
 
 

@@ -29,6 +29,11 @@ def warnings(
     if "seq_len" in model.sample and job.sample.seq_len > (model.max_positions or inf):
         yield f"seq_len {job.sample.seq_len} exceeds the {model.max_positions} model positions"
     yield from _length_warnings(job)
+    if job.syncs_rarely:
+        yield (
+            "sync_every_steps changes the optimizer, and so can change the model's quality; times "
+            "are for as many tokens, and not for the same loss"
+        )
     tunes_weights = job.task.type == "finetune" and job.task.lora_rank is None
     if tunes_weights and model.checkpoint and not model.checkpoint.inference_only:
         yield f"the checkpoint is quantised ({model.checkpoint.method}), but training widens it"
@@ -44,7 +49,10 @@ def warnings(
     yield from model.capture.warnings if model.capture else ()
     if not cost_model.has_range:
         return
-    yield from diagnosis.unmeasured_gpu(job.system)
+    for system in job.system.stage_systems or [job.system]:
+        yield from diagnosis.unmeasured_gpu(system)
+    if job.system.network.sites > 1:
+        yield "no measured run checks traffic between sites, so expect more error"
     yield from diagnosis.unmeasured_type(model.type)
     for unmeasured in sorted({"fp4", "muon"} & {job.task.precision, job.task.optimizer}):
         yield f"no measured run checks {unmeasured} here, so expect more error"
