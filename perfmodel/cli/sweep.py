@@ -1,7 +1,7 @@
 """`perfmodel sweep`: one row for each point in the product of some keys."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
+from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 from typer import Argument, Option
 
@@ -29,8 +29,8 @@ def sweep(
     over: Annotated[list[str] | None, Option(metavar="KEY=VALUES", help=_OVER_HELP)] = None,
     settings: options.SetOption = None,
     best: Annotated[
-        Literal["time", "cost", "energy"] | None,
-        Option(case_sensitive=False, help="Search each point for its best layout."),
+        str | None,
+        Option(metavar="BY", help="Search each point's layouts by time, cost, energy or a column."),
     ] = None,
     where: options.WhereOption = None,
     breakdown: options.BreakdownOption = False,
@@ -63,7 +63,7 @@ def sweep(
     plan = plan_sweep(
         _configs(spec, (model, system, task), settings, keys),
         varied,
-        best=best or spec.best,
+        best=(best or spec.best or "").lower() or None,
         margin=MARGIN if spec.margin is None else spec.margin,
         cost_model=cost_model,
         calibration=calibration,

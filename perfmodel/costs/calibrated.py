@@ -158,10 +158,15 @@ class Calibrated:
     def alone(self, op: Kernel) -> KernelTime:
         return self.source.time(op, self.curves)
 
-    def kernel_s(self, op: Kernel) -> Num:
+    def stock_s(self, op: Kernel) -> Num:
+        """Return a kernel's time on a chip that has the watts for its rates."""
         time_s = maximum(self._in_run_s(op), least_s := roofline_s(op, self.system.gpu))
         for profile in self._profiles:
             time_s = maximum(self._as_profiled_s(op, time_s, profile), least_s)
+        return time_s
+
+    def kernel_s(self, op: Kernel) -> Num:
+        time_s = self.stock_s(op)
         if self.chip.limit_w is None:
             return time_s
         # A slow GPU, or a slow site, has not thereby any watts to spare.

@@ -1,7 +1,7 @@
 """Traffic between sites. A collective reduces within each site first, so that a site sends one
 copy of each group's buffer, however many of its ranks the group has there."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from perfmodel.arrays import Num, masked, maximum, minimum, some
 from perfmodel.constants import Constants
@@ -14,6 +14,7 @@ from perfmodel.systems.cluster import System
 class Wan:
     system: System
     constants: Constants
+    _groups: dict[Group, Group] = field(default_factory=dict, init=False)
 
     def within_site(self, op: Collective) -> Collective:
         """Return the part of a collective that runs on one site's own fabric."""
@@ -48,5 +49,7 @@ class Wan:
         return maximum(op.group.size / self._local(op.group).size, 1)
 
     def _local(self, group: Group) -> Group:
-        ranks = self.system.site_devices
-        return replace(within(group, ranks), world=minimum(group.world, ranks))
+        if group not in self._groups:
+            ranks = self.system.site_devices
+            self._groups[group] = replace(within(group, ranks), world=minimum(group.world, ranks))
+        return self._groups[group]

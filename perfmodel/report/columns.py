@@ -68,7 +68,7 @@ _UNITS = {
     "_dollars": " ($)",
 }
 _CAPITALS = (
-    "tp dp pp cp ep etp vpp gemm gpu nic hbm kv mfu tdp sm mlp qkv ttft tpot itl eplb "
+    "tp dp pp cp ep etp vpp gemm gpu nic hbm kv mfu tdp sm mlp qkv ttft tpot itl eplb wan "
     "bf16 tf32 fp4 fp8 fp16 fp32 fp64 int8"
 )
 _WORDS = {word: word.upper() for word in _CAPITALS.split()} | {
@@ -76,7 +76,7 @@ _WORDS = {word: word.upper() for word in _CAPITALS.split()} | {
     "moe": "MoE",
     "scaleup": "scale-up",
 }
-DOMAINS = ("tp", "dp", "pp", "cp", "ep", "etp", "emb")
+DOMAINS = ("tp", "dp", "pp", "cp", "ep", "etp", "emb", "wan")
 _PARTS = {
     "bubble": "pipeline bubble",
     "input": "input wait",

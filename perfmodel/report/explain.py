@@ -25,6 +25,7 @@ from perfmodel.report.summary import layout, title
 from perfmodel.results import breakdown
 from perfmodel.results.result import Result
 from perfmodel.tasks.rl.result import RLResult
+from perfmodel.systems.cluster import System
 
 _LARGE_SHARE = 0.02  # of the step
 _SHOWN_SHARE, _MOST_SHOWN = 0.8, 4  # of a part's time, and of its operations
@@ -50,10 +51,8 @@ def explain(result: Result) -> str:
             [own, *(f"A STEP OF {x.upper()}\n{explain(result.cases[x])}" for x in names)]
         )
     details = result.details
-    cost, entries = (
-        details.steps[0].estimate.uncontended.cost,
-        list(breakdown.entries(details.steps)),
-    )
+    step, entries = details.steps[0].estimate, list(breakdown.entries(details.steps))
+    cost = step.alone(step.slowest_stage).cost
     parts = sorted(result.breakdown_s.items(), key=lambda part: -part[1])
     terms = " + ".join(f"{part_name(x, result.domains)} {duration(s)}" for x, s in parts)
     lines = [title(result), layout(result), "", f"step {duration(result.step_time_s)} = {terms}"]
@@ -68,7 +67,7 @@ def explain(result: Result) -> str:
         values = (f"{x} = {scalar(cost.calibrated.constants(x)):.4g}" for x in felt)
         lines += [f"  constants: {', '.join(values)}"] if felt else []
         used |= dict.fromkeys(felt)
-    lines += ["", *_datasheet(result), *_constants(result, list(used), cost.calibrated.constants)]
+    lines += ["", *_datasheet(result, cost.system), *_constants(result, list(used))]
     return "\n".join(_wrapped(printable(line)) for line in lines)
 
 
@@ -138,7 +137,7 @@ def _kernel(op: Kernel, each_s: float, cost: CostModel) -> Iterator[str]:
     rate = scalar(gpu.memory_bytes_per_s)
     ideals_s = {"HBM rate": moved / rate}
     if flops:
-        peak = scalar(gpu.peak_flops(dtype := getattr(op, "dtype", "bf16")))
+        peak = scalar(gpu.peak_flops(dtype := cost.calibrated.arithmetic(op)))
         ideals_s[f"{dtype} peak"] = flops / peak
         yield f"arithmetic: {_work(op)}{_ratio(flops, peak, 'FLOP')}"
     yield f"memory: {_ratio(moved, rate, 'B')}"
@@ -149,10 +148,13 @@ def _kernel(op: Kernel, each_s: float, cost: CostModel) -> Iterator[str]:
         return
     # On a chip with no limit to its rates, what is left is the kernel's fixed cost.
     rates = {f"gpu.{key}": 1e12 * getattr(gpu, key) for key in ("peak_scale", "hbm_gbytes_per_s")}
-    fixed_s = _time_s(
-        op, cost.bound(replace(cost.calibrated, system=with_arrays(cost.system, rates)))
-    )
-    ideal_s, fixed = ideals_s[bound], duration(fixed_s if fixed_s > 1e-9 else 0)
+    boundless = replace(cost.calibrated, system=with_arrays(cost.system, rates))
+    ideal_s = ideals_s[bound]
+    fixed_s = min(scalar(boundless.stock_s(op)), each_s - ideal_s)  # less what the work hides
+    fixed = duration(fixed_s if fixed_s > 1e-9 else 0)
+    if (slower := each_s / scalar(cost.calibrated.stock_s(op))) > 1.005:
+        limit = amount(scalar(cost.calibrated.chip.full_w), "W")
+        yield f"power: to keep within {limit}, it takes {slower:.2f} times as long"
     efficiency = ideal_s / max(each_s - fixed_s, 1e-30)
     yield (
         f"each = {fixed} fixed + {duration(ideal_s)} / {efficiency:.3f}; in all it reaches "
@@ -186,10 +188,11 @@ def _collective(op: Collective, each_s: float, cost: CostModel) -> Iterator[str]
     reached = amount(sent / max(alone_s - latency_s, 1e-30), "B/s")
     queued = f" + {duration(each_s - alone_s)} behind other traffic" * (each_s > alone_s)
     yield f"each = {duration(latency_s)} latency + {amount(sent, 'B')} / {reached}{queued}"
-    system, crosses = cost.system, bool(alone.crosses_nodes)
-    rate = scalar(cost.nic_bytes_per_s(system) if crosses else system.scaleup_bytes_per_s)
-    what = "one NIC" if crosses else "the scale-up link"
-    yield f"it reaches {sent / each_s / rate:.0%} of {what}'s {amount(rate, 'B/s')}"
+    if cost.reads_fabric:  # a collective may use all the NICs of a node, so ask the routes
+        costs = cost.calibrated
+        local_s = scalar(costs.collectives.wire_s(costs.wan.within_site(op)))
+        wire_s = scalar(costs.wan.wire_s(op)) if link == "wan" else local_s
+        yield f"its bytes alone take {duration(wire_s)} on that link: {wire_s / each_s:.0%} of that"
 
 
 def _ratio(work: float, rate: float, unit: str) -> str:
@@ -217,25 +220,33 @@ def _felt(entries: list[breakdown.Entry], cost: CostModel) -> list[str]:
     ]
 
 
-def _datasheet(result: Result) -> Iterator[str]:
-    system = result.details.system
-    keys = ("_tflops", "_tops", "_gbytes_per_s", "hbm_gib", "sm_count")
-    values = (f"{key} {scalar(x):,.6g}" for key, x in system.gpu if x and key.endswith(keys))
+def _datasheet(result: Result, system: System) -> Iterator[str]:
+    keys: tuple[str, ...] = (
+        "_tflops",
+        "_tops",
+        "_gbytes_per_s",
+        "_gib",
+        "sm_count",
+        "_us",
+        "_w",
+        "_per_flop",
+    )
+    keys += ("_per_byte",)
+    sheet = (dict(system.gpu) | {"tdp_w": system.gpu.stated_tdp_w}).items()
+    values = (f"{key} {scalar(x):,.6g}" for key, x in sheet if x and key.endswith(keys))
     yield f"DATASHEET of {system.gpu.name}: {', '.join(values)}"
     yield f"  source: {system.gpu.source or 'as given'}"
     if result.cost_model == "madmax":
         yield f"  MAD-Max's flat utilisations: {system.utilisation or 'those of ZionEX'}"
 
 
-def _constants(result: Result, names: list[str], applied: Constants) -> Iterator[str]:
+def _constants(result: Result, names: list[str]) -> Iterator[str]:
     yield from ["", "CONSTANTS"] if names else []
     for name in sorted(names):
-        # An engine's floors, and a retired constant, are variants of one that is declared.
+        # A retired constant is a variant of one that is declared.
         declared = name if name in priors() else name.rpartition(".")[0]
-        prior, value = priors()[declared], scalar(applied(name))
-        if value != result.details.constants.values.get(name):
-            origin = "scaled by the engine's serving.floor"
-        elif value != shipped().values.get(name):
+        prior, value = priors()[declared], scalar(result.details.constants(name))
+        if value != shipped().values.get(name):
             origin = "from your calibration"
         else:
             origin = "as in its source" if value == prior.value else f"fitted, from {prior.value:g}"

@@ -37,13 +37,15 @@ def title(result: Result) -> str:
 
 def facts(result: Result) -> dict[str, str]:
     """Short lines, by label."""
-    gpu = result.details.system.gpu.name
+    system = result.details.system
+    gpu = " and ".join(dict.fromkeys(x.name for x in system.stage_gpus or [system.gpu]))
     gpus = "GPUs" if gpu == "custom" else f"x {shorten(gpu, _LONGEST_NAME)}"
     count = f"{result.num_devices:,} {gpus}"
     pools = getattr(result.details, "device_pools", ())
     if any(pool.apart for pool in pools):
         names = ((x.system.num_devices, shorten(x.system.gpu.name, _LONGEST_NAME)) for x in pools)
         count = " and ".join(f"{size:,} x {name}" for size, name in names)
+    count += f" at {system.network.sites} sites" * (system.network.sites > 1)
     software = f"{result.task} in {result.precision}"
     if (objective := getattr(result.details.task, "objective", "sft")) != "sft":
         software = f"{objective} {software}"
@@ -265,6 +267,8 @@ def _machine(result: Result) -> str:
 def _power(result: Result) -> str:
     if result.gpu_power_w is None or not result.fits:
         return ""
+    if result.details.system.stage_gpus:
+        return f"{amount(result.gpu_power_w, 'W')} a GPU, on average"
     full_w = scalar(result.details.chip.full_w)
     bound = "limit" if full_w == result.details.system.power_limit_w else "TDP"
     return f"{amount(result.gpu_power_w, 'W')} a GPU, of a {bound} of {amount(full_w, 'W')}"

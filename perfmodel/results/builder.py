@@ -40,7 +40,7 @@ class ResultBuilder(Evaluation[TaskT]):
             "framework": self.workload.policy.conventions.name,
             "num_devices": self.system.num_devices,
             "mfu_precision": self.mfu_precision,
-            "mfu_peak_flops": scalar(self.system.gpu.peak_flops(self.mfu_precision)),
+            "mfu_peak_flops": scalar(self.system.peak_flops(self.mfu_precision)),
             "params": self.model.params,
             "active_params": self.model.active_params,
             "params_per_device": scalar(self.params(fullest)),

@@ -125,7 +125,10 @@ class Case:
 
     @property
     def batchable(self) -> bool:
-        """Whether its numeric keys may be arrays: not if it takes a replay, or QoS is chosen."""
+        """Whether its numeric keys may be arrays: not if it takes a replay, QoS is chosen, or
+        layers are shared out among unlike GPUs."""
+        if self.system.stage_gpus and getattr(self.task, "pp_layers", None) is None:
+            return False
         if isinstance(self.task, RLTask) or getattr(self.task, "has_targets", False):
             return False
         return self.task.qos not in ("auto", "best") and not self.replayed

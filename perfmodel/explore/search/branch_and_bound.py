@@ -241,6 +241,8 @@ class _Trial:
         score, chips_w = SPACES[type(points.case.task)].score, points.case.evaluation.bill.chips_w
         for rows, answers in self._asked(candidates, self._columns, points.first.batchable):
             scores = score(answers, ranking.goal.by, 1.0 if chips_w is None else _or_one(chips_w))
+            if column := ranking.goal.column:
+                scores = column.score(answers, scores)
             rows |= self._by_point(rows, self._against_capacity(answers))
             rows["bound"] = 0 * rows["bound"] + points.by_point(
                 rounded(scores), length(rows)
@@ -390,7 +392,8 @@ class _Trial:
         """Where the stages' GPUs differ, a peak counts as that share of the system's `gpu`."""
         found, system = {name: figures[name] for name in _MEMORY}, self.points.case.system
         if system.stage_gpus:
-            found["peak_memory_bytes"] *= system.gpu.memory_bytes / figures["capacity_bytes"]
+            share = figures["peak_memory_bytes"] / figures["capacity_bytes"]
+            found["peak_memory_bytes"] = share * system.gpu.memory_bytes
         return found
 
     def _parts(self, rows: Table) -> dict[str, Num]:
@@ -412,6 +415,8 @@ class _Trial:
 
     def _bound(self, parts: Mapping[str, Num], vpp: Num) -> Array:
         bound = lower_bound_s(SCHEDULES[self.points.first.evaluation.task.pp_schedule], parts, vpp)
+        if self.ranking.goal.column:
+            return np.asarray(0 * bound)
         if self.ranking.goal.by == "energy":
             bound = least_energy_s(self.points, bound, parts["kernels_s"], self._used_share)
         return np.asarray(bound * (1 - 1e-9))  # rounding must not cost a tie

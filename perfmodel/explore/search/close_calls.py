@@ -60,7 +60,7 @@ def close_calls(case: Case, best_first: Sequence[RankedLayout]) -> CloseCalls:
     if not best_first:
         return CloseCalls(np.empty(0), 0)
     harder, score = replace(case, constants=stressed(case.constants)), SPACES[type(case.task)].score
-    batches = _batches(best_first, batch_rows(case) if case.batchable else 1)
+    batches = _batches(best_first, batch_rows(case.having(best_first[0].variant)))
     step_s, cost_s = np.empty((2, sum(map(len, batches))))
     with batching():
         for rows in batches:

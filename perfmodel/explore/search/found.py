@@ -176,7 +176,7 @@ def find(
         bars = np.full((len(points), 1), bar)
         best = _searched(Ranking(points, goal, meter=meter), [(x, True) for x in groups], bars)
         searches, floor = [(best, groups)], fewer_gpus.Floor(points, goal.by)
-        for count in fewer_gpus.smaller_counts(case):
+        for count in () if goal.column else fewer_gpus.smaller_counts(case):
             some_legal = any(np.isfinite(ranking.least_bytes) for ranking, _ in searches)
             if (at := fewer_gpus.promising(floor, count, best.bar, some_legal)).any():
                 fewer = _on_fewer(case, count)

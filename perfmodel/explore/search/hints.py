@@ -30,7 +30,7 @@ def hints(result: Found) -> list[str]:
     if not isinstance(task, Task):
         return []
     lines = [*_offload(result), *_idle(result)] if len(result.order) else []
-    if task.global_batch is not None and not task.has_strategies:
+    if task.global_batch is not None and not (task.has_strategies or result.ranking.goal.column):
         lines += [*_smaller_system(result), *_other_batch(result)]
     return lines
 

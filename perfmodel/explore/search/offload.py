@@ -72,8 +72,8 @@ def promising(
                 least_s = np.where(ranking.some_fit[:, None], np.maximum(least_s, still_s), least_s)
         if not (least_s < bar).any() or not _can_offload(plain.points.first, variant, keys):
             return np.zeros(bar.shape, bool)
-        if np.isposinf(bar).all():
-            return np.asarray(least_s < bar)
+        if np.isposinf(bar).all() or plain.goal.column:  # for a column, only need calls for it
+            return np.asarray((least_s < bar) & np.isposinf(bar))
         more_s = added_s(variant.get("recompute") if by_policy else None)
         if plain.goal.by == "energy":  # a GPU that waits draws little
             more_s = np.where(np.isinf(more_s), np.inf, 0.0)

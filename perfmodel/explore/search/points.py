@@ -40,8 +40,6 @@ class Points:
     @property
     def batch_rows(self) -> int:
         """The number of candidates that one pass through the engine takes."""
-        if self.first.system.stage_gpus:  # each candidate shares out its layers for itself
-            return 1
         return min(2 * BATCH_ROWS, 12 * BATCH_ROWS // len(self))
 
     def by_point(self, value: Num, rows: int) -> Array:

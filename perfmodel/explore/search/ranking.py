@@ -10,11 +10,12 @@ import numpy as np
 
 from perfmodel.arrays import Array
 from perfmodel.config import MAX_COUNT
-from perfmodel.errors import ConfigError, suggest
+from perfmodel.errors import ConfigError
 from perfmodel.explore.figures import case_columns
 from perfmodel.explore.limits import Limit
 from perfmodel.explore.search import serving_candidates, training_candidates
 from perfmodel.explore.search.candidates import Keys, Table, joined, taken
+from perfmodel.explore.search.criteria import Column, column_of
 from perfmodel.explore.search.points import Points
 from perfmodel.explore.search.progress import Meter
 from perfmodel.explore.search.training_candidates import SWITCH_KEYS
@@ -25,7 +26,6 @@ from perfmodel.tasks.training.config import Task
 
 # For each kind of task: its `groups` of candidates, their `score`, and a winner's `layout`.
 SPACES = {Task: training_candidates, ServingTask: serving_candidates}
-CRITERIA = ("time", "cost", "energy")
 PRUNED = "cannot be among the best"
 # Switches are tried on the best layouts without them: at most this many, and this much slower.
 # Recomputing every layer adds a third to a step.
@@ -43,13 +43,17 @@ class Goal:
     breakdown: bool = False  # rows carry the parts of their step
 
     def __post_init__(self) -> None:
-        if self.by not in CRITERIA:
-            raise ConfigError(f"cannot rank by '{self.by}'; {suggest(self.by, CRITERIA)}")
+        column_of(self.by)
         if not (isinstance(self.margin, int | float) and 0 <= self.margin < 1):
             raise ConfigError(f"margin = {self.margin!r}: must be a share below 1, such as 0.1")
         whole = isinstance(self.top, int | np.integer) and 1 <= self.top <= MAX_COUNT
         if self.top is not None and not whole:
             raise ConfigError(f"top = {self.top!r}: must be a whole number from 1, or None for all")
+
+    @property
+    def column(self) -> Column | None:
+        """What it ranks by, if that is a column. No bound is known for one, so none prunes."""
+        return column_of(self.by)
 
 
 @dataclass(frozen=True, eq=False)

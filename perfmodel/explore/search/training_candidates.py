@@ -1,6 +1,7 @@
 """The layouts that a search tries for a task that runs in steps."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import permutations, product
 from typing import Any, get_args
@@ -43,7 +44,7 @@ _LIST_KEYS = tuple(f"{group}_parallel{end}" for group in LAYER_GROUPS for end in
 SWITCH_KEYS = ("pp_schedule", "pp_balance", "tp_overlap", "ep_overlap")
 OFFLOAD_KEYS = ("offload_optimizer", "offload_params", "offload_activations")
 LAYOUT_KEYS = (
-    *(*WHOLE_KEYS, "recompute", "recompute_layers", "sequence_parallel", "sharding"),
+    *(*WHOLE_KEYS, "recompute", "recompute_layers", "sequence_parallel", "sharding", "pp_layers"),
     *(*SWITCH_KEYS, *OFFLOAD_KEYS, *_LIST_KEYS),
 )
 
@@ -66,7 +67,23 @@ def groups(case: Case) -> Iterator[CandidateGroup]:
     by_group = task.has_strategies or (case.model.has_tables and not in_degrees)
     planned = case.model.has_tables and job.conventions.sharding.shards != "fractional"
     for tables in _choices(case, "sharding", get_args(Sharding)) if planned else [{}]:
-        yield from (_strategy_groups if by_group else _degree_groups)(case, tables)
+        for split in _balanced_splits(case):
+            yield from (_strategy_groups if by_group else _degree_groups)(case, tables | split)
+
+
+def _balanced_splits(case: Case) -> list[Keys]:
+    """Return the layers of unlike stages: as they balance with the least tp, and with the most
+    that a node holds. Other keys move the balance little."""
+    if not case.system.stage_gpus or job_of(case).task.pp_layers is not None:
+        return [{}]
+    splits, degrees = [], divisors(integer(case.system.node_size))
+    for tp in options(case, "tp", degrees):
+        with suppress(ConfigError):
+            splits.append(case.having({"tp": tp}).checked().task.pp_layers)
+    if not splits:  # the plainest layout is illegal, so share the layers evenly
+        layers, stages = total_layers(job_of(case).blocks), len(case.system.stage_gpus)
+        splits = [tuple((layers + index) // stages for index in range(stages))]
+    return [{"pp_layers": layers} for layers in dict.fromkeys((splits[0], splits[-1]))]
 
 
 def _choices(case: Case, key: str, every: Sequence[Any]) -> list[Keys]:
@@ -125,7 +142,7 @@ def _strategies(case: Case, group: str) -> list[tuple[tuple[str, ...], tuple[int
 
 
 def _degree_groups(case: Case, tables: Keys) -> Iterator[CandidateGroup]:
-    fixed = {**tables, **_given_split(case)}
+    fixed = {**tables, **_given_split(case.having(tables))}
     # ZeRO's stage may choose the framework. A forward pass has only its weights to shard.
     every = job_of(case).task.trains or not left_out(case, "zero")
     for stages in ((1, 0), (3, 2)) if every else ((0,), (3,)):
@@ -162,7 +179,7 @@ def _given_split(case: Case) -> Keys:
     """A list of layers settles the stages and their chunks."""
     task = job_of(case).task
     if task.pp_layers is None:
-        return {"pp": task.pp} if case.system.stage_gpus else {}
+        return {}
     pp = max(len(task.pp_layers) // task.vpp, 1) if left_out(case, "pp") else task.pp
     vpp = max(len(task.pp_layers) // pp, 1) if left_out(case, "vpp") else task.vpp
     return {"pp": pp, "vpp": vpp}
@@ -289,6 +306,8 @@ def layout(case: Case, chosen: Keys) -> dict[str, Any]:
     """Return every layout key, given or chosen, written so that it can go back into a task."""
     job, task = job_of(case), case.task
     layout = {key: getattr(task, key) for key in LAYOUT_KEYS if key in chosen}
+    if "pp_layers" in layout:
+        layout["pp_layers"] = ",".join(map(str, layout["pp_layers"]))
     if job.task.has_strategies:
         lists = {key: getattr(task, key) for key in _LIST_KEYS}
         return layout | {key: ",".join(map(str, items)) for key, items in lists.items() if items}

@@ -285,8 +285,8 @@ def sweep(
     """Predict each point in the product of `over`, such as {"task.tp": [1, 2, 4]}, in its order.
 
     The table has a column for each key, `valid`, `reason` and the result's figures. With `best`
-    (time, cost or energy), each row holds the layout that `search` finds for that point. Its
-    `attrs` hold `warnings`, of keys that have no effect.
+    (time, cost, energy or a column), each row holds the layout that `search` finds for that point.
+    Its `attrs` hold `warnings`, of keys that have no effect.
 
     `over` may also be a DataFrame or a list of dicts, with a row for each point.
     A tuple of keys, with tuples of values, moves them together. A row that breaks one of `where`,

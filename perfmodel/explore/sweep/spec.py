@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
 from pydantic import Field, model_validator
@@ -67,8 +67,8 @@ class Spec(Config):
     """Constraints: texts such as "days <= 30", or each column's most or [least, most]."""
     breakdown: bool = False
     """Add a column for each part of the step, and bottleneck."""
-    best: Annotated[Literal["time", "cost", "energy"], Word] | None = None
-    """Search each point for its best layout."""
+    best: Annotated[str, Word] | None = None
+    """Search each point for its best layout: by time, cost, energy or a column."""
     margin: Share | None = None
     """The share of memory that those searches leave free."""
 

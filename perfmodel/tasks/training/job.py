@@ -296,7 +296,7 @@ def _defaults(model: Model, system: System, task: Task, rules: Conventions) -> d
     if precision in ("fp32", "tf32", "fp64"):  # the fused kernels are 16-bit
         defaults["attention"] = "unfused"
     if system.network.sites > 1:
-        defaults["order"] = "tp-cp-ep-pp-dp"
+        defaults["order"] = "tp-cp-pp-ep-dp"
     if system.stage_gpus and not task.has_strategies:
         defaults["pp"] = len(system.stage_gpus)
     if "optimizer" not in task.model_fields_set:

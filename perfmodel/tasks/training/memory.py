@@ -16,6 +16,7 @@ from perfmodel.arrays import (
     scalar,
     some,
     total,
+    where,
 )
 from perfmodel.constants import Constants
 from perfmodel.engine.memory_walk import MemoryWalk
@@ -94,9 +95,13 @@ class Memory:
         """The peak and the capacity of the stage that fills most of its GPU."""
         if not self.job.system.stage_gpus:
             return self._fullest(self.needed_bytes), self.job.system.gpu.memory_bytes
-        stages = self.workload.partition.representatives
-        sizes = ((self.needed_bytes(stage), self.room_bytes(stage)) for stage in stages)
-        return max(sizes, key=lambda each: scalar(each[0] / each[1]))
+        peak: Num = 0.0
+        room: Num = 1.0
+        for stage in self.workload.partition.representatives:
+            needed, own = self.needed_bytes(stage), self.room_bytes(stage)
+            tighter = needed / own > peak / room
+            peak, room = where(tighter, needed, peak), where(tighter, own, room)
+        return peak, room
 
     def parts(self, stage: Stage) -> dict[str, Num]:
         """Return what is alive at a stage's peak, for a batch of one."""
