@@ -18,6 +18,7 @@ _SCORES = {
     "error": "Error, family mean",
     "moe_error": "  of MoE rows",
     "memory_error": "Peak memory error",
+    "power_error": "Error in a GPU's watts",
     "oom_caught": "Out of memory, foreseen",
     "completed_fit": "Completed, said to fit",
     "kv_within_gib": "KV cache within 1 GiB a GPU",

@@ -336,4 +336,6 @@ class Calibrated:
         return replace(alone, time_s=time_s)
 
     def stall(self, domain: str) -> Num:
+        if domain == "wan":  # the hosts make a rare exchange between sites, from their own copy
+            return 0.0
         return self._factor("stall", *(f"{domain}-{key}" for key in self.software.runtime), domain)

@@ -3,9 +3,9 @@
     watts = idle + awake + joules per FLOP x FLOP/s + joules per byte x bytes/s
 
 A long GEMM draws a card's whole TDP, which gives the joules of a FLOP. A changed datasheet keeps
-its base's joules, and a new one takes its architecture's. A kernel that wants more watts than its
-limit leaves runs at a lower clock: power falls as the clock's cube while the voltage can follow it
-down, and in proportion after that.
+its base's joules. A whole one is believed, as far as the leanest real card goes. A kernel that
+wants more watts than its limit leaves runs at a lower clock: power falls as the clock's cube while
+the voltage can follow it down, and in proportion after that.
 """
 
 from dataclasses import dataclass
@@ -41,18 +41,21 @@ def throttling(gpu: Accelerator, constants: Constants, sustained: Num = 1.0) -> 
 
 
 def power_load(gpu: Accelerator, constants: Constants) -> Num:
-    """Return a chip's peak per watt over its architecture's usual, up to its base's."""
+    """Return a chip's peak per watt over its architecture's usual, up to its base's or the leanest
+    real card's."""
     usual = constants("usual_tflops_per_w", *gpu.curve_keys)
-    load = gpu.stock("bf16_tflops") / gpu.stock("tdp_w") / usual if gpu.has_stock_power else 1.0
+    load = constants("leanest_power_load")
+    if gpu.has_stock_power:
+        load = gpu.stock("bf16_tflops") / gpu.stock("tdp_w") / usual
     if (tdp_w := gpu.stated_tdp_w) is None:
-        return load
+        return load if gpu.has_stock_power else 1.0
     return minimum(gpu.bf16_tflops / tdp_w / usual, load)
 
 
 def as_limited(system: System) -> Accelerator:
-    """Return the system's GPU without any watts that its power limit withholds."""
+    """Return the system's GPU without the watts above its base's that its limit withholds."""
     gpu, limit_w = system.gpu, system.power_limit_w
-    if limit_w is None or (tdp_w := gpu.stated_tdp_w) is None:
+    if limit_w is None or (tdp_w := gpu.stated_tdp_w) is None or not gpu.has_stock_power:
         return gpu
     return gpu.model_copy(update={"tdp_w": minimum(tdp_w, limit_w)})
 
@@ -119,6 +122,9 @@ class ChipPower:
         tflops = self._usual_tflops / width
         for key in reversed(PEAKS[dtype]) if gpu.has_stock_power else ():
             tflops = where(gpu.stock(key) > 0, gpu.stock(key), tflops)
+        if gpu.tdp_w is not None and not gpu.has_stock_power:
+            leanest = tflops * self.constants("leanest_power_load")
+            tflops = minimum(gpu.peak_flops(dtype) / 1e12, leanest)
         return scale(self._working_w / (1e12 * tflops * share), self._priced)
 
     def slowdown(self, arithmetic_w: Num, memory_w: Num) -> Num:

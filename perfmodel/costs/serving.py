@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from perfmodel.arrays import Num, log2, masked, maximum, minimum, scale, some
+from perfmodel.arrays import Num, clip, log2, masked, maximum, minimum, scale, some
 from perfmodel.constants import Constants
 from perfmodel.costs.calibrated import Calibrated
 from perfmodel.costs.collectives import Transfer
@@ -70,7 +70,7 @@ class ServingCosts(Calibrated):
             return time_s
         ideal_s = op.flops / gpu.peak_flops(op.dtype) * self._slowest_rank
         hidden = (1 - self._exposed_overhead) * compute_share(op, gpu)
-        return time_s - hidden * maximum(time_s - ideal_s, 0)
+        return time_s - hidden * clip(time_s - ideal_s, 0, ideal_s / 2)  # it hides behind the rest
 
     def _decode_s(self, op: Attention, time_s: Num) -> Num:
         """Power bears on the arithmetic alone, and the kernel's curve knows nothing of it."""

@@ -24,8 +24,8 @@ from perfmodel.report.rl import derivation
 from perfmodel.report.summary import layout, title
 from perfmodel.results import breakdown
 from perfmodel.results.result import Result
-from perfmodel.tasks.rl.result import RLResult
 from perfmodel.systems.cluster import System
+from perfmodel.tasks.rl.result import RLResult
 
 _LARGE_SHARE = 0.02  # of the step
 _SHOWN_SHARE, _MOST_SHOWN = 0.8, 4  # of a part's time, and of its operations

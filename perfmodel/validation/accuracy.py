@@ -14,10 +14,11 @@ from perfmodel.errors import ConfigError
 from perfmodel.files import DATA, as_path
 from perfmodel.validation import lines
 from perfmodel.validation.objective import Objective
-from perfmodel.validation.runs import Runs, read_runs
+from perfmodel.validation.runs import WATTS, Runs, read_runs
 from perfmodel.validation.scoring import Validation, families, joined, score, sources
 from perfmodel.validation.sources import SourceFit
 from perfmodel.validation.tables import Table, name_of, naming, read_table
+from perfmodel.validation.watts import WattsFit, has_watts, is_timed
 
 REFERENCE = DATA / "reference" / "training.csv"
 # No constant is fitted to the unseen tables, and no form is chosen by them.
@@ -88,7 +89,13 @@ def validate(
         if not all(runs.kind.constants for runs in tables):
             raise ConfigError("no constant is fitted to KV capacities, so none can be left out")
         label = families if leave_one_family_out else sources
-        predicted = SourceFit(Objective(tables), constants).run().left_out(label)
+        if any(map(is_timed, tables)) or not any(map(has_watts, tables)):
+            predicted = SourceFit(Objective(tables), constants).run().left_out(label)
+        else:
+            predicted = [predict(runs, constants) for runs in tables]
+        if any(map(has_watts, tables)):
+            watts = WattsFit.from_priors(tables, constants).left_out(label)
+            predicted = [each | {WATTS: own} for each, own in zip(predicted, watts, strict=True)]
     else:
         predicted = [predict(runs, constants) for runs in tables]
     found = joined(tables, list(map(score, tables, predicted)))

@@ -102,6 +102,7 @@ class RunMeasurements(Config):
     kv_capacity_tokens: Positive | None = None
     kv_gib: Positive | None = None
     starts: bool | None = None
+    gpu_power_w: Positive | None = None
     ttft_ms: Positive | None = None
     tpot_ms: Positive | None = None
     e2e_s: Positive | None = None

@@ -16,7 +16,7 @@ from perfmodel.systems.cluster import System
 from perfmodel.validation import collectives, columns, kernels, mixers, nccl_tests
 from perfmodel.validation.accuracy import Folder, is_lines, load_runs, unused_models
 from perfmodel.validation.fitting import Residuals
-from perfmodel.validation.runs import KINDS, Runs
+from perfmodel.validation.runs import KINDS, WATTS, Runs
 from perfmodel.validation.scoring import scored
 from perfmodel.validation.tables import LABELS, Table, checked, name_of, naming, read_table, unread
 
@@ -140,7 +140,7 @@ def _measured(tables: list[Runs]) -> list[Runs]:
         raise _NothingToFitError(f"no row can be predicted; the first: {tables[0].reasons[0]}")
 
     def fitted(runs: Runs) -> list[str]:
-        return [name for name in runs.kind.measured if name != "samples_per_s"]
+        return [name for name in (*runs.kind.measured, WATTS) if name != "samples_per_s"]
 
     if not (tables := [runs for runs in tables if runs.kind.constants]):
         raise _NothingToFitError("it holds KV capacities, which validate scores and no fit moves")

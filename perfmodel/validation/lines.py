@@ -16,7 +16,16 @@ from perfmodel.tasks.serving.config import ServingTask
 from perfmodel.tasks.training.metrics import Training
 from perfmodel.validation.columns import RunMeasurements
 from perfmodel.validation.rl_steps import measured_phases, with_phases
-from perfmodel.validation.runs import CAPACITY, KINDS, RL, Runs, TableKind, assembled, in_folder
+from perfmodel.validation.runs import (
+    CAPACITY,
+    KINDS,
+    RL,
+    WATTS,
+    Runs,
+    TableKind,
+    assembled,
+    in_folder,
+)
 from perfmodel.validation.tables import LABELS
 
 SUFFIXES = (".jsonl", ".ndjson")
@@ -119,6 +128,7 @@ def _runs(
     ]
     if kind is RL:
         kind, taken = kind._replace(measured=with_phases(phases)), {"step_time_s"}
+    taken |= set() if kind is CAPACITY or kind.name == "rl" else {WATTS}
     for line, case, phase_s in zip(lines, cases, phases, strict=True):
         values = {key: x for key, x in line["measured"].items() if key in taken and x is not None}
         measured = dict(parse(RunMeasurements, values, f"{path}: line {line['line']}: measured"))
@@ -129,7 +139,9 @@ def _runs(
                 row["step_time_s"] = scalar(job.job.global_batch) / row["samples_per_s"]
         elif isinstance(case, Case):
             row["output_len"] = getattr(case.task, "output_len", None)
-        rows.append({key: row.get(key) for key in (*described, *kind.measured, "output_len")})
+        rows.append(
+            {key: row.get(key) for key in (*described, *kind.measured, WATTS, "output_len")}
+        )
     unread = {key for line in lines for key in line} - described - set(_Line.model_fields)
     unscored = {key for line in lines for key in line["measured"]} - taken - described
     unscored -= {"phase_s"} if kind.name == "rl" else set()

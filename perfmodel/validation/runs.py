@@ -33,11 +33,13 @@ from perfmodel.validation.tables import LABELS, checked, is_placeholder, unread
 Row = Mapping[str, Any]
 Factors = Mapping[str, Array]  # on some constants, with one for each row of a table
 
+WATTS = "gpu_power_w"  # a run of any kind may measure it
 _LEAST_MS = 1e-9  # a mode without prefill has no TTFT
 _SYSTEM_KEYS = (
     *("gpu", "num_gpus", "num_devices", "gpus_per_node", "nic_gbps_per_gpu"),
     *("host_memory_gib", "host_gbytes_per_s", "host_update_gparams_per_s"),
     *("packing", "ranks_per_node", "mtbf_gpu_hours", "checkpoint_gbytes_per_s"),
+    *("power_limit_w", "host_speed", "peer_access", "stage_gpus"),
 )
 _DLRM_KEYS = (
     *("dense_features", "bottom_mlp", "top_mlp", "interaction", "cross_layers", "cross_rank"),
@@ -128,7 +130,7 @@ class Runs:
             return []
         ranged = [x for x in self.kind.measured if x != "oom" and not x.startswith(PHASE)]
         ends = [f"{x}_{end}" for x in ranged for end in ("low", "high")]
-        return [*ends, *(CAPACITY.measured if self.kind.name == "serving" else ())]
+        return [*ends, *(CAPACITY.measured if self.kind.name == "serving" else ()), WATTS]
 
     def predict(
         self,
@@ -279,14 +281,14 @@ def _task_keys(kind: TableKind) -> set[str]:
 
 def _understood(table: pd.DataFrame, kind: TableKind) -> tuple[pd.DataFrame, list[str]]:
     """The table in words that perfmodel knows, and a warning for each that it had to leave out."""
-    scoring = ["scored", *kind.measured]
+    scoring = ["scored", *kind.measured, WATTS]
     keys = {*_task_keys(kind), *_SYSTEM_KEYS, *kind.model_keys, *kind.run.model_fields}
     known = {*keys, *scoring, *LABELS, "model"}
     if kind.name != "rl" and "objective" not in table:  # it cites the run, and names no model
         known.discard("reference")
     warnings = unread(table, known)
     table = table[[name for name in table if name in known]].copy()
-    for name in table.columns.intersection(list(kind.measured)):
+    for name in table.columns.intersection([*kind.measured, WATTS]):
         if (absent := table[name].map(is_placeholder)).any():
             warnings.append(
                 f"row {absent.argmax() + 1}: {name} = {table[name][absent].iloc[0]!r} is taken as "

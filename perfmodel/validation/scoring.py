@@ -10,7 +10,7 @@ import pandas as pd
 from perfmodel.arrays import Array
 from perfmodel.constants import Constants
 from perfmodel.validation.rl_steps import PHASE
-from perfmodel.validation.runs import CAPACITY, Runs
+from perfmodel.validation.runs import CAPACITY, WATTS, Runs
 
 Label = Callable[[Runs], Array]
 
@@ -100,6 +100,9 @@ def score(runs: Runs, predicted: Mapping[str, Array]) -> Validation:
         rows["memory_error"] = error(predicted["peak_mem_gib"], measured["peak_mem_gib"])
         rows["memory_ratio"] = measured["peak_mem_gib"] / predicted["peak_mem_gib"]
         scores |= training_scores(rows.assign(sweep=runs.column("sweep"), oom=measured["oom"]))
+    if WATTS in predicted and np.isfinite(watts := runs.numbers(WATTS)).any():
+        rows["power_error"] = error(predicted[WATTS], watts)
+        scores["power_error"] = family_mean(rows, "power_error")
     if "starts" in predicted:
         rows["predicted_starts"] = [None if np.isnan(x) else bool(x) for x in predicted["starts"]]
     if runs.kind is CAPACITY:
@@ -126,7 +129,7 @@ def joined(tables: Sequence[Runs], parts: Sequence[Validation]) -> Validation:
     rows = pd.concat([each.rows for each in parts]).iloc[order].reset_index(drop=True)
     scores = {name: value for each in parts for name, value in each.scores.items()}
     scores |= {name: sum(each.scores[name] for each in parts) for name in ("rows", "predicted")}
-    scores |= {"error": family_mean(rows)} if "error" in scores else {}
+    scores |= {name: family_mean(rows, name) for name in ("error", "power_error") if name in scores}
     shares = [each.scores["in_range"] for each in parts if "in_range" in each.scores]
     scores |= {"in_range": float(np.mean(shares))} if shares else {}
     warnings = list(dict.fromkeys(text for each in parts for text in each.warnings))
@@ -164,7 +167,8 @@ def _percentile_scores(
 
 def _by_family(rows: pd.DataFrame) -> pd.DataFrame:
     kept = rows[rows["scored"]].assign(bias=lambda each: each["predicted"] / each["measured"] - 1)
-    means = {name: (name, "mean") for name in ("error", "bias", "memory_error") if name in kept}
+    shown = "error", "bias", "memory_error", "power_error"
+    means = {name: (name, "mean") for name in shown if name in kept}
     table = kept.groupby("family").agg(rows=("error", "count"), **means).reset_index()
     return table[table.iloc[:, 2:].notna().any(axis=1)]
 

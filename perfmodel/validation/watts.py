@@ -1,4 +1,4 @@
-"""Fit the constants of power to measured watts. It comes after the fits to times, which it needs."""
+"""Fit the constants of power to measured watts, given those of time."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -20,6 +20,11 @@ _FOLD_REACH = 1.0  # in a logarithm
 
 def has_watts(runs: Runs) -> bool:
     return bool(np.isfinite(runs.numbers(WATTS)).any())
+
+
+def is_timed(runs: Runs) -> bool:
+    """Return whether a table measures anything but watts."""
+    return any(np.isfinite(runs.numbers(name)).any() for name in runs.kind.measured)
 
 
 @dataclass(frozen=True, eq=False)

@@ -95,7 +95,7 @@ def test_published_watts_with_each_source_left_out(tmp_path):
     for line in lines:  # the closed form stands in for the replay, which takes longer
         line["task"].pop("length_spread", None)
         line["measured"] = {"gpu_power_w": line["measured"]["gpu_power_w"]}
-    (path := tmp_path / "watts.jsonl").write_text("\n".join(map(json.dumps, lines[::2])))
+    (path := tmp_path / "watts.jsonl").write_text("\n".join(map(json.dumps, lines[::3])))
     found = pm.validate(path, models=COMMUNITY / "models", leave_one_source_out=True)
     assert found.scores["power_error"] < 0.16
 

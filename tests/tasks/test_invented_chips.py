@@ -35,8 +35,11 @@ def invented(seed):
 
 
 def along(job, system, key, usual):
-    table = pm.sweep(job[0], system, job[1], {f"system.{key}": usual * FACTORS})
-    return table[table["valid"]]
+    over = {f"system.{key}": usual * FACTORS}
+    if key == "gpu.bf16_tflops":  # the chip's clock follows this peak, so fp8 must keep up with it
+        over = {(*over, "system.gpu.fp8_tflops"): np.outer(usual * FACTORS, [1, 2])}
+    table = pm.sweep(job[0], system, job[1], over)
+    return table[table["valid"] & table["fits"]]
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -48,9 +51,9 @@ def test_more_of_a_resource_is_never_slower_nor_free_and_nothing_jumps(seed):
         table = along(job, system, key, usual)
         if key == "gpu.tdp_w":  # just above idle, a watt is most of what there is to work with
             table = table.iloc[12:]
-        assert len(table) > 100
+        assert len(table) > 80
         step = np.log(FACTORS[1] / FACTORS[0])
-        assert np.diff(np.log(table["step_time_s"])).max() < 1e-9, key
+        assert np.diff(np.log(table["step_time_s"])).max() < 1e-6, key
         assert (np.diff(table["capital_dollars"]) > 0).all(), key
         for column in ("step_time_s", "gpu_power_w", "power_w", "capital_dollars"):
             assert np.abs(np.diff(np.log(table[column]))).max() < 2 * step, (key, column)

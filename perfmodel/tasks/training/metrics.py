@@ -121,7 +121,9 @@ class Training(ResultBuilder[Task]):
             return total(chip.joules(step.step_time_s, *step.kernels_of(x)) for chip, x in pairs)
 
         used = self.job.layout.world / self.system.num_devices
-        drawn_w = used * mean(self.steps, joules) / step_s + (1 - used) * total(chip.idle_w for chip in chips)
+        drawn_w = used * mean(self.steps, joules) / step_s + (1 - used) * total(
+            chip.idle_w for chip in chips
+        )
         return drawn_w / total(chip.full_w for chip in chips)
 
     @property
