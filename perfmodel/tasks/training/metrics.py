@@ -58,13 +58,13 @@ class Training(ResultBuilder[Task]):
     waits_for = ("dp", "tp", "pp", "cp", "ep")
 
     @cached_property
-    def _asked(self) -> Job:
+    def asked(self) -> Job:
         return make_job(self.model, self.system, self.given, self.cost_model.framework)
 
     @cached_property
     def job(self) -> Job:
         """Unlike GPUs get their layers by time, in a legal batch of one that does not say."""
-        job = self._asked
+        job = self.asked
         if not job.system.stage_gpus or job.task.pp_layers is not None:
             return job
         if array_dimensions(job.task) or array_dimensions(job.system):
@@ -81,7 +81,7 @@ class Training(ResultBuilder[Task]):
         return self.job.task
 
     def rules(self) -> Iterator[Rule]:
-        job = self._asked
+        job = self.asked
         yield from rules(job)
         yield from stage_gpu_rules(job)
         yield from site_rules(job)
@@ -96,7 +96,7 @@ class Training(ResultBuilder[Task]):
 
     @cached_property
     def placed_system(self) -> System:
-        return placed(self._asked.system, self._asked.layout.spans())
+        return placed(self.asked.system, self.asked.layout.spans())
 
     @cached_property
     def plain_steps(self) -> list[WeightedStep]:
@@ -140,7 +140,7 @@ class Training(ResultBuilder[Task]):
         return self._costs("fused", self.constants).joules_per_flop(dtype)
 
     def _costs(self, fusion: str, constants: Constants) -> Calibrated:
-        task, system, rules = self._asked.task, self.placed_system, self._asked.conventions
+        task, system, rules = self.asked.task, self.placed_system, self.asked.conventions
         software = Software(
             "training" if self.model.is_llm and task.scores else "general",
             rules.runtime,

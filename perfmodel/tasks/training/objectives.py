@@ -61,7 +61,7 @@ def _frozen_job(job: Job, other: Model | None) -> Job:
         model=model,
         task=Task.model_construct(type="inference", **keys),
         conventions=rules.model_copy(update={"kernels": evaluating}),
-        given_keys=stated,
+        given_keys=stated | (job.given_keys & {"order"}),
     )
 
 
@@ -71,7 +71,7 @@ class _FrozenPasses(Training):
     name: str
 
     @cached_property
-    def job(self) -> Job:
+    def asked(self) -> Job:
         return self.frozen
 
     @cached_property
