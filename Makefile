@@ -35,7 +35,9 @@ left-out: .venv/.ready
 
 calibrate: .venv/.ready
 	grep -E '"id": "(tfde|madmax-dlrm-a)' $(FIELD)/recommenders.jsonl > .venv/recommenders.jsonl
-	$(BIN)/perfmodel calibrate $(MEASUREMENTS) $(RUNS) .venv/recommenders.jsonl $(MIXERS) --from-priors --out perfmodel/data/fitted.json
+	sed -E 's/("gpu_power_w": [0-9.]+)[^}]*/\1/; s/, "uncapped": "[^"]*"//' $(COMMUNITY)/energy.jsonl > .venv/watts.jsonl
+	ln -sfn $(abspath $(COMMUNITY))/models .venv/models
+	$(BIN)/perfmodel calibrate $(MEASUREMENTS) $(RUNS) .venv/recommenders.jsonl .venv/watts.jsonl $(MIXERS) --from-priors --out perfmodel/data/fitted.json
 
 conformance: .venv/.ready
 	$(BIN)/python benchmarks/conformance/run.py

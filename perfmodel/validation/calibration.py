@@ -30,11 +30,12 @@ from perfmodel.validation.causes import confusions, narrowed
 from perfmodel.validation.fitting import Unknowns, at_bounds, bearing, fit, fittable, linearised
 from perfmodel.validation.inputs import Benchmark, read_inputs
 from perfmodel.validation.objective import Objective
-from perfmodel.validation.runs import KINDS, Runs
+from perfmodel.validation.runs import KINDS, WATTS, Runs
 from perfmodel.validation.scoring import ranges, score, scored
 from perfmodel.validation.site import fit_site
 from perfmodel.validation.sources import SourceFit
 from perfmodel.validation.tables import Table, places
+from perfmodel.validation.watts import WattsFit, has_watts, is_timed
 
 # A user's benchmark is of the very cluster to be predicted, not one sample of many clusters.
 _OWN_WEIGHT = 10.0
@@ -140,13 +141,19 @@ def _fit_runs(
 ) -> dict[str, float]:
     fitted: dict[str, float] = {}
     for sets in dict.fromkeys(kind.constants for kind in KINDS):
-        if tables := [table for table in runs if table.kind.constants == sets]:
+        if tables := [table for table in runs if table.kind.constants == sets and is_timed(table)]:
             fit_runs = _fit_site if sources is None else partial(_fit_sources, sources=sources)
             fitted |= fit_runs(Objective(tables), start.updated(fitted))
+    if metered := list(filter(has_watts, runs)):
+        begun = WattsFit if sources is None else WattsFit.from_priors
+        fitted |= begun(metered, start.updated(fitted)).values
     return fitted
 
 
 def _check_run_units(name: str, runs: Runs, constants: Constants) -> None:
+    if has_watts(runs):
+        ratios = np.where(scored(runs), runs.numbers(WATTS) / predict(runs, constants)[WATTS], 1)
+        _check_units(name, runs.table, WATTS, ratios, "set scored to false")
     for column, predicted in runs.predict(constants).items():
         measured = runs.numbers(column)
         ratios = np.where(scored(runs) & (column != "oom"), measured / predicted[0], 1)
@@ -196,7 +203,7 @@ def _check_units(name: str, table: pd.DataFrame, column: str, ratios: Array, way
 
 def _error(runs: Runs, constants: Constants) -> float:
     scores = score(runs, predict(runs, constants)).scores
-    return scores.get("error", scores.get("memory_error", np.nan))
+    return scores.get("error", scores.get("memory_error", scores.get("power_error", np.nan)))
 
 
 def _fit_benchmarks(
