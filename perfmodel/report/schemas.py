@@ -115,6 +115,8 @@ def _system(definitions: Schema) -> Schema:
     sheet["properties"]["base"] = _one_of(catalogue(), sheet["properties"]["base"])
     sheet["properties"]["hbm_gb"] = sheet["properties"]["hbm_gib"] | {"description": "Decimal GB."}
     keys["gpu"] = {"anyOf": [names, {"$ref": keys["gpu"].pop("$ref")}], **keys["gpu"]}
+    stages = next(x for x in keys["stage_gpus"]["anyOf"] if x.get("type") == "array")
+    stages["items"] = {"anyOf": keys["gpu"]["anyOf"]}
     keys["prices"]["anyOf"].append({"enum": ["illustrative"]})
     keys |= {"type": {"enum": ["GPU", "gpu"]}, "num_gpus": keys["num_devices"]}
     keys |= _keys(madmax.MadMaxSystem, definitions)["properties"] | keys
@@ -123,7 +125,8 @@ def _system(definitions: Schema) -> Schema:
     whole = {"properties": {"gpu": _requires(["base"], own, marketed)}, "required": ["gpu"]}
     del schema["required"]
     count = _requires(["num_devices"], ["num_gpus"])
-    return schema | {"allOf": [count, {"anyOf": [whole, {"required": list(madmax.REQUIRED)}]}]}
+    others = _requires(["stage_gpus"], list(madmax.REQUIRED))["anyOf"]
+    return schema | {"allOf": [count, {"anyOf": [whole, *others]}]}
 
 
 def _requires(*choices: list[str]) -> Schema:
