@@ -40,6 +40,9 @@ DESIGNS = {
 REQUESTS = {"input_len": 2048, "output_len": 256}
 AGENTS = {"weights": "fp8", "input_len": 12000, "prefix_hit_rate": 0.75, "output_len": 400}
 AGENTS |= {"turns": 20, "turn_input_len": 1900, "think_time_s": 10}
+GRPO = {"type": "rl", "samples_per_step": 3840, "samples_per_prompt": 16, "input_len": 200}
+GRPO |= {"output_len": 4000, "max_output_len": 16384, "reference": True, "max_staleness": 1}
+GRPO |= {"train": {"global_batch": 960}}
 _ENOUGH_S, _MOST_RUNS = 2.0, 50
 
 
@@ -100,6 +103,8 @@ CASES: dict[str, Callable[[], object]] = {
     "serve agents": partial(
         pm.serve, "llama3.1-70b", "h100-8", **AGENTS, request_rate=5, ttft_ms=1000, tpot_ms=40
     ),
+    "simulate rl": partial(pm.simulate, "qwen3-32b", "h200-64", "qwen3-32b-grpo"),
+    "search rl": partial(pm.search, "qwen3-32b", "h200-64", GRPO),
     "cache aware": routed_requests,
     "simulate dense": partial(pm.simulate, "llama3-70b", "h100-512", "llama3-70b-pretrain"),
     "simulate experts": partial(pm.simulate, "deepseek-v3", "h800-2048", "deepseek-v3-pretrain"),

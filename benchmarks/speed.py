@@ -242,6 +242,12 @@ def planning() -> Iterator[Row]:
     yield "A plan of 1,000 tables on 128 GPUs", f"{in_new_process(plan_tables)[0]:.2f} s"
 
 
+def rl_steps() -> Iterator[Row]:
+    step_s, search_s = (case_figures(ROOT, f"{name} rl")[0] for name in ("simulate", "search"))
+    yield "One `simulate` of RL: qwen3-32b on 64 GPUs, 3,840 responses", f"{1e3 * step_s:.0f} ms"
+    yield "`search` for its split and both layouts", f"{search_s:.1f} s"
+
+
 def stream(nic_rates: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder, "sweep.parquet")
@@ -274,7 +280,7 @@ def main() -> None:
     )
     # A new process starts from its parent's peak memory, so these are measured first.
     large = [*large_search(), *streaming(), *fabrics(), *replays(), *trace(), *planning()]
-    large += cached_replays()
+    large += [*cached_replays(), *rl_steps()]
     with tempfile.TemporaryDirectory() as folder:
         first = first_release(Path(folder))
         header = "what", "now", FIRST_RELEASE, "times as fast", "points a second"

@@ -237,7 +237,8 @@ def _experiments(case: Case) -> Iterator[dict[str, Any]]:
     replicas = integer(layout.dp)
     yield from ({"task.global_batch": size} for size in (4 * batch, batch // 4))
     yield {"task.micro_batch": 2 * integer(layout.main.micro_batch)}
-    yield from ({"task.seq_len": task.seq_len // x} for x in (2, 4) if task.seq_len)
+    if seq_len := getattr(task, "seq_len", None):
+        yield from ({"task.seq_len": seq_len // x} for x in (2, 4))
     for share in (replicas, replicas // 2) if replicas > 2 else ():
         fewer = {"system.num_devices": integer(layout.world) // share}
         yield fewer | {"task.global_batch": batch // share}

@@ -19,7 +19,7 @@ def gpus(count: float) -> str:
 def placement(result: RLResult) -> str:
     keys = result.layout
     if keys["placement"] == "colocated":
-        return "colocated" + ", with offload between phases" * keys["offload_between_phases"]
+        return "colocated" + ", with offload between phases" * bool(keys["offload_between_phases"])
     own, staleness = keys["rollout.num_devices"], keys["max_staleness"]
     pace = f"up to {staleness} step{'s' * (staleness > 1)} ahead" if staleness else "in turn"
     return f"{gpus(own)} to generate and {result.num_devices - own:,} to train, {pace}"

@@ -62,7 +62,7 @@ def _full(name: str) -> str:
 
 def _repeated(own: dict[str, str], step: Reinforcement, trainer: str) -> dict[str, str]:
     """Return what verl wants said again for the scoring passes, the critic and its own checks."""
-    more = {}
+    more: dict[str, str] = {}
     if size := own.get("actor.ppo_micro_batch_size_per_gpu"):
         more |= {f"{x}.log_prob_micro_batch_size_per_gpu": size for x in ("rollout", "ref")}
     if step.given.reference and trainer == "megatron":
@@ -79,7 +79,8 @@ def _repeated(own: dict[str, str], step: Reinforcement, trainer: str) -> dict[st
 def _batches(step: Reinforcement, launch: LaunchFlags) -> dict[str, Any]:
     task, train = step.given, step.trainer.update.task
     group, cap = task.samples_per_prompt, task.max_output_len or step.job.responses.longest()
-    launch.refuse("an update that splits a prompt's samples", integer(train.global_batch) % group)
+    batch = integer(step.trainer.update.job.global_batch)
+    launch.refuse("an update that splits a prompt's samples", batch % group)
     launch.refuse(f"train.padding {train.padding}", train.padding == "longest")
     pads, budget = train.padding == "max_length", train.max_num_tokens
     if not pads:
@@ -89,8 +90,10 @@ def _batches(step: Reinforcement, launch: LaunchFlags) -> dict[str, Any]:
         "verl.kl_loss": bool(task.reference),
         "verl.bypass": None if task.logprob and task.colocated else not task.logprob,
         "verl.prompts": task.samples_per_step // group,
-        "verl.update_prompts": integer(train.global_batch) // group,
-        "verl.prompt_cap": integer(train.seq_len) - cap if pads else task.input_len,
+        "verl.update_prompts": batch // group,
+        "verl.prompt_cap": integer(step.trainer.update.job.sample.seq_len) - cap
+        if pads
+        else task.input_len,
         "verl.unpads": not pads,
         "verl.dynamic": budget is not None,
         "verl.gpu_tokens": budget and math.ceil(budget / train.cp),
@@ -108,7 +111,7 @@ def _peft(names: tuple[str, ...]) -> str | None:
 
 
 def _placement(step: Reinforcement, launch: LaunchFlags) -> dict[str, Any]:
-    task, settings = step.given, {}
+    task, settings = step.given, dict[str, Any]()
     apart = not task.colocated
     launch.refuse(
         f"max_staleness {task.max_staleness} on separate pools", apart and task.max_staleness != 1

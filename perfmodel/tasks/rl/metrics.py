@@ -123,7 +123,7 @@ class Reinforcement(ResultBuilder[RLTask]):
         return max(self._placed, key=lambda x: (*ranks[x.name], self._fullness(x)))
 
     @property
-    def peak_memory_bytes(self) -> Num:  # type: ignore[override]
+    def peak_memory_bytes(self) -> Num:
         return self.graph.peak_bytes(self._fullest_phase)
 
     @property
@@ -248,7 +248,7 @@ class Reinforcement(ResultBuilder[RLTask]):
     def ranged(self, kind: str, columns: Mapping[str, Num]) -> dict[str, Num]:
         """Too few runs are measured to tell one RL job's doubt from another's."""
         low, high = ranges.likely_ratios(kind, 1.0, self.system, self.constants)
-        found = {}
+        found: dict[str, Num] = {}
         for name in ("step_time_s", "samples_per_s", "tokens_per_s"):
             if name in columns and self.cost_model.has_range:
                 ratios = (1 / high, 1 / low) if name.endswith("_per_s") else (low, high)

@@ -48,7 +48,7 @@ class Responses:
 
     def longest(self, count: int = _LONGEST_OF_A_RUN) -> int:
         """Return the median of the longest of so many."""
-        return round(self._at(np.array([0.5 ** (1 / count)])).item())
+        return round(float(self._at(np.array([0.5 ** (1 / count)]))[0]))
 
     @property
     def capped_share(self) -> float:

@@ -106,7 +106,7 @@ class TrainerPhases:
             ("critic_update", trainer.critic_update, "critic", steps),
             ("update", trainer.update, "policy", steps),
         )
-        return [self._phase(name, case, *rest) for name, case, *rest in wanted if case]
+        return [self._phase(name, case, owner, n) for name, case, owner, n in wanted if case]
 
 
 def step_graph(training: TrainerPhases, rollout: Rollout) -> PhaseGraph:

@@ -1,6 +1,6 @@
 """The trainer's side of a step: the cases that score and update, and what each model keeps."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -72,7 +72,7 @@ class Trainer:
         """Return a forward pass over all the step's samples, as a trained model runs it."""
         task = update.task
         keys = {"type": "inference", "global_batch": self.job.task.samples_per_step}
-        return replace(update, given=task.model_copy(update=keys | _OF_BACKWARD))
+        return self._case(update.model, task.model_copy(update=keys | _OF_BACKWARD))
 
     @cached_property
     def update(self) -> TrainerCase:

@@ -59,7 +59,7 @@ def warnings(
         yield f"the {phase.name} phase {_shortfall(graph, phase, rollout)}"
     needed_gib, room_gib = figures["host_memory_bytes"] / GIB, system.host_memory_gib
     if room_gib is not None and needed_gib > room_gib:
-        short = diagnosis.shortfall(needed_gib * GIB, room_gib * GIB, " of host memory")
+        short = diagnosis.shortfall(needed_gib * GIB, scalar(room_gib) * GIB, " of host memory")
         yield f"the offloaded state {short}"
     elif room_gib is None and needed_gib > USUAL_HOST_GIB:
         yield f"each GPU keeps {needed_gib:,.0f} GiB on its host, more than most have"

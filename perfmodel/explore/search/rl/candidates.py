@@ -17,6 +17,7 @@ from perfmodel.tasks.rl.rollout import Rollout
 from perfmodel.tasks.rl.step import TrainerPhases
 from perfmodel.tasks.rl.transfers import WeightSync
 from perfmodel.tasks.serving.layouts import candidates
+from perfmodel.tasks.serving.metrics import Serving
 
 Changes: TypeAlias = dict[str, Any]  # to a task, by dotted key
 
@@ -109,7 +110,8 @@ def engine_layouts(base: Reinforcement, rejected: Counter[str]) -> list[Changes]
     tried = candidates(base.model, gpus, node)
     tried |= {key: np.full_like(tried[key], given[key]) for key in tried.keys() & given}
     tried = dict(zip(tried, np.unique(np.stack(list(tried.values())), axis=1), strict=True))
-    batch = replace(engines, given=with_arrays(engines.given, tried))
+    task = with_arrays(engines.given, tried)
+    batch = Serving(base.model, engines.system, task, base.cost_model, base.constants)
     legal, faults = broken([*batch.rules(), *batch.launch_rules()])
     sizes = np.asarray(batch.deployment.replica_gpus)
     for reason, where in faults:

@@ -6,6 +6,7 @@ Every row is then a whole evaluation, as `simulate` would make it.
 """
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
@@ -27,6 +28,7 @@ from perfmodel.explore.search.rl.candidates import (
     placements,
     trainer_layouts,
 )
+from perfmodel.lowering.constraints import Rule
 from perfmodel.tasks.case import Case
 from perfmodel.tasks.rl.metrics import Reinforcement
 from perfmodel.tasks.rl.words import layout
@@ -81,13 +83,18 @@ class Planner:
         placement = placement | {_STATED_FRAMEWORK: base.job.trainer_keys["framework"]}
         if base.model.experts and "etp" not in base.given.train:
             placement["train.etp"] = 1
-        trainers, engines = self._trainers(placement), engine_layouts(base, self.rejected)
+        (trainers, some_fit), engines = (
+            self._trainers(placement),
+            engine_layouts(base, self.rejected),
+        )
+        if not some_fit:  # one plan is enough to tell how far it misses
+            engines = engines[-1:]
         if not trainers and not base.given.colocated:
             self.untrainable.append(integer(base.job.pools[1].system.num_devices))
         if not (trainers and engines):
             return
         first: Plan | None = None
-        tried = []
+        tried: list[tuple[bool, float, int, Changes]] = []
         for engine in engines:
             if plan := self._plan(placement | trainers[0] | engine, first):
                 first = first or plan
@@ -98,8 +105,8 @@ class Planner:
         for trainer in trainers[1:] if tried else ():
             self._plan(placement | trainer | min(tried)[-1])
 
-    def _trainers(self, placement: Changes) -> list[Changes]:
-        """Return a placement's best layouts of the trainer, in order."""
+    def _trainers(self, placement: Changes) -> tuple[list[Changes], bool]:
+        """Return a placement's best layouts of the trainer in order, and whether they fit."""
         stated = not {"recompute", "recompute_layers"}.isdisjoint(_step(self.case).given.train)
         found: list[tuple[float, Changes]] = []
         for policy in [{}] if stated else [{"train.recompute": x} for x in ("none", "full")]:
@@ -110,9 +117,9 @@ class Planner:
             found = [(time_s, policy | keys) for time_s, keys in layouts] + found
         found.sort(key=lambda each: each[0])
         fitting = [keys for time_s, keys in found if np.isfinite(time_s)]
-        return fitting or [keys for _, keys in found[:1]]
+        return fitting or [keys for _, keys in found[:1]], bool(fitting)
 
-    def _is_legal(self, rules: Any) -> bool:
+    def _is_legal(self, rules: Iterable[Rule]) -> bool:
         legal, faults = broken(rules)
         self.rejected.update(reason for reason, _ in faults)
         return bool(legal)
@@ -177,13 +184,14 @@ class Planner:
         if not self.plans or any(plan.fits for plan in self.plans):
             return []
         step = min((plan.step for plan in self.plans), key=lambda each: each.fullness)
-        lines = step.result().warnings[:1] if not step.columns()["fits"] else []
+        result = step.result()
+        lines = [] if result.fits else result.to_dict()["warnings"][:1]
         margin = f"it fits, but not with {self.goal.margin:.0%} to spare; lower the margin"
         return [f"in the nearest miss, {line}" for line in lines or [margin]]
 
     def _hints(self, best: Plan) -> list[str]:
         """Return the winner's warnings, and what a step of staleness would gain."""
-        hints, step_s = list(best.step.result().warnings), best.row["step_time_s"]
+        hints, step_s = list[str](best.step.result().to_dict()["warnings"]), best.row["step_time_s"]
         if self.untrainable:
             counts = either(sorted(self.untrainable))
             hints.append(

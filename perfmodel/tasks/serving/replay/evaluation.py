@@ -74,10 +74,10 @@ class ReplayedServing(Replay):
             own < devices,
             lambda: f"it is {own} of {devices}; lower it, or add GPUs",
         )
-        yield from (self.graph or super()).rules()
+        yield from self.graph.rules() if self.graph else super().rules()
 
     def launch_rules(self, given: Collection[str] = ()) -> Iterator[Rule]:
-        return (self.graph or super()).launch_rules(given)
+        return self.graph.launch_rules(given) if self.graph else super().launch_rules(given)
 
     @cached_property
     def bill(self) -> Bill:

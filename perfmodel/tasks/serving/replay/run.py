@@ -124,7 +124,7 @@ class Replay(Serving):
     @cached_property
     def graph(self) -> PhaseGraph | None:
         """The phases of a job with separate pools."""
-        return self.prefill and pools_graph(self, self.prefill)
+        return pools_graph(self, self.prefill) if self.prefill else None
 
     @property
     def pools(self) -> list[Serving]:
