@@ -132,3 +132,11 @@ def test_megatron_is_told_to_mask_by_document_and_refuses_what_it_cannot_run():
     for keys, words in (({}, "unequal length"), (PACKED | DPO, "objective dpo")):
         with pytest.raises(pm.ConfigError, match=words):
             launch_flags(predicted(**keys), "megatron")
+
+
+def test_swift_may_shard_its_teacher_alone(tmp_path):
+    flags = (
+        "--rlhf_type gkd --model m --teacher_model t --deepspeed zero2 --teacher_deepspeed zero3"
+    )
+    task = imported(tmp_path, f"swift rlhf {flags}").task
+    assert (task["zero"], task["shard_teacher"]) == (2, True)

@@ -144,3 +144,11 @@ def test_a_column_that_cites_a_run_is_not_taken_for_a_reference_model():
     row = {"model": SMALL, "gpu": "h100-sxm", "num_gpus": 1, "reference": "Smith 2024"} | JOB
     predicted = pm.validate(pd.DataFrame([row])).rows["predicted_step_time_s"]
     assert list(predicted) == pytest.approx([run().step_time_s])
+
+
+def test_a_teacher_may_be_sharded_where_the_model_is_not():
+    whole, sharded = (run(4, **DISTILL, zero=2, shard_teacher=x) for x in (None, True))
+    assert sharded.phase_s["update"] == whole.phase_s["update"]
+    assert sharded.phase_s["teacher"] == run(4, **DISTILL, zero=3).phase_s["teacher"]
+    freed = whole.peak_memory_bytes - sharded.peak_memory_bytes
+    assert 0.4 < freed / (2 * pm.load_model(LARGE).params) <= 0.7501

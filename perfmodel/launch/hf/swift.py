@@ -66,6 +66,10 @@ def _read(options: Options, site: Site) -> Reading:
         objectives.read_dpo(options, reading)
     elif str(objective).lower() == "gkd":
         objectives.read_distillation(options, reading, _GENERATED_SHARE)
+        stage = re.fullmatch(r"zero([0-3])", str(options.get("teacher-deepspeed", [""])[0]))
+        if stage and reading.get("task.teacher"):
+            del options["teacher-deepspeed"]
+            reading.set("task.shard_teacher", stage[1] == "3")
     if is_megatron:
         reading.set("task.padding", "none" if unpadded else None)
         reading = _on_megatron(options, reading)

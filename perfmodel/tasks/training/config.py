@@ -235,6 +235,8 @@ class Task(TaskKeys):
     LoRA the copy is the model itself, with its adapters off."""
     teacher: OtherModel | None = None
     """Distillation: the frozen model whose logits are learnt, as a name, a path or a config."""
+    shard_teacher: bool | None = None
+    """Whether the teacher's weights are sharded as by ZeRO 3. Default: if the model's are."""
 
     loader_workers: Batched[Count] | None = None
     """Input workers per GPU."""
@@ -397,6 +399,7 @@ class Task(TaskKeys):
             ("length_spread", "mean_seq_len"),
             ("lora_targets", "lora_rank"),
             ("quantize", "lora_rank"),
+            ("shard_teacher", "teacher"),
             *((f"local_{group}_bs", f"{group}_parallel") for group in LAYER_GROUPS),
         ):
             if key in changed and needed not in changed:

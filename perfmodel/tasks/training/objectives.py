@@ -14,6 +14,7 @@ from perfmodel.arrays import Num, largest, masked, scalar, total
 from perfmodel.engine.timeline import Timeline, timeline
 from perfmodel.engine.workload import Workload
 from perfmodel.errors import ConfigError
+from perfmodel.frameworks.conventions import conventions
 from perfmodel.lowering.constraints import Rule
 from perfmodel.models.loading import load_model
 from perfmodel.models.parts import Embedding
@@ -45,7 +46,10 @@ def _frozen_job(job: Job, other: Model | None) -> Job:
     task, model, rules = job.task, other or job.model, job.conventions
     keys = {key: getattr(task, key) for key in _SHARED_KEYS}
     keys["precision"] = "bf16" if DTYPE_BYTES[task.precision] < 2 else task.precision
-    keys["zero"] = 3 if task.zero == 3 else 0  # it has only weights to shard
+    sharded = task.zero == 3 if task.shard_teacher is None else task.shard_teacher
+    keys["zero"] = 3 if sharded else 0  # it has only weights to shard
+    if sharded and task.zero < 3:
+        rules = conventions(task.framework or rules.name, task.year, "framework", 3)
     if model.is_language_model:  # its default length is not the trained model's
         keys["seq_len"] = job.sample.seq_len
     if model.has_experts:
