@@ -160,13 +160,12 @@ LAYERS, HIDDEN = "model.num_hidden_layers", "model.hidden_size"
 SHEET = {"bf16_tflops": 500, "hbm_gib": 64, "hbm_gbytes_per_s": 2000, "scaleup_gbytes_per_s": 200}
 MIXTRAL = {"model_type": "mixtral", "hidden_size": 1024, "intermediate_size": 2048}
 MIXTRAL |= {"num_attention_heads": 8, "num_key_value_heads": 4, "vocab_size": 32000}
-UNPRICED = SYSTEM | {"price_per_gpu_hour": None}  # a price would stay with only one of the GPUs
 ONE_PASS = {
     "sizes and GPUs": (GPT, {LAYERS: [3, 7, 12], "system.gpu": GPUS[::2], HIDDEN: [768, 1536]}),
     "holes": (GPT, {HIDDEN: [768, 1000, 1280], "model.num_attention_heads": [4, 8, 12]}),
     "a diagonal": (GPT, {HIDDEN: [768, 770], "model.num_attention_heads": [12, 10]}),
     "zipped": (
-        (GPT[0], UNPRICED, GPT[2]),
+        GPT,
         {
             (LAYERS, HIDDEN, "task.global_batch", "system.num_devices"): [
                 (4, 384, 48, 8),
@@ -194,7 +193,7 @@ ONE_PASS = {
             "model.num_experts_per_tok": [1, 3],
         },
     ),
-    "served": (("llama3-8b", UNPRICED, SERVE), {LAYERS: [2, 5, 32], "system.gpu": GPUS[:3]}),
+    "served": (("llama3-8b", SYSTEM, SERVE), {LAYERS: [2, 5, 32], "system.gpu": GPUS[:3]}),
     "ViT": (("vit-b16", SYSTEM, {"global_batch": 96}), {"model": ["vit-b16", "vit-l16"]}),
     "encoder": (("bert-base", SYSTEM, {"global_batch": 96}), {LAYERS: [3, 9], HIDDEN: [384, 768]}),
     "T5": (("t5-v1.1-xxl", SYSTEM, {"global_batch": 96}), {HIDDEN: [512, 4096]}),

@@ -24,6 +24,7 @@ _WORDS = ("base", "architecture", "family", "best_flash")
 _WORDS_OF = attrgetter(*_WORDS)
 _PEAKS = {key for keys in PEAKS.values() for key in keys}
 _LABELS = ("name", "note", "source", "hbm_gib_from", "device_name")
+_RENT = "price_per_gpu_hour"  # NaN in the rows that have none, and so are their dollars
 _SCALE_UP = ("scaleup_kind", "scaleup_domain")
 
 
@@ -139,7 +140,7 @@ def outline(system: System) -> tuple[Hashable, list[float]]:
     of_system = {key: getattr(system, key) for key in _rates(System)}
     # Prices follow the largest peak that a chip has; otherwise a peak matters only once it is used.
     absent = [key for key, x in rates.items() if x is None and (system.prices or key not in _PEAKS)]
-    absent += [f"system.{key}" for key, x in of_system.items() if x is None]
+    absent += [f"system.{key}" for key, x in of_system.items() if x is None and key != _RENT]
     # Behind switches, or in a mesh, the fabric holds all that the kind of scale-up decides.
     direct = fabric.torus or gpu.scaleup_kind == "pcie"
     apart = {*rates, *_LABELS, *_WORDS, *(() if direct else _SCALE_UP)}
@@ -181,6 +182,8 @@ def stacked(
         keys |= {"base": "<base>", "architecture": "<architecture>"}
     gpu = _StackedGpu.model_construct(first.gpu.model_fields_set, **dict(first.gpu) | keys)
     of_system = zip(_rates(System), rates, strict=True)
-    update = {key: x for key, x in of_system if getattr(first, key) is not None} | {"gpu": gpu}
+    given = {key for key in _rates(System) if getattr(first, key) is not None}
+    given |= {_RENT for system in members if system.price_per_gpu_hour is not None}
+    update = {key: x for key, x in of_system if key in given} | {"gpu": gpu}
     by_row = StackedConstants(constants.values, list(kinds), place, traced=constants.traced)
     return first.model_copy(update=update), by_row

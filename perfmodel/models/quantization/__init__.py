@@ -82,25 +82,25 @@ class _Marker:
 
     def blocks(self, blocks: tuple[Block, ...]) -> Iterator[Block]:
         """Yield the marked blocks, each cut where its repeats differ."""
-        start = 0
+        start, by_index = 0, any(x.reads_index for x in (self.skipped, *self.targets))
         for block in blocks:
-            firsts = (
-                start + turn * block.depth for turn in range(block.repeat if block.depth else 1)
-            )
-            repeats = [self._layers(block, first) for first in firsts]
-            for layers, alike in groupby(repeats):
-                count = len([*alike]) if block.depth else block.repeat
-                yield replace(block, layers=layers, repeat=count)
+            if block.depth and by_index:
+                firsts = range(start, start + block.repeat * block.depth, block.depth)
+                for layers, alike in groupby([self._layers(block, first) for first in firsts]):
+                    yield replace(block, layers=layers, repeat=len([*alike]))
+            else:
+                layers = self._layers(block, start, block.repeat if block.depth else 1)
+                yield replace(block, layers=layers)
             start += block.repeat * block.depth
 
-    def _layers(self, block: Block, first: int) -> tuple[Layer, ...]:
+    def _layers(self, block: Block, first: int, repeats: int = 1) -> tuple[Layer, ...]:
         return tuple(
-            self._layer(block, layer, first + place)
+            self._layer(block, layer, first + place, repeats)
             for place, unit in enumerate(block.units)
             for layer in block.layers[unit]
         )
 
-    def _layer(self, block: Block, layer: Layer, index: int) -> Layer:
+    def _layer(self, block: Block, layer: Layer, index: int, repeats: int) -> Layer:
         reached = layer.kind in _KINDS and (self.towers or not block.is_tower)
 
         def marked(part: Part, copies: float = 1) -> Part:
@@ -112,7 +112,8 @@ class _Marker:
                 return replace(part, spared=True)
             counted = self.weights.setdefault((block.is_tower, layer.kind), Counter())
             for piece, stored in zip(pieces, formats, strict=True):
-                counted[stored or UNQUANTISED] += round(copies * part.params * piece.share)
+                weights = round(copies * part.params * piece.share)
+                counted[stored or UNQUANTISED] += repeats * weights
             return part
 
         copies = layer.experts if layer.kind == "experts" else 1

@@ -121,6 +121,11 @@ class Modules:
         except re.error as error:
             raise ConfigError(f"quantization_config: bad pattern {error.pattern!r}") from None
 
+    @property
+    def reads_index(self) -> bool:
+        """Whether it may tell a layer from the next."""
+        return bool(self.patterns) or any(map(str.isdigit, "".join(self.names)))
+
     def match(self, matrix: Matrix) -> int:
         """Return how closely the list picks a matrix out, or 0 if it does not."""
         if self.names and matrix.is_picked(self._names):
