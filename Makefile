@@ -37,7 +37,7 @@ calibrate: .venv/.ready
 	grep -E '"id": "(tfde|madmax-dlrm-a)' $(FIELD)/recommenders.jsonl > .venv/recommenders.jsonl
 	sed -E 's/("gpu_power_w": [0-9.]+)[^}]*/\1/; s/, "uncapped": "[^"]*"//' $(COMMUNITY)/energy.jsonl > .venv/watts.jsonl
 	ln -sfn $(abspath $(COMMUNITY))/models .venv/models
-	$(BIN)/perfmodel calibrate $(MEASUREMENTS) $(RUNS) .venv/recommenders.jsonl .venv/watts.jsonl $(MIXERS) --from-priors --out perfmodel/data/fitted.json
+	$(BIN)/perfmodel calibrate $(MEASUREMENTS) $(RUNS) $(COMMUNITY)/rl.jsonl .venv/recommenders.jsonl .venv/watts.jsonl $(MIXERS) --from-priors --out perfmodel/data/fitted.json
 
 conformance: .venv/.ready
 	$(BIN)/python benchmarks/conformance/run.py

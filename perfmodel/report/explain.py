@@ -45,11 +45,9 @@ class _Recording(Constants):
 
 def explain(result: Result) -> str:
     if isinstance(result, RLResult):
-        own = "\n".join(_wrapped(printable(x)) for x in (title(result), "", *derivation(result)))
-        names = "rollout", "update"
-        return "\n\n".join(
-            [own, *(f"A STEP OF {x.upper()}\n{explain(result.cases[x])}" for x in names)]
-        )
+        top = "\n".join(_wrapped(printable(x)) for x in (title(result), "", *derivation(result)))
+        cases = {name.upper(): result.cases[name] for name in ("rollout", "update")}
+        return "\n\n".join([top, *(f"A STEP OF {k}\n{explain(x)}" for k, x in cases.items())])
     details = result.details
     step, entries = details.steps[0].estimate, list(breakdown.entries(details.steps))
     cost = step.alone(step.slowest_stage).cost

@@ -134,6 +134,11 @@ class RLJob:
             if model and not (model.is_llm and model.generates):
                 raise ConfigError(f"an RL task needs language models, and {key} is a {model.type}")
         yield Rule(
+            "RL needs one site, and no stage_gpus",
+            self.system.network.sites == 1 and not self.system.stage_gpus,
+            lambda: "leave network.sites and stage_gpus out; for two kinds of GPU give rollout.gpu",
+        )
+        yield Rule(
             "max_staleness and rollout.gpu need rollout.num_devices",
             not task.colocated or not (task.max_staleness or "gpu" in task.rollout),
             lambda: "generation needs GPUs of its own for them; give a count, or let search choose",

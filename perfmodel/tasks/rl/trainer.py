@@ -44,7 +44,7 @@ class TrainerCase(Training):
     @property
     def outside_bytes(self) -> Num:
         """Its CUDA context and its communicators, which no offload frees."""
-        return self.memory_use._outside_bytes
+        return self.memory_use.outside_bytes(self.workload.partition.representatives[0])
 
     @property
     def host_bytes(self) -> Num:

@@ -72,7 +72,7 @@ class Memory:
 
     def runtime_bytes(self, stage: Stage) -> Num:
         """Return the CUDA context, NCCL's buffers, and fragments that cannot be freed."""
-        return self.constants("fragmentation") * self._cached_bytes(stage) + self._outside_bytes(
+        return self.constants("fragmentation") * self._cached_bytes(stage) + self.outside_bytes(
             stage
         )
 
@@ -114,7 +114,7 @@ class Memory:
         stages = self.workload.partition.representatives
         return largest(masked(size_bytes(stage), stage.weight > 0) for stage in stages)
 
-    def _outside_bytes(self, stage: Stage) -> Num:
+    def outside_bytes(self, stage: Stage) -> Num:
         gpu = system_of(self.job.system, stage).gpu
         return total(runtime(gpu, self.constants, self.constants("runtime_gib"), self._buffers))
 
