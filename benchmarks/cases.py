@@ -101,7 +101,14 @@ CASES: dict[str, Callable[[], object]] = {
         pm.serve, "deepseek-v3", "h200-64", **REQUESTS, ttft_ms=2000, tpot_ms=50, weights="fp8"
     ),
     "serve agents": partial(
-        pm.serve, "llama3.1-70b", "h100-8", **AGENTS, request_rate=5, ttft_ms=1000, tpot_ms=40
+        pm.serve,
+        "llama3.1-70b",
+        "h100-8",
+        **AGENTS,
+        request_rate=5,
+        ttft_ms=1000,
+        tpot_ms=40,
+        whole_nodes=True,
     ),
     "simulate rl": partial(pm.simulate, "qwen3-32b", "h200-64", "qwen3-32b-grpo"),
     "search rl": partial(pm.search, "qwen3-32b", "h200-64", GRPO),

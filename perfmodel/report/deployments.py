@@ -69,11 +69,15 @@ def hourly_summary(table: "pd.DataFrame") -> str:
         cost = table[prefix + "dollars"].sum() if "dollars" in table else 0
         return f"{hours} and {dollars(cost)}" if cost else hours
 
-    missed = ", ".join(map(str, table["hour"][~table["holds"]]))
-    return (
+    said = [
         f"Scaled hour by hour, it takes {table['gpus'].min()} to {table['gpus'].max()} GPUs, "
         f"{spent('')}; the fixed {table['fixed_gpus'].iloc[0]} take {spent('fixed_')}."
-    ) + f" Scored alone, hour {missed} would miss the targets with twice as many." * bool(missed)
+    ]
+    if short := int((table["gpus"] > table["fixed_gpus"]).sum()):
+        said.append(f"They meet the targets over the whole trace, but not in {short} of its hours.")
+    if missed := int((~table["holds"]).sum()):
+        said.append(f"In {missed} of the hours twice as many would miss, so the fixed stay.")
+    return " ".join(said)
 
 
 def plot_hourly(plan: ServingPlan, ax: "Axes | None" = None) -> "Axes":

@@ -100,6 +100,14 @@ def test_a_few_replicas_stand_for_the_whole_fleet(monkeypatch, router):
     assert few.measured["tpot_ms"] == pytest.approx(whole.measured["tpot_ms"], rel=0.1)
 
 
+def test_hits_that_a_router_loses_are_named_with_a_way_out():
+    scattered, kept = (
+        run(4, batch=8, num_requests=200, router=x) for x in ("round_robin", "sticky")
+    )
+    assert f"and {POSSIBLE:.0%} could; try router sticky" in "".join(scattered.warnings)
+    assert "could" not in "".join(kept.warnings)
+
+
 def test_the_least_loaded_router_shortens_the_tail_of_unequal_requests():
     load = {"turns": 1, "input_len": 4000, "length_spread": 1, "request_rate": 22}
     turn, least = (replay(4, router=x, **load).measured for x in ("round_robin", "least_loaded"))

@@ -20,7 +20,7 @@ from perfmodel.tasks.serving.config import MAX_REQUESTS, ServingTask
 from perfmodel.tasks.serving.deployment import Deployment
 from perfmodel.tasks.serving.replay.cached import CachedServing
 from perfmodel.tasks.serving.replay.evaluation import ReplayedServing
-from perfmodel.tasks.serving.replay.play import Played, requests_per_s
+from perfmodel.tasks.serving.replay.play import Played, Reuse, requests_per_s
 from perfmodel.tasks.serving.replay.prefixes import Prefixes
 from perfmodel.tasks.serving.replay.requests import (
     Requests,
@@ -93,7 +93,8 @@ class Conversations(CachedServing):
     @property
     def _possible_hits(self) -> dict[str, float]:
         (_, inputs, outputs, _, turns), shared = self._load, prefix_tokens(self.given)
-        history = ((inputs + outputs - 1 - shared)[:-1] * ~cast(Turns, turns).opens[1:]).sum()
+        seen = inputs if self.given.prefill_gpus else inputs + outputs - 1  # by the cache
+        history = ((seen - shared)[:-1] * ~cast(Turns, turns).opens[1:]).sum()
         hits = {"prefix_hit_rate": shared * len(inputs), "history_hit_rate": history}
         if self.given.num_prefixes > 1:  # few of those that run at once have the same one
             hits = {"prefix_hit_rate": 0, "history_hit_rate": sum(hits.values())}
@@ -247,7 +248,11 @@ class Conversations(CachedServing):
 
     @property
     def _is_warm(self) -> bool:
-        return self.is_steady
+        if self.is_steady:
+            return True
+        count = len(np.unique(cast(Reuse, self.played.reuse).conversation))
+        ended = len(self.played.inputs) >= _KEEPS_UP * count * self._mean_turns
+        return ended and count >= _WARM_UP * _VISITS * self.given.num_prefixes
 
     def load_warnings(self) -> Iterator[str]:
         task = self.given

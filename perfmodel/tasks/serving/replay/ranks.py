@@ -52,6 +52,8 @@ class Rank:
     def found(self, request: int) -> tuple[float, float]:
         """Return its tokens that need not be computed, and those that take no further room."""
         rules, prompt = self.rules, self.log.inputs[request]
+        if not (rules.cached or rules.history):
+            return 0.0, 0.0
         shared = min(rules.cached * prompt, prompt - 1)
         return min(shared + rules.history * prompt, prompt - 1), shared
 
@@ -96,7 +98,7 @@ class Rank:
         own, index, places = [0.0] * lanes, 0, 0.0
         while (free := budget - (load := own[index % lanes])) >= 1:
             if index == len(prefilling):
-                if self.admit(free if load else math.inf, now_s, step):
+                if self.waiting and self.admit(free if load else math.inf, now_s, step):
                     continue
                 break
             prompt = prefilling[index]
@@ -120,8 +122,8 @@ class Rank:
 
     def _release(self, request: int, length: float) -> float:
         """Return its tokens that stay in use."""
-        prompt = self.log.inputs[request]
-        return min(self.rules.cached * prompt, prompt - 1)
+        cached, prompt = self.rules.cached, self.log.inputs[request]
+        return cached and min(cached * prompt, prompt - 1)
 
     def preempt(self, request: int, last_step: int, length: float, step: int) -> None:
         self.free(request, last_step, length)

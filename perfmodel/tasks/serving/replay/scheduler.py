@@ -143,8 +143,8 @@ class Replica:
         rules, running, endings = self.rules, self.running, self.endings
         loaded_s, most = math.inf, _LONGEST_RUN  # when a prompt's cache is next in from the host
         for rank in self.ranks:
-            if rank.count > 1:
-                most = max(int(min(most, (rank.room - rank.held) / (rank.count * rules.gain))), 1)
+            if rank.count > 1 and (spare := rank.room - rank.held) < most * rank.count * rules.gain:
+                most = max(int(spare / (rank.count * rules.gain)), 1)
             if rank.waiting and rules.reserve[0] > rules.reserve[1]:
                 most = min(most, _RETRY_STEPS)
             if rank.loading:
@@ -154,7 +154,8 @@ class Replica:
             return
         while running.get(endings[0][1], _GONE)[0] != endings[0][0]:  # it was preempted
             heappop(endings)
-        steps, turns = min(endings[0][0] - self.step, most), min(count, rules.stages)
+        steps = to_go if (to_go := endings[0][0] - self.step) < most else most
+        turns = count if count < rules.stages else rules.stages
         self.mean_context = self._context(count)
         sizes = count / turns, self.mean_context + steps * rules.gain / 2
         time_s = rules.times.decode(*sizes)
@@ -188,7 +189,7 @@ class Replica:
     def _end_decodes(self, now_s: float, left: list[int]) -> None:
         running, endings, steps, gain = self.running, self.endings, self.steps, self.rules.gain
         count, gaps = len(running), self.log.gaps
-        each_s, stalled = (now_s - self.start_s) / steps, min(self.stalled, count)
+        each_s, stalled = (now_s - self.start_s) / steps, self.stalled and min(self.stalled, count)
         gaps[round(GAP_BINS * math.log(each_s / gain))] += count * steps - stalled
         if stalled:
             gaps[round(GAP_BINS * math.log((each_s + self.stall_s) / gain))] += stalled
