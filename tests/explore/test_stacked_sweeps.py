@@ -285,7 +285,8 @@ def test_constants_and_peaks_vary_beside_gpus():
         "calibration.gemm_efficiency.hopper": [0.5, 0.7],
         "system.gpu.peak_scale": [1, 2],
     }
-    each = pd.concat(pm.sweep(*GPT, over | {"system.gpu": [gpu]}) for gpu in GPUS[:2])
+    unpriced, priced = (pm.sweep(*GPT, over | {"system.gpu": [gpu]}) for gpu in GPUS[:2])
+    each = pd.concat([unpriced, priced])[priced.columns]
     pd.testing.assert_frame_equal(pm.sweep(*GPT, over), each.reset_index(drop=True), rtol=1e-9)
 
 
