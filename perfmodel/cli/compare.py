@@ -37,8 +37,9 @@ def compare(
 ) -> None:
     """Set variants of a job side by side. One alone is set beside the base."""
     from perfmodel.cli.configs import load_configs, parse_settings
-    from perfmodel.report.compare import comparison
+    from perfmodel.report.compare import against_first, comparison
     from perfmodel.report.plots.breakdown import plot_breakdown
+    from perfmodel.report.plots.ratio import plot_ratio
     from perfmodel.report.text import grid_table
     from perfmodel.tasks.simulate import simulate
 
@@ -57,8 +58,11 @@ def compare(
     labels = [re.sub(r"\b(model|system|task)[.=]", "", run) for run in results]
     short = dict(zip(labels, results.values(), strict=True))
     named = short if len(short) == len(results) else results
+    ratios = against_first(list(results.values()))
     if as_json:
-        print_json([{"run": run, **result.to_dict()} for run, result in results.items()])
+        doubts = [{by: x._asdict() for by, x in each.items()} for each in ratios]
+        rows = zip(results.items(), doubts, strict=True)
+        print_json([{"run": run, **x.to_dict(), "against_first": each} for (run, x), each in rows])
     else:
         show(grid_table(comparison(named)))
         for label, result in named.items():
@@ -66,6 +70,9 @@ def compare(
                 note(f"warning: {label}: {warning}")
     if not no_figures:
         write_figure(plot_breakdown(named), figures_dir / f"compare.{figure_format}")
+        if drawn := [label for label, each in zip(named, ratios, strict=True) if each]:
+            shown = {label: named[label] for label in (next(iter(named)), *drawn)}
+            write_figure(plot_ratio(shown, "samples_per_s"), figures_dir / f"ratio.{figure_format}")
 
 
 def _split(run: str, base: dict[str, str]) -> tuple[dict[str, str], list[str]]:

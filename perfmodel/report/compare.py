@@ -1,10 +1,20 @@
 """Several results side by side."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from perfmodel.report import style, summary
-from perfmodel.report.formatting import amount, dollars, duration, gib, number, part_name, shorten
+from perfmodel.report.formatting import (
+    amount,
+    dollars,
+    duration,
+    gib,
+    number,
+    odds,
+    part_name,
+    shorten,
+)
+from perfmodel.results.chances import Against, against, can_compare
 from perfmodel.results.result import Result
 
 # For each row: the result's field, and how to write it.
@@ -25,6 +35,35 @@ _ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "cost of 1 M tokens": ("dollars_per_million_tokens", dollars),
     "step": ("step_time_s", duration),
 }
+# The figures on which a run's chance against the first is given.
+_CHANCES = {
+    "samples_per_s": "a higher rate",
+    "ttft_ms": "a quicker first token",
+    "tpot_ms": "quicker tokens",
+    "dollars": "a cheaper run",
+    "dollars_per_million_tokens": "cheaper tokens",
+}
+
+
+def against_first(runs: Sequence[Result]) -> list[dict[str, Against]]:
+    """Return each run's figures against the first run's. Only runs that fit have any."""
+    first = runs[0]
+    return [
+        {
+            by: against(run, first, by)
+            for by in _CHANCES
+            if run is not first and all(x.fits and can_compare(x, by) for x in (run, first))
+        }
+        for run in runs
+    ]
+
+
+def _doubt_rows(runs: list[dict[str, Against]]) -> Iterator[tuple[str, ...]]:
+    if any(rates := [run.get("samples_per_s") for run in runs]):
+        yield "  80% range", *(f"{x.low:.2f}-{x.high:.2f}x" if x else "-" for x in rates)
+    for by, words in _CHANCES.items():
+        if any(cells := [run.get(by) for run in runs]):
+            yield f"chance of {words}", *(odds(x.chance_better) if x else "-" for x in cells)
 
 
 def comparison(results: Mapping[str, Result]) -> summary.Grid:
@@ -41,4 +80,5 @@ def comparison(results: Mapping[str, Result]) -> summary.Grid:
         rows.append((f"  {part_name(name, domains)}", *times))
     speedups = (f"{run.samples_per_s / runs[0].samples_per_s:.2f}x" for run in runs)
     rows.append(("relative rate", *speedups))
+    rows += _doubt_rows(against_first(runs))
     return summary.Grid(("", *(shorten(label, 80) for label in results)), rows)

@@ -58,3 +58,8 @@ def dollars(value: float) -> str:
 def part_name(name: str, domains: Container[str] = ()) -> str:
     """A part of a step. A domain's part is the time that it leaves exposed."""
     return f"exposed {name}" if name in domains else name.replace("_", "-")
+
+
+def odds(chance: float) -> str:
+    """Nothing is certain, so the last percent at each end is not told apart."""
+    return "<1%" if chance < 0.01 else ">99%" if chance > 0.99 else f"{chance:.0%}"

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -32,6 +33,7 @@ _OWN_SHARE = 0.25  # the scale of two unlike jobs' own errors, over the width of
 _LIKENESS = 0.75  # the share of their own errors' variance that still cancels for each changed key
 _REPEAT = 0.016  # the scale of the difference between two runs of one job
 _OWN_DRAWS = 64
+_THIN = 0.15  # a GPU with four sources or fewer
 
 # Each figure that can be compared, and the one whose range and response stand for its own.
 HIGHER = {
@@ -48,6 +50,7 @@ LOWER = {
     **dict.fromkeys(("dollars_per_million_tokens", "energy_per_token_j"), "output_tokens_per_s"),
 }
 FIGURES = HIGHER | LOWER
+_PRICED: WeakKeyDictionary[Evaluation[Any], dict[str, Num]] = WeakKeyDictionary()
 
 
 class Doubted(NamedTuple):
@@ -59,27 +62,37 @@ class Doubted(NamedTuple):
     step_time_s: float
 
 
+class Against(NamedTuple):
+    """One design's figure over another's, the 80% range of that, and its chance to be better."""
+
+    ratio: float
+    low: float
+    high: float
+    chance_better: float
+
+
 def chance_better(a: Result, b: Result, by: str = "step_time_s") -> float:
     """Return the chance that `a` really has the better `by`, if both are run at one site.
 
     Less is better for a time, a cost or memory, and more for a rate.
     """
-    return chance(log_ratios(doubted(a, by), doubted(b, by)), by)
+    return against(a, b, by).chance_better
 
 
 def ratio_range(a: Result, b: Result, by: str = "step_time_s") -> tuple[float, float]:
     """Return the 80% range of `a`'s figure over `b`'s, if both are run at one site."""
-    return band(log_ratios(doubted(a, by), doubted(b, by)))
+    return against(a, b, by)[1:3]
+
+
+def against(a: Result, b: Result, by: str) -> Against:
+    logs = log_ratios(doubted(a, by), doubted(b, by))
+    low, high = np.exp(np.quantile(logs, [0.1, 0.9])).tolist()
+    return Against(getattr(a, by) / getattr(b, by), low, high, chance(logs, by))
 
 
 def chance(logs: Array, by: str) -> float:
     """Return the share of some logarithms of ratios that are on the better side. A tie is half."""
     return float(1 + np.sign(logs).mean() * (1 if by in HIGHER else -1)) / 2
-
-
-def band(logs: Array) -> tuple[float, float]:
-    low, high = np.exp(np.quantile(logs, [0.1, 0.9])).tolist()
-    return low, high
 
 
 def log_ratios(a: Doubted, b: Doubted) -> Array:
@@ -118,25 +131,29 @@ def with_draws(
 
 
 def job_keys(job: Evaluation[Any]) -> dict[str, Any]:
-    """A system's rates and its fabric are not among them: the draws cover what those change."""
+    """Return what tells one job from another. The draws cover a change of fabric or of rates,
+    and so one between two well measured GPUs of an architecture."""
     gpu, model = job.system.gpu, job.model
     sizes = {"model": (model.type, model.params), "num_devices": job.system.num_devices}
-    return {**dict(job.task), **sizes, "gpu": (gpu.base, gpu.architecture)}
+    card = gpu.base if ranges.thinness(gpu) > _THIN else None
+    return {**dict(job.task), **sizes, "gpu": (gpu.architecture, card)}
 
 
 def responses(job: Evaluation[Any], by: str) -> Array:
-    """Return how far each draw moves a figure's logarithm, as (draws, rows of a batch).
-
-    A replay is priced in closed form, and QoS is left out, since neither can be batched.
-    """
-    quick = job.quick
-    given = quick.given
-    if getattr(given, "qos", None) in ("auto", "best"):
-        given = with_arrays(given, {"qos": None})
+    """Return how far each draw moves a figure's logarithm, as (draws, rows of a batch)."""
     with np.errstate(all="ignore"):
-        columns = replace(quick, given=given, constants=_drawn(job)).columns()
+        if (columns := _PRICED.get(job)) is None:
+            columns = _PRICED[job] = _under_draws(job)
         logs = np.log(columns.get(by, columns[FIGURES[by]])) + np.zeros((1 + DRAWS, 1))
-    return np.asarray(np.nan_to_num(logs[1:] - logs[0], posinf=0, neginf=0))
+        return np.asarray(np.nan_to_num(logs[1:] - logs[0], posinf=0, neginf=0))
+
+
+def _under_draws(job: Evaluation[Any]) -> dict[str, Num]:
+    """A replay is priced in closed form, and a choice of QoS is left out: neither is batched."""
+    quick = job.quick
+    chooses = getattr(quick.given, "qos", None) in ("auto", "best")
+    given = with_arrays(quick.given, {"qos": None}) if chooses else quick.given
+    return replace(quick, given=given, constants=_drawn(job)).columns()
 
 
 @dataclass(frozen=True, eq=False)
