@@ -12,6 +12,7 @@ from perfmodel.explore.search.close_calls import CLOSE
 from perfmodel.explore.search.training_candidates import LAYOUT_KEYS, SWITCH_KEYS
 from perfmodel.models.structure import Model
 from perfmodel.report.formatting import duration, gib, part_name
+from perfmodel.results.chances import SURE
 from perfmodel.results.result import Result
 from perfmodel.systems.cluster import System
 from perfmodel.tasks.case import AnyTask
@@ -110,7 +111,9 @@ def _show_close(table: "pd.DataFrame") -> None:
     close = table[table["too_close_to_call"]]
     if len(close) < 2:
         return
-    show(f"\nThe first {len(close)} layouts are within {CLOSE:.0%}: too close to call (~).")
+    sure = close["chance_better"].notna().all()
+    why = f"the first is under {SURE:.0%} sure to beat them" if sure else f"within {CLOSE:.0%}"
+    show(f"\n{len(close)} layouts are too close to call (~): {why}.")
     first, chosen = (rows.to_dict("records")[0] for rows in (close, close[close["preferred"]]))
     if first["preferred"]:
         show("The first is preferred (*): it is the quickest on a worse network and host.")

@@ -10,6 +10,7 @@ from .plots.memory import plot_memory as plot_memory
 from .plots.pareto import plot_pareto as plot_pareto
 from .plots.phases import plot_phases as plot_phases
 from .plots.profile import plot_profile as plot_profile
+from .plots.ratio import plot_ratio as plot_ratio
 from .plots.roofline import plot_roofline as plot_roofline
 from .plots.scaling import plot_scaling as plot_scaling
 from .style import save_figure as save_figure

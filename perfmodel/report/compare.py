@@ -52,7 +52,7 @@ def against_first(runs: Sequence[Result]) -> list[dict[str, Against]]:
         {
             by: against(run, first, by)
             for by in _CHANCES
-            if run is not first and all(x.fits and can_compare(x, by) for x in (run, first))
+            if run is not first and all(x.fits and can_compare(vars(x), by) for x in (run, first))
         }
         for run in runs
     ]

@@ -1,7 +1,7 @@
 """What a report says about a result, in plain words. `text` and `html` lay it out."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from perfmodel.arrays import GIB, integer, scalar
@@ -207,11 +207,18 @@ def _likely(ends: tuple[float, float] | None, unit_s: float = 1.0) -> str:
     return times and f" (80% of such runs take {times})"
 
 
+def _ends(result: Result, name: str, write: Callable[[float], str]) -> str:
+    low, high = (getattr(result, f"{name}_{end}") for end in ("low", "high"))
+    return "" if low is None else f" ({write(low)} to {write(high)})"
+
+
 def _memory(result: Result) -> str:
     parts = sorted(result.memory_bytes.items(), key=lambda part: -part[1])
     items = [f"{name} {size / GIB:,.1f}" for name, size in parts if size >= 0.05 * GIB]
     peak = f"{result.peak_memory_bytes / GIB:,.1f} of {gib(result.capacity_bytes)}"
-    return f"{peak} ({', '.join(items)})"
+    low, high = result.peak_memory_bytes_low, result.peak_memory_bytes_high
+    likely = f"; 80% of such runs need {low / GIB:,.1f} to {gib(high)}" if low and high else ""
+    return f"{peak} ({', '.join(items)}){likely}"
 
 
 def _host_memory(result: Result) -> str:
@@ -288,24 +295,26 @@ def _cost(result: Result) -> str:
 def _costs(result: Result) -> Iterator[str]:
     if isinstance(result, ServingResult):
         if result.dollars_per_million_tokens is not None:
-            yield f"{dollars(result.dollars_per_million_tokens)} a million output tokens"
+            ends = _ends(result, "dollars_per_million_tokens", dollars)
+            yield f"{dollars(result.dollars_per_million_tokens)} a million output tokens{ends}"
         if result.energy_per_token_j is not None:
             yield f"{amount(result.energy_per_token_j, 'J')} an output token"
         if result.carbon_per_token_g is not None:
             yield f"{amount(result.carbon_per_token_g * 1e6, 'g')} of CO2 a million"
         return
     if result.days is not None and result.gpu_hours is not None:
-        yield f"{number(result.days, 3)} days"
+        yield f"{number(result.days, 3)} days{_ends(result, 'days', lambda x: number(x, 3))}"
         yield f"{amount(result.gpu_hours)} GPU-hours"
         if result.dollars is not None:
-            yield dollars(result.dollars)
+            yield dollars(result.dollars) + _ends(result, "dollars", dollars)
         if result.energy_kwh is not None:
             yield amount(result.energy_kwh * 1e3, "Wh")
         if result.carbon_kg is not None:
             yield f"{number(result.carbon_kg / 1e3, 3)} t of CO2"
         return
     if result.dollars_per_step is not None:
-        yield f"{dollars(result.dollars_per_step)} a step"
+        ends = _ends(result, "dollars_per_step", dollars)
+        yield f"{dollars(result.dollars_per_step)} a step{ends}"
     if result.energy_per_step_j is not None:
         yield f"{amount(result.energy_per_step_j, 'J')} a step"
     if result.carbon_per_step_g is not None:

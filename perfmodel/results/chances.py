@@ -45,6 +45,7 @@ HIGHER = {
 LOWER = {
     **{x: x for x in ("step_time_s", "ttft_ms", "tpot_ms", "e2e_s", "peak_memory_bytes")},
     **{f"{x}_{share}_ms": f"{x}_ms" for x in ("ttft", "tpot") for share in ("p50", "p99")},
+    **dict.fromkeys(("itl_p50_ms", "itl_p99_ms"), "tpot_ms"),
     **dict.fromkeys(("days", "gpu_hours", "dollars", "dollars_per_step"), "step_time_s"),
     **dict.fromkeys(("energy_per_step_j", "energy_kwh"), "step_time_s"),
     **dict.fromkeys(("dollars_per_million_tokens", "energy_per_token_j"), "output_tokens_per_s"),
@@ -104,8 +105,8 @@ def log_ratios(a: Doubted, b: Doubted) -> Array:
     return np.asarray((a.logs - b.logs)[:, None] + math.sqrt(own + _REPEAT**2) * _own_errors())
 
 
-def can_compare(result: Result, by: str) -> bool:
-    return all((getattr(result, x, None) or 0) > 0 for x in (by, f"{FIGURES[by]}_high"))
+def can_compare(figures: Mapping[str, Any], by: str) -> bool:
+    return by in FIGURES and all((figures.get(x) or 0) > 0 for x in (by, f"{FIGURES[by]}_high"))
 
 
 def doubted(result: Result, by: str) -> Doubted:
@@ -113,13 +114,11 @@ def doubted(result: Result, by: str) -> Doubted:
         raise ConfigError(f"a {type(result).__name__} cannot be compared; give simulate's results")
     if not isinstance(by, str) or by not in FIGURES:
         raise ConfigError(f"by = {by!r}: {suggest(str(by), FIGURES)}")
-    if not can_compare(result, by):
+    if not can_compare(figures := vars(result), by):
         why = f"no {by}" if result.fits else f"no {by}, since it does not fit"
         if getattr(result, by, None):
             why = f"no range for {by} under the {result.cost_model} cost model"
         raise ConfigError(f"{result.model} on {result.system} has {why}")
-    figures = {x: getattr(result, x) for x in (by, "step_time_s")}
-    figures |= {x: getattr(result, x) for x in (f"{FIGURES[by]}_low", f"{FIGURES[by]}_high")}
     return with_draws(figures, by, responses(result.details, by)[:, 0], job_keys(result.details))
 
 

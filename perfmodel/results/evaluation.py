@@ -50,11 +50,13 @@ from perfmodel.systems.cluster import System
 
 TaskT = TypeVar("TaskT", bound=Config)
 SERVING_RANGED = ("ttft_ms", "tpot_ms", "e2e_s", "output_tokens_per_s")
-RANGED = ("step_time_s", "samples_per_s", "tokens_per_s", *SERVING_RANGED)
+_RANGED_COSTS = ("days", "dollars", "dollars_per_step", "dollars_per_million_tokens")
+RANGED = ("step_time_s", "samples_per_s", "tokens_per_s", *SERVING_RANGED, *_RANGED_COSTS)
 # What a job would cost. One that does not fit never runs, so it has none of these.
 OF_A_RUN = (
     *("dollars_per_step", "days", "gpu_hours", "dollars", "energy_kwh"),
     *("dollars_per_million_tokens", "energy_per_token_j", "carbon_kg", "carbon_per_token_g"),
+    *(f"{name}_{end}" for name in _RANGED_COSTS for end in ("low", "high")),
 )
 
 
@@ -286,7 +288,7 @@ class Evaluation(ABC, Generic[TaskT]):
         )
 
     def ranged(self, kind: str, columns: Mapping[str, Num]) -> dict[str, Num]:
-        """The ends of the 80% range, for each time and rate among some columns."""
+        """The ends of the 80% range, for each time, rate and cost among some columns."""
         if not self.cost_model.has_range:
             return {}
         doubt = ranges.doubt(kind, self._reliance(), self.system.gpu, self.constants)

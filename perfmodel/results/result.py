@@ -118,6 +118,14 @@ class Result:
     samples_per_s_high: float | None = None
     tokens_per_s_low: float | None = None
     tokens_per_s_high: float | None = None
+    days_low: float | None = None
+    days_high: float | None = None
+    dollars_low: float | None = None
+    dollars_high: float | None = None
+    dollars_per_step_low: float | None = None
+    dollars_per_step_high: float | None = None
+    peak_memory_bytes_low: float | None = None
+    peak_memory_bytes_high: float | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {each.name: getattr(self, each.name) for each in fields(self)}
@@ -234,6 +242,8 @@ class ServingResult(Result):
     e2e_s_high: float | None = None
     output_tokens_per_s_low: float | None = None
     output_tokens_per_s_high: float | None = None
+    dollars_per_million_tokens_low: float | None = None
+    dollars_per_million_tokens_high: float | None = None
 
     @cached_property
     def requests(self) -> "pd.DataFrame":

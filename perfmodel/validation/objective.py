@@ -12,7 +12,7 @@ import numpy as np
 from perfmodel.arrays import Array
 from perfmodel.constants import Constants, priors
 from perfmodel.validation import scoring
-from perfmodel.validation.fitting import NOISE, Unknowns, fit, fittable
+from perfmodel.validation.fitting import NOISE, fittable
 from perfmodel.validation.rl_steps import PHASE
 from perfmodel.validation.runs import Factors, Runs
 
@@ -20,7 +20,6 @@ from perfmodel.validation.runs import Factors, Runs
 # about this many independent measurements.
 FAMILY_WEIGHT = 10.0
 _MOST_PER_ROW = 2.0
-_SCATTER, _FEW = 0.11, 5  # of one site's log errors about their mean; it counts up to so many runs
 _TTFT_WEIGHT = 0.2  # under load it is only a factor-of-two estimate
 _RL_SCATTER = 0.2  # of log errors between sources: an RL run's keys leave much unsaid
 _PHASE_WEIGHT = 0.5  # an RL step's phases are parts of a time that counts already
@@ -54,6 +53,10 @@ class Objective:
         """Return which of the residuals are of times, and not of memory."""
         return np.concatenate([np.full(len(x.weights), x.of_time) for t in self._terms for x in t])
 
+    def of_metric(self) -> Array:
+        """Return which of the residuals are of the one figure that each row is scored on."""
+        return np.concatenate([np.full(len(x.weights), x is t[0]) for t in self._terms for x in t])
+
     def shared_weights(self) -> Array:
         """Return the weights in a fit to many sources' runs."""
         is_rl = self.labels(lambda runs: np.full(len(runs.table), runs.kind.name == "rl"))
@@ -73,20 +76,6 @@ class Objective:
     def from_priors(self, base: Constants) -> Constants:
         """`base`, with the constants of this fit back at their priors."""
         return base.updated({x: priors()[x].value for x in (*self.names(), *self.site_names())})
-
-    def fit(self, centre: Constants) -> dict[str, float]:
-        """For one site. A few runs say little of its others, so their times count loosely."""
-        unknowns = Unknowns.around(centre, [*self.names(), *self.site_names()])
-        runs = sum(np.count_nonzero(terms[0].weights) for terms in self._terms)
-        scatter = max(NOISE, _SCATTER * min(1, _FEW / max(runs, 1)) ** 0.5)
-        scale = np.concatenate(
-            [
-                np.full(len(term.weights), NOISE / scatter if term.of_time else 1)
-                for terms in self._terms
-                for term in terms
-            ]
-        )
-        return fit(lambda at: self.residuals(at) * scale, self.weights(), unknowns, centre)
 
 
 class _Term(NamedTuple):

@@ -16,7 +16,7 @@ from perfmodel.costs.site import FACTOR, cause_of, factor_sigma, offset_of
 from perfmodel.validation.fitting import NOISE, Unknowns, fit, fittable
 from perfmodel.validation.objective import Objective
 
-_SCATTER = 0.09  # of one site's log errors about their mean; this usual value counts as one run
+SCATTER = 0.09  # of one site's log errors about their mean; this usual value counts as one run
 _FEW = 5  # runs: past so many, their scatter averages out
 _TRUSTING = 2  # rounds that take every run at its word, to find a cause that reconciles them
 _TOO_FEW, _HALF_FREE = 2, 10  # runs at which shared constants have none and half of their variance
@@ -49,8 +49,7 @@ def fit_site(objective: Objective, centre: Constants) -> dict[str, float]:
     asked = _Asked(centre.values, traced=centre.traced)
     errors = objective.residuals(asked)[0]
     weights, of_time = objective.weights(), objective.of_time()
-    first = [np.full(len(x.weights), x is terms[0]) for terms in objective._terms for x in terms]
-    timed = np.concatenate(first) & (weights > 0) & np.isfinite(errors)
+    timed = objective.of_metric() & (weights > 0) & np.isfinite(errors)
     workloads = {name.partition(".")[0] for name in objective.site_names()}
     offsets = [x for x in fittable("site", "own_site") if x.partition(".")[0] in workloads]
     factors = sorted(name for name in asked.factors if offset_of(name) in offsets)
@@ -78,7 +77,7 @@ def _scatter(errors: Array) -> float:
     """Return how far a run is taken to lie from its site's others, for reasons of its own."""
     errors = errors[np.isfinite(errors)]
     runs = max(len(errors), 1)
-    variance = (_SCATTER**2 + np.sum((errors - errors.sum() / runs) ** 2)) / runs
+    variance = (SCATTER**2 + np.sum((errors - errors.sum() / runs) ** 2)) / runs
     return max(NOISE, float(np.sqrt(variance * min(1, _FEW / runs))))
 
 

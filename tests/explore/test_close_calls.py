@@ -26,9 +26,11 @@ def test_the_preferred_layout_is_the_quickest_close_one_at_a_worse_site(by):
     close = table[table["too_close_to_call"]]
     assert ranked.is_monotonic_increasing
     assert list(close.index) == list(table["stressed_step_time_s"].dropna().index)
-    assert list(close.index) == list(range(len(close)))
     assert 1 < len(close) <= 64
-    assert ranked[close.index].max() <= 1.03 * ranked[0]
+    chance = table["chance_better"].dropna()
+    assert chance[0] == 0.5
+    unsure = (chance > 0.2) | (ranked[chance.index] <= 1.03 * ranked[0])
+    assert list(close.index) == list(chance.index[unsure])
     assert (close["stressed_step_time_s"] > close["step_time_s"]).all()
     (chosen,) = table[table["preferred"]].itertuples()
     assert chosen.stressed_step_time_s == pytest.approx(close["stressed_step_time_s"].min())
@@ -36,6 +38,16 @@ def test_the_preferred_layout_is_the_quickest_close_one_at_a_worse_site(by):
         for column, site in (("step_time_s", None), ("stressed_step_time_s", WORSE)):
             alone = pm.simulate("llama3-70b", SYSTEM, table.attrs[name], calibration=site)
             assert table[column][row] == pytest.approx(alone.step_time_s)
+
+
+def test_a_layouts_chance_is_that_of_its_result():
+    table = pm.search("llama3-8b", SYSTEM, TRAINING | {"pp": 1, "cp": 1, "zero": 1}, top=10)
+    last = table.dropna(subset="chance_better").iloc[-1]
+    first = table.attrs["task"]
+    keys = {key: last[key] for key in first if key in table and key not in TRAINING}
+    results = (pm.simulate("llama3-8b", SYSTEM, task) for task in (first | keys, first))
+    assert last["chance_better"] < 0.5
+    assert last["chance_better"] == pytest.approx(pm.chance_better(*results), abs=0.05)
 
 
 @pytest.mark.parametrize("load", [{"batch": 64}, {"request_rate": 2, "num_requests": 30}])

@@ -318,7 +318,7 @@ def test_the_best_layout_at_each_point_is_what_search_finds():
     system = H100 | {"host_memory_gib": 8}
     table = pm.sweep("llama3-8b", system, TRAIN, {"system.num_devices": [1, 8]}, best="time")
     best = pm.search("llama3-8b", {**H100, "num_devices": 8}, TRAIN, top=1).iloc[0]
-    best = best.drop(["stressed_step_time_s", "too_close_to_call", "preferred"])
+    best = best.drop(["chance_better", "stressed_step_time_s", "too_close_to_call", "preferred"])
     assert table.reason.tolist() == ["no layout fits", ""]
     assert table.iloc[1][best.index].dropna().to_dict() == best.dropna().to_dict()
 

@@ -1,5 +1,7 @@
 """Predictions follow causes, and a few runs tell one site's from the usual."""
 
+import json
+
 import pandas as pd
 import pytest
 
@@ -81,6 +83,42 @@ def test_a_slow_network_is_not_blamed_on_the_kernels():
     assert run(FOUR_NODES, calibration=fit, **unseen).step_time_s == pytest.approx(
         expected, rel=0.1
     )
+
+
+def test_a_fabric_that_is_slow_at_scale_is_not_slow_everywhere():
+    large = FOUR_NODES | {"num_devices": 1024}
+    jobs = [{"tp": tp, "global_batch": 1024} for tp in (1, 2)]
+    slow_s = [run(large | {"nic_gbps_per_gpu": 40}, **keys).step_time_s for keys in jobs]
+    fit = pm.calibrate(table(*((large, *each) for each in zip(jobs, slow_s, strict=True))))
+    assert run(large, calibration=fit, **jobs[0]).step_time_s == pytest.approx(slow_s[0], rel=0.1)
+    assert run(calibration=fit).step_time_s == pytest.approx(run().step_time_s, rel=0.05)
+
+    def slowdown(system):
+        both = (run(system, calibration=x, **jobs[0]).domains["dp"].time_s for x in (fit, None))
+        return next(both) / next(both)
+
+    assert 1 < slowdown(FOUR_NODES | {"num_devices": 16}) < 0.6 * slowdown(large)
+
+
+def test_two_runs_move_offsets_alone_and_most_for_jobs_like_them(tmp_path):
+    runs = [(ONE_NODE, {"tp": tp}, 1.3 * run(tp=tp).step_time_s) for tp in (1, 2)]
+    pm.calibrate(table(*runs)).save(path := tmp_path / "ours.json")
+    assert all("site_" in x or "doubt_" in x for x in json.loads(path.read_text())["constants"])
+    unlike = {"gpu": "b200", "num_devices": 8}, {"framework": "torchtitan", "precision": "fp8"}
+    same, other = (
+        run(system, calibration=path, **keys).step_time_s / run(system, **keys).step_time_s
+        for system, keys in ((ONE_NODE, {"seq_len": 8192}), unlike)
+    )
+    assert same == pytest.approx(1.3, rel=0.05)
+    assert 1 < other < 1.15
+    gpus = {"system.gpu": ["h100-sxm", "b200"]}
+    swept = pm.sweep("llama3-8b", ONE_NODE, TASK, over=gpus, calibration=path)
+    for gpu, row in zip(gpus["system.gpu"], swept.itertuples(), strict=True):
+        alone = run(ONE_NODE | {"gpu": gpu}, calibration=path)
+        assert row.step_time_s_high == pytest.approx(alone.step_time_s_high)
+    assert "site_factor.training-compute-gpu-hopper" in run(calibration=path).explain()
+    with pytest.raises(pm.ConfigError, match="unknown constant"):
+        pm.load_calibration({"site_factor.training-kernels-gpu-hopper": 1.1})
 
 
 def test_runs_that_cannot_tell_two_causes_apart_say_so():

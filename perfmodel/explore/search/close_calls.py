@@ -90,7 +90,7 @@ def _figure(by: str, figures: Mapping[str, Any]) -> str:
         return "energy_per_token_j" if "energy_per_token_j" in figures else "energy_per_step_j"
     if by in ("time", "cost"):
         return "e2e_s" if "request_rate" in figures else "samples_per_s"
-    return by
+    return by.removeprefix("max:" if by.partition(":")[2] in chances.HIGHER else "min:")
 
 
 def _chances(

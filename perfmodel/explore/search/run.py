@@ -66,9 +66,9 @@ def search(
     Layouts that offload, or that leave GPUs idle (`world_size`), are listed where they beat the
     others. `warnings` say so, and name fewer GPUs or a nearby batch that would be 5% better.
 
-    The first rows, within 3% of the best, are `too_close_to_call`, and have a
-    `stressed_step_time_s` on a worse network and host. The quickest of them there is `preferred`,
-    and `attrs` hold its task under that name.
+    The first rows have a `chance_better` than the very first. Those with over 20%, or within 3% of
+    it, are `too_close_to_call`, and have a `stressed_step_time_s` on a worse network and host. The
+    quickest of them there is `preferred`, and `attrs` hold its task under that name.
 
     Only layouts that meet `where`, such as ["tp <= 8", "days < 30"], are ranked. `breakdown` adds
     a column for each part of the step, and `bottleneck`. `progress` is called with the candidates
@@ -84,7 +84,7 @@ def search(
     (result,) = find(Points.alone(case), goal, candidates(case, goal), progress)
     table = _table(result)
     leaders = [result.layout(place) for place in range(min(len(table), MOST_CLOSE))]
-    close = close_calls(result.case, leaders)
+    close = close_calls(result.case, leaders, goal.by)
     table = table.assign(**close.columns(len(table)))
     warnings = hints(result)
     table.attrs = {"candidates": sum(result.rejected.values()) + len(table)}

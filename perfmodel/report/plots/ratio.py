@@ -43,7 +43,7 @@ def plot_ratio(
         note = f"shaded: {marks.RANGE} of the ratio"
         return style.finish(ax, label(x), f"{measure} at {keys[0]:,g}", note, "both")
     ax = _rows(style.axes(ax, height_in=0.9 + 0.3 * len(others)), keys[1:], found[1:])
-    note = f"bars: {marks.RANGE}; %: chance to be better"
+    note = f"bars: {marks.RANGE}; %: chance to win"
     return style.finish(ax, f"{measure} of {style.plain(keys[0], _NAME_WIDTH)}", "", note, "x")
 
 

@@ -14,7 +14,7 @@ from perfmodel.results import diagnosis, ranges
 from perfmodel.results.bill import Bill, power_warnings
 from perfmodel.results.breakdown import Domain, WeightedStep
 from perfmodel.results.builder import ResultBuilder, likely_range
-from perfmodel.results.evaluation import OF_A_RUN, step_time_s
+from perfmodel.results.evaluation import OF_A_RUN, RANGED, step_time_s
 from perfmodel.systems.cluster import System
 from perfmodel.tasks.phases.graph import JobPhase, PhaseGraph, named
 from perfmodel.tasks.phases.pools import DevicePool, joint_bill, peak_flops
@@ -247,16 +247,8 @@ class Reinforcement(ResultBuilder[RLTask]):
 
     def ranged(self, kind: str, columns: Mapping[str, Num]) -> dict[str, Num]:
         """Too few runs are measured to tell one RL job's doubt from another's."""
-        low, high = ranges.likely_ratios(kind, 1.0, self.system, self.constants)
-        found: dict[str, Num] = {}
-        for name in ("step_time_s", "samples_per_s", "tokens_per_s"):
-            if name in columns and self.cost_model.has_range:
-                ratios = (1 / high, 1 / low) if name.endswith("_per_s") else (low, high)
-                found |= {
-                    f"{name}_{x}": columns[name] * y
-                    for x, y in zip(("low", "high"), ratios, strict=True)
-                }
-        return found
+        ratios = ranges.likely_ratios(kind, 1.0, self.system, self.constants)
+        return ranges.ends(columns, RANGED, *ratios) if self.cost_model.has_range else {}
 
     # The result
 

@@ -27,6 +27,7 @@ from perfmodel.results.breakdown import WeightedStep, mean
 from perfmodel.results.builder import ResultBuilder
 from perfmodel.results.changes import ways_to_fit
 from perfmodel.results.evaluation import Switch, step_time_s
+from perfmodel.results.ranges import memory_ends
 from perfmodel.results.result import Result
 from perfmodel.results.table_plan import Shard, shards
 from perfmodel.systems.cluster import System
@@ -151,6 +152,7 @@ class Training(ResultBuilder[Task]):
             rules.data_parallel.negotiates_collectives,
             self.model.experts,
             rules.data_parallel.bare_kernels,
+            task.precision,
         )
         return Calibrated(system, constants, software)
 
@@ -254,6 +256,8 @@ class Training(ResultBuilder[Task]):
         columns |= self.running_costs(step_s)
         columns |= failures(job, self.workload, self.constants, step_s)
         columns |= whole_run(job, columns) | self.machine_costs()
+        if self.cost_model.has_range:
+            columns |= memory_ends(columns, self.constants)
         return columns | self.ranged(job_kind(job), columns)
 
     def warnings(self, figures: Mapping[str, Any]) -> Iterable[str]:
