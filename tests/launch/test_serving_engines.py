@@ -286,6 +286,7 @@ def test_prefix_caching_and_offload_are_written():
     chat = {"turns": 3, "num_requests": 6, "tp": 2, "max_num_seqs": 8}
     written = flags(emit("vllm", kv_offload_gib=200, **chat))
     assert (written["kv-offloading-size"], written["enable-prefix-caching"]) == ("200.0", "")
+    assert "max-model-len" not in written  # which would refuse a longer conversation than the mean
     assert flags(emit("sglang", kv_offload_ratio=3, **chat))["hicache-ratio"] == "3.0"
     assert "disable-radix-cache" in flags(emit("sglang", prefix_caching=False, **chat))
     assert "enable-prefix-caching" in flags(emit("lmdeploy", **chat))

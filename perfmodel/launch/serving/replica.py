@@ -16,6 +16,7 @@ _PLAIN = ("bf16", "fp16")
 class Replica:
     pool: Serving
     engine: str  # that is to run it, which the prediction need not be for
+    open_ended: bool = False  # its longest request is only that of a mean conversation
 
     @property
     def deployment(self) -> Deployment:
@@ -61,7 +62,8 @@ class Replica:
     def max_model_len(self) -> int | None:
         """None where the task has only a mean length: that limit would refuse longer requests."""
         task = self.deployment.task
-        limited = task.max_model_len or task.length_spread or self.outruns_positions
+        stated = (task.max_model_len or task.length_spread) and not self.open_ended
+        limited = stated or self.outruns_positions
         return integer(self.deployment.longest) if limited else None
 
     @property

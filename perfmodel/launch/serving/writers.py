@@ -41,11 +41,12 @@ def lmdeploy(result: Result) -> LaunchFlags:
 
 def _deployment_flags(result: Result, engine: str, own: _Own) -> LaunchFlags:
     pool = cast(Serving, result.details)
-    launch = _pool_flags(Replica(pool, engine), own)
+    open_ended = pool.given.converses and pool.given.max_model_len is None
+    launch = _pool_flags(Replica(pool, engine, open_ended), own)
     launch.notes += _notes(pool)
     if pool.given.prefill_gpus:
         senders = prefill_pool(pool)
-        prefill = _pool_flags(Replica(senders, engine), own)
+        prefill = _pool_flags(Replica(senders, engine, open_ended), own)
         launch.refusals += [f"{what} in the prefill pool" for what in prefill.refusals]
         launch.notes.append(
             f"these are the decode pool's; for the prefill pool {_start(senders)}, with {prefill}"

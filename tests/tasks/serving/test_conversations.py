@@ -139,7 +139,7 @@ def test_a_tier_past_the_hosts_memory_does_not_fit():
 
 
 def test_capacity_is_where_conversations_push_each_other_out():
-    load = {"think_time_s": 3, "input_len": 12_000, "turns": 20}
+    load = {"think_time_s": 3, "think_time_spread": 0, "input_len": 12_000, "turns": 20}
     most = replay(request_rate=0.5, **load).max_request_rate
     below, above = (replay(request_rate=share * most, **load).measured for share in (0.7, 1.4))
     assert below["ttft_ms"] < 500 < 5000 < above["ttft_ms"]

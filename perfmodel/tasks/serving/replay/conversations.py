@@ -20,6 +20,7 @@ from perfmodel.tasks.serving.config import MAX_REQUESTS, ServingTask
 from perfmodel.tasks.serving.deployment import Deployment
 from perfmodel.tasks.serving.replay.cached import CachedServing
 from perfmodel.tasks.serving.replay.evaluation import ReplayedServing
+from perfmodel.tasks.serving.replay.offered import SAMPLED_LENGTHS
 from perfmodel.tasks.serving.replay.play import Played, Reuse, requests_per_s
 from perfmodel.tasks.serving.replay.prefixes import Prefixes
 from perfmodel.tasks.serving.replay.requests import (
@@ -30,7 +31,7 @@ from perfmodel.tasks.serving.replay.requests import (
     idle_traffic_keys,
 )
 from perfmodel.tasks.serving.replay.routers import ROUTERS
-from perfmodel.tasks.serving.replay.run import FEWEST_REQUESTS, SAMPLED_LENGTHS
+from perfmodel.tasks.serving.replay.run import FEWEST_REQUESTS
 from perfmodel.tasks.serving.replay.turns import conversations, last_turn_tokens, prefix_tokens
 
 _WAVES = 10  # turns of each client in a closed loop
