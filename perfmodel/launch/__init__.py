@@ -77,7 +77,7 @@ def _is_lost(result: Result, key: str, target: _Target) -> bool:
         *("mean_seq_len", "length_spread", "lengths"),  # facts of the data
         "objective",  # the program that takes the flags
         "sample_packing",  # torchtitan's loader always packs, and the others have a flag
-        "reward_s",
+        *("reward_s", "max_staleness"),  # the program that is run sets the second
         *TRAFFIC_KEYS,
         *PREFILL_KEYS,
     ):

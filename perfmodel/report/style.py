@@ -86,7 +86,6 @@ COLOURS = {
     "reload": "#ddcc77",
     "reward": "#555555",
     "logprob": "#4477aa",
-    "reference": "#228833",
     "values": "#44aa99",
     "critic_update": "#ee99aa",
     # memory; `optimizer` is above
@@ -95,7 +94,7 @@ COLOURS = {
     "activations": "#ddcc77",
     "kv_cache": "#44aa99",
     "logits": "#cc6677",
-    **dict.fromkeys(("reference", "teacher"), "#999933"),
+    **dict.fromkeys(("reference", "teacher"), "#66aa55"),
     "gathered": "#117733",
     "buffers": "#882255",
 }

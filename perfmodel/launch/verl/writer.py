@@ -39,7 +39,8 @@ def verl(result: Result) -> LaunchFlags:
     launch = LaunchFlags([f"{_full(name)}={value}" for name, value in own.items()], pairs.notes)
     launch.refusals = pairs.refusals
     if trainer == "megatron":
-        launch.args.insert(0, "model_engine=megatron")
+        apart = "--config-name=one_step_off_ppo_megatron_trainer"
+        launch.args.insert(0, "model_engine=megatron" if task.colocated else apart)
     program = "verl.trainer" if task.colocated else "verl.experimental.one_step_off_policy"
     paths = "model.path and critic.model.path" if task.critic else "model.path"
     launch.notes.append(

@@ -16,7 +16,7 @@ from perfmodel.tasks.serving.replay.evaluation import ReplayedServing
 from perfmodel.tasks.serving.replay.requests import Requests
 
 _FEW_PREEMPTED = 0.02  # of the responses
-# Of a GPU, for a colocated engine and what the trainer keeps beside it.
+# Of a GPU, for an engine and what the trainer keeps beside it. The rest is for the weight sync.
 _LEAST_FRACTION, _MOST_FRACTION = 0.05, 0.9
 
 
@@ -59,7 +59,7 @@ class Rollout:
         count = math.ceil(samples / scalar(deployment.replicas))
         sharing = min(job.task.samples_per_prompt, math.ceil(count / scalar(task.dp)))
         keys = {"num_requests": count, "prefix_hit_rate": 1 - (1 - task.prefix_hit_rate) / sharing}
-        if task.memory_fraction is None and job.task.colocated:
+        if task.memory_fraction is None:
             most = min(scalar(deployment.usual_fraction), _MOST_FRACTION)
             left = most - self.beside_bytes / deployment.system.gpu.memory_bytes
             keys["memory_fraction"] = max(math.floor(100 * scalar(left)) / 100, _LEAST_FRACTION)

@@ -133,6 +133,7 @@ def test_verls_overrides_count_prompts_and_tokens_per_gpu(tmp_path):
         {"critic": True, "offload_between_phases": True, "train": {"micro_batch": 2}},
         {"rollout": {"num_devices": 2, "tp": 2, "compiled": False}, "max_staleness": 1},
         {"train": {"tp": 2, "pp": 2, "recompute": "full", "global_batch": 48}, "ppo_epochs": 2},
+        {"rollout": {"num_devices": 2}, "max_staleness": 1, "train": {"tp": 2}},
         {"train": {"lora_rank": 8, "lora_targets": ["q", "v"], "cp": 2}, "logprob": False},
         {"train": {"seq_len": 2560, "micro_batch": 1}, "rollout": {"engine": "sglang"}},
     ],

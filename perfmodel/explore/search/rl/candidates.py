@@ -66,8 +66,9 @@ def _grid(base: Reinforcement) -> dict[str, Array]:
 def _trainers(base: Reinforcement, keys: dict[str, Array]) -> TrainerPhases:
     """Return the trainer's phases, for a batch of its layouts."""
     task = with_arrays(base.trainer.task, keys)
-    if "seq_len" not in base.given.train:
-        task = with_arrays(task, {"seq_len": base.job.longest_row(task.tp, task.cp)})
+    if "seq_len" not in base.given.train:  # one that suits them all, so they share their lengths
+        widest = (int(np.max(degree)) for degree in (task.tp, task.cp))
+        task = with_arrays(task, {"seq_len": base.job.longest_row(*widest)})
     if task.max_num_tokens is not None and task.seq_len is not None:
         task = with_arrays(task, {"max_num_tokens": maximum(task.max_num_tokens, task.seq_len)})
     return TrainerPhases(WeightSync(replace(base.trainer, task=task)), base.constants)
