@@ -1,5 +1,6 @@
 from .chakra import write_chakra as write_chakra
 from .deployments import plot_front as plot_front
+from .deployments import plot_hourly as plot_hourly
 from .html import html_report as html_report
 from .latency import plot_latency as plot_latency
 from .launch import launch_flags as launch_flags

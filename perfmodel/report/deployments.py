@@ -92,7 +92,7 @@ def plot_hourly(plan: ServingPlan, ax: "Axes | None" = None) -> "Axes":
         paint = {"color": style.series(index)["color"], "linestyle": "--" if prefix else "-"}
         ax.stairs(table[prefix + "gpus"], edges, baseline=None, label=label, linewidth=1.2, **paint)
     ax.set(xlim=(0, edges[-1]), ylim=(0, 1.15 * table[["gpus", "fixed_gpus"]].max(axis=None)))
-    ax.yaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
+    ax.yaxis.get_major_locator().set_params(integer=True)
     style.legend_below(ax)
     return style.finish(ax, "hours into the trace", "GPUs", grid="both")
 

@@ -44,7 +44,7 @@ def compared(
     """Return the best row under any choice, and how each choice does in the place of `best`'s."""
     routers = [best["router"]] if "router" in task.model_fields_set else [best["router"], *ROUTERS]
     tiers = [best["kv_offload_gib"], *[0.0] * ("kv_offload_gib" not in task.model_fields_set)]
-    winner, table = best, []
+    winner, table = best, list[Row]()
     for choice in product(dict.fromkeys(routers), dict.fromkeys(tiers)):
         row = best | dict(zip(CHOICE_KEYS, choice, strict=True))
         replay = replayed(row)

@@ -87,7 +87,7 @@ class Replica:
     def reuses(self) -> bool:
         """Whether the prediction counts on its prefix cache."""
         task = self.deployment.task
-        return task.prefix_caching and task.prefix_hit_rate + task.history_hit_rate > 0
+        return task.prefix_caching and bool(task.prefix_hit_rate + task.history_hit_rate)
 
     @property
     def host_bytes(self) -> float:

@@ -85,8 +85,9 @@ class CachedServing(ReplayedServing):
     def _own_rates(self) -> list[float]:
         """A queue would change what hits, so these are the rates at this load's own hits."""
         task, (first, *rest) = self.served.task, self.schedulers
-        shares = {"cached": scalar(task.prefix_hit_rate), "history": scalar(task.history_hit_rate)}
-        return self._rates_on(self._load, [first._replace(cache=None, **shares), *rest])
+        shared, own = scalar(task.prefix_hit_rate), scalar(task.history_hit_rate)
+        fixed = first._replace(cache=None, cached=shared, history=own)
+        return self._rates_on(self._load, [fixed, *rest])
 
     @property
     def stand_in(self) -> ServingTask:

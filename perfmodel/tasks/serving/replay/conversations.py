@@ -244,7 +244,7 @@ class Conversations(CachedServing):
     def traffic(self) -> dict[str, Num]:
         found = super().traffic()
         if self.is_steady:  # a sample may end before its queue has grown
-            found["samples_per_s"] = min(found["samples_per_s"], found["max_request_rate"])  # type: ignore[type-var]
+            found["samples_per_s"] = min(found["samples_per_s"], found["max_request_rate"])
         return found
 
     @property
