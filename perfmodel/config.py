@@ -157,7 +157,9 @@ def with_arrays(config: C, values: Mapping[str, Any]) -> C:
 
 def array_dimensions(config: BaseModel) -> int:
     """The axes of a batch."""
-    values = vars(config).values()
+    values = (
+        x for item in vars(config).values() for x in (item if type(item) is tuple else [item])
+    )
     return max(
         (
             array_dimensions(x) if isinstance(x, BaseModel) else x.ndim

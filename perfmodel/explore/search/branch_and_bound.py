@@ -35,6 +35,7 @@ from perfmodel.explore.search.candidates import (
 )
 from perfmodel.explore.search.energy import least_energy_s
 from perfmodel.explore.search.ranking import SPACES, Priced, Ranking, rounded, table_row
+from perfmodel.explore.search.strategies import written
 from perfmodel.explore.search.training_candidates import job_of
 from perfmodel.lowering.constraints import Rule
 from perfmodel.results.evaluation import Evaluation
@@ -252,7 +253,9 @@ class _Trial:
             ranking.update_incumbent(rows["bound"])
             if length(rows := self._not_pruned(rows)):
                 columns = {name: points.column(x, rows["row"]) for name, x in answers.items()}
-                ranking.keep(Priced(self.variant, self.group.keys(rows), columns, rows["bound"]))
+                priced = Priced(self.variant, self.group.keys(rows), columns, rows["bound"])
+                for part in priced.by_choice(self.group.choices):
+                    ranking.keep(part)
 
     # Ways to narrow a table. Each counts the candidates that it drops.
 
@@ -293,7 +296,7 @@ class _Trial:
         too_large = rows["peak_memory_bytes"] > ranking.room_bytes
         ranking.note_too_large(self.variant, np.where(too_large, rows["bound"], np.nan))
         if peak_bytes[least := peak_bytes.argmin()] < ranking.least_bytes:
-            keys = {key: int(column[least]) for key, column in self.group.keys(rows).items()}
+            keys = self.group.row_keys(rows, least)
             ranking.least_memory, ranking.least_bytes = {**keys, **self.variant}, peak_bytes[least]
         if self.points.case.evaluation.keeps_margin:
             return self._keep(rows, rows["fits"], TOO_LARGE)
@@ -308,8 +311,10 @@ class _Trial:
             return rows
         keys, scores = self.group.keys(rows), rows["bound"]
         columns = {name: self.points.column(x, rows["row"]) for name, x in answers.items()}
-        chosen = {**self.variant, **keys}
-        shown = table_row(ranking.points.first, chosen, columns | bottleneck(columns))
+        layout = self.group.row_keys(rows, 0) if self.group.choices else keys
+        figures = columns | bottleneck(columns)
+        shown = table_row(ranking.points.first, {**self.variant, **layout}, figures)
+        shown |= written([self.group.choices[index] for index in keys.get("choice", ())])
         check_columns(ranking.goal.limits, shown)
         within = ~np.isnan(scores)
         for limit in ranking.goal.limits:
@@ -368,9 +373,8 @@ class _Trial:
         return {name: self.points.by_point(value, length(rows)) for name, value in answers.items()}
 
     def _evaluation(self, rows: Table, **more: bool) -> Evaluation[Any]:
-        keys, alone = self.group.keys(rows), length(rows) == 1
-        plain = {key: int(column[0]) if alone else column for key, column in keys.items()}
-        return self.points.case.having(plain | more).evaluation
+        keys = self.group.row_keys(rows, 0) if length(rows) == 1 else self.group.batch_keys(rows)
+        return self.points.case.having({**keys, **more}).evaluation
 
     def _columns(self, rows: Table) -> dict[str, Num]:
         return figures(self._evaluation(rows), self.ranking.goal.breakdown)

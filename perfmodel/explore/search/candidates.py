@@ -50,6 +50,7 @@ class CandidateGroup:
     illegal: Mapping[str, Table] = field(default_factory=dict)  # left out already, by reason
     bounded: bool = False  # a lower bound screens its rows
     least_bytes: float = 0.0  # that any of them needs
+    choices: Sequence[Keys] = ()  # keys that are not numbers, if each row has its own
 
     @property
     def size(self) -> int:
@@ -74,6 +75,14 @@ class CandidateGroup:
 
     def keys(self, rows: Table) -> Table:
         return {key: rows[key] for key in (*self.free, "vpp", "shard_degree") if key in rows}
+
+    def batch_keys(self, rows: Table) -> Keys:
+        """Return the task keys of some rows, as the engine takes them in one pass."""
+        return self.keys(rows)
+
+    def row_keys(self, rows: Table, row: int) -> Keys:
+        """Return the task keys of one row, as a file would hold them."""
+        return {key: int(column[row]) for key, column in self.keys(rows).items()}
 
     def with_vpp(self, rows: Table) -> Table:
         if not self.vpps:

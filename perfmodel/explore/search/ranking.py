@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -64,6 +65,18 @@ class Priced:
     keys: Table
     columns: Table
     scores: Array  # at each point; NaN where one does not fit, or has lost
+
+    def by_choice(self, choices: Sequence[Keys]) -> Iterator["Priced"]:
+        """Yield it whole; or, if its rows have keys that are not numbers, each as a variant."""
+        if not choices:
+            yield self
+            return
+        for row, index in enumerate(self.keys["choice"]):
+            cut = slice(row, row + 1)
+            columns = taken(self.columns, cut)
+            if np.isnan(columns.get("cache_hit_rate", 0.0)).all():  # only other rows have a cache
+                columns.pop("cache_hit_rate")
+            yield Priced({**self.variant, **choices[index]}, {}, columns, self.scores[:, cut])
 
 
 class Seeds(NamedTuple):

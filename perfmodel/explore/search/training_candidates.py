@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import permutations, product
 from typing import Any, get_args
 
 import numpy as np
 
 from perfmodel.arrays import Array, Num, divisors, integer, scalar, total
 from perfmodel.errors import ConfigError
+from perfmodel.explore.search import strategies
 from perfmodel.explore.search.candidates import (
     CandidateGroup,
     Keys,
@@ -23,6 +23,7 @@ from perfmodel.explore.search.candidates import (
     thinner,
     with_divisors,
 )
+from perfmodel.lowering.data_parallel import POLICIES, CommPolicy
 from perfmodel.parallel.stages import Stage, total_layers
 from perfmodel.tasks.case import Case
 from perfmodel.tasks.training.config import (
@@ -35,17 +36,15 @@ from perfmodel.tasks.training.config import (
 from perfmodel.tasks.training.job import Job, make_job
 
 _BASE_KEYS = ("pp", "tp", "cp", "micro_batch", "ep", "etp")
-_DENSE_STRATEGIES = ("ddp", "fsdp", "tp")
 WHOLE_KEYS = (
     *("tp", "cp", "pp", "vpp", "dp", "ep", "etp", "zero", "shard_degree", "micro_batch"),
     "world_size",
 )
-_LIST_KEYS = tuple(f"{group}_parallel{end}" for group in LAYER_GROUPS for end in ("", "_degree"))
 SWITCH_KEYS = ("pp_schedule", "pp_balance", "tp_overlap", "ep_overlap")
 OFFLOAD_KEYS = ("offload_optimizer", "offload_params", "offload_activations")
 LAYOUT_KEYS = (
     *(*WHOLE_KEYS, "recompute", "recompute_layers", "sequence_parallel", "sharding", "pp_layers"),
-    *(*SWITCH_KEYS, *OFFLOAD_KEYS, *_LIST_KEYS),
+    *(*SWITCH_KEYS, *OFFLOAD_KEYS, *strategies.LIST_KEYS),
 )
 
 
@@ -109,36 +108,22 @@ def _recomputes(case: Case) -> list[Keys]:
 
 
 def _strategy_groups(case: Case, tables: Keys) -> Iterator[CandidateGroup]:
-    """Yield a strategy for each layer group: one level, or one in a node and another across."""
-    task, used = job_of(case).task, {block.group for block in case.model.blocks}
-
-    def choices(group: str) -> list[Keys]:
-        if group not in used or task.strategy(group)[0]:
-            return [{}]
-        keys = f"{group}_parallel", f"{group}_parallel_degree"
-        return [dict(zip(keys, levels, strict=True)) for levels in _strategies(case, group)]
-
+    """Yield a strategy list for each layer group that the task gives none."""
+    job, used = job_of(case), {block.group for block in case.model.blocks}
+    free = [group for group in LAYER_GROUPS if group in used and not job.task.strategy(group)[0]]
+    sizes = _world(case), case.system.node_size
     # MAD-Max's format has no key for recomputation.
     recomputes = [{}] if case.cost_model.framework else _recomputes(case)
-    for emb in choices("emb"):
+    if POLICIES[job.conventions.data_parallel.comm_policy] is CommPolicy:
+        variants = [{**tables, **policy} for policy in recomputes]
+        yield from strategies.batches(strategies.choices(free, *sizes), variants)
+        return
+    # Another policy may read the levels as they are written, so each list takes its own pass.
+    for emb in strategies.choices([group for group in free if group == "emb"], *sizes):
         least_bytes = _table_bytes(case.having({**tables, **emb}))
-        for mlp, transformer in product(choices("mlp"), choices("transformer")):
-            keys = {**tables, **emb, **mlp, **transformer}
-            yield CandidateGroup(
-                [{**keys, **policy} for policy in recomputes], least_bytes=least_bytes
-            )
-
-
-def _strategies(case: Case, group: str) -> list[tuple[tuple[str, ...], tuple[int, ...]]]:
-    world, node = _world(case), case.system.node_size
-    inner = [size for size in divisors(world)[1:-1] if world <= node or size % node == 0]
-    if group == "emb":
-        nested = [(("mp", "ddp"), (size, world // size)) for size in inner]
-        return [(("mp",), (world,)), *nested, (("ddp",), (world,))][: 1 if world == 1 else None]
-    flat = [((strategy,), (world,)) for strategy in _DENSE_STRATEGIES[: 1 if world == 1 else None]]
-    sizes = [size for size in inner if size <= node]
-    pairs = permutations(_DENSE_STRATEGIES, 2)
-    return [*flat, *((pair, (size, world // size)) for pair in pairs for size in sizes)]
+        for dense in strategies.choices([group for group in free if group != "emb"], *sizes):
+            variants = [{**tables, **emb, **dense, **policy} for policy in recomputes]
+            yield CandidateGroup(variants, least_bytes=least_bytes)
 
 
 def _degree_groups(case: Case, tables: Keys) -> Iterator[CandidateGroup]:
@@ -309,7 +294,7 @@ def layout(case: Case, chosen: Keys) -> dict[str, Any]:
     if "pp_layers" in layout:
         layout["pp_layers"] = ",".join(map(str, layout["pp_layers"]))
     if job.task.has_strategies:
-        lists = {key: getattr(task, key) for key in _LIST_KEYS}
+        lists = {key: getattr(task, key) for key in strategies.LIST_KEYS}
         return layout | {key: ",".join(map(str, items)) for key, items in lists.items() if items}
     layout |= {key: getattr(task, key) for key in ("tp", "cp", "pp", "vpp", "ep", "micro_batch")}
     if job.task.max_num_tokens is not None:

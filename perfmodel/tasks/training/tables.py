@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -69,21 +69,11 @@ class Planner:
 
     def _menus(self, kept_shares: Sequence[float | None]) -> list[list[TablePlan]]:
         """For each case. None keeps every table in HBM."""
-        tables, sharding, menus = self.tables, self.job.task.sharding, []
-        masks = [coldest(tables, np.inf if x is None else x) for x in kept_shares]
-        any_rows = self.job.conventions.tables.rows_on_some_ranks
-        tiers = list({mask.tobytes(): mask for mask in masks}.values())
-        for ranks, node, batch in self._cases[0]:
-            traffic = Traffic(tables, batch)
-            plans = [
-                TablePlan(each, traffic, on_host & (each.replicated.all() | ~each.replicated))
-                for each in assignments(
-                    tables, sharding, max(int(ranks), 1), int(node), batch, any_rows
-                )
-                for on_host in tiers
-            ]
-            menus.append(undominated(plans))
-        return menus
+        ways = self.job.task.sharding, self.job.conventions.tables.rows_on_some_ranks
+        return [
+            _menu(self.tables, *ways, tuple(kept_shares), max(int(ranks), 1), int(node), batch)
+            for ranks, node, batch in self._cases[0]
+        ]
 
     def _each(self, menus: list[list[TablePlan]], read: Callable[[TablePlan], object]) -> Array:
         """Candidates on the first axis, then the batch's. A short menu repeats its last."""
@@ -127,6 +117,27 @@ class Planner:
         picked = (_pick(np.asarray(each), best) for each in shards)
         own = TableShards(*(x if x.ndim else float(x) for x in picked))
         return Choice(own, menu[min(np.asarray(best).item(0), len(menu) - 1)])
+
+
+@lru_cache(maxsize=256)
+def _menu(
+    tables: TableSet,
+    sharding: str,
+    any_rows: bool,
+    kept_shares: tuple[float | None, ...],
+    ranks: int,
+    node: int,
+    batch: float,
+) -> list[TablePlan]:
+    """Return the plans that are worth pricing. A search asks for the same ones in every pass."""
+    masks = [coldest(tables, np.inf if x is None else x) for x in kept_shares]
+    tiers, traffic = {mask.tobytes(): mask for mask in masks}, Traffic(tables, batch)
+    plans = [
+        TablePlan(each, traffic, on_host & (each.replicated.all() | ~each.replicated))
+        for each in assignments(tables, sharding, ranks, node, batch, any_rows)
+        for on_host in tiers.values()
+    ]
+    return undominated(plans)
 
 
 def _pick(candidates: Array, best: Array) -> Array:
