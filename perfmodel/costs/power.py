@@ -127,6 +127,12 @@ class ChipPower:
             tflops = minimum(gpu.peak_flops(dtype) / 1e12, leanest)
         return scale(self._working_w / (1e12 * tflops * share), self._priced)
 
+    @property
+    def mixed_energy(self) -> Num:
+        """A FLOP's energy in a whole job over that in a long GEMM, which has a lower voltage."""
+        stated = self.system.gpu.pj_per_flop is not None
+        return 1.0 if stated else self.constants("mixed_flop_energy")
+
     def slowdown(self, arithmetic_w: Num, memory_w: Num) -> Num:
         """Return a kernel's time under the limit over its time at stock, where it draws these
         watts. Stock times already hold a mix of the two to the TDP, so they add in quadrature."""

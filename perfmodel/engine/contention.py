@@ -100,7 +100,8 @@ class Tally:
                 times = masked(times, op.flops > 0)
             moved.append(scale(op.moved_bytes, times))
         arithmetic_j = (total(x) * costs.joules_per_flop(dtype) for dtype, x in flops.items())
-        return total([*arithmetic_j, total(moved) * costs.chip.joules_per_byte])
+        chip = costs.chip
+        return total(arithmetic_j) * chip.mixed_energy + total(moved) * chip.joules_per_byte
 
     def step_s(self) -> Num:
         return total(scale(self.serial_s(step), count) for step, count in self.counts.items())

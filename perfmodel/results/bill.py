@@ -29,7 +29,7 @@ def bill(system: System, constants: Constants | None = None) -> Bill:
         figures = zip(*(bill(each, constants) for each in system.stage_systems), strict=True)
         return Bill(
             *(None if any(x is None for x in each) else total(each) / len(each) for each in figures)
-        )  # type: ignore[arg-type]
+        )
     chip, count = ChipPower(system, constants or shipped()), system.num_devices
     if (prices := system.prices) is None:
         rent = system.price_per_gpu_hour

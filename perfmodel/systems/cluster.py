@@ -384,6 +384,9 @@ def with_system_keys(data: Mapping[str, Any], changes: Mapping[str, Any]) -> dic
     changed = dict(data)
     for path, value in changes.items():
         changed = with_key(changed, path, value)
+    if changes.get("stage_gpus") and not any(x.partition(".")[0] == "gpu" for x in changes):
+        stale = {"gpu", "price_per_gpu_hour"} - changes.keys()  # the stages' GPUs replace it
+        return {key: value for key, value in changed.items() if key not in stale}
     replaces_gpu = not changes.keys().isdisjoint(("gpu", "gpu.base"))
     if replaces_gpu and "price_per_gpu_hour" in data.keys() - changes.keys():
         swapped = dict(data)

@@ -125,3 +125,9 @@ def test_published_speeds_under_caps_of_60_percent_or_more():
         errors += np.abs(steps_s.iloc[-1] / steps_s / rows["speed"].to_numpy() - 1)[:-1].tolist()
     assert len(errors) > 60
     assert np.mean(errors) < 0.07
+
+
+def test_a_search_at_a_point_under_idle_says_so():
+    over = {"system.power_limit_w": [100, 400]}
+    table = pm.sweep("gpt2", "h100-sxm", {"global_batch": 4}, over, best="time")
+    assert table["reason"].tolist() == ["a chip needs more power than it draws when idle", ""]

@@ -180,3 +180,10 @@ def test_sites_sweep_as_they_simulate():
         own = task | {"sync_every_steps": every, "tp": tp}
         alone = pm.simulate("llama3-70b", h100(64, sites=2, wan_gbps=gbps), own)
         assert (step_s, wan_s) == pytest.approx((alone.step_time_s, alone.breakdown_s["wan"]))
+
+
+def test_swept_stage_gpus_replace_the_systems_gpu_and_its_price():
+    over = {"system.stage_gpus": [["a100-sxm-80gb", "b200"]]}
+    row = pm.sweep("llama3-70b", "h100-512", TASK, over).iloc[0]
+    assert row["valid"]
+    assert "dollars_per_step" not in row

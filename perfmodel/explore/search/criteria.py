@@ -43,7 +43,8 @@ def column_of(by: object) -> Column | None:
     if by in CRITERIA:
         return None
     end, _, name = str(by).rpartition(":")
-    known = {x.name for kind in (Result, *Result.__subclasses__()) for x in fields(kind)}
+    kinds: list[type[Result]] = [Result, *Result.__subclasses__()]
+    known = {x.name for kind in kinds for x in fields(kind)}
     if end not in ("", "min", "max") or not (name in known or name.startswith(PART)):
         raise ConfigError(
             f"cannot rank by '{by}'; {suggest(by, CRITERIA)}, or a column such as mfu or "

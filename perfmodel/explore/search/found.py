@@ -23,7 +23,7 @@ from perfmodel.explore.search.points import Points
 from perfmodel.explore.search.progress import Meter, Progress
 from perfmodel.explore.search.ranking import PRUNED, SPACES, Goal, Ranking, rounded, table_row
 from perfmodel.explore.search.training_candidates import LAYOUT_KEYS
-from perfmodel.results.bill import bill
+from perfmodel.results.bill import bill, power_rules
 from perfmodel.results.diagnosis import MARGIN
 from perfmodel.tasks.case import Case
 
@@ -112,6 +112,10 @@ class Found:
             return table_row(self.case, first.keys, first.figures)
         if self.some_fit:
             return {"reason": self.unmet()}
+        points = self.ranking.points
+        for rule in power_rules(points.case.system, points.case.constants):
+            if not points.by_point(rule.holds, 1)[self.point, 0]:
+                return {"reason": rule.reason}
         plain = "no layout fits" if self.some_legal else "no layout is legal"
         return {"reason": self.ranking.failure or plain}
 

@@ -114,7 +114,7 @@ class Job:
         task = self.task
         dp = self.system.num_devices / (task.tp * task.cp * task.pp)
         etp = task.tp if task.etp is None else task.etp
-        shard = task.shard_degree
+        shard: Num | None = task.shard_degree
         if shard is None:  # within a site, if the sites hold whole replicas
             sites = self.system.network.sites
             apart = sites > 1 and task.order.endswith("dp")

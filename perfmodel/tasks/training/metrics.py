@@ -22,7 +22,7 @@ from perfmodel.lowering.constraints import Rule
 from perfmodel.lowering.options import Gradients
 from perfmodel.models.counts import block_flops
 from perfmodel.models.structure import Block
-from perfmodel.parallel.stages import Stage
+from perfmodel.parallel.stages import Placement, Stage
 from perfmodel.results.breakdown import WeightedStep, mean
 from perfmodel.results.builder import ResultBuilder
 from perfmodel.results.changes import ways_to_fit
@@ -67,6 +67,8 @@ class Training(ResultBuilder[Task]):
         """Unlike GPUs get their layers by time, in a legal batch of one that does not say."""
         job = self.asked
         if not job.system.stage_gpus or job.task.pp_layers is not None:
+            return job
+        if job.schedule.placement is Placement.TWO_WAY:  # mirrored stages hold the same layers
             return job
         if array_dimensions(job.task) or array_dimensions(job.system):
             return job
@@ -138,7 +140,7 @@ class Training(ResultBuilder[Task]):
         return self.memory_use.capacity_bytes
 
     def joules_per_flop(self, dtype: str) -> Num:
-        return self._costs("fused", self.constants).joules_per_flop(dtype)
+        return self._costs("fused", self.constants).joules_per_flop(dtype) * self.chip.mixed_energy
 
     def _costs(self, fusion: str, constants: Constants) -> Calibrated:
         task, system, rules = self.asked.task, self.placed_system, self.asked.conventions
@@ -348,7 +350,7 @@ def _layout(job: Job) -> dict[str, Any]:
         written = {name: " x ".join(f"{s} {n}" for s, n in pairs) for name, pairs in levels.items()}
         return {name: text for name, text in written.items() if text} | _whole(batch)
     degrees = {key: getattr(job.degrees, key) for key in ("tp", "cp", "pp", "dp", "ep", "etp")}
-    chosen = {"zero": task.zero, "recompute": task.recompute}
+    chosen: dict[str, Any] = {"zero": task.zero, "recompute": task.recompute}
     changed = task.model_dump(include=set(_SWITCHES), exclude_defaults=True)
     chosen |= {k: v for k, v in changed.items() if degrees.get(_SWITCHES[k], 2) > 1}
     if job.system.stage_gpus and task.pp_layers:

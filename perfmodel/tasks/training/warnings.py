@@ -47,6 +47,8 @@ def warnings(
     if job.task.trains and job.system.checkpoint_gbytes_per_s and "goodput" not in figures:
         yield diagnosis.no_effect("system.checkpoint_gbytes_per_s")
     yield from model.capture.warnings if model.capture else ()
+    if cost_model.framework and job.system.power_limit_w is not None:
+        yield f"the {cost_model.name} cost model's flat rates do not slow under power_limit_w"
     if not cost_model.has_range:
         return
     for system in job.system.stage_systems or [job.system]:
