@@ -92,7 +92,7 @@ def plot_hourly(plan: ServingPlan, ax: "Axes | None" = None) -> "Axes":
         paint = {"color": style.series(index)["color"], "linestyle": "--" if prefix else "-"}
         ax.stairs(table[prefix + "gpus"], edges, baseline=None, label=label, linewidth=1.2, **paint)
     ax.set(xlim=(0, edges[-1]), ylim=(0, 1.15 * table[["gpus", "fixed_gpus"]].max(axis=None)))
-    ax.yaxis.get_major_locator().set_params(integer=True)
+    ax.locator_params(axis="y", integer=True)
     style.legend_below(ax)
     return style.finish(ax, "hours into the trace", "GPUs", grid="both")
 
@@ -110,10 +110,8 @@ def short_table(table: "pd.DataFrame", sized: bool = False) -> "pd.DataFrame":
     if (table["pools"] == "separate").any():
         apart = [replicas(row, "prefill_") if row["pools"] == "separate" else "" for row in rows]
         short.insert(1, "separate prefill pool", apart)
-    for place, (name, cells) in enumerate(
-        _cache_columns(table).items(), short.columns.get_loc("batch")
-    ):  # type: ignore[arg-type]
-        short.insert(place, name, cells)
+    for name, cells in _cache_columns(table).items():
+        short.insert(list(short.columns).index("batch"), name, cells)
     if sized:
         short.insert(0, "GPUs", table["gpus"])
     if table["system"].nunique() > 1:
