@@ -8,7 +8,7 @@ grows with the number of keys in which the two differ, up to a share of their ow
 import math
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -16,7 +16,6 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from perfmodel.arrays import Array, Num, scalar
-from perfmodel.config import with_arrays
 from perfmodel.constants import Constants, priors, shipped
 from perfmodel.costs.site import FACTOR, cause_of, factor_sigma, offset_of
 from perfmodel.errors import ConfigError, suggest
@@ -135,24 +134,18 @@ def job_keys(job: Evaluation[Any]) -> dict[str, Any]:
     gpu, model = job.system.gpu, job.model
     sizes = {"model": (model.type, model.params), "num_devices": job.system.num_devices}
     card = gpu.base if ranges.thinness(gpu) > _THIN else None
-    return {**dict(job.task), **sizes, "gpu": (gpu.architecture, card)}
+    tasks = {name: x if isinstance(x, dict) else {"": x} for name, x in job.task}  # RL's has two
+    keys = {f"{name}.{key}": x for name, task in tasks.items() for key, x in task.items()}
+    return {**keys, **sizes, "gpu": (gpu.architecture, card)}
 
 
 def responses(job: Evaluation[Any], by: str) -> Array:
     """Return how far each draw moves a figure's logarithm, as (draws, rows of a batch)."""
     with np.errstate(all="ignore"):
         if (columns := _PRICED.get(job)) is None:
-            columns = _PRICED[job] = _under_draws(job)
+            columns = _PRICED[job] = job.columns_under(_drawn(job))
         logs = np.log(columns.get(by, columns[FIGURES[by]])) + np.zeros((1 + DRAWS, 1))
         return np.asarray(np.nan_to_num(logs[1:] - logs[0], posinf=0, neginf=0))
-
-
-def _under_draws(job: Evaluation[Any]) -> dict[str, Num]:
-    """A replay is priced in closed form, and a choice of QoS is left out: neither is batched."""
-    quick = job.quick
-    chooses = getattr(quick.given, "qos", None) in ("auto", "best")
-    given = with_arrays(quick.given, {"qos": None}) if chooses else quick.given
-    return replace(quick, given=given, constants=_drawn(job)).columns()
 
 
 @dataclass(frozen=True, eq=False)

@@ -24,7 +24,7 @@ from perfmodel.arrays import (
     total,
     where,
 )
-from perfmodel.config import Config
+from perfmodel.config import Config, with_arrays
 from perfmodel.constants import Constants
 from perfmodel.costs.base import CostModel
 from perfmodel.costs.power import ChipPower
@@ -147,6 +147,14 @@ class Evaluation(ABC, Generic[TaskT]):
     def quick(self) -> "Evaluation[TaskT]":
         """The evaluation of the job with `stand_in` for its task."""
         return self
+
+    def columns_under(self, batch: Constants) -> dict[str, Num]:
+        """Return columns that move with a batch of constants as the job's own do. A replay is
+        priced in closed form, and a choice of QoS is left out, since neither can be batched."""
+        quick = self.quick
+        chooses = getattr(quick.given, "qos", None) in ("auto", "best")
+        given = with_arrays(quick.given, {"qos": None}) if chooses else quick.given
+        return replace(quick, given=given, constants=batch).columns()
 
     def switches(self) -> Iterator[Switch]:
         """Those that users often leave unstated."""

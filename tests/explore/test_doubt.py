@@ -94,6 +94,14 @@ def test_replays_and_chosen_priorities_are_compared_too(slow):
     assert pm.chance_better(run({"nic_gbps_per_gpu": 400}, qos="auto"), slow) > 0.9
 
 
+def test_rl_steps_are_compared_and_their_runs_have_ranges():
+    task = {"type": "rl", "samples_per_step": 64, "input_len": 200, "output_len": 200, "steps": 9}
+    system = ONE_GPU | {"num_devices": 2}
+    short, long = (pm.simulate("llama3.2-1b", system, task | {"output_len": n}) for n in (200, 800))
+    assert pm.chance_better(short, long, by="dollars") > 0.9
+    assert ends(short, "days") == pytest.approx(ends(short, "step_time_s"))
+
+
 def test_what_cannot_be_compared_says_why(slow):
     with pytest.raises(pm.ConfigError, match="step_time_s"):
         pm.chance_better(slow, slow, by="step_time")

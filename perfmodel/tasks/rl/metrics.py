@@ -72,6 +72,12 @@ class Reinforcement(ResultBuilder[RLTask]):
         other.training = replace(self.training, constants=constants)
         return other
 
+    def columns_under(self, batch: Constants) -> dict[str, Num]:
+        """Only RL's own constants, which scale its phases, can be batched."""
+        own = {name: x for name, x in batch.values.items() if name.startswith("rl.")}
+        step_s = self.under(self.constants.updated(own)).times()["step_time_s"]
+        return {"step_time_s": step_s, "samples_per_s": 1 / step_s, "tokens_per_s": 1 / step_s}
+
     def rules(self) -> Iterator[Rule]:
         yield from self.job.rules()
         engines = Rollout(self.job, self.cost_model, self.constants).engines

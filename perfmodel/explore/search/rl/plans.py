@@ -17,7 +17,7 @@ from perfmodel.errors import ConfigError, either
 from perfmodel.explore.batch import batching, broken
 from perfmodel.explore.figures import bottleneck, case_columns, figures
 from perfmodel.explore.limits import check_columns
-from perfmodel.explore.search.close_calls import CLOSE
+from perfmodel.explore.search.close_calls import CLOSE, MOST_CLOSE
 from perfmodel.explore.search.progress import Meter, Progress
 from perfmodel.explore.search.ranking import Goal
 from perfmodel.explore.search.rl.candidates import (
@@ -29,6 +29,7 @@ from perfmodel.explore.search.rl.candidates import (
     trainer_layouts,
 )
 from perfmodel.lowering.constraints import Rule
+from perfmodel.results import chances
 from perfmodel.tasks.case import Case
 from perfmodel.tasks.rl.metrics import Reinforcement
 from perfmodel.tasks.rl.words import layout
@@ -53,6 +54,16 @@ class Plan(NamedTuple):
     @property
     def step(self) -> Reinforcement:
         return cast(Reinforcement, self.case.evaluation)
+
+
+def _chances(plans: list[Plan], by: str) -> list[float]:
+    """Return each plan's chance to beat the first, if they have ranges."""
+    doubted = [
+        chances.with_draws(x.row, by, chances.responses(x.step, by)[:, 0], chances.job_keys(x.step))
+        for x in plans
+        if chances.can_compare(x.row, by)
+    ]
+    return [chances.chance(chances.log_ratios(x, doubted[0]), by) for x in doubted]
 
 
 @dataclass(eq=False)
@@ -167,7 +178,9 @@ class Planner:
         best, score = self.ranked(), _SCORES[self.goal.by]
         rows = [plan.row for plan in best]
         table = pd.DataFrame(rows, columns=None if rows else ["placement", "valid", score])
-        table["too_close_to_call"] = table[score] <= (1 + CLOSE) * table[score].min()
+        table["chance_better"] = pd.Series(_chances(best[:MOST_CLOSE], score), dtype=float)
+        near = table[score] <= (1 + CLOSE) * table[score].min()
+        table["too_close_to_call"] = near | (table["chance_better"] > 1 - chances.SURE)
         table["preferred"] = table.index == 0
         fitting = sum(plan.fits for plan in self.plans)
         losers = Counter({NO_ROOM: len(self.plans) - fitting, SLOWER: fitting - len(best)})
