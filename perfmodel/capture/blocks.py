@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 from perfmodel.capture.trace import Call, PartTrace, Trace
 from perfmodel.errors import ConfigError
 from perfmodel.models.captured import (
+    LOSS,
     CapturedOperator,
     CapturedPartConfig,
     CapturedRun,
@@ -163,7 +164,8 @@ class _Tally:
             parts = [self.trace.parts[each] for each in self.segments[index].parts]
             before = self.saved_by[part] - self.saved[part]
             sizes["forward_bytes"] = max(x.forward_peak_bytes for x in parts) - before
-            sizes |= {"widest_bytes": max(x.widest_bytes for x in parts), "input_bytes": stream}
+            widest_bytes = max((x.widest_bytes for x in parts if x.module != LOSS), default=0)
+            sizes |= {"widest_bytes": widest_bytes, "input_bytes": stream}
         return {key: max(size, 0) for key, size in sizes.items()}
 
     def calls(self, index: int, part: int) -> dict[Call, list[Sizes]]:

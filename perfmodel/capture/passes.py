@@ -182,6 +182,7 @@ def _step(module: Any, inputs: Inputs, recorder: Recorder, regime: Regime) -> No
         ):
             output = module(*inputs[0], **inputs[1])
             trace.causal = is_causal(module, trace)
+            recorder.begin_loss()
             loss = loss_of(output, _batched(inputs)[0], trace.causal)
         del output
         gc.collect(0)

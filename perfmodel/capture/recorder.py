@@ -24,7 +24,7 @@ from perfmodel.capture.operators import (
     works,
 )
 from perfmodel.capture.trace import Call, PartTrace, Storage, Trace
-from perfmodel.models.captured import Phase
+from perfmodel.models.captured import LOSS, Phase
 
 _DEVICE = torch.ops.prim.device.default
 
@@ -82,6 +82,9 @@ class Recorder(TorchDispatchMode):
             self.trace.parts.append(PartTrace(module, layer, opens))
         self._numbers.append(torch.autograd._get_sequence_nr())
         self._places.append((len(self.trace.parts) - 1, module))
+
+    def begin_loss(self) -> None:
+        self._begin(LOSS, None)
 
     def saving(self, tensor: Any) -> Any:
         """Note that autograd saves a tensor now."""

@@ -25,6 +25,7 @@ OperatorKind: TypeAlias = Literal[
     GemmRole, "attention", "causal_attention", "lookup", "elementwise", "softmax", "cast"
 ]
 ZERO: Line = (0.0, 0.0)
+LOSS = "loss"  # the module path of a loss that the capture added
 GEMM_ROLES = ("dense", "expert", "scores", "convolution")
 _SIZES = dict.fromkeys(GEMM_ROLES, 4) | {"attention": 7, "causal_attention": 7, "lookup": 2}
 

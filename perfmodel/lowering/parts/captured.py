@@ -4,11 +4,11 @@ from dataclasses import replace
 
 from perfmodel.arrays import Num, maximum
 from perfmodel.lowering.part import Context, LoweredPart, lower
-from perfmodel.models.captured import CapturedOperator, CapturedPart, CapturedRun, at
+from perfmodel.models.captured import LOSS, CapturedOperator, CapturedPart, CapturedRun, at
 from perfmodel.operations import MemoryPass
 from perfmodel.program import Run
 
-_TRAINING_ONLY = ("native_dropout", "bernoulli")
+_DROPOUTS = ("native_dropout", "bernoulli")
 
 
 @lower.register
@@ -24,11 +24,17 @@ def _captured(part: CapturedPart, context: Context) -> LoweredPart:
         weight_tensors=config.trained_tensors,
     )
     for each in run.operators:
-        if trains or (each.phase == "forward" and each.name not in _TRAINING_ONLY):
+        if trains or _predicts(each):
             getattr(lowered, each.phase).append(step := _step(each, context))
             lowered.after_saving += [step.op] if each.last else []
-    _add_tensors(run, context.tokens, trains, lowered)
+    is_loss = context.role == "head" and not (config.params or config.shared_params)
+    _add_tensors(run, context.tokens, trains, "logits" if is_loss else "pointwise", lowered)
     return lowered
+
+
+def _predicts(operator: CapturedOperator) -> bool:
+    is_training_only = operator.module == LOSS or operator.name in _DROPOUTS
+    return operator.phase == "forward" and not is_training_only
 
 
 def _step(operator: CapturedOperator, context: Context) -> Run:
@@ -42,13 +48,15 @@ def _step(operator: CapturedOperator, context: Context) -> Run:
     return Run(op, times)
 
 
-def _add_tensors(run: CapturedRun, batch: Num, trains: bool, lowered: LoweredPart) -> None:
+def _add_tensors(
+    run: CapturedRun, batch: Num, trains: bool, tag: str, lowered: LoweredPart
+) -> None:
     lowered.stream_bytes = stream_bytes = at(run.input_bytes, batch)
     alive_bytes = at(run.forward_bytes if trains else run.widest_bytes, batch)
     # The walk allows for a layer's input and output by itself.
     lowered.scratch_bytes = maximum(alive_bytes - 2 * stream_bytes, 0.0)
     if trains:
-        lowered.saved = {"pointwise": at(run.saved_bytes, batch)}
+        lowered.saved = {tag: at(run.saved_bytes, batch)}
         if any(run.cast_bytes):
             lowered.saved["cast weights"] = at(run.cast_bytes, batch)
         lowered.working_bytes = at(run.backward_bytes, batch)
