@@ -43,9 +43,8 @@ def blocks(traces: Traces) -> list[dict[str, Any]]:
     layers = []
     for index, segment in enumerate(segments):
         parts = tuple(
-            CapturedPartConfig(
-                **{regime: _run(pair, index, part) for regime, pair in tallies.items()},
-                **weights[part],
+            CapturedPartConfig.model_validate(
+                {**weights[part], **{key: _run(x, index, part) for key, x in tallies.items()}}
             )
             for part in segment.parts
         )

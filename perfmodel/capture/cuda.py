@@ -99,8 +99,8 @@ def without_checkpoints(found: Callable[[], None]) -> Iterator[None]:
         yield
 
     generators = [x for x in vars(checkpoint) if x.startswith("_checkpoint_without_reentrant_gen")]
-    with (
-        mock.patch.object(checkpoint.CheckpointFunction, "apply", reentrant),
-        mock.patch.multiple(checkpoint, **dict.fromkeys(generators, around_forward)),
-    ):
+    with ExitStack() as patches:
+        patches.enter_context(mock.patch.object(checkpoint.CheckpointFunction, "apply", reentrant))
+        for name in generators:
+            patches.enter_context(mock.patch.object(checkpoint, name, around_forward))
         yield

@@ -144,7 +144,7 @@ def _ones(tensor: Any) -> Any:
     return torch.ones((), dtype=tensor.dtype).expand(tensor.shape)
 
 
-def _signature(value: Any) -> Hashable:
+def _signature(value: Any) -> tuple[Any, ...]:
     if isinstance(value, torch.Tensor):
         return value.shape, value.stride(), value.dtype
     if isinstance(value, list | tuple):

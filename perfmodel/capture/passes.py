@@ -121,7 +121,8 @@ def _copied(module: Any, fakes: Fakes, regime: Regime) -> Any:
     twin = copy.deepcopy(module, stand_ins)
     for each in twin.modules():
         each._compiled_call_impl = None
-        if hasattr(config := getattr(each, "config", None), "_attn_implementation"):  # transformers
+        config: Any = getattr(each, "config", None)
+        if hasattr(config, "_attn_implementation"):  # a module of transformers
             vars(config).update({"use_cache": False} if "use_cache" in vars(config) else {})
             if any(word in str(config._attn_implementation) for word in ("flash", "flex")):
                 config._attn_implementation = "sdpa"

@@ -1,7 +1,7 @@
 """Find a module's repeated submodules: its layers."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
@@ -48,5 +48,5 @@ def _is_composite(module: Any) -> bool:
     return any(map(_has_weights, module.children())) or len(module._parameters) > 2
 
 
-def _outline(module: Any) -> Hashable:
+def _outline(module: Any) -> tuple[Any, ...]:
     return type(module), *(weight.shape for weight in module.parameters())

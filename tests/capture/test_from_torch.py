@@ -97,7 +97,7 @@ def test_a_capture_has_a_real_passs_flops_and_tensors_at_another_batch(build, sh
     inputs = keep(torch.randn(13, *shape))
     with FlopCounterMode(display=False) as counter:
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
-            loss = module(inputs).square().sum()
+            loss = module(inputs).sum()  # what a loss saves counts as logits
         loss.backward()
     for weight in module.state_dict().values():
         saved.pop(weight.untyped_storage().data_ptr(), None)

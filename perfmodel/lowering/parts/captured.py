@@ -27,7 +27,7 @@ def _captured(part: CapturedPart, context: Context) -> LoweredPart:
         if trains or _predicts(each):
             getattr(lowered, each.phase).append(step := _step(each, context))
             lowered.after_saving += [step.op] if each.last else []
-    is_loss = context.role == "head" and not (config.params or config.shared_params)
+    is_loss = not config.params and any("loss" in each.name for each in run.operators)
     _add_tensors(run, context.tokens, trains, "logits" if is_loss else "pointwise", lowered)
     return lowered
 

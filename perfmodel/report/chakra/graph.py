@@ -181,15 +181,19 @@ class _Walk:
                     op, self._transfer(op, times / pieces)._replace(after=after)
                 )
             return after
-        if not (time_s := times * scalar(self.estimate.op_times.time_s(op))):
+        if not (time_s := times * self._time_s(op)):
             return after
         if isinstance(op, Host | Offload):
             return self._add(Node("host", op.name, after, time_s))
         sizes = times * scalar(op.moved_bytes), times * scalar(op.flops)
         return self._add(Node("kernel", op.name, after, time_s, *sizes))
 
+    def _time_s(self, op: Operation) -> float:
+        stage = self.estimate.workload.partition.stages[self.stage]
+        return scalar(self.estimate.scheduler_of(stage).prices.time_s(op))
+
     def _transfer(self, op: Collective, share: float) -> Node:
-        time_s, size_bytes = scalar(self.estimate.op_times.time_s(op)), scalar(op.size_bytes)
+        time_s, size_bytes = self._time_s(op), scalar(op.size_bytes)
         sizes = time_s * share, size_bytes * share
         if op.kind == "send_recv":
             return Node("send", op.name, _NOTHING, *sizes, group=op.group, tag=_EXCHANGE_TAG)
