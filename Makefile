@@ -1,4 +1,5 @@
 PYTHON ?= python3
+TORCH ?= torch==2.13.0
 BIN := .venv/bin
 MEASUREMENTS ?= ../shared/measurements
 FIELD ?= ../shared/field
@@ -6,13 +7,21 @@ COMMUNITY ?= ../shared/community
 MIXERS := $(foreach table,mamba2 gdn kda dsa dsv4,$(FIELD)/kernels/$(table).csv)
 RUNS := $(foreach folder,$(FIELD) $(COMMUNITY),$(folder)/training.csv $(folder)/inference.csv)
 
-.PHONY: run test lint notebooks figures schemas benchmark accuracy left-out calibrate conformance
+.PHONY: run test test-extras lint notebooks figures schemas benchmark accuracy left-out calibrate conformance
 
 run: .venv/.ready
 	$(BIN)/perfmodel run -m llama3-70b -s h100-512 -t llama3-70b-pretrain
 
 test: .venv/.ready
 	$(BIN)/pytest -n auto
+
+# A CPU build of PyTorch is enough. TORCH is what pip is given to install it.
+test-extras:
+	$(PYTHON) -m venv .venv/extras
+	.venv/extras/bin/pip install -q $(TORCH)
+	.venv/extras/bin/pip install -q -e ".[torch,chakra]" pytest transformers
+	.venv/extras/bin/pip install -q --no-deps mlc-chakra
+	.venv/extras/bin/pytest tests/capture/test_from_torch.py tests/report/test_chakra.py -k "test_from_torch or own_reader"
 
 notebooks: .venv/.ready
 	$(BIN)/pip install -q -e ".[notebooks]"
