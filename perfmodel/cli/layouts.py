@@ -113,7 +113,7 @@ def _show_close(table: "pd.DataFrame") -> None:
         return
     sure = close["chance_better"].notna().all()
     why = f"the first is under {SURE:.0%} sure to beat them" if sure else f"within {CLOSE:.0%}"
-    cut_short = len(table) > len(close) == table["chance_better"].count()
+    cut_short = len(table) > len(close) == int(table["chance_better"].count())
     show(f"\n{'At least ' * cut_short}{len(close)} layouts are too close to call (~): {why}.")
     first, chosen = (rows.to_dict("records")[0] for rows in (close, close[close["preferred"]]))
     if first["preferred"]:
