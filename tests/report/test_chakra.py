@@ -203,6 +203,15 @@ def test_a_serving_replica_has_traces_for_each_kind_of_step(tmp_path):
     assert sizes == [{4 * 512 * 2048 * 2}, {4 * 2048 * 2}]
 
 
+def test_a_reference_model_has_its_own_traces_and_separate_pools_are_refused(tmp_path):
+    tuning = STEP | {"type": "finetune", "objective": "dpo", "global_batch": 8}
+    prefixes = pm.report.write_chakra(pm.simulate(DENSE, "h100-8", tuning), tmp_path)
+    assert {prefix.name for prefix in prefixes} == {"step", "reference"}
+    pools = pm.simulate("llama3-70b", "h100-512", "llama3-70b-disaggregated")
+    with pytest.raises(pm.ConfigError, match="separate pools"):
+        pm.report.write_chakra(pools, tmp_path)
+
+
 def run(cli, folder, gpus, batch=64):
     keys = f"system.num_devices={gpus}", f"task.global_batch={batch}"
     job = "-m", "resnet-50", "-s", "a100-8", "-t", "resnet-pretrain", "--no-figures"

@@ -53,10 +53,15 @@ def _steps(result: Result) -> dict[str, Estimate]:
             "Chakra traces hold one model's step, and an RL job has several phases; export its "
             "training and its generation as tasks of their own"
         )
+    if getattr(result, "kv_transfer_ms", None) is not None:
+        raise ConfigError(
+            "Chakra traces hold one replica, and this job has separate pools; export each as a "
+            "task of its own, with mode prefill or decode"
+        )
     estimates = [step.estimate for step in result.details.steps]
     if len(estimates) == 1:
         return {"step": estimates[0]}
-    return {estimate.workload.name: estimate for estimate in estimates}
+    return {"step" if x.workload.has_backward else x.workload.name: x for x in estimates}
 
 
 def _check_size(estimates: list[Estimate]) -> None:

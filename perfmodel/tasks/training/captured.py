@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from perfmodel.arrays import some
+from perfmodel.arrays import Num, some
 from perfmodel.errors import ConfigError
 from perfmodel.lowering.constraints import Rule, shown
 from perfmodel.models.structure import Capture
@@ -35,7 +35,7 @@ def captured_rules(job: Job, capture: Capture) -> Iterator[Rule]:
                 given == job.model.sample.get(name, -1),
                 lambda: f"its inputs were {capture.inputs}; leave the key out, or capture others",
             )
-    degrees = {"tp": task.tp, "cp": task.cp, "ep": task.ep}
+    degrees: dict[str, Num] = {"tp": task.tp, "cp": task.cp, "ep": task.ep}
     for plan in layout.plans.values() if task.has_strategies else ():
         degrees["tp"] = degrees["tp"] * plan.tp.size
     for key, degree in degrees.items():
