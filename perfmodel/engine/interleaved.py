@@ -19,7 +19,7 @@ from perfmodel.arrays import Array, Mask, Num
 from perfmodel.parallel.stages import Partition
 
 _ROUNDS = 3  # of `pp` micro-batches are replayed; each further one takes as long as the last did
-_LANES = 2**15  # stages times rows, replayed at once
+_LANES = 2**12  # stages times rows, replayed at once
 
 
 class PassTimes(NamedTuple):
@@ -42,9 +42,13 @@ def uneven_pipeline_s(
     shape = np.broadcast_shapes(*map(np.shape, (*sizes, *repeats, *times)))
     stages = np.where(rows, np.broadcast_to(partition.pp, shape), 0).ravel()
     times_s = np.zeros(stages.size)
+    # Rows that are replayed at once take as many ticks as the longest, so like ones go together.
+    turns = partition.vpp * (_replayed(microbatches / partition.pp) + 1)
+    turns = np.broadcast_to(turns, shape).ravel()
     for pp in map(int, np.unique(stages[stages > 0])):
         alike = np.flatnonzero(stages == pp)
-        for chosen in np.array_split(alike, -(-alike.size * pp // _LANES)):
+        alike = alike[turns[alike].argsort(kind="stable")]
+        for chosen in np.array_split(alike, min(-(-alike.size * pp // _LANES), alike.size)):
             times_s[chosen] = _Rows(shape, chosen).pipeline_s(partition, pp, microbatches, passes)
     return times_s.reshape(shape) if shape else times_s.item()
 
@@ -87,10 +91,14 @@ class _Rows(NamedTuple):
         return _replay(forward_s, backward_s, vpp, self.of(microbatches) / pp)
 
 
+def _replayed(rounds: Num) -> Array:
+    return np.asarray(np.clip(np.floor(rounds), 1, _ROUNDS), int)
+
+
 def _replay(forward_s: Array, backward_s: Array, vpp: Array, rounds: Num) -> Array:
     """Return when the last pass ends. The chunks' times are indexed by chunk, stage and row."""
     _, pp, count = forward_s.shape
-    replayed = np.clip(np.floor(rounds), 1, _ROUNDS).astype(int)
+    replayed = _replayed(rounds)
     # A turn is `pp` passes through one chunk. Backward starts vpp - 1 turns after forward.
     turns = np.arange(-1, ((replayed + 1) * vpp).max() + 1)[:, None]
     forward_s = _by_turn(forward_s, turns % vpp, (turns >= 0) & (turns < replayed * vpp))
@@ -117,5 +125,8 @@ def _replay(forward_s: Array, backward_s: Array, vpp: Array, rounds: Num) -> Arr
 
 def _by_turn(chunks_s: Array, chunk: Array, runs: Array) -> Array:
     """Return the time of the chunk that each turn takes, with a line for each turn and stage."""
-    times_s = np.take_along_axis(chunks_s, chunk[:, None, :], 0) * runs[:, None, :]
-    return np.asarray(times_s.reshape(-1, chunks_s.shape[-1]))
+    chunks, pp, count = chunks_s.shape
+    times_s = np.append(chunks_s, np.zeros(pp * count))  # one more chunk, for a turn that has none
+    starts = np.where(runs, chunk, chunks) * (pp * count)
+    cells = starts[:, None, :] + np.arange(pp * count).reshape(pp, count)
+    return np.asarray(times_s.take(cells).reshape(-1, count))

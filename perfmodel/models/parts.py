@@ -313,8 +313,8 @@ class Tables(Part):
 class Pairwise(Part):
     """The dot product of every pair of `features` vectors."""
 
-    features: int
-    width: int
+    features: Stacked[int]
+    width: Stacked[int]
 
     def flops(self, lengths: Lengths) -> Num:
         return 2.0 * self.features**2 * self.width

@@ -231,6 +231,7 @@ class Model:
     generates: bool = True  # false for an encoder or a classifier: it has no next token
     checkpoint: Checkpoint | None = None  # if its config has a quantization_config
     capture: Capture | None = None
+    batch_axes: int = 0  # in a stack of models, the dimensions of its sizes
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write its config as JSON, which `load_model` and the command line read."""

@@ -160,7 +160,31 @@ LAYERS, HIDDEN = "model.num_hidden_layers", "model.hidden_size"
 SHEET = {"bf16_tflops": 500, "hbm_gib": 64, "hbm_gbytes_per_s": 2000, "scaleup_gbytes_per_s": 200}
 MIXTRAL = {"model_type": "mixtral", "hidden_size": 1024, "intermediate_size": 2048}
 MIXTRAL |= {"num_attention_heads": 8, "num_key_value_heads": 4, "vocab_size": 32000}
+DLRM, RANK = ("dlrm-dcnv2", "h100-8", {"global_batch": 4096}), "model.cross_rank"
+LISTS = {"mlp_parallel": ["tp", "fsdp"], "mlp_parallel_degree": [2, 4]}
 ONE_PASS = {
+    "tables": (DLRM, {RANK: [128, 512], "system.gpu": GPUS[1:3], "task.global_batch": [8, 65536]}),
+    "tables in host memory": (
+        ("dlrm-dcnv2", {"gpu": "h100-sxm", "num_devices": 1}, DLRM[2]),
+        {RANK: [128, 512, 2048], "system.gpu": GPUS[:3]},
+    ),
+    "strategy lists": ((*DLRM[:2], DLRM[2] | LISTS), {RANK: [128, 512]}),
+    "HSTU": (
+        ("hstu-ranking", "h100-8", "hstu-jagged"),
+        {"model.layers": [2, 8], "model.heads": [2, 4], "system.gpu": GPUS[1:3]},
+    ),
+    "diffusion": (
+        ("dit-xl-2", SYSTEM, {"global_batch": 96}),
+        {"model.num_layers": [4, 8], "model.num_attention_heads": [8, 16], "task.tp": [1, 2]},
+    ),
+    "joint diffusion": (
+        ("flux.1-dev", "h100-8", "flux-inference"),
+        {"model.num_layers": [4, 8], "model.attention_head_dim": [64, 128]},
+    ),
+    "video": (
+        ("wan2.2-t2v-a14b", "h100-8", "wan-inference"),
+        {"model.num_layers": [4, 8], "model.ffn_dim": [4096, 8192]},
+    ),
     "sizes and GPUs": (GPT, {LAYERS: [3, 7, 12], "system.gpu": GPUS[::2], HIDDEN: [768, 1536]}),
     "holes": (GPT, {HIDDEN: [768, 1000, 1280], "model.num_attention_heads": [4, 8, 12]}),
     "a diagonal": (GPT, {HIDDEN: [768, 770], "model.num_attention_heads": [12, 10]}),
@@ -244,8 +268,11 @@ def test_a_users_part_gets_plain_numbers():
 
 
 APART = {
-    "tables": (("dlrm-criteo", "h100-8", {"global_batch": 4096}), {"system.gpu": GPUS[:2]}),
-    "diffusion": (("dit-xl-2", SYSTEM, {"global_batch": 96}), {"model.num_layers": [4, 8]}),
+    "tables of two widths": (DLRM, {"model.embedding_dim": [64, 128], RANK: [256, 512]}),
+    "a word table under mp": (
+        ("gpt2", SYSTEM, TRAIN | {"emb_parallel": ["mp"], "emb_parallel_degree": [32]}),
+        {HIDDEN: [384, 768]},
+    ),
     "given split": (
         ("gpt2", SYSTEM, TRAIN | {"pp": 2, "pp_layers": [5, 7], "pp_balance": "flops"}),
         {LAYERS: [11, 12], HIDDEN: [384, 768]},
@@ -288,6 +315,12 @@ def test_constants_and_peaks_vary_beside_gpus():
     unpriced, priced = (pm.sweep(*GPT, over | {"system.gpu": [gpu]}) for gpu in GPUS[:2])
     each = pd.concat([unpriced, priced])[priced.columns]
     pd.testing.assert_frame_equal(pm.sweep(*GPT, over), each.reset_index(drop=True), rtol=1e-9)
+
+
+def test_constants_vary_beside_a_recommenders_sizes():
+    over = {RANK: [128, 512], "calibration.gemm_efficiency.hopper": [0.5, 0.7]}
+    each = pd.concat(pm.sweep(*DLRM, over | {RANK: [rank]}) for rank in over[RANK])
+    pd.testing.assert_frame_equal(pm.sweep(*DLRM, over), each.reset_index(drop=True), rtol=1e-9)
 
 
 def test_chunks_load_each_model_once_and_keep_the_order(monkeypatch, tmp_path):

@@ -1,10 +1,12 @@
 """Models of one structure as one model, with arrays at the sizes in which they differ."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from perfmodel.arrays import Num
 from perfmodel.lowering.part import lower
@@ -13,16 +15,18 @@ from perfmodel.models.parts import (
     Embedding,
     Indexer,
     Linear,
+    Pairwise,
     Part,
     Pointwise,
     Scan,
     Scores,
     ShortConv,
+    Tables,
 )
 from perfmodel.models.structure import Block, Layer, Model
 
-# A recommender's tables are planned for one size at a time, and a user's part may need numbers.
-_PARTS = (Linear, Scores, Pointwise, Embedding, Scan, ShortConv, Indexer)
+# A user's part may need plain numbers, so it is not among these.
+_PARTS = (Linear, Scores, Pointwise, Embedding, Scan, ShortConv, Indexer, Pairwise)
 _LENGTHS = ("tokens", "source_tokens", "sequences", "inference_passes")
 _WALKED = (
     "blocks",
@@ -72,6 +76,8 @@ def _fields(kind: type, *traits: str) -> _Fields:
 
 _FIELDS: dict[type, _Fields] = {kind: _fields(kind) for kind in (Layer, *_PARTS)}
 _FIELDS[Scores] = _fields(Scores, "shares_latent", "expands_latent")
+# Tables are planned for one size at a time, so the members of a stack have the same ones.
+_FIELDS[Tables] = _Fields([], lambda _: (), _rest(Tables))
 _OF_BLOCK, _OF_MODEL = _rest(Block, "repeats"), _rest(Model)
 _LENGTHS_OF = attrgetter(*_LENGTHS)
 
@@ -121,10 +127,10 @@ def has_own_lowerings() -> bool:
     return any(not lower.dispatch(x).__module__.startswith("perfmodel.") for x in _PARTS)
 
 
-def resized(model: Model, sizes: Iterator[Num]) -> Model:
+def resized(model: Model, numbers: Sequence[Num]) -> Model:
     """Return the model with other sizes, in the order that `outline` gives them."""
     layers: dict[int, Layer] = {}
-    blocks = []
+    blocks, sizes = [], iter(numbers)
     for block in model.blocks:
         repeat: Any = next(sizes)
         for layer in block.layers:
@@ -132,7 +138,7 @@ def resized(model: Model, sizes: Iterator[Num]) -> Model:
                 layers[id(layer)] = _resized_layer(layer, sizes)
         sized = tuple(layers[id(layer)] for layer in block.layers)
         blocks.append(replace(block, layers=sized, repeat=repeat))
-    return replace(model, blocks=tuple(blocks))
+    return replace(model, blocks=tuple(blocks), batch_axes=max(map(np.ndim, numbers)))
 
 
 def _resized_layer(layer: Layer, sizes: Iterator[Num]) -> Layer:

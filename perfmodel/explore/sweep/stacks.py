@@ -18,6 +18,7 @@ from perfmodel.errors import ConfigError
 from perfmodel.explore.sweep import stacked_models, stacked_systems
 from perfmodel.explore.sweep.space import ConfigVariant, SweptKey
 from perfmodel.lowering.data_parallel import POLICIES, CommPolicy
+from perfmodel.models.parts import Embedding
 from perfmodel.models.structure import Model
 from perfmodel.tasks.case import Case
 from perfmodel.tasks.rl.config import RLTask
@@ -117,7 +118,7 @@ class Stack:
             return case
         numbers = self._numbers(cell := self._cell(places))
         if self.kind == "model":
-            return replace(case, model=stacked_models.resized(case.model, numbers))
+            return replace(case, model=stacked_models.resized(case.model, list(numbers)))
         systems, place = [x.variant.config for x in self.members], np.maximum(self._box[cell], 0)
         system, constants = stacked_systems.stacked(systems, place, numbers, case.constants)
         return replace(case, system=system, constants=constants)
@@ -175,8 +176,9 @@ def pairs(models: Sequence[Stack], systems: Sequence[Stack]) -> Iterator[tuple[S
 
 
 def can_stack(case: Case) -> bool:
-    """Return False where tables are planned, or a user's lowering or policy may need numbers."""
-    if not case.batchable or case.model.has_tables or getattr(case.task, "has_strategies", False):
+    """Return False where a word table may be planned, or a user's code may need plain numbers."""
+    has_words = any(isinstance(x, Embedding) for layer in case.model.layers for x in layer.core)
+    if not case.batchable or (has_words and getattr(case.task, "has_strategies", False)):
         return False
     if case.cost_model.framework or stacked_models.has_own_lowerings():
         return False

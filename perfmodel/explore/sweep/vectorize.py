@@ -123,7 +123,7 @@ def grids(
         configs = [part.variants(kind, arrays) for kind in LOADERS]
         for variants in product(*configs, part.factor_variants()):
             if grid := _grid(variants, (), load, table):
-                yield from _by_constants(grid) if _needs_plain_constants(grid.case) else [grid]
+                yield from _by_constants(grid) if _needs_plain_constants(grid) else [grid]
 
 
 def _grid(
@@ -145,9 +145,10 @@ def _refuse(rows: Array, where: Mask, reason: str, table: Rows) -> None:
     table.put(rows[np.broadcast_to(where, rows.shape)], {"reason": reason})
 
 
-def _needs_plain_constants(case: Case) -> bool:
+def _needs_plain_constants(grid: PointGrid) -> bool:
     """A batch of constants would share one plan of the embedding tables."""
-    return case.model.has_tables or not case.batchable
+    swept = any(kind == "calibration" for dim in grid.dimensions for kind, _ in dim.values)
+    return swept and (grid.case.model.has_tables or not grid.case.batchable)
 
 
 def _by_constants(grid: PointGrid) -> Iterator[PointGrid]:
@@ -201,14 +202,14 @@ class _Run(NamedTuple):
         grid = _grid((models.variant, systems.variant, *others), among, self.load, self.table)
         if grid is None:
             return ()
-        if among and not can_stack(grid.case):
+        if among and (_needs_plain_constants(grid) or not can_stack(grid.case)):
             return pairs(models.singles(), systems.singles())
         if (question := shared_by_models(grid.case)) and len(alike := models.split(question)) > 1:
             return pairs(alike, [systems])
         if runs_users_costs(grid.case) and len(alike := systems.split(identity)) > 1:
             return pairs([models], alike)
         try:
-            for part in _by_constants(grid) if _needs_plain_constants(grid.case) else [grid]:
+            for part in _by_constants(grid) if _needs_plain_constants(grid) else [grid]:
                 _price_legal(part, self.table, self.breakdown)
         except UnlikeGpusError as unlike:
             asked = unlike.question

@@ -106,13 +106,21 @@ class Training(ResultBuilder[Task]):
         return [WeightedStep(self._estimate(self._planned[0], self.constants), 1.0)]
 
     def _estimate(self, step: Workload, constants: Constants) -> Estimate:
-        costs = self._costs(step.blocks[0].options.kernels.fusion, constants)
+        key = step.blocks[0].options.kernels.fusion, constants
+        costs = self._costs(*key)
 
         def priced(system: System, speed: Num | None = None) -> OpTimes:
             return OpTimes(self.cost_model.bound(replace(costs, system=system, speed=speed)))
 
         own = by_stage(costs.system, step.layout, priced)
-        return Estimate(Programs(step), priced(costs.system, 1.0 if own else None), by_stage=own)
+        if key not in self._op_times:
+            self._op_times[key] = priced(costs.system, 1.0 if own else None)
+        return Estimate(Programs(step), self._op_times[key], by_stage=own)
+
+    @cached_property
+    def _op_times(self) -> dict[tuple[str, Constants], OpTimes]:
+        """Plans of the tables differ in few operations, so they share the others' times."""
+        return {}
 
     def power_share(self, step_s: Num) -> Num:
         if not (systems := self.system.stage_systems):

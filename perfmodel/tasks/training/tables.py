@@ -64,7 +64,8 @@ class Planner:
         node = maximum(self.job.system.node_ranks // group.axes[0].stride, 1)
         keys = np.stack(np.broadcast_arrays(group.size, node, work.batch.tokens), -1)
         cases, which = np.unique(keys.reshape(-1, 3), axis=0, return_inverse=True)
-        dimensions = max(array_dimensions(self.job.task), array_dimensions(self.job.system))
+        job = self.job
+        dimensions = max(*map(array_dimensions, (job.task, job.system)), job.model.batch_axes)
         return cases.tolist(), which.reshape((1,) * (dimensions + 1 - keys.ndim) + keys.shape[:-1])
 
     def _menus(self, kept_shares: Sequence[float | None]) -> list[list[TablePlan]]:

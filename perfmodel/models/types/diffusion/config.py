@@ -1,5 +1,7 @@
 """The keys of a diffusion transformer, and the lengths that follow from them."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Literal
 
 from perfmodel.arrays import Num, floor, maximum, where
@@ -71,16 +73,28 @@ class DiffusionConfig(Config):
     def ffn(self) -> int:
         return self.ffn_dim or 4 * self.hidden
 
-    def latent_tokens(self, sample: Sample) -> Num:
+    @property
+    def latent_tokens(self) -> Callable[[Sample], Num]:
         """Those of the image or the video, unless seq_len states them."""
-        tokens = maximum(floor(sample.image_size / (self.vae_scale * self.patch_size)), 1) ** 2
-        if self.vae_frames:
-            frames = floor((sample.frames - 1) / self.vae_frames) + 1
-            tokens = tokens * maximum(floor(frames / self.patch_frames), 1)
-        return where(sample.seq_len > 0, maximum(sample.seq_len - self._joined(sample), 1), tokens)
+        pixels, joined = self.vae_scale * self.patch_size, int(self.conditioning == "joint")
+        return partial(_latent_tokens, pixels, self.vae_frames or 0, self.patch_frames, joined)
 
-    def tokens(self, sample: Sample) -> Num:
-        return self.latent_tokens(sample) + self._joined(sample)
+    @property
+    def tokens(self) -> Callable[[Sample], Num]:
+        latent = self.latent_tokens
+        return partial(_with_prompt, latent) if self.conditioning == "joint" else latent
 
-    def _joined(self, sample: Sample) -> Num:
-        return sample.input_len if self.conditioning == "joint" else 0
+
+def _latent_tokens(
+    pixels: int, vae_frames: int, patch_frames: int, joined: int, sample: Sample
+) -> Num:
+    tokens = maximum(floor(sample.image_size / pixels), 1) ** 2
+    if vae_frames:
+        frames = floor((sample.frames - 1) / vae_frames) + 1
+        tokens = tokens * maximum(floor(frames / patch_frames), 1)
+    stated = maximum(sample.seq_len - (sample.input_len if joined else 0), 1)
+    return where(sample.seq_len > 0, stated, tokens)
+
+
+def _with_prompt(latent_tokens: Callable[[Sample], Num], sample: Sample) -> Num:
+    return latent_tokens(sample) + sample.input_len
