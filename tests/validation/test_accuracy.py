@@ -175,7 +175,7 @@ def test_nccl_tests_output_calibrates_the_network(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ({"format": 2, "constants": {}}, "format = 2"),
+        ({"format": 3, "constants": {}}, "format = 3"),
         ({"format": 1, "constants": {"runtime_gb": 3}}, "did you mean 'runtime_gib'"),
         ({"format": 1, "constants": {"runtime_gib": 300}}, "must be 0.5 to 12"),
     ],
