@@ -61,6 +61,7 @@ class Software:
     experts: int = 0  # in a layer
     bare_kernels: bool = False
     precision: str = "bf16"  # of its weights
+    trains: bool = True
 
 
 @dataclass(frozen=True, eq=False)
@@ -267,7 +268,8 @@ class Calibrated:
         runtime = self.software.runtime
         per_peer = self.constants("pipeline_peer_s", *runtime) * self.software.pipelined
         bare = self.constants("training.bare_launch") if self.software.bare_kernels else 1.0
-        eager = self.constants("eager_launch") if self.software.fusion == "eager" else 1.0
+        eager = self.constants("eager_launch", "" if self.software.trains else "forward")
+        eager = eager if self.software.fusion == "eager" else 1.0
         each = [
             self._factor("launch_s", *runtime) * scale(bare, eager),
             self._factor("collective_launch_s", *runtime),

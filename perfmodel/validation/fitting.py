@@ -41,6 +41,7 @@ class Unknowns:
     low: Array
     high: Array
     of_site: Array  # these have heavy tails, so that one cause takes a large gap and not all
+    skew: float = _SKEW
 
     @classmethod
     def around(cls, centre: Constants, names: Sequence[str]) -> "Unknowns":
@@ -52,7 +53,7 @@ class Unknowns:
 
     def pull(self, drift: Array) -> Array:
         """Return the priors' penalty on the square of each logarithm's drift from its start."""
-        sigma = self.sigma * _SKEW ** (self.of_site * np.sign(drift))
+        sigma = self.sigma * self.skew ** (self.of_site * np.sign(drift))
         return np.asarray(sigma**-2 / np.hypot(1, self.of_site * drift / sigma))
 
     def best(self, logs: Array, error: Array, slopes: Array, weights: Array, reach: float) -> Array:

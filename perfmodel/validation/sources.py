@@ -20,6 +20,7 @@ _FEWEST_SOURCES = 10  # fewer cannot tell their own offsets from the shared cons
 _MOST_REFITTED = 20  # batches of runs, up to which a fit from the priors takes seconds
 _USUAL_SCATTER = 0.05  # of a source's log errors about its own offsets
 _SCATTER_WEIGHT = 3.0  # measurements that this usual value counts as
+_SKEW = 1.2  # less than a user's site has, so that the constants are the usual job's, not the best
 _HELD = 1e-5  # the sigma of a constant that may not move
 _FOLD_REACH = 1.0  # in a logarithm: far enough for one source's constants to regain their priors
 
@@ -40,9 +41,8 @@ class SourceFit:
         self.sources = sorted(set(self.groups[self.weights > 0]))
         if len(self.sources) < _FEWEST_SOURCES:
             self.sites = []
-        self.unknowns = Unknowns.around(
-            self.centre, [*self.shared, *self.sites * len(self.sources)]
-        )
+        names = [*self.shared, *self.sites * len(self.sources)]
+        self.unknowns = replace(Unknowns.around(self.centre, names), skew=_SKEW)
         self.logs = self.unknowns.start
 
     def run(self, turns: range = range(ROUNDS)) -> "SourceFit":
