@@ -8,7 +8,7 @@ from perfmodel.constants import Constants, shipped
 from perfmodel.costs.power import ChipPower
 from perfmodel.lowering.constraints import Rule, shown
 from perfmodel.systems.cluster import System
-from perfmodel.systems.inventory import inventory
+from perfmodel.systems.inventory import inventory, long_links
 from perfmodel.systems.prices import ON_CHIP, PerPart
 
 _HOURS_A_YEAR = 8766
@@ -53,6 +53,7 @@ def parts(system: System) -> dict[str, Num]:
     each["host_gbytes_per_s"] = system.host_bytes_per_s / 1e9
     each["host_memory_gib"] = 0.0 if system.host_memory_gib is None else system.host_memory_gib
     fabric = {x: n for x, n in inventory(system)._asdict().items() if x in PerPart.model_fields}
+    fabric |= long_links(system, fabric["scaleup_link_gbps"])._asdict()
     return {name: amount * system.num_devices for name, amount in each.items()} | fabric
 
 

@@ -22,9 +22,14 @@ class Inventory(NamedTuple):
     link_gbps: Num  # cables between nodes: from a NIC, or between two switches
     scaleup_port_gbps: Num  # 0 on a mesh or a torus
     scaleup_link_gbps: Num
-    scaleup_cable_gbps: Num = 0.0  # of those links, the copper ones that leave a server
-    scaleup_optics_gbps: Num = 0.0  # and the optical ones
-    wan_gbps: Num = 0.0
+
+
+class LongLinks(NamedTuple):
+    """The links that cost more for their length, in Gbit/s."""
+
+    scaleup_cable_gbps: Num  # of the scale-up links, the copper ones that leave a server
+    scaleup_optics_gbps: Num  # and the optical ones
+    wan_gbps: Num
 
 
 class _ScaleUp(NamedTuple):
@@ -40,9 +45,7 @@ def inventory(system: System) -> Inventory:
     """The fabric as built, so faults take nothing from it. A job on several nodes has them whole,
     and its share of the switches above them; a job on one node has no network."""
     if (sites := system.network.sites) > 1:
-        wan_gbps = system.network.wan_gbps
-        each = inventory(system.one_site)._replace(wan_gbps=0.0 if wan_gbps is None else wan_gbps)
-        return Inventory(*(sites * amount for amount in each))
+        return Inventory(*(sites * amount for amount in inventory(system.one_site)))
     fabric = system.fabric
     nic_gbps = system.nic_bytes_per_s * 8e-9
     scaleup_gbps = 8 * (0.0 if (rate := system.gpu.scaleup_gbytes_per_s) is None else rate)
@@ -56,7 +59,22 @@ def inventory(system: System) -> Inventory:
     injected, trunks = nics * nic_gbps, _trunks(fabric)
     inside = devices * scaleup_gbps * (fabric.node_size > 1)
     between = injected * (1 + 2 * trunks), injected * (1 + trunks)
-    return Inventory(nics, injected, *between, *(inside * x for x in _scale_up(system)))
+    return Inventory(nics, injected, *between, *(inside * x for x in _scale_up(system)[:2]))
+
+
+def long_links(system: System, scaleup_link_gbps: Num) -> LongLinks:
+    """Return them, from all of its scale-up links. A graph's are taken to be as long as those of a
+    regular fabric with its largest node."""
+    network, site = system.network, system.one_site
+    if network.graph:
+        from perfmodel.systems.paths import wiring
+
+        size = int(np.bincount(wiring(system.plain_fabric).node_of).max())
+        site = site.model_copy(update={"gpus_per_node": size})
+    _, links, cables, optics = _scale_up(site)
+    each = scaleup_link_gbps / maximum(links, 1e-30)
+    wan_gbps = 0.0 if network.sites == 1 or network.wan_gbps is None else network.wan_gbps
+    return LongLinks(each * cables, each * optics, network.sites * wan_gbps)
 
 
 def _trunks(fabric: Fabric) -> Num:

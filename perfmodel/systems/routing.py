@@ -85,11 +85,14 @@ class Routes:
         return 1e-6 * self._amended([0.0], True, path_latency_us, pattern == "chain")[0]
 
     def crosses_rails(self, pattern: Pattern) -> Mask:
-        """Return whether bytes bound for another node first cross this one, to a GPU on the right
-        rail. Rings stay on their rails."""
-        if self.fabric.topology != "rail_only" or pattern == "ring":
-            return False
-        return self.crosses_nodes & ((self.spread.most > 1) | self._uneven)
+        """Return whether bytes for another rail must cross their node before they leave it. Rings
+        stay on their rails."""
+        apart = self.fabric.topology == "rail_only"
+        if self.fabric.edited:
+            from perfmodel.systems.paths import wiring
+
+            apart = bool((wiring(self.system.plain_fabric).island_of > 0).any())
+        return apart and pattern != "ring" and self.crosses_nodes
 
     def busy(self, pattern: Pattern) -> Busy:
         if pattern not in self._busy:

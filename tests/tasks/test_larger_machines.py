@@ -6,7 +6,7 @@ import pytest
 
 import perfmodel as pm
 from perfmodel.files import DATA
-from perfmodel.systems.inventory import inventory
+from perfmodel.systems.inventory import inventory, long_links
 
 TASK = {"seq_len": 4096, "global_batch": 256, "tp": 8, "zero": 1, "recompute": "full"}
 MIXED = {"stage_gpus": ["h100-sxm", "a100-sxm-80gb"], "num_devices": 64}
@@ -24,8 +24,10 @@ def test_each_shipped_price_says_where_it_is_from():
 
 def test_scale_up_gains_cables_then_a_tier_and_optics():
     def each_gpu(size):
-        found = inventory(pm.load_system(h100(1152) | {"gpus_per_node": size}))
-        return [amount / (1152 * 3600) for amount in found[4:8]]  # ports, links, cables, optics
+        system = pm.load_system(h100(1152) | {"gpus_per_node": size})
+        ports, links = inventory(system)[4:]
+        found = ports, links, *long_links(system, links)[:2]
+        return [amount / (1152 * 3600) for amount in found]  # ports, links, cables, optics
 
     assert each_gpu(8) == [1, 1, 0, 0]
     assert each_gpu(72) == [1, 1, 1, 0]

@@ -67,7 +67,7 @@ def groups(case: Case) -> Iterator[CandidateGroup]:
     planned = case.model.has_tables and job.conventions.sharding.shards != "fractional"
     for tables in _choices(case, "sharding", get_args(Sharding)) if planned else [{}]:
         for split in _balanced_splits(case):
-            yield from (_strategy_groups if by_group else _degree_groups)(case, tables | split)
+            yield from (_strategy_groups if by_group else _degree_groups)(case, {**tables, **split})
 
 
 def _balanced_splits(case: Case) -> list[Keys]:
