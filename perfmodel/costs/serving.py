@@ -1,15 +1,14 @@
 """The calibrated cost model, with what a serving engine adds to it."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from perfmodel.arrays import Num, clip, log2, masked, maximum, minimum, scale, some
+from perfmodel.arrays import Mask, Num, clip, log2, masked, maximum, minimum, scale, some, where
 from perfmodel.constants import Constants
 from perfmodel.costs.calibrated import Calibrated
 from perfmodel.costs.collectives import Transfer
-from perfmodel.costs.kernels import decode_arithmetic_s, gemm_flops, gemm_s, matmul_s
+from perfmodel.costs.kernels import decode_arithmetic_s, gemm_flops, gemm_s, matmul_s, overlapped
 from perfmodel.costs.power import power_load
 from perfmodel.operations import (
     DTYPE_BYTES,
@@ -26,6 +25,7 @@ from perfmodel.operations import (
 from perfmodel.systems.accelerators import Accelerator
 
 _FLOORS = ("kernel_floor_s", "expert_floor_s", "attention_floor_s", "decode_floor_s")
+_USUAL_EXPERTS = 128  # in a layer, at which `pass_kernels.permute` holds
 _AMPERE_SM_FLOPS = 312e12 / 108  # in 16 bits, on one multiprocessor of an A100
 
 
@@ -36,6 +36,8 @@ class ServingCosts(Calibrated):
     splits_context: bool  # decode attention spreads one long context over the GPU
     works_ahead: bool  # the host prepares a step while the last one runs
     attention_ranks: Num
+    block_scaled: Mask = False  # its fp8 weights have a scale for each block, not for each matrix
+    cuda_first: bool = False  # on other devices, the engine's expert layers are generic code
 
     def _factor(self, name: str, *keys: str) -> Num:
         """A ratio that only training runs call for is 1 here."""
@@ -56,13 +58,26 @@ class ServingCosts(Calibrated):
         if isinstance(op, Gemm):
             return self._less_hidden_s(op, self._gemm_s(op))
         if isinstance(op, MemoryPass):
-            op = replace(op, kernels=op.kernels * self._factor("pass_kernels", op.kind))
+            kernels = op.kernels * self._factor("pass_kernels", op.kind)
+            if op.kind == "permute":  # picking and counting experts walks over all of them
+                kernels = kernels * (maximum(self.software.experts, 1) / _USUAL_EXPERTS) ** 0.5
+            op = replace(op, kernels=kernels)
         time_s = super()._in_run_s(op)
+        if isinstance(op, MemoryPass) and op.kind == "permute":
+            return time_s + masked(self._ported_experts_s, op.size_bytes > 0)
         if isinstance(op, Mixer):
             return time_s * self._factor("mixer", op.phase)
         if isinstance(op, Attention):
             return (self._decode_s if op.phase == "decode" else self._less_hidden_s)(op, time_s)
         return time_s
+
+    @cached_property
+    def _ported_experts_s(self) -> Num:
+        """What an expert layer adds to a step, whatever its tokens."""
+        gpu = self.system.gpu
+        if not (self.cuda_first and gpu.runs_ports):
+            return 0.0
+        return self._factor("ported_experts_s", *gpu.curve_keys) * self._slowest_rank
 
     def _less_hidden_s(self, op: Attention | Gemm, time_s: Num) -> Num:
         gpu = self.system.gpu
@@ -84,17 +99,23 @@ class ServingCosts(Calibrated):
 
     def _gemm_s(self, op: Gemm) -> Num:
         gpu = self.system.gpu
-        tuned: Sequence[str] = gpu.curve_keys
-        if op.role == "expert":  # more rows to compute, but the same weights to read
-            op, tuned = replace(op, m=op.m * self.expert_load), ()
         # Power limits slow the arithmetic, not the reading of weights.
-        reading = self._factor("read", *tuned) / self._long_run
+        reading = self._factor("read", *gpu.curve_keys) / self._long_run
         computing = self._weight_only(op.weight_dtype) if op.weight_dtype else 1.0
-        if op.role == "expert":
+        # On a port `sm_count` counts other units, so the curve's flat allowance stays.
+        if widens := bool(op.weight_dtype) and not gpu.runs_ports:
+            reading = reading * self.constants("weight_only_read_factor")
+        if op.role == "expert":  # more rows to compute, but the same weights to read
+            op = replace(op, m=op.m * self.expert_load)
             computing = computing * self._factor("expert_compute")
         arithmetic_s = op.flops / gemm_flops(op.dtype, gpu, self.constants, self.curves.throttling)
         time_s = super()._in_run_s(op) * self._fused_cast(op)
-        return _apart_s(time_s, arithmetic_s * self._slowdown(op), computing, reading)
+        time_s = _apart_s(time_s, arithmetic_s * self._slowdown(op), computing, reading)
+        if widens:
+            return overlapped(time_s, self._widening_s(op))
+        if op.dtype != "fp8" or not some(self.block_scaled):
+            return time_s
+        return time_s * where(self.block_scaled, self._factor("block_scaled", *gpu.curve_keys), 1.0)
 
     @cached_property
     def _exposed_overhead(self) -> Num:
@@ -104,19 +125,28 @@ class ServingCosts(Calibrated):
         return minimum(load / self._factor("hiding_speed"), 1)
 
     def _fused_cast(self, op: Gemm) -> Num:
-        """What is left of a narrow GEMM's time once the kernel before it quantises its input."""
+        """What is left of a narrow GEMM's time once the kernel before it quantises its input.
+        Scales for each block take a kernel of their own."""
         if DTYPE_BYTES[op.dtype] >= 2:
             return 1.0
         priced = op, self.curves.gpu, self.curves.constants, self.curves.throttling
         bare = matmul_s(*priced) / maximum(gemm_s(*priced), 1e-30)
-        return bare + (1 - bare) * self._factor("unfused_casts")
+        in_blocks = self.block_scaled if op.dtype == "fp8" else False
+        return bare + (1 - bare) * where(in_blocks, 1.0, self._factor("unfused_casts"))
+
+    def _widening_s(self, op: Gemm) -> Num:
+        """Return the time that the ordinary cores take to widen the weights as they arrive. They
+        keep up with an A100's memory, and not with a B200's."""
+        stored_bytes = op.count * op.n * op.k * DTYPE_BYTES[op.weight_dtype or op.dtype]
+        rate = self.system.gpu.sm_count * self._factor("widening_bytes_per_s")
+        return masked(stored_bytes / rate * self._slowest_rank, op.flops > 0)
 
     def _weight_only(self, stored: str) -> Num:
-        """Integers are widened by the ordinary cores, and multiplied by Ampere's instructions. Both
-        fall behind as a multiprocessor's tensor cores get faster."""
+        """Widened integers are multiplied by Ampere's instructions, which fall behind as a
+        multiprocessor's tensor cores get faster."""
         gpu = self.system.gpu
         usual = self._factor("weight_only", *gpu.curve_keys)
-        if stored != "int4":
+        if stored != "int4" or gpu.runs_ports:
             return usual
         speed = gpu.peak_flops("bf16") / gpu.sm_count / _AMPERE_SM_FLOPS
         lag = speed ** self._factor("widening_exponent", *gpu.curve_keys)

@@ -49,6 +49,7 @@ class ServingConventions(Config):
     steps_ahead: Whole = 0  # it schedules this many while one runs, so a new request misses them
     int8_arithmetic: bool = False  # else int8 is weight-only
     splits_context: bool = True  # decode attention spreads one long context over the GPU
+    cuda_first: bool = False  # its expert layers are tuned for CUDA, and generic elsewhere
     always_dispatches: bool = False  # expert parallelism sends tokens even without attention dp
     gather_round_tokens: Whole = 0  # DP_TP experts gather this many at a time, under the GEMMs
 

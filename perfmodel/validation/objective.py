@@ -20,9 +20,22 @@ from perfmodel.validation.runs import Factors, Runs
 # about this many independent measurements.
 FAMILY_WEIGHT = 10.0
 _MOST_PER_ROW = 2.0
-_TTFT_WEIGHT = 0.2  # under load it is only a factor-of-two estimate
 _RL_SCATTER = 0.2  # of log errors between sources: an RL run's keys leave much unsaid
 _PHASE_WEIGHT = 0.5  # an RL step's phases are parts of a time that counts already
+# What a serving run's other figures count as, beside the one that it is scored on. They keep
+# prefill and decode from cancelling. TTFT under load, and tails, are factor-of-two estimates.
+_OTHER_FIGURES = {
+    "tpot_ms": 0.5,
+    "itl_p50_ms": 0.3,
+    "output_tokens_per_s": 0.3,
+    "ttft_ms": 0.2,
+    "tpot_p50_ms": 0.1,
+    "e2e_s": 0.1,
+    "ttft_p50_ms": 0.05,
+    "ttft_p99_ms": 0.05,
+    "tpot_p99_ms": 0.05,
+    "itl_p99_ms": 0.05,
+}
 _OOM_WEIGHT, _COMPLETED_WEIGHT = 2.0, 0.5  # runs that fail are rarer, and dearer to miss
 _VERDICT_MARGIN = 0.01  # by which a verdict should be right, as a share of the capacity
 
@@ -102,6 +115,11 @@ def _ranking(runs: Runs, timed: Array) -> _Term:
     return _Term(residuals, counts * np.minimum(FAMILY_WEIGHT / np.maximum(sizes, 1), 1))
 
 
+def _given(name: str, columns: dict[str, Array]) -> Array:
+    """Return a predicted column, with NaN where the run's mode has no such figure."""
+    return np.where(columns[name] > 0, columns[name], np.nan)
+
+
 def _terms(runs: Runs) -> Iterator[_Term]:
     measured, family, scored = (
         scoring.measurements(runs),
@@ -124,10 +142,10 @@ def _terms(runs: Runs) -> Iterator[_Term]:
     for name in measured:
         if name.startswith(PHASE):
             yield against(measured[name], itemgetter(name), _PHASE_WEIGHT)
-    if "ttft_ms" in measured:
-        served = np.isin(runs.column("mode"), ("concurrency", "rate"))
-        loaded = np.where(served, measured["ttft_ms"], np.nan)
-        yield against(loaded, itemgetter("ttft_ms"), _TTFT_WEIGHT)
+    if runs.kind.name == "serving":
+        for name, weight in _OTHER_FIGURES.items():
+            others = np.where(measured[name] == timed, np.nan, measured[name])
+            yield against(others, partial(_given, name), weight)
     if "oom" in measured:
         yield against(measured["peak_mem_gib"], itemgetter("peak_mem_gib"), 1)._replace(
             of_time=False

@@ -25,6 +25,9 @@ from perfmodel.tasks.serving.lengths import longest_over_mean
 DRAFT = "draft"
 _WHOLE_BATCH_TOKENS = 16384  # a step's prompt tokens where no decode waits for it
 _SPARED_SHARE = 0.02  # of a model's weights: past it, AWQ and GPTQ checkpoints quantise them too
+_MANY_EXPERTS = (
+    64  # models with as many in a layer are published in fp8 with a scale for each block
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -299,6 +302,14 @@ class Deployment:
     @property
     def headline(self) -> Format:
         return self.format(self.checkpoint.headline if self.checkpoint else self.task.weights)
+
+    @property
+    def block_scaled(self) -> Mask:
+        """Whether fp8 weights have a scale for each block: as the model's own have, or else as
+        is usual for its kind."""
+        if (own := self.model.checkpoint) and any(x.dtype == "fp8" for x in own.formats.values()):
+            return own.scale_block is not None
+        return self.model.experts >= _MANY_EXPERTS
 
     @property
     def plain_dtype(self) -> str:

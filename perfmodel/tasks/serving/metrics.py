@@ -115,6 +115,8 @@ class Serving(ResultBuilder[ServingTask]):
             engine.serving.splits_context,
             engine.serving.steps_ahead > 0,
             task.dp,
+            deployment.block_scaled,
+            engine.serving.cuda_first,
         )
         return OpTimes(self.cost_model.bound(costs))
 

@@ -44,6 +44,14 @@ class Load:
         return self.prompt_tokens / self.deployment.new_tokens
 
     def workload(self, name: str, microbatches: Num = 1) -> Workload:
+        """A pipeline's micro-batches are uneven, and all go at the pace of the fullest."""
+        if not some((stages := self.deployment.task.pp) > 1) or not some(self.requests):
+            return self._workload(name, microbatches)
+        excess = stages ** self.constants("serving.uneven_microbatches") - 1
+        fullest = self.requests + excess * maximum(self.requests - 1, 0)
+        return replace(self, requests=fullest)._workload(name, microbatches)
+
+    def _workload(self, name: str, microbatches: Num) -> Workload:
         deployment, blocks = self.deployment, []
         proposed = masked(deployment.task.speculative_tokens, self.requests > 0)
         drafting = replace(self, queries=1.0, prompt_tokens=0.0)

@@ -109,7 +109,8 @@ def test_hits_that_a_router_loses_are_named_with_a_way_out():
 
 
 def test_the_least_loaded_router_shortens_the_tail_of_unequal_requests():
-    load = {"turns": 1, "input_len": 4000, "length_spread": 1, "request_rate": 22}
+    """Long answers pile up on some replicas. Long prompts would not show it: they soon pass."""
+    load = {"turns": 1, "input_len": 500, "output_len": 2000, "length_spread": 1, "request_rate": 8}
     turn, least = (replay(4, router=x, **load).measured for x in ("round_robin", "least_loaded"))
     assert least["tpot_p99_ms"] < turn["tpot_p99_ms"]
 
