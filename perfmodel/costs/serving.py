@@ -85,7 +85,7 @@ class ServingCosts(Calibrated):
             return time_s
         ideal_s = op.flops / gpu.peak_flops(op.dtype) * self._slowest_rank
         hidden = (1 - self._exposed_overhead) * compute_share(op, gpu)
-        return time_s - hidden * clip(time_s - ideal_s, 0, ideal_s / 2)  # it hides behind the rest
+        return time_s - hidden * clip(time_s - ideal_s, 0, ideal_s)  # it hides behind the rest
 
     def _decode_s(self, op: Attention, time_s: Num) -> Num:
         """Power bears on the arithmetic alone, and the kernel's curve knows nothing of it."""
