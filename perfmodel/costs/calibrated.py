@@ -61,6 +61,7 @@ class Software:
     experts: int = 0  # in a layer
     bare_kernels: bool = False
     precision: str = "bf16"  # of its weights
+    framework: str = "other"
     trains: bool = True
 
 
@@ -112,7 +113,7 @@ class Calibrated:
         software = self.software
         traits = {
             "gpu": self.system.gpu.architecture,
-            "runtime": next(iter(software.runtime), "other"),
+            "framework": software.framework.replace(".", "_"),
             "layers": "moe" if some(software.experts) else "dense",
             "precision": software.precision.replace("fp16", "bf16"),
         }

@@ -13,9 +13,9 @@ from perfmodel.constants import Constants, priors
 FACTOR = "site_factor"
 # For each cause, the traits on which the errors of one source's runs were seen to depend.
 TRAITS = {
-    "compute": ("gpu", "runtime", "layers", "precision"),
-    "network": ("runtime", "nodes"),
-    "host": ("runtime",),
+    "compute": ("gpu", "framework", "layers", "precision"),
+    "network": ("framework", "nodes"),
+    "host": ("framework",),
     "scale_up": ("gpu",),
 }
 # The factor for each count sets in over the three doublings below it, and then stays. So a fabric

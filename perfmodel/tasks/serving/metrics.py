@@ -109,6 +109,7 @@ class Serving(ResultBuilder[ServingTask]):
                 compiled=False,
                 experts=self.model.experts,
                 precision=deployment.headline.stored,
+                framework=engine.name,
             ),
             deployment.degrees.world_size,
             load,

@@ -163,6 +163,7 @@ class Training(ResultBuilder[Task]):
             self.model.experts,
             rules.data_parallel.bare_kernels,
             task.precision,
+            rules.name,
             task.trains,
         )
         return Calibrated(system, constants, software)
