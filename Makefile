@@ -34,7 +34,7 @@ schemas: .venv/.ready
 	for kind in model system task; do $(BIN)/perfmodel schema $$kind > schemas/$$kind.json; done
 
 benchmark: .venv/.ready
-	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/speed.py
+	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/speed.py $(if $(AGAINST),--against $(AGAINST))
 
 accuracy: .venv/.ready
 	$(BIN)/python benchmarks/accuracy.py

@@ -37,6 +37,21 @@ DESIGNS = {
     "system.gpu.hbm_gib": [48, 64, 80, 141, 192],
     "system.nic_gbps_per_gpu": [25, 50, 100, 200, 300, 400, 600, 800],
 }
+RATES = {
+    "system.nic_gbps_per_gpu": np.linspace(100, 800, 10),
+    "system.gpu.hbm_gbytes_per_s": np.linspace(1000, 4000, 10),
+}
+RECOMMENDERS = {
+    "model.embedding_dim": [64, 128, 192, 256],
+    "model.cross_rank": range(128, 3328, 128),
+    "task.global_batch": [16384, 32768, 65536, 131072, 262144],
+}
+DIFFUSERS = {
+    "model.num_layers": range(12, 52, 4),
+    "model.num_attention_heads": range(8, 48, 4),
+    "task.image_size": [128, 256, 512, 768, 1024],
+}
+H100S = {"gpu": "h100-sxm", "num_devices": 64}
 REQUESTS = {"input_len": 2048, "output_len": 256}
 AGENTS = {"weights": "fp8", "input_len": 12000, "prefix_hit_rate": 0.75, "output_len": 400}
 AGENTS |= {"turns": 20, "turn_input_len": 1900, "think_time_s": 10}
@@ -80,22 +95,35 @@ CASES: dict[str, Callable[[], object]] = {
     ),
     "sizes": sweep(SIZES | EIGHT_GPUS | FEW_LAYOUTS),
     "layouts first": sweep(FEW_LAYOUTS | EIGHT_GPUS | SIZES),
+    "recommenders": partial(
+        pm.sweep, "dlrm-dcnv2", H100S, "dlrm-dcnv2-pretrain", RECOMMENDERS | RATES
+    ),
+    "diffusion": partial(pm.sweep, "dit-xl-2", H100S, "dit-pretrain", DIFFUSERS | RATES),
     "designs": partial(
         pm.sweep,
         "llama3-70b",
-        {"gpu": "h100-sxm", "num_devices": 64},
+        H100S,
         {"seq_len": 8192, "global_batch": 128},
         DESIGNS,
         best="time",
     ),
     "search dense": partial(pm.search, "gpt3-175b", "a100-1024", GPT3),
     "search experts": partial(pm.search, "deepseek-v3", "h800-2048", DEEPSEEK),
+    "search recommender": partial(
+        pm.search,
+        "dlrm_a_transformer",
+        "zionex_128",
+        {"global_batch": 65536},
+        cost_model="calibrated",
+    ),
     "search large": partial(
         pm.search,
         "deepseek-v3",
         {"gpu": "h100-sxm", "num_devices": 5760},
         {"seq_len": 4096, "global_batch": 46080},
     ),
+    "front dense": partial(pm.serve, "llama3-70b", "h100-8", **REQUESTS),
+    "front experts": partial(pm.serve, "deepseek-v3", "h200-64", **REQUESTS, weights="fp8"),
     "serve dense": partial(pm.serve, "llama3-70b", "h100-8", **REQUESTS, ttft_ms=500, tpot_ms=30),
     "serve experts": partial(
         pm.serve, "deepseek-v3", "h200-64", **REQUESTS, ttft_ms=2000, tpot_ms=50, weights="fp8"

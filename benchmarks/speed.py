@@ -1,17 +1,20 @@
-"""Measure perfmodel's speed beside its first release and llm-analysis 0.2.2, as Markdown tables.
+"""Measure perfmodel's speed beside llm-analysis 0.2.2, as Markdown tables.
 
 Times are CPU time on one core and the least of a few runs, unless a row says otherwise.
 """
 
+import argparse
+import json
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
 import tempfile
 import time
 import venv
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from itertools import chain, product
 from multiprocessing import get_context
@@ -24,12 +27,11 @@ from cases import BATCHED, LAYOUTS, agents, design_space, peak_bytes
 
 import perfmodel as pm
 from perfmodel.explore.batch import BATCH_ROWS, batching, broken
+from perfmodel.explore.search.training_candidates import LAYOUT_KEYS
 from perfmodel.tasks.case import Case
 
 ROOT = Path(__file__).parent.parent
 PEER = ROOT / ".venv-peer"
-
-FIRST_RELEASE = "b1f6587"
 
 Row = tuple[str, ...]
 
@@ -39,16 +41,21 @@ COMPARED = {
     "gpus": "`sweep`: 576 layouts x 4 GPUs x 8 NIC rates",
     "sizes": "`sweep`: 150 model sizes x 8 GPUs x 48 layouts",
     "layouts first": "The same, with the layouts' keys first",
+    "recommenders": "`sweep`: dlrm-dcnv2, 100 sizes x 5 batches x 100 settings of two rates",
+    "diffusion": "`sweep`: dit-xl-2, 100 sizes x 5 image sizes x 100 settings of two rates",
     "designs": "`sweep` with `best`: llama3-70b on 64 GPUs, 5 memory sizes x 8 NIC rates",
     "search dense": "`search`: gpt3-175b on a100-1024",
     "search experts": "`search`: deepseek-v3 on h800-2048",
-    "serve dense": "`serve`: llama3-70b on h100-8",
-    "serve experts": "`serve`: deepseek-v3 on h200-64",
+    "search recommender": "`search`: dlrm_a_transformer on zionex_128, calibrated",
+    "front dense": "`serve`: llama3-70b on h100-8",
+    "serve dense": "The same with latency targets, confirmed by replay",
+    "front experts": "`serve`: deepseek-v3 on h200-64",
+    "serve experts": "The same with latency targets",
     "simulate dense": "One `simulate`: llama3-70b",
     "simulate experts": "One `simulate`: deepseek-v3",
 }
-_BESIDE_PEER = "batches", "rates", "gpus", "sizes", "layouts first"
-_TURNS, _ONE_TURN_S = 3, 5.0  # a release that takes longer than this is measured once
+_BESIDE_PEER = "batches", "rates", "gpus", "sizes", "layouts first", "recommenders", "diffusion"
+_TURNS, _ONE_TURN_S = 3, 1.5  # a case that takes longer than this is measured once
 
 
 def cpu_s(work: Callable[[], object], runs: int = 3) -> float:
@@ -134,9 +141,9 @@ def case_figures(tree: Path, name: str) -> list[float]:
     return [*map(float, run_python(tree, ROOT / "benchmarks" / "cases.py", name).split())]
 
 
-def first_release(folder: Path) -> Path:
+def checked_out(commit: str, folder: Path) -> Path:
     archive = folder / "release.tar"
-    subprocess.run(["git", "archive", "-o", archive, FIRST_RELEASE], check=True, cwd=ROOT)
+    subprocess.run(["git", "archive", "-o", archive, commit], check=True, cwd=ROOT)
     shutil.unpack_archive(archive, folder)
     return folder
 
@@ -145,27 +152,28 @@ def duration(time_s: float) -> str:
     return f"{time_s * 1e3:.3g} ms" if time_s < 0.9995 else f"{time_s:.3g} s"
 
 
-def beside(what: str, now_s: float, first_s: float, rate: str = "") -> Row:
-    ratio = first_s / now_s
-    return what, duration(now_s), duration(first_s), f"{ratio:,.{2 * (ratio < 100)}f}", rate
+def beside(what: str, times_s: Sequence[float], rate: str = "") -> Row:
+    """Return a row with today's time, then any other commit's and today's over it."""
+    now_s, *others_s = times_s
+    others = (x for s in others_s for x in (duration(s), f"{now_s / s:.2f}"))
+    return what, duration(now_s), rate, *others
 
 
-def releases(first: Path) -> Iterator[Row]:
+def cases(trees: Sequence[Path]) -> Iterator[Row]:
     """In turns, so that a busy moment falls on all alike."""
     for name, what in COMPARED.items():
-        now_s = first_s = np.inf
-        peer = 0.0
-        for turn in range(_TURNS):
-            time_s, rows, _ = case_figures(ROOT, name)
-            now_s = min(now_s, time_s)
-            if not turn or first_s < _ONE_TURN_S:
-                first_s = min(first_s, case_figures(first, name)[0])
-            peer = max(peer, peer_rate()) if name in _BESIDE_PEER else 0.0
-        rate = f"{rows / now_s:,.0f}, {rows / now_s / peer:,.0f}x the peer" if peer else ""
-        yield beside(what, now_s, first_s, rate)
+        times_s, peer = [np.inf] * len(trees), 0.0
+        for turn, (place, tree) in product(range(_TURNS), enumerate(trees)):
+            if not turn or times_s[place] < _ONE_TURN_S:
+                time_s, rows, _ = case_figures(tree, name)
+                times_s[place] = min(times_s[place], time_s)
+            if name in _BESIDE_PEER and not place:
+                peer = max(peer, peer_rate())
+        rate = rows / times_s[0]
+        yield beside(what, times_s, f"{rate:,.0f}, {rate / peer:,.0f}x the peer" if peer else "")
 
 
-def commands(first: Path) -> Iterator[Row]:
+def commands(trees: Sequence[Path]) -> Iterator[Row]:
     def wall_s(tree: Path, words: str) -> float:
         start_s = time.perf_counter()
         run_python(tree, "-m", "perfmodel", *words.split())
@@ -173,8 +181,25 @@ def commands(first: Path) -> Iterator[Row]:
 
     job = " -m llama3-70b -s h100-512 -t llama3-70b-pretrain"
     for words, more in (("run --no-figures", job), ("--help", ""), ("list", "")):
-        times_s = [[wall_s(tree, words + more) for tree in (ROOT, first)] for _ in range(6)]
-        yield beside(f"`perfmodel {words}`, wall time", *np.min(times_s, axis=0))
+        times_s = [[wall_s(tree, words + more) for tree in trees] for _ in range(6)]
+        yield beside(f"`perfmodel {words}`, wall time", np.min(times_s, axis=0))
+
+
+def preset_search(path: Path) -> Callable[[], object]:
+    """Return the search of a task with its layout left out, on the configs that its note names."""
+    task = json.loads(path.read_text(encoding="utf-8"))
+    model, system = re.findall(r"^For (\S+) on ([^\s:,]+)", task["note"])[0]
+    keys = {k: x for k, x in task.items() if k not in LAYOUT_KEYS and not k.startswith("local_")}
+    keys |= {"global_batch": task["local_emb_bs"]} if "local_emb_bs" in task else {}
+    return lambda: pm.search(model, system, keys, cost_model="calibrated")
+
+
+def presets() -> Iterator[Row]:
+    paths = sorted(ROOT.glob("task_cfgs/*/*.json"))
+    times_s = sorted((cpu_s(preset_search(path), runs=1), path.stem) for path in paths)
+    median_s = np.median([time_s for time_s, _ in times_s])
+    yield f"`search` of each of the {len(paths)} task presets, the median", duration(median_s)
+    yield "The slowest", ", ".join(f"{name} {duration(s)}" for s, name in times_s[:-4:-1])
 
 
 def large_search() -> Iterator[Row]:
@@ -273,19 +298,37 @@ def fabrics() -> Iterator[Row]:
     yield "An edited graph of 4,096 GPUs", f"{time_s:.2f} s, {peak / 1e9:.2f} GB"
 
 
+# A new process starts from its parent's peak memory, so those that start one come first.
+PARTS = {
+    part.__name__: part
+    for part in (
+        *(large_search, streaming, fabrics, replays, cached_replays, trace, planning),
+        *(rl_steps, presets, engine),
+    )
+}
+
+
 def main() -> None:
+    every = ["cases", *PARTS]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--against", metavar="COMMIT", help="also run the first table's cases there"
+    )
+    parser.add_argument("--only", nargs="+", choices=every, default=every, help="run some parts")
+    asked = parser.parse_args()
     print(
         f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, "
         f"Python {platform.python_version()}, NumPy {np.__version__}\n"
     )
-    # A new process starts from its parent's peak memory, so these are measured first.
-    large = [*large_search(), *streaming(), *fabrics(), *replays(), *trace(), *planning()]
-    large += [*cached_replays(), *rl_steps()]
-    with tempfile.TemporaryDirectory() as folder:
-        first = first_release(Path(folder))
-        header = "what", "now", FIRST_RELEASE, "times as fast", "points a second"
-        table(header, chain(releases(first), commands(first)))
-    table(("what", "measured"), chain(engine(), large))
+    if "cases" in asked.only:
+        with tempfile.TemporaryDirectory() as folder:
+            header, trees = ["what", "time", "points a second"], [ROOT]
+            if asked.against:
+                header += [asked.against, "time over that"]
+                trees.append(checked_out(asked.against, Path(folder)))
+            table(tuple(header), chain(cases(trees), commands(trees)))
+    if parts := [part for name, part in PARTS.items() if name in asked.only]:
+        table(("what", "measured"), chain.from_iterable(part() for part in parts))
 
 
 def table(header: Row, rows: Iterable[Row]) -> None:
