@@ -27,9 +27,8 @@ def bill(system: System, constants: Constants | None = None) -> Bill:
     """From its parts if they have `prices`; else from its rent and its chips' power."""
     if system.stage_gpus:
         figures = zip(*(bill(each, constants) for each in system.stage_systems), strict=True)
-        return Bill(
-            *(None if any(x is None for x in each) else total(each) / len(each) for each in figures)
-        )
+        means = (None if any(x is None for x in xs) else total(xs) / len(xs) for xs in figures)
+        return Bill._make(means)
     chip, count = ChipPower(system, constants or shipped()), system.num_devices
     if (prices := system.prices) is None:
         rent = system.price_per_gpu_hour

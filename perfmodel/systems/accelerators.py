@@ -167,7 +167,7 @@ class Accelerator(Config):
     def _with_peaks(self, before: Mapping[str, Any], scale: Num, unscaled: Collection[str]) -> Self:
         """Finish a new datasheet, whose fields hold the peaks in effect. It comes from one with the
         peaks `before`, at a `peak_scale` of `scale`, and has its `unscaled` peaks as written."""
-        fields, growth = vars(self), {}
+        fields, growth = vars(self), dict[str, Num]()
         for key in (key for key in PEAK_RATIOS if fields[key] is not None):
             if key in _FOLLOWS and key not in self.model_fields_set:
                 fields[key] = fields[key] * growth.get(_FOLLOWS[key], growth.get("bf16_tflops", 1))

@@ -86,7 +86,8 @@ def linearised(residuals: Residuals, names: Sequence[str], at: Constants) -> tup
 def bearing(slopes: Array, weights: Array, sources: Array) -> Array:
     """Return how many sources have a measurement that responds to each constant."""
     responds = (np.abs(np.nan_to_num(slopes)) >= _LEAST_SLOPE) & (weights > 0)[:, None]
-    return np.sum([responds[sources == name].any(axis=0) for name in set(sources)], axis=0)
+    by_source = [responds[sources == name].any(axis=0) for name in set(sources)]
+    return np.asarray(np.sum(by_source, axis=0))
 
 
 def at_bounds(values: Mapping[str, float]) -> list[str]:

@@ -68,7 +68,7 @@ class _Lists(CandidateGroup):
         return keys
 
     def row_keys(self, rows: Table, row: int) -> Keys:
-        return self.choices[rows["choice"][row]]
+        return self.choices[int(rows["choice"][row])]
 
 
 def written(chosen: Sequence[Keys]) -> dict[str, Array]:

@@ -111,7 +111,7 @@ def _strategy_groups(case: Case, tables: Keys) -> Iterator[CandidateGroup]:
     """Yield a strategy list for each layer group that the task gives none."""
     job, used = job_of(case), {block.group for block in case.model.blocks}
     free = [group for group in LAYER_GROUPS if group in used and not job.task.strategy(group)[0]]
-    sizes = _world(case), case.system.node_size
+    sizes = _world(case), integer(case.system.node_size)
     # MAD-Max's format has no key for recomputation.
     recomputes = [{}] if case.cost_model.framework else _recomputes(case)
     if POLICIES[job.conventions.data_parallel.comm_policy] is CommPolicy:

@@ -63,7 +63,7 @@ def _rows(ax: "Axes", names: list[Any], found: Array) -> "Axes":
     ax.axvline(1, color=style.INK, linewidth=0.6, linestyle=":")
     ax.hlines(places, lows, highs, color=paint["color"], linewidth=1.2)
     ax.plot(ratios, places, **paint)
-    for place, high, chance in zip(places, highs, chances, strict=True):
+    for place, high, chance in zip(places.tolist(), highs, chances, strict=True):
         style.annotate(ax, odds(chance), (high, place), (3, 0), va="center", fontsize=style.TINY_PT)
     ax.set_yticks(places, [style.wrapped(name, _NAME_WIDTH) for name in names])
     ax.tick_params(axis="y", length=0)
