@@ -62,7 +62,7 @@ def test_a_bad_cell_among_timings_is_refused(row, key, cell):
         pm.calibrate(pd.DataFrame([row, row | {key: cell}]))
 
 
-OF_A_SITE = {"site", "own_site", "ranges"}
+OF_A_SITE = {"site", "own_site"}  # with what is left of the doubt
 
 
 @pytest.mark.parametrize(
