@@ -152,3 +152,18 @@ def test_a_teacher_may_be_sharded_where_the_model_is_not():
     assert sharded.phase_s["teacher"] == run(4, **DISTILL, zero=3).phase_s["teacher"]
     freed = whole.peak_memory_bytes - sharded.peak_memory_bytes
     assert 0.4 < freed / (2 * pm.load_model(LARGE).params) <= 0.7501
+
+
+@pytest.mark.parametrize("keys", [{"pp_layers": [12, 4]}, {"pp_layers": [6, 2, 6, 2], "vpp": 2}])
+def test_a_reference_is_split_over_the_stages_as_its_model_is(keys):
+    keys = keys | {"framework": "megatron", "pp": 2, "seq_len": 128}
+    first = run(2, **DPO, **keys).stages[0].memory_bytes
+    assert first["reference"] == pytest.approx(first["weights"], rel=0.05)
+
+
+@pytest.mark.parametrize("objective", [DPO, DISTILL])
+def test_on_unlike_gpus_a_batch_splits_the_frozen_model_as_a_lone_job_does(objective):
+    mixed = {"stage_gpus": ["h100-sxm", "a100-sxm-80gb"], "num_devices": 2}
+    task = JOB | objective | {"framework": "megatron", "pp_layers": [13, 3]}
+    table = pm.sweep(SMALL, mixed, task, over={"task.global_batch": [8, 16]})
+    assert table.step_time_s[1] == pytest.approx(pm.simulate(SMALL, mixed, task).step_time_s)

@@ -8,9 +8,10 @@ has the other's tensors beside its own.
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any
 
-from perfmodel.arrays import Num, largest, masked, scalar, total
+from perfmodel.arrays import Num, integer, largest, masked, scalar, total
 from perfmodel.engine.timeline import Timeline, timeline
 from perfmodel.engine.workload import Workload
 from perfmodel.errors import ConfigError
@@ -21,6 +22,7 @@ from perfmodel.models.parts import Embedding
 from perfmodel.models.structure import Model
 from perfmodel.operations import DTYPE_BYTES
 from perfmodel.parallel.qos import Qos
+from perfmodel.parallel.stages import total_layers
 from perfmodel.results.breakdown import WeightedStep
 from perfmodel.results.evaluation import StageReport
 from perfmodel.results.result import Result
@@ -60,13 +62,25 @@ def _frozen_job(job: Job, other: Model | None) -> Job:
     # A stated precision overrides a checkpoint's formats, as training does where it widens them.
     stated = {"precision"} if other is None and job.checkpoint is None else set()
     evaluating = rules.kernels.model_copy(update={"dropout": False})
-    return replace(
+    frozen = replace(
         job,
         model=model,
         task=Task.model_construct(type="inference", **keys),
         conventions=rules.model_copy(update={"kernels": evaluating}),
         given_keys=stated | (job.given_keys & {"order"}),
     )
+    split = _stage_layers(job, total_layers(frozen.blocks))
+    return replace(frozen, task=frozen.task.model_copy(update={"pp_layers": split}))
+
+
+def _stage_layers(job: Job, layers: int) -> tuple[int, ...] | None:
+    """Deal so many layers to a job's stages in the shares of its `pp_layers`, if it has them."""
+    if (given := job.task.pp_layers) is None:
+        return None
+    pp, place = integer(job.task.pp), job.schedule.placement.place
+    held = [sum(given[place(x, chunk, pp)] for chunk in range(len(given) // pp)) for x in range(pp)]
+    ends = [round(layers * end / max(sum(held), 1)) for end in accumulate(held, initial=0)]
+    return tuple(stop - start for start, stop in pairwise(ends))
 
 
 @dataclass(eq=False)
