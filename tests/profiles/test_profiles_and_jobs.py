@@ -87,6 +87,13 @@ def test_a_saved_profile_acts_in_sweeps_and_searches_on_its_own_gpu(job, saved):
     assert any("not used on h200-sxm" in line for line in other.warnings)
 
 
+def test_an_rl_step_says_which_of_its_pools_a_profile_is_not_of(job, saved):
+    task = {"type": "rl", "samples_per_step": 16, "input_len": 32, "output_len": 32}
+    task["rollout"] = {"num_devices": 4, "gpu": "h200-sxm"}
+    result = pm.simulate(job[0], {"gpu": "h100-sxm", "num_devices": 8}, task, calibration=saved)
+    assert [x.split()[-1] for x in result.warnings if "not used on" in x] == ["h200-sxm"]
+
+
 def test_a_measured_time_follows_the_gpus_rates(job, saved):
     over = {"system.gpu.bf16_tflops": [500, 989, 1200]}
     usual, ours = (pm.sweep(*job, over=over, calibration=x) for x in (None, saved))

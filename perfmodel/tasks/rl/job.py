@@ -59,8 +59,11 @@ class RLJob:
 
     @property
     def longest_sample(self) -> int:
-        """The tokens of the longest prompt and response in a run."""
-        return self.task.input_len + max(self.responses.longest(), math.ceil(self.task.output_len))
+        """The tokens of the longest prompt and response in a run, or of the cap that pads all."""
+        task = self.task
+        if task.train.get("padding") == "max_length" and "seq_len" not in task.train:
+            return task.input_len + self.responses.cap
+        return task.input_len + max(self.responses.longest(), math.ceil(task.output_len))
 
     def longest_row(self, tp: Num, cp: Num) -> Num:
         """Return those tokens, padded so that tensor and context parallelism can cut them."""
@@ -100,7 +103,9 @@ class RLJob:
         keys, task = dict(self.trainer_keys), self.task
         longest = self.longest_row(keys.get("tp", 1), keys.get("cp", 1))
         mean = task.input_len + task.output_len
-        lengths = {"type": "finetune", "mean_seq_len": mean, "balance_lengths": True}
+        # Balancing would also group the samples by length, and leave nothing to pad.
+        balanced = keys.get("padding") != "longest"
+        lengths = {"type": "finetune", "mean_seq_len": mean, "balance_lengths": balanced}
         if "seq_len" in keys and keys.setdefault("padding", "max_length") == "max_length":
             longest = keys["seq_len"]
         else:

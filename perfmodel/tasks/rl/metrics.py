@@ -8,6 +8,7 @@ from typing import Any, Self
 from perfmodel.arrays import GIB, Mask, Num, integer, largest, maximum, scalar, total
 from perfmodel.constants import Constants
 from perfmodel.costs.power import ChipPower
+from perfmodel.costs.traced import other_gpus
 from perfmodel.lowering.constraints import Rule
 from perfmodel.parallel.stages import Stage
 from perfmodel.results import diagnosis, ranges
@@ -310,7 +311,7 @@ class Reinforcement(ResultBuilder[RLTask]):
         for phase in self.graph.phases:
             steps = scalar(self.rollout.steps if phase.name == "rollout" else phase.steps)
             for row in phase.case.operations() if phase.case else ():
-                totals = {key: row[key] * steps for key in ("count", "time_s", "flops", "bytes")}
+                totals = {key: row[key] * steps for key in ("count", "time_s")}
                 rows.append(row | totals | {"pass": f"{phase.name} {row['pass']}"})
         return rows
 
@@ -326,7 +327,10 @@ class Reinforcement(ResultBuilder[RLTask]):
 
         def all_warnings() -> list[str]:
             found = [*self.warnings(figures), *ranges.extrapolations(self.system)]
-            found += [*power_warnings(self.system, self.constants), *later()]
+            for system in (pool.system for pool in self.device_pools):
+                found += power_warnings(system, self.constants)
+                found += other_gpus(self.constants, system.gpu)
+            found += [*diagnosis.unread_graph(self.system), *later()]
             return list(dict.fromkeys(found))
 
         return self.finish(figures | {"warnings": all_warnings})

@@ -208,3 +208,22 @@ def test_a_sections_key_without_effect_is_named():
 def test_bad_keys_are_named(keys, message):
     with pytest.raises(pm.ConfigError, match=message):
         run(**keys)
+
+
+def test_the_operations_of_an_update_count_six_flops_for_each_weight_and_token():
+    result = run(**EQUAL | {"train": EQUAL["train"] | {"recompute": "none"}})
+    rows = result.operations.query("category == 'gemm'")
+    flops = rows.eval("flops * count").groupby(rows["pass"].str.split().str[0]).sum()
+    weights, tokens = result.params - 128256 * 4096, 64 * 512 / 8  # the embedding is a lookup
+    assert flops["update"] == pytest.approx(6 * weights * tokens, rel=0.01)
+    assert flops["logprob"] == pytest.approx(2 * weights * tokens, rel=0.01)
+
+
+def test_padding_is_paid_for():
+    def share(padding):
+        result = run(length_spread=0.2, train={"micro_batch": 4, "padding": padding})
+        return result.cases["update"].padding_share
+
+    assert share("max_length") == pytest.approx(1 - 512 / (128 + 2048))
+    extra = 1.03 * 0.2 * 384  # the longest of four normal draws is 1.03 deviations up
+    assert share("longest") == pytest.approx(extra / (512 + extra), rel=0.1)
