@@ -9,6 +9,7 @@ import math
 import reprlib
 from collections.abc import Iterable
 from functools import reduce
+from operator import attrgetter
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -22,6 +23,7 @@ Num: TypeAlias = float | Array
 Mask: TypeAlias = bool | Array
 
 GIB = 2.0**30
+_SIZE = attrgetter("size")
 
 
 def where(condition: Mask, yes: Num, no: Num) -> Num:
@@ -84,7 +86,9 @@ def total(values: Iterable[Num]) -> Num:
             plain += value
     if not arrays:
         return plain
-    arrays.sort(key=lambda array: array.size)
+    if len(arrays) == 1:
+        return arrays[0] + plain if plain else arrays[0]
+    arrays.sort(key=_SIZE)
     result = arrays[0] + plain if plain else arrays[0]
     for array in arrays[1:]:
         own = result is not arrays[0] and result.shape == array.shape and result.dtype == float

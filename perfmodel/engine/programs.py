@@ -162,9 +162,14 @@ class Programs:
     def _count(self, stage: Stage, index: int) -> Num:
         return scale(stage.repeats[index], self.blocks[index].passes)
 
+    @cached_property
+    def _senders(self) -> list[tuple[int, BlockWork]]:
+        return [(i, x) for i, x in enumerate(self.blocks) if x.tables and x.layers[0].sends]
+
     def _branches(self, index: int) -> list[BlockWork]:
         """The earlier blocks whose exchange this one waits for."""
-        senders = [(i, x) for i, x in enumerate(self.blocks) if x.tables and x.layers[0].sends]
+        if not (senders := self._senders):
+            return []
         if self.policy.conventions.tables.pipelines_batches:
             return [work for _, work in senders if index == len(self.blocks) - 1]
         return [

@@ -5,13 +5,13 @@ first, makes its gradients and lets go of what was saved for it. Round that, ZeR
 weights and reduces its gradients, and offload moves what was saved.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from perfmodel.arrays import Num, add, masked, scale, some, total
 from perfmodel.lowering.block import BlockWork
 from perfmodel.lowering.data_parallel import Unit
 from perfmodel.lowering.lowered import LayerTensors
-from perfmodel.program import Allocate, Free, MemoryStep, Temporary
+from perfmodel.program import Allocate, Allocations, Free, MemoryStep, Temporary
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +21,8 @@ class BlockAllocations:
     work: BlockWork
     # What stays of each parameter's gradient where it is the step's first, and so becomes the sum.
     adopted_bytes: Num
+    # A layer that recurs has one list of steps, which is then walked once.
+    _backward: dict[LayerTensors, Allocations] = field(default_factory=dict)
 
     @property
     def staged(self) -> bool:
@@ -106,26 +108,29 @@ class BlockAllocations:
         return [*steps, Allocate({"gradients": scale(shard, self.adopted_bytes)})]
 
     def _layers_backward(self, unit: Unit) -> list[MemoryStep]:
+        layers = [layer.tensors for layer in unit.layers]
+        for tensors in layers:
+            if tensors not in self._backward:
+                self._backward[tensors] = Allocations(self._layer_backward(tensors))
+        recomputed = [Allocate(x.recomputed) for x in layers if x.recomputed]
+        return [*recomputed, *(self._backward[x] for x in layers[::-1])]
+
+    def _layer_backward(self, tensors: LayerTensors) -> list[MemoryStep]:
         options = self.work.options
         made_bytes = 4.0 if options.precision.autocast else options.activation_bytes
         # Sharded gradients wait whole for the unit's end. Others are adopted, or added and freed.
         purpose, stays = (
             ("buffers", made_bytes) if self.reduces else ("gradients", self.adopted_bytes)
         )
-        steps: list[MemoryStep] = [
-            Allocate(x.tensors.recomputed) for x in unit.layers if x.tensors.recomputed
-        ]
-        for layer in unit.layers[::-1]:
-            stream = {"activations": layer.tensors.stream_bytes}  # its gradient
-            steps.append(Allocate(stream))
-            for working, freed, computed, owned in layer.tensors.backward:
-                steps.append(Temporary({**working, "buffers": scale(computed, made_bytes)}))
-                if freed:
-                    steps.append(Free(freed))
-                if some(stays) and some(owned):
-                    steps.append(Allocate({purpose: owned * stays}))
-            steps.append(Free(stream))
-        return steps
+        stream = {"activations": tensors.stream_bytes}  # its gradient
+        steps: list[MemoryStep] = [Allocate(stream)]
+        for working, freed, computed, owned in tensors.backward:
+            steps.append(Temporary({**working, "buffers": scale(computed, made_bytes)}))
+            if freed:
+                steps.append(Free(freed))
+            if some(stays) and some(owned):
+                steps.append(Allocate({purpose: owned * stays}))
+        return [*steps, Free(stream)]
 
 
 def _forward(tensors: LayerTensors) -> list[MemoryStep]:

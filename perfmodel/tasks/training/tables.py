@@ -43,10 +43,14 @@ class Planner:
         menus = self._menus(shares)
         if tier == "hbm" and all(len(menu) == 1 for menu in menus):
             return self._chosen(menus, self._stacked(menus), np.zeros((), int))
-        shards, short, time_s = self._priced(menus)
+        shards, short = self._sized(menus)
+        if needs_host := tier == "auto" and short.all(axis=0).any():
+            shards, short = self._sized(menus := self._menus([None, *_KEPT_SHARES]))
+        short, time_s = self._timed(shards, short)
         # Host memory slows a plan, so it can help only where the quickest does not fit.
-        if tier == "auto" and _pick(short, time_s.argmin(axis=0)).any():
-            shards, short, time_s = self._priced(menus := self._menus([None, *_KEPT_SHARES]))
+        if tier == "auto" and not needs_host and _pick(short, time_s.argmin(axis=0)).any():
+            shards, short = self._sized(menus := self._menus([None, *_KEPT_SHARES]))
+            short, time_s = self._timed(shards, short)
         return self._chosen(
             menus, shards, np.where(short > short.min(axis=0), np.inf, time_s).argmin(axis=0)
         )
@@ -87,8 +91,8 @@ class Planner:
     def _stacked(self, menus: list[list[TablePlan]]) -> TableShards:
         return TableShards(*np.moveaxis(self._each(menus, lambda plan: plan.worst), -1, 0))
 
-    def _priced(self, menus: list[list[TablePlan]]) -> tuple[TableShards, Array, Array]:
-        """With how far each is from fitting, and its step's time."""
+    def _sized(self, menus: list[list[TablePlan]]) -> tuple[TableShards, Array]:
+        """Return the candidates' shards, and how far each is from fitting."""
         system, shards = self.job.system, self._stacked(menus)
         device, host = self.memory_bytes(self.having(shards))
         if np.any(shards.host_weight_bytes) and self.job.task.table_tier != "host":
@@ -97,10 +101,13 @@ class Planner:
         room_gib = USUAL_HOST_GIB if system.host_memory_gib is None else system.host_memory_gib
         over = maximum(device / system.gpu.memory_bytes, 1) - 1
         # Of plans that do not fit, prefer one that lacks only host memory.
-        short = np.where(over > 0, 1 + over, 1.0 * (host > room_gib * GIB))
+        return shards, np.where(over > 0, 1 + over, 1.0 * (host > room_gib * GIB))
+
+    def _timed(self, shards: TableShards, short: Array) -> tuple[Array, Array]:
+        """Return how short each candidate is, and its step's time, in one shape."""
         time_s = self.time_s(self.having(shards)) if len(short) > 1 else 0.0
         time_s = time_s * (1 + 1e-9 * (shards.host_weight_bytes > 0))  # of equals, that in HBM
-        return shards, short + 0 * time_s, time_s + 0 * short
+        return short + 0 * time_s, time_s + 0 * short
 
     def _cached(self, menus: list[list[TablePlan]], shards: TableShards, free: Num) -> TableShards:
         whole = shards.host_weight_bytes * self._each(menus, lambda plan: plan.cache_overhead)
