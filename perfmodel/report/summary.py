@@ -215,10 +215,9 @@ def _ends(result: Result, name: str, write: Callable[[float], str]) -> str:
 def _memory(result: Result) -> str:
     parts = sorted(result.memory_bytes.items(), key=lambda part: -part[1])
     items = [f"{name} {size / GIB:,.1f}" for name, size in parts if size >= 0.05 * GIB]
-    peak = f"{result.peak_memory_bytes / GIB:,.1f} of {gib(result.capacity_bytes)}"
-    low, high = result.peak_memory_bytes_low, result.peak_memory_bytes_high
-    likely = f"; 80% of such runs need {low / GIB:,.1f} to {gib(high)}" if low and high else ""
-    return f"{peak} ({', '.join(items)}){likely}"
+    ends = _ends(result, "peak_memory_bytes", lambda size: f"{size / GIB:,.1f}")
+    peak = f"{result.peak_memory_bytes / GIB:,.1f}{ends} of {gib(result.capacity_bytes)}"
+    return f"{peak} ({', '.join(items)})"
 
 
 def _host_memory(result: Result) -> str:
