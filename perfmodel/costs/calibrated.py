@@ -3,8 +3,9 @@
 Whatever the constants, no time goes below the datasheet's.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 
 from perfmodel.arrays import Mask, Num, log2, maximum, minimum, scale, some, total, where
 from perfmodel.constants import Constants, scaled
@@ -138,16 +139,17 @@ class Calibrated:
     def _gpus_in_step(self) -> Num:
         return self.system.num_devices
 
-    @cached_property
-    def _sustained(self) -> Num:
-        return self._slowest_rank * self._long_run
+    def _sustained(self, dtype: str) -> Num:
+        return self._slowest_rank * self._long_run(dtype)
 
     @cached_property
-    def _long_run(self) -> Num:
-        """A matmul's time in a run over that in a burst."""
-        gpu = self.curves.gpu
-        usual = self._factor("matmul", *gpu.curve_keys)
-        return power.throttling(gpu, self.constants, usual) / self.curves.throttling
+    def _long_run(self) -> Callable[[str], Num]:
+        """A matmul's time in a run over that in a burst, by its type."""
+        curves, constants = self.curves, self.constants
+        usual = self._factor("matmul", *curves.gpu.curve_keys)
+        return cache(
+            lambda x: power.throttling(curves.gpu, constants, x, usual) / curves.throttling(x)
+        )
 
     @cached_property
     def _busiest_expert_rank(self) -> Num:
@@ -184,8 +186,8 @@ class Calibrated:
         """A long GEMM draws all that a chip has, at whatever share of the peak it sustains."""
         if dtype not in self._flop_joules:
             share = self.constants(power.GEMM_EFFICIENCY[dtype], *self.system.gpu.curve_keys)
-            share = minimum(share / self.curves.throttling, maximum(share, power.BEST_SHARE))
-            share = minimum(share / (self._long_run * self._precision(dtype)), 1.0)
+            share = minimum(share / self.curves.throttling(dtype), maximum(share, power.BEST_SHARE))
+            share = minimum(share / (self._long_run(dtype) * self._precision(dtype)), 1.0)
             self._flop_joules[dtype] = self.chip.joules_per_flop(dtype, share)
         return self._flop_joules[dtype]
 
@@ -231,17 +233,17 @@ class Calibrated:
         """Return a kernel's time in a whole run over its time alone."""
         gpu = self.system.gpu
         if isinstance(op, Gemm):
-            factor = scale(self._sustained, self._precision(op.dtype))
+            factor = scale(self._sustained(op.dtype), self._precision(op.dtype))
             if op.role == "expert":
                 return factor * (self._factor("experts") * self._busiest_expert_rank)
             return factor * self._scores(op) if op.role == "scores" else factor
         if isinstance(op, Mixer):
-            return self._sustained
+            return self._sustained("bf16")
         if isinstance(op, Attention):
             kernel = "decode" if op.phase == "decode" else op.kernel
             ported = ["ported"] if gpu.runs_ports else []
             keys = f"{kernel}-{gpu.architecture}", *ported, kernel
-            return self._factor("attention", *keys) * self._sustained
+            return self._factor("attention", *keys) * self._sustained(op.dtype)
         if isinstance(op, Lookup):
             factor = self.constants("lookup_factor", "update" if op.update else "read")
             return factor * self._slowest_rank

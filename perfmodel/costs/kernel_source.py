@@ -4,8 +4,9 @@ A source knows nothing of the job. What a whole run adds to its times is in `cal
 """
 
 from collections.abc import Iterable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Annotated, Any, Literal, NamedTuple
 
 from perfmodel.arrays import Mask, Num, some, where
@@ -31,13 +32,14 @@ class Curves:
     constants: Constants
 
     @cached_property
-    def throttling(self) -> Num:
-        return power.throttling(self.gpu, self.constants)
+    def throttling(self) -> Callable[[str], Num]:
+        """By the type of the arithmetic."""
+        return cache(partial(power.throttling, self.gpu, self.constants))
 
     def time_s(self, op: Kernel) -> Num:
         gpu, constants = self.gpu, self.constants
         if isinstance(op, Gemm):
-            return kernels.gemm_s(op, gpu, constants, self.throttling)
+            return kernels.gemm_s(op, gpu, constants, self.throttling(op.dtype))
         if isinstance(op, Mixer):
             return mixers.mixer_s(op, gpu, constants)
         if isinstance(op, Attention):

@@ -43,7 +43,7 @@ def matmul_s(op: Gemm, gpu: Accelerator, constants: Constants, throttled: Num | 
     keys, bandwidth = gpu.curve_keys, gpu.memory_bytes_per_s
     width, stored = DTYPE_BYTES[op.dtype], DTYPE_BYTES[op.weight_dtype or op.dtype]
     precision = "narrow" if width < 2 else "wide"
-    throttled = throttling(gpu, constants) if throttled is None else throttled
+    throttled = throttling(gpu, constants, op.dtype) if throttled is None else throttled
     flop_rate = gemm_flops(op.dtype, gpu, constants, throttled)
     weight_bytes: Num = stored
     floor_s = constants("kernel_floor_s", *keys)
@@ -95,7 +95,7 @@ def _tiled_s(op: Attention, gpu: Accelerator, constants: Constants) -> Num:
     # Backward recomputes the scores: five matmuls against two.
     flops = 2 * (3 * op.qk_dim + 2 * op.v_dim if backward else op.qk_dim + op.v_dim)
     efficiency = constants(f"{kernel}{'_backward' if backward else ''}_efficiency", *keys)
-    efficiency = minimum(efficiency / throttling(gpu, constants), 1)
+    efficiency = minimum(efficiency / throttling(gpu, constants, op.dtype), 1)
     if backward and op.dtype == "fp8":
         efficiency = efficiency * constants("attention_backward_fp8_factor")
     if backward and some(wide := op.v_dim > _WIDEST_HEAD):

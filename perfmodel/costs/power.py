@@ -14,7 +14,7 @@ from functools import cached_property
 from perfmodel.arrays import Num, maximum, minimum, scale, some, total, where
 from perfmodel.constants import Constants
 from perfmodel.operations import DTYPE_BYTES
-from perfmodel.systems.accelerators import PEAKS, Accelerator
+from perfmodel.systems.accelerators import PEAK_RATIOS, PEAKS, Accelerator
 from perfmodel.systems.cluster import System
 
 BEST_SHARE = 0.95  # of the peak, for a GEMM that power does not limit
@@ -25,22 +25,22 @@ GEMM_EFFICIENCY = {dtype: f"gemm_{dtype}_efficiency" for dtype in DTYPE_BYTES} |
 _TINY = 1e-30
 
 
-def throttling(gpu: Accelerator, constants: Constants, sustained: Num = 1.0) -> Num:
+def throttling(gpu: Accelerator, constants: Constants, dtype: str, sustained: Num = 1.0) -> Num:
     """Return a matmul's time at stock over that on the card that its curves were timed on, by the
-    power behind its peak. `sustained` is what a long run adds there; a card with power and memory
-    rate to spare loses neither. `ChipPower.slowdown` takes over below the stock power."""
+    power behind its type's peak. `sustained` is what a long run adds there; a card with power and
+    memory rate to spare loses neither. `ChipPower.slowdown` takes over below the stock power."""
     keys, slowness = gpu.curve_keys, sustained
     if gpu.tdp_w is not None:
-        intensity = gpu.bf16_tflops / gpu.hbm_gbytes_per_s
+        intensity = _drawing_tflops(gpu, dtype) / gpu.hbm_gbytes_per_s
         if gpu.has_stock_power:
             intensity = minimum(intensity, gpu.stock("bf16_tflops") / gpu.stock("hbm_gbytes_per_s"))
         starved = minimum(1e3 * intensity / constants("starved_flops_per_byte", *keys), 1)
-        load = maximum(power_load(gpu, constants), starved)
+        load = maximum(power_load(gpu, constants, dtype), starved)
         slowness = sustained * load ** constants("power_exponent")
     return maximum(slowness, minimum(constants("gemm_efficiency", *keys) / BEST_SHARE, 1))
 
 
-def power_load(gpu: Accelerator, constants: Constants) -> Num:
+def power_load(gpu: Accelerator, constants: Constants, dtype: str) -> Num:
     """Return a chip's peak per watt over its architecture's usual, up to its base's or the leanest
     real card's."""
     usual = constants("usual_tflops_per_w", *gpu.curve_keys)
@@ -49,7 +49,24 @@ def power_load(gpu: Accelerator, constants: Constants) -> Num:
         load = gpu.stock("bf16_tflops") / gpu.stock("tdp_w") / usual
     if (tdp_w := gpu.stated_tdp_w) is None:
         return load if gpu.has_stock_power else 1.0
-    return minimum(gpu.bf16_tflops / tdp_w / usual, load)
+    return minimum(_drawing_tflops(gpu, dtype) / tdp_w / usual, load)
+
+
+def _drawing_tflops(gpu: Accelerator, dtype: str) -> Num:
+    """Return the 16-bit peak that draws as much as a type's own: by the base's ratio of the two, or
+    else by their widths. Units that a kernel leaves idle take none of its watts."""
+    key = next((x for x in PEAKS.get(dtype, ()) if getattr(gpu, x) is not None), "bf16_tflops")
+    if key == "bf16_tflops":
+        return gpu.bf16_tflops
+    own, stock = getattr(gpu, key), gpu.stock(key)
+    by_width = own / PEAK_RATIOS[key]
+    if key == "fp4_tflops" and gpu.fp8_tflops is not None:  # its operands come no faster than this
+        by_width = minimum(by_width, gpu.fp8_tflops / 2)
+    elif key == "int8_tops":  # integers past twice the 16-bit rate are the cheaper for it
+        by_width = minimum(by_width, gpu.bf16_tflops)
+    elif key in ("fp32_tflops", "fp64_tflops"):  # other units, in no usual ratio to the 16-bit ones
+        by_width = gpu.bf16_tflops
+    return where(stock > 0, own / maximum(stock, _TINY) * gpu.stock("bf16_tflops"), by_width)
 
 
 def as_limited(system: System) -> Accelerator:
@@ -164,7 +181,9 @@ class ChipPower:
         if gpu.has_stock_power:
             return gpu.stock("tdp_w")
         if gpu.tdp_w is not None:
-            return gpu.tdp_w
+            # Where the joules are given, watts that a cap withholds say nothing of the die.
+            cap_w = None if gpu.pj_per_flop is None else self.system.power_limit_w
+            return gpu.tdp_w if cap_w is None else minimum(gpu.tdp_w, cap_w)
         if gpu.idle_w is not None:
             return gpu.idle_w / self._constant("idle_power_share")
         return self.constants("usual_tdp_w")

@@ -81,17 +81,18 @@ class ServingCosts(Calibrated):
 
     def _less_hidden_s(self, op: Attention | Gemm, time_s: Num) -> Num:
         gpu = self.system.gpu
-        if not some(self._exposed_overhead < 1):
+        if not some((exposed := self._exposed_overhead(op.dtype)) < 1):
             return time_s
         ideal_s = op.flops / gpu.peak_flops(op.dtype) * self._slowest_rank
-        hidden = (1 - self._exposed_overhead) * compute_share(op, gpu)
+        hidden = (1 - exposed) * compute_share(op, gpu)
         return time_s - hidden * clip(time_s - ideal_s, 0, ideal_s)  # it hides behind the rest
 
     def _decode_s(self, op: Attention, time_s: Num) -> Num:
         """Power bears on the arithmetic alone, and the kernel's curve knows nothing of it."""
         gpu = self.system.gpu
         arithmetic_s = decode_arithmetic_s(op, gpu, self.constants) * self._slowdown(op)
-        time_s = _apart_s(time_s, arithmetic_s, self.curves.throttling, 1 / self._long_run)
+        throttled, long_run = self.curves.throttling(op.dtype), self._long_run(op.dtype)
+        time_s = _apart_s(time_s, arithmetic_s, throttled, 1 / long_run)
         if self.splits_context:
             return time_s
         serial_s = op.context * self._factor("serial_key_s") * (op.batch > 0)
@@ -100,7 +101,7 @@ class ServingCosts(Calibrated):
     def _gemm_s(self, op: Gemm) -> Num:
         gpu = self.system.gpu
         # Power limits slow the arithmetic, not the reading of weights.
-        reading = self._factor("read", *gpu.curve_keys) / self._long_run
+        reading = self._factor("read", *gpu.curve_keys) / self._long_run(op.dtype)
         computing = self._weight_only(op.weight_dtype) if op.weight_dtype else 1.0
         # On a port `sm_count` counts other units, so the curve's flat allowance stays.
         if widens := bool(op.weight_dtype) and not gpu.runs_ports:
@@ -108,7 +109,8 @@ class ServingCosts(Calibrated):
         if op.role == "expert":  # more rows to compute, but the same weights to read
             op = replace(op, m=op.m * self.expert_load)
             computing = computing * self._factor("expert_compute")
-        arithmetic_s = op.flops / gemm_flops(op.dtype, gpu, self.constants, self.curves.throttling)
+        throttled = self.curves.throttling(op.dtype)
+        arithmetic_s = op.flops / gemm_flops(op.dtype, gpu, self.constants, throttled)
         time_s = super()._in_run_s(op) * self._fused_cast(op)
         time_s = _apart_s(time_s, arithmetic_s * self._slowdown(op), computing, reading)
         if widens:
@@ -117,11 +119,10 @@ class ServingCosts(Calibrated):
             return time_s
         return time_s * where(self.block_scaled, self._factor("block_scaled", *gpu.curve_keys), 1.0)
 
-    @cached_property
-    def _exposed_overhead(self) -> Num:
+    def _exposed_overhead(self, dtype: str) -> Num:
         """Of what a kernel loses beside its arithmetic on the architecture's usual card, the share
         that it loses on this one. Cut-down tensor cores leave the other units time to keep up."""
-        load = power_load(self.curves.gpu, self.constants)
+        load = power_load(self.curves.gpu, self.constants, dtype)
         return minimum(load / self._factor("hiding_speed"), 1)
 
     def _fused_cast(self, op: Gemm) -> Num:
@@ -129,7 +130,7 @@ class ServingCosts(Calibrated):
         Scales for each block take a kernel of their own."""
         if DTYPE_BYTES[op.dtype] >= 2:
             return 1.0
-        priced = op, self.curves.gpu, self.curves.constants, self.curves.throttling
+        priced = op, self.curves.gpu, self.curves.constants, self.curves.throttling(op.dtype)
         bare = matmul_s(*priced) / maximum(gemm_s(*priced), 1e-30)
         in_blocks = self.block_scaled if op.dtype == "fp8" else False
         return bare + (1 - bare) * where(in_blocks, 1.0, self._factor("unfused_casts"))

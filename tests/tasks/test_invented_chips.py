@@ -36,8 +36,6 @@ def invented(seed):
 
 def along(job, system, key, usual):
     over = {f"system.{key}": usual * FACTORS}
-    if key == "gpu.bf16_tflops":  # the chip's clock follows this peak, so fp8 must keep up with it
-        over = {(*over, "system.gpu.fp8_tflops"): np.outer(usual * FACTORS, [1, 2])}
     table = pm.sweep(job[0], system, job[1], over)
     return table[table["valid"] & table["fits"]]
 
@@ -47,8 +45,10 @@ def test_more_of_a_resource_is_never_slower_nor_free_and_nothing_jumps(seed):
     job, system = JOBS[seed % len(JOBS)], invented(seed)
     for key, usual in RESOURCES.items():
         if key == "gpu.tdp_w" and "power_limit_w" in system and "base" not in system["gpu"]:
-            continue  # a larger new chip idles at more, which leaves less of a fixed cap
-        table = along(job, system, key, usual)
+            # Without its joules, more TDP for the same peaks describes a less efficient chip.
+            table = along(job, system | {"gpu": system["gpu"] | {"pj_per_flop": 0.5}}, key, usual)
+        else:
+            table = along(job, system, key, usual)
         if key == "gpu.tdp_w":  # just above idle, a watt is most of what there is to work with
             table = table.iloc[12:]
         assert len(table) > 80
@@ -57,6 +57,22 @@ def test_more_of_a_resource_is_never_slower_nor_free_and_nothing_jumps(seed):
         assert (np.diff(table["capital_dollars"]) > 0).all(), key
         for column in ("step_time_s", "gpu_power_w", "power_w", "capital_dollars"):
             assert np.abs(np.diff(np.log(table[column]))).max() < 2 * step, (key, column)
+
+
+@pytest.mark.parametrize("chip", [{"base": "b200"}, {"architecture": "blackwell"}])
+@pytest.mark.parametrize(
+    "task",
+    [
+        *({"global_batch": 8, "precision": x} for x in ("fp8", "tf32")),
+        *({"mode": "prefill", "batch": 8, "weights": x} for x in ("fp8", "fp4")),
+    ],
+)
+def test_a_peak_that_a_matmul_does_not_use_takes_none_of_its_watts(chip, task):
+    chip = chip | {"hbm_gib": 500, "hbm_gbytes_per_s": 8000, "tdp_w": 1000}
+    chip |= {"tf32_tflops": 1100, "fp8_tflops": 4500, "fp4_tflops": 9000}
+    system = {"gpu": chip | {"bf16_tflops": 2250}, "num_devices": 1}
+    over = {"system.gpu.bf16_tflops": 2250 * FACTORS[60:121]}
+    assert pm.sweep("llama3-8b", system, task, over)["step_time_s"].diff().max() < 1e-12
 
 
 def test_a_higher_cap_is_never_slower():

@@ -13,7 +13,7 @@ from perfmodel.systems.cluster import System
 # The keys of a system that hold for the whole cluster, whichever GPU a pool of it has.
 _CLUSTER_KEYS: tuple[str, ...]
 _CLUSTER_KEYS = ("nic_gbps_per_gpu", "network", "host_memory_gib", "mtbf_gpu_hours", "prices")
-_CLUSTER_KEYS += ("host_speed", "carbon_g_per_kwh")
+_CLUSTER_KEYS += ("host_speed", "carbon_g_per_kwh", "power_limit_w")
 
 
 @dataclass(frozen=True, eq=False)
