@@ -3,8 +3,7 @@
 A source knows nothing of the job. What a whole run adds to its times is in `calibrated.py`.
 """
 
-from collections.abc import Iterable, Mapping
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from typing import Annotated, Any, Literal, NamedTuple

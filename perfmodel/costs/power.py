@@ -22,6 +22,7 @@ GEMM_EFFICIENCY = {dtype: f"gemm_{dtype}_efficiency" for dtype in DTYPE_BYTES} |
     "bf16": "gemm_efficiency",
     "fp16": "gemm_efficiency",
 }
+CHECKED_SHARE = 0.6  # of a chip's watts: under a lower limit, measured speeds miss by a third
 _TINY = 1e-30
 
 
@@ -127,6 +128,14 @@ class ChipPower:
         """The most that it would draw with no cap."""
         return scale(self._board_w, self._priced)
 
+    @property
+    def starving(self) -> Num:
+        """How many times its limit is under the least at which the law meets measured speeds."""
+        if self.limit_w is None:
+            return 1.0
+        wanted_w = self._wanted_w if self.system.gpu.has_stock_power else self._board_w
+        return maximum(CHECKED_SHARE * scale(wanted_w, self._priced) * self.share(1.0), 1.0)
+
     @cached_property
     def joules_per_byte(self) -> Num:
         return scale(self._joules_per_byte, self._priced)
@@ -219,9 +228,13 @@ class ChipPower:
     @cached_property
     def _board_w(self) -> Num:
         """Its TDP: as stated, or else what its rates call for."""
+        stated = self.system.gpu.stated_tdp_w
+        return self._wanted_w if stated is None else stated
+
+    @cached_property
+    def _wanted_w(self) -> Num:
+        """The TDP that its rates call for."""
         gpu = self.system.gpu
-        if (stated := gpu.stated_tdp_w) is not None:
-            return stated
         stock_w: Num = self._working_w
         arithmetic_w = self._working_w * gpu.as_16_bit_tflops / self._usual_tflops
         if gpu.has_stock_power:

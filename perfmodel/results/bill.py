@@ -1,11 +1,11 @@
 """A system's capital, power and hourly cost."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from perfmodel.arrays import Num, scalar, scale, total
 from perfmodel.constants import Constants, shipped
-from perfmodel.costs.power import ChipPower
+from perfmodel.costs.power import CHECKED_SHARE, ChipPower
 from perfmodel.lowering.constraints import Rule, shown
 from perfmodel.systems.cluster import System
 from perfmodel.systems.inventory import inventory, long_links
@@ -72,15 +72,31 @@ def power_rules(system: System, constants: Constants) -> Iterator[Rule]:
     yield Rule("a chip needs more power than it draws when idle", holds, explain)
 
 
-def power_warnings(system: System, constants: Constants) -> Iterator[str]:
-    """For a batch of one."""
-    gpu, chip = system.gpu, ChipPower(system, constants)
+def power_warnings(systems: Sequence[System], constants: Constants) -> Iterator[str]:
+    """For a batch of one, with a system for each kind of GPU in the job."""
+    chips = [ChipPower(system, constants) for system in systems]
+    for chip in chips:
+        yield from _chip_warnings(chip)
+    cap_w, most_w = systems[0].power_limit_w, max(scalar(chip.full_w) for chip in chips)
+    if cap_w is not None and cap_w > most_w and not any(map(_is_guessed, chips)):
+        yield f"power_limit_w is above the GPU's {most_w:,.0f} W (gpu.tdp_w), so gains nothing"
+
+
+def _is_guessed(chip: ChipPower) -> bool:
+    gpu = chip.system.gpu
+    return chip.is_known and gpu.tdp_w is None and gpu.pj_per_flop is None
+
+
+def _chip_warnings(chip: ChipPower) -> Iterator[str]:
+    system, gpu = chip.system, chip.system.gpu
     rates = "as_16_bit_tflops", "hbm_gbytes_per_s"
     changed = gpu.base and any(getattr(gpu, key) != gpu.stock(key) for key in rates)
     if changed and system.prices is None and system.price_per_gpu_hour is not None:
         yield "the GPU's rates are changed, but not its price_per_gpu_hour; give prices"
-    if chip.is_known and gpu.tdp_w is None and gpu.pj_per_flop is None:
-        if system.prices is None or not system.prices.watts.covers_chip:
-            yield f"{gpu.name} has no tdp_w, so its watts are those of a usual GPU with its rates"
-    elif system.power_limit_w is not None and system.power_limit_w > chip.full_w:
-        yield f"power_limit_w is above the GPU's {chip.full_w:,.0f} W (gpu.tdp_w), so gains nothing"
+    if _is_guessed(chip) and (system.prices is None or not system.prices.watts.covers_chip):
+        yield f"{gpu.name} has no tdp_w, so its watts are those of a usual GPU with its rates"
+    if chip.starving > 1:
+        yield (
+            f"{chip.full_w:,.0f} W is under {CHECKED_SHARE:.0%} of what {gpu.name}'s rates call "
+            "for; measured speeds there miss by a third, so the range is wider"
+        )

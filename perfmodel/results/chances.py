@@ -47,6 +47,8 @@ LOWER = {
     **dict.fromkeys(("itl_p50_ms", "itl_p99_ms"), "tpot_ms"),
     **dict.fromkeys(("days", "gpu_hours", "dollars", "dollars_per_step"), "step_time_s"),
     **dict.fromkeys(("energy_per_step_j", "energy_kwh"), "step_time_s"),
+    **dict.fromkeys(("carbon_per_step_g", "carbon_kg"), "step_time_s"),
+    "carbon_per_token_g": "output_tokens_per_s",
     **dict.fromkeys(("dollars_per_million_tokens", "energy_per_token_j"), "output_tokens_per_s"),
 }
 FIGURES = HIGHER | LOWER

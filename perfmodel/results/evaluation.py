@@ -233,6 +233,11 @@ class Evaluation(ABC, Generic[TaskT]):
     def bill(self) -> Bill:
         return bill(self.system, self.constants)
 
+    @property
+    def machines(self) -> Sequence[System]:
+        """For each kind of GPU in the job, the system as if all were of that kind."""
+        return self.system.stage_systems or [self.system]
+
     @cached_property
     def chip(self) -> ChipPower:
         return ChipPower(self.system, self.constants)

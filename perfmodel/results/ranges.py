@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from perfmodel.arrays import Num, add, maximum, scalar, scale, total, where
+from perfmodel.arrays import Num, add, maximum, scalar, scale, some, total, where
 from perfmodel.constants import Constants
+from perfmodel.costs.power import ChipPower
 from perfmodel.files import read_data
 from perfmodel.systems.accelerators import Accelerator, catalogue
 from perfmodel.systems.cluster import System
@@ -103,6 +104,9 @@ def likely_ratios(kind: str, doubt: Num, system: System, constants: Constants) -
     """The 10th and 90th percentiles of measured over predicted time, for a kind of job."""
     squares = [each.distance**2 for each in reaches(system)]
     more = scale(total(squares), constants("range_per_distance") ** 2)
+    if some((starving := ChipPower(system, constants).starving) > 1):
+        squares.append(np.log(starving) ** 2)
+        more = add(more, squares[-1])
 
     spread = np.sqrt(doubt)
 

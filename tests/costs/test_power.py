@@ -131,3 +131,47 @@ def test_a_search_at_a_point_under_idle_says_so():
     over = {"system.power_limit_w": [100, 400]}
     table = pm.sweep("gpt2", "h100-sxm", {"global_batch": 4}, over, best="time")
     assert table["reason"].tolist() == ["a chip needs more power than it draws when idle", ""]
+
+
+POOLS = {"input_len": 2000, "output_len": 50, "batch": 8, "num_requests": 32, "prefill_gpus": 4}
+RL = {"type": "rl", "samples_per_step": 64, "input_len": 500, "output_len": 200}
+
+
+@pytest.mark.parametrize(
+    "task", [POOLS | {"prefill_gpu": "b200"}, RL | {"rollout": {"num_devices": 4, "gpu": "b200"}}]
+)
+def test_a_cap_holds_for_a_pool_of_another_gpu(task):
+    free, capped = (run(task, prices="illustrative", power_limit_w=x) for x in (None, 300))
+    tdp_w = pm.load_system({"gpu": "b200", "num_devices": 1}).gpu.tdp_w
+    assert free.power_w - capped.power_w == pytest.approx(4 * (tdp_w + 700 - 600) * 1.2)
+    assert capped.gpu_power_w <= 300
+    with pytest.raises(pm.ConfigError, match="b200 idles at"):
+        run(task, power_limit_w=150)
+
+
+def test_a_cap_that_slows_any_stage_is_not_said_to_gain_nothing():
+    def said(cap_w):
+        system = {"stage_gpus": ["a100-sxm-80gb", "h100-sxm"], "num_devices": 8}
+        found = pm.simulate("llama3-8b", system | {"power_limit_w": cap_w}, TRAIN).warnings
+        return [x for x in found if "gains nothing" in x]
+
+    assert not said(500)
+    assert "700 W" in said(800)[0]
+
+
+def test_a_deep_cap_widens_the_range_and_warns():
+    def width(result):
+        return result.step_time_s_high / result.step_time_s_low
+
+    mild, deep, built = run(power_limit_w=421), run(power_limit_w=210), run(gpu={"tdp_w": 210})
+    assert width(mild) == pytest.approx(width(run(power_limit_w=419)), rel=0.002)
+    assert not any("under 60%" in x for x in mild.warnings)
+    for each in deep, built:
+        assert 4 < width(each) < 4 * width(mild)
+        assert any("210 W is under 60%" in x for x in each.warnings)
+
+
+def test_carbon_can_be_compared():
+    task = TRAIN | {"train_tokens": 1e9}
+    clean, dirty = (run(task, carbon_g_per_kwh=x) for x in (100, 400))
+    assert pm.chance_better(clean, dirty, by="carbon_kg") == 1

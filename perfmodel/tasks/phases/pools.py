@@ -60,6 +60,13 @@ def split(
     return DevicePool(names[0], own, system, apart), DevicePool(names[1], rest, system, apart)
 
 
+def kinds_of(pools: Sequence[DevicePool]) -> list[System]:
+    """Return the whole system, and as large a one of any other GPU that a pool has."""
+    first, whole = pools[0], pools[0].whole
+    size = {"num_devices": whole.num_devices, "network": whole.network}
+    return [whole, first.system.model_copy(update=size)] if first.apart else [whole]
+
+
 def joint_bill(pools: Sequence[DevicePool]) -> Bill:
     """Return the pools' bills added up. A figure that one of them lacks is unknown."""
     whole = pools[0].whole

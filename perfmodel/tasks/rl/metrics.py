@@ -18,7 +18,7 @@ from perfmodel.results.builder import ResultBuilder, likely_range
 from perfmodel.results.evaluation import OF_A_RUN, RANGED, step_time_s
 from perfmodel.systems.cluster import System
 from perfmodel.tasks.phases.graph import JobPhase, PhaseGraph, named
-from perfmodel.tasks.phases.pools import DevicePool, joint_bill, peak_flops
+from perfmodel.tasks.phases.pools import DevicePool, joint_bill, kinds_of, peak_flops
 from perfmodel.tasks.rl.config import RLTask
 from perfmodel.tasks.rl.job import RLJob
 from perfmodel.tasks.rl.result import PhaseReport, RLResult
@@ -109,6 +109,10 @@ class Reinforcement(ResultBuilder[RLTask]):
         return self.trainer.update.params(stage)
 
     # Figures
+
+    @property
+    def machines(self) -> Sequence[System]:
+        return kinds_of(self.device_pools)
 
     @cached_property
     def bill(self) -> Bill:
@@ -327,8 +331,8 @@ class Reinforcement(ResultBuilder[RLTask]):
 
         def all_warnings() -> list[str]:
             found = [*self.warnings(figures), *ranges.extrapolations(self.system)]
-            for system in (pool.system for pool in self.device_pools):
-                found += power_warnings(system, self.constants)
+            found += power_warnings(self.machines, self.constants)
+            for system in self.machines:
                 found += other_gpus(self.constants, system.gpu)
             found += [*diagnosis.unread_graph(self.system), *later()]
             return list(dict.fromkeys(found))

@@ -31,7 +31,7 @@ from perfmodel.results.evaluation import (
 )
 from perfmodel.results.result import Phase, ServingResult
 from perfmodel.systems.cluster import System
-from perfmodel.tasks.phases.pools import DevicePool, one_pool, peak_flops, split
+from perfmodel.tasks.phases.pools import DevicePool, kinds_of, one_pool, peak_flops, split
 from perfmodel.tasks.serving.changes import changes
 from perfmodel.tasks.serving.config import ServingTask
 from perfmodel.tasks.serving.constraints import rules
@@ -59,6 +59,10 @@ class Serving(ResultBuilder[ServingTask]):
             return [one_pool(self.system)]
         own = task.prefill_gpus or 0, task.prefill_gpu, task.prefill_price_per_gpu_hour
         return split(self.system, ("prefill", "decode"), *own)
+
+    @property
+    def machines(self) -> Sequence[System]:
+        return kinds_of(self.device_pools)
 
     @cached_property
     def deployment(self) -> Deployment:
