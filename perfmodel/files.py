@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from perfmodel.errors import ConfigError, suggest
 from perfmodel.hub import hub_config
@@ -31,6 +31,13 @@ DATA = PACKAGE / "data"
 PRESETS = PACKAGE / "presets" if (PACKAGE / "presets").is_dir() else PACKAGE.parent
 
 _MAKERS = ("nvidia", "geforce", "tesla", "amd", "instinct", "intel", "huawei", "aws", "google")
+# A GPU's name alone, and then with a count: 4xh100, h100x4, h100-4.
+_COUNTED = (
+    r"(?P<gpu>.+)",
+    r"(?P<count>\d{1,9})-*[x*\u00d7]-*(?P<gpu>.+)",
+    r"(?P<gpu>.+?)-*[x*\u00d7:]-*(?P<count>\d{1,9})",
+    r"(?P<gpu>.+)-(?P<count>\d{1,9})",
+)
 
 # What people call the folders of their own checkpoints, and no publisher is called.
 _LOCAL_FOLDERS = (
@@ -241,10 +248,37 @@ def _read_config(kind: Kind, source: Source) -> tuple[dict[str, Any], str]:
         return data, kind
     path = as_path(source, f"a {kind} is a preset name, a path or a dict")
     name = os.fspath(source)
-    is_gpu = kind == "system" and gpu_named(name)
-    if is_gpu and not os.path.exists(path) and _spelled(name) not in presets(kind):  # noqa: PTH110
-        return {"gpu": name, "num_devices": 1}, name
+    if kind == "system" and (named := some_gpus(name)):
+        label = {"name": f"{named.count}x{named.gpu}"} if named.count is not None else {}
+        count = 1 if named.count is None else named.count
+        return {**label, "gpu": named.gpu, "num_devices": count}, name
     return read_keys(_locate(kind, path, name)), name
+
+
+class SomeGpus(NamedTuple):
+    gpu: str  # the catalogue's name
+    count: int | None
+    short_name: str  # as it was typed, if that stands for the usual one of several parts
+
+
+def some_gpus(system: str) -> SomeGpus | None:
+    """Read a system's name such as h100, 4xh100 or h100-4, unless a file or a preset has it."""
+    if os.path.exists(system) or _spelled(system) in _spelled_presets("system"):  # noqa: PTH110
+        return None
+    for form in _COUNTED:
+        if not (parts := re.fullmatch(form, _spelled(system)[:100])):
+            continue
+        name, count = _bare(parts["gpu"]), parts.groupdict().get("count")
+        usual = read_data("usual_gpus.toml")
+        if not (gpu := gpu_named(name) or usual.get(name)):
+            continue
+        if form == _COUNTED[-1] and f"{name}-{count}gb" in usual:
+            raise ConfigError(
+                f"system '{system}' may mean {count} GPUs or one of {count} GB; write "
+                f"{count}x{name} or {name}-{count}gb"
+            )
+        return SomeGpus(gpu, int(count) if count else None, "" if gpu_named(name) else name)
+    return None
 
 
 def gpu_named(name: str) -> str | None:
@@ -308,7 +342,8 @@ def _locate(kind: Kind, path: Path, name: str) -> Path:
         return found
     hint = suggest(stem(path), known)
     if kind == "system":
-        hint = suggest(_bare(stem(path)), [*known, *read_data("gpus.toml")])
+        uncounted = re.sub(r"^\d+-*x-*", "", _bare(stem(path)))
+        hint = suggest(uncounted, [*known, *read_data("gpus.toml")])
     if kind != "model" or not _is_on_hub(name):
         raise ConfigError(
             f"{kind} '{name}' is not a file, a folder with config.json or a preset; {hint}"
