@@ -13,9 +13,11 @@ import typer
 from perfmodel.cli.advise import advise
 from perfmodel.cli.calibrate import calibrate
 from perfmodel.cli.compare import compare
+from perfmodel.cli.flags import with_key_flags
 from perfmodel.cli.importing import import_files
 from perfmodel.cli.inspect import inspect
 from perfmodel.cli.listing import list_names
+from perfmodel.cli.output import note
 from perfmodel.cli.profile import profile
 from perfmodel.cli.run import run
 from perfmodel.cli.schema import schema
@@ -26,7 +28,6 @@ from perfmodel.cli.topology import topology
 from perfmodel.cli.validate import validate
 from perfmodel.errors import ConfigError
 from perfmodel.files import keeping_inputs
-from perfmodel.report.formatting import printable
 
 app = typer.Typer(
     help="Predict the time, memory and cost of distributed machine learning.",
@@ -36,15 +37,15 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-app.command()(run)
+app.command()(with_key_flags(run))
 app.command("import")(import_files)
-app.command()(advise)
-app.command()(profile)
-app.command()(search)
-app.command()(sweep)
+app.command()(with_key_flags(advise))
+app.command()(with_key_flags(profile))
+app.command()(with_key_flags(search))
+app.command()(with_key_flags(sweep))
 app.command()(serve)
-app.command()(compare)
-app.command()(topology)
+app.command()(with_key_flags(compare))
+app.command()(with_key_flags(topology))
 app.command()(validate)
 app.command()(calibrate)
 app.command()(inspect)
@@ -77,5 +78,5 @@ def main(args: Sequence[str] | None = None) -> None:
         with keeping_inputs():
             app(args, prog_name="perfmodel")
     except (ConfigError, OSError) as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
+        note(f"error: {error}")
         raise SystemExit(2) from None

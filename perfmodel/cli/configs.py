@@ -7,14 +7,44 @@ from typing import Any, TypeVar, get_args
 from perfmodel.cli.options import DEFAULT_MODEL, DEFAULT_SYSTEM, DEFAULT_TASK, parse_value
 from perfmodel.cli.output import note, warn
 from perfmodel.config import with_key
-from perfmodel.errors import ConfigError
-from perfmodel.files import MAX_NESTING, Kind, Source, own_key, read_config, stem
+from perfmodel.errors import ConfigError, either, suggest
+from perfmodel.files import MAX_NESTING, Kind, Source, own_key, read_config, some_gpus, stem
 from perfmodel.models.loading import check_read, load_model
+from perfmodel.models.registry import MADMAX_TYPES, TYPES
 from perfmodel.models.structure import Model
+from perfmodel.systems import madmax_format
 from perfmodel.systems.cluster import System, load_system, with_system_keys
 from perfmodel.tasks.case import AnyTask, load_task
+from perfmodel.tasks.serving.config import ALIASES
 
 T = TypeVar("T")
+
+
+def whole_key(path: str) -> str:
+    """Put the kind of config before a key that lacks it, if only one kind has such a key."""
+    path = path.strip()
+    first = path.partition(".")[0]
+    if not first or first in (*get_args(Kind), "calibration"):
+        return path
+    known = _known_keys()
+    kinds = [kind for kind, keys in known.items() if first in keys]
+    if first not in ("name", "note") and "task" in kinds:
+        kinds = ["task"]  # a model's seq_len or image_size is only the task's default
+    if not kinds:
+        hint = suggest(first, set().union(*known.values()))
+        raise ConfigError(f"'{first}' is not a key of a model, a system or a task; {hint}")
+    if len(kinds) > 1:
+        raise ConfigError(f"'{path}' is ambiguous; write {either(f'{x}.{path}' for x in kinds)}")
+    return f"{kinds[0]}.{own_key(kinds[0], path)}"
+
+
+def _known_keys() -> dict[Kind, set[str]]:
+    types = (*TYPES.entries.values(), *MADMAX_TYPES.entries.values())
+    return {
+        "model": {"name", "note", "quantization_config"}.union(*(each.keys for each in types)),
+        "system": {*System.model_fields, *madmax_format.KEYS, "num_gpus"},
+        "task": {"gradient_checkpointing"}.union(*(x.model_fields for x in get_args(AnyTask))),
+    }
 
 
 def parse_settings(
@@ -24,13 +54,13 @@ def parse_settings(
     changes: dict[Kind, dict[str, Any]] = {kind: {} for kind in get_args(Kind)}
     for setting in settings or ():
         path, equals, text = setting.partition("=")
-        kind, _, key = path.strip().partition(".")
+        kind, _, key = (whole_key(path) if equals else path).partition(".")
         value: Any = text if key in ("name", "note") else parse_value(text)
         whole = not key and isinstance(value, dict)
         if kind not in changes or not (key or whole) or not equals or key.count(".") > MAX_NESTING:
             raise ConfigError(
-                f"--set {setting}: write model.KEY=VALUE, system.KEY=VALUE or task.KEY=VALUE, "
-                "as in task.tp=8"
+                f"--set {setting}: write KEY=VALUE, as in tp=8, task.seq_len=4096 or "
+                "system.network.oversubscription=2"
             )
         for name, each in value.items() if whole else [(key, value)]:
             own, name = changes[kind], own_key(kind, name)
@@ -44,16 +74,25 @@ def parse_settings(
 
 
 def load_changed(
-    load: Callable[[Source], T], kind: Kind, source: Source, changes: dict[str, Any]
+    load: Callable[[Source], T],
+    kind: Kind,
+    source: Source,
+    changes: dict[str, Any],
+    quiet: bool = False,
 ) -> T:
     """One config, as if its file had been edited."""
     if source == "" and not changes:
         raise ConfigError(
             f"no {kind} is given; name one with -{kind[0]}, or give its keys by --set"
         )
+    named = some_gpus(source) if kind == "system" and isinstance(source, str) else None
+    if named and named.short_name and not quiet and "gpu" not in changes:
+        note(f"note: {named.short_name} means {named.gpu}; `perfmodel list gpus` has the others")
     if not changes:
         return load(source)
     data, origin = read_config(kind, source or {})
+    if named:  # its name would no longer be true
+        data = {key: value for key, value in data.items() if key != "name"}
     data = _without_file(kind, data, Path(origin))
     data = _with_changes(kind, data, changes, origin)
     try:
@@ -72,6 +111,8 @@ def _with_changes(
             warn([f"the system's price is for its own GPU, so it is dropped; set system.{price}"])
         return changed
     for key, value in changes.items():
+        if kind == "task" and ALIASES.get(key) in data.keys() - changes.keys():
+            key = ALIASES[key]  # as a serving task spells it
         data = with_key(data, key, value)
         if kind == "model":
             check_read(data, key, f"{origin} with --set")
@@ -93,7 +134,7 @@ def load_configs(
             raise ConfigError(
                 f"the default task is for recommenders, and {loaded.name} is of type "
                 f"{loaded.type}; give a task with -t (see `perfmodel list tasks`), or its keys by "
-                "--set, as in --set task.global_batch=8"
+                "flags or --set, as in --batch 8"
             )
         task = ""
     if system == DEFAULT_SYSTEM and not (loaded.has_tables or loaded.madmax_format or quiet):

@@ -21,7 +21,7 @@ def import_files(
     """Read a job's own files, without running them."""
     from perfmodel.launch.importing import import_job
     from perfmodel.models.types.llm.config import SHORT_KEYS
-    from perfmodel.report.text import facts_table
+    from perfmodel.report.text import Facts
 
     job = import_job(*files)
     model = {key: value for key, value in job.model.items() if key not in SHORT_KEYS}
@@ -31,7 +31,7 @@ def import_files(
     else:
         lines = {kind.capitalize(): _listed(keys) for kind, keys in configs.items()}
         lines |= {"Missing": ", ".join(job.missing), "Ignored": "; ".join(job.ignored)}
-        show(facts_table({label: line for label, line in lines.items() if line}))
+        show(Facts({label: line for label, line in lines.items() if line}))
         for line in job.notes:
             show(f"note: {line}")
     if "type" not in model:  # a checkpoint's name alone is no config

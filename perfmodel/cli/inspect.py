@@ -18,7 +18,7 @@ def inspect(
 ) -> None:
     """Count a model's parameters, FLOPs and KV cache."""
     from perfmodel.models.counts import inspect_model
-    from perfmodel.report.text import facts_table
+    from perfmodel.report.text import Facts
 
     counts = inspect_model(model, seq_len)
     if as_json:
@@ -37,4 +37,4 @@ def inspect(
         "Sample": sample,
         "Forward": f"{flops} a sample; {unmasked} with attention unmasked",
     }
-    show(facts_table({label: line for label, line in facts.items() if line}))
+    show(Facts({label: line for label, line in facts.items() if line}))

@@ -37,11 +37,9 @@ def count(text: str) -> int:
 ModelOption = Annotated[
     str, _config_option("model", "A preset, a file, or a folder with config.json.")
 ]
-SystemOption = Annotated[
-    str, _config_option("system", "A preset, a file, or a GPU's name for one.")
-]
+SystemOption = Annotated[str, _config_option("system", "A preset, a file, or GPUs, as in 4xh100.")]
 SystemsOption = Annotated[
-    list[str], _config_option("system", "A preset, a file or a GPU's name. May be repeated.")
+    list[str], _config_option("system", "A preset, a file, or GPUs, as in 4xh100. May be repeated.")
 ]
 TaskOption = Annotated[
     str, _config_option("task", "A preset or a file; or give its keys by --set.")
@@ -52,7 +50,7 @@ FromOption = Annotated[
 ]
 SetOption = Annotated[
     list[str] | None,
-    Option("--set", metavar="KEY=VALUE", help="Change one key, as in task.tp=8. May be repeated."),
+    Option("--set", metavar="KEY=VALUE", help="Change one key, as in tp=8. May be repeated."),
 ]
 CostModelOption = Annotated[
     str | None,

@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import shlex
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+import textwrap
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,22 +20,59 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from rich.console import RenderableType
 
+    from perfmodel.launch.flags import LaunchFlags
+
 _LEDGER = ".perfmodel.sha256"
-_WIDEST = 10_000  # columns; no table is cut to fit a terminal
 
 
-def show(renderable: "RenderableType", width: int | None = None) -> None:
+def terminal_width() -> int:
+    """The terminal's columns; or those of COLUMNS, and with neither, 80."""
+    from rich.console import Console
+
+    return Console().width
+
+
+def show(renderable: "RenderableType") -> None:
     """Print text or a rich object. Text is never read as markup."""
     from rich.console import Console
 
-    console = Console(markup=False, emoji=False, highlight=False, width=width)
+    console = Console(markup=False, emoji=False, highlight=False)
     with console.capture() as printed:
         console.print(printable(renderable) if isinstance(renderable, str) else renderable)
     print("\n".join(line.rstrip() for line in printed.get().splitlines()))
 
 
+def show_command(words: Sequence[str], indent: str = "") -> None:
+    """Print a command that can be pasted. It breaks before a flag, with a backslash."""
+    options: list[str] = []  # each flag with its values
+    for word in words:
+        if word.startswith("-") or not options:
+            options.append("")
+        options[-1] = f"{options[-1]} {printable(shlex.quote(word))}".lstrip()
+    lines, room = [indent], terminal_width() - len(" \\")
+    for option in options:
+        if lines[-1].strip() and len(lines[-1]) + len(option) > room:
+            lines.append(f"{indent}  ")
+        lines[-1] += f"{option} "
+    print("\\\n".join(lines).rstrip())
+
+
+def print_launch(launch: "LaunchFlags") -> None:
+    """Print flags: over several lines on a terminal, and as one line for a script to read."""
+    if sys.stdout.isatty() and not launch.document:
+        show_command(launch.args)
+    else:
+        print(launch)
+
+
 def note(text: str) -> None:
-    print(printable(redacted(text)), file=sys.stderr)
+    """Print to standard error: wrapped on a terminal, and as one line in a log."""
+    text = printable(redacted(text))
+    if sys.stderr.isatty():
+        wrapper = textwrap.TextWrapper(terminal_width(), subsequent_indent="  ")
+        wrapper.break_long_words = wrapper.break_on_hyphens = False
+        text = "\n".join(map(wrapper.fill, text.splitlines()))
+    print(text, file=sys.stderr)
 
 
 def warn(warnings: Iterable[str]) -> None:
@@ -45,14 +84,24 @@ def print_json(data: Any) -> None:
     print(json.dumps(data, indent=2, allow_nan=False))
 
 
-def print_frame(frame: "pd.DataFrame", *, as_json: bool = False, rows: int | None = None) -> None:
-    """Print a table's first `rows` rows, or all of it as a JSON list of objects."""
-    from perfmodel.report.tables import frame_table
+def print_frame(
+    frame: "pd.DataFrame",
+    *,
+    as_json: bool = False,
+    rows: int | None = None,
+    keys: int = 1,
+    optional: Collection[str] = (),
+) -> None:
+    """Print a table's first `rows` rows, or all of it as a JSON list of objects.
+
+    On a narrow terminal the `optional` columns go, and a second part repeats the first `keys`.
+    """
+    from perfmodel.report.tables import FittedTable, frame_columns
 
     if as_json:
         print_json(frame.astype(object).where(frame.notna(), None).to_dict("records"))
         return
-    show(frame_table(frame if rows is None else frame.head(rows)), _WIDEST)
+    show(FittedTable(frame_columns(frame[:rows]), keys, optional, ruled=True))
     if rows is not None and len(frame) > rows:
         show(f"... and {len(frame) - rows:,} more rows")
 

@@ -9,7 +9,18 @@ from typer import Option
 
 from perfmodel import report
 from perfmodel.cli import options
-from perfmodel.cli.output import note, print_json, remove_figure, show, write_figure, writing
+from perfmodel.cli.output import (
+    note,
+    print_json,
+    print_launch,
+    remove_figure,
+    show,
+    terminal_width,
+    warn,
+    write_figure,
+    writing,
+)
+from perfmodel.errors import ConfigError
 from perfmodel.report.formatting import number
 
 if TYPE_CHECKING:
@@ -52,12 +63,24 @@ def run(
     no_figures: options.NoFiguresOption = False,
     figure_format: options.FormatOption = "png",
 ) -> None:
-    """Predict one job: its time, memory and cost."""
+    """Predict one job: its time, memory and cost.
+
+    With a model and GPUs but no task, as in -m llama3-70b -s 4xh100, tell whether they can serve
+    it and fine-tune it.
+    """
     from perfmodel.cli.configs import load_job
+    from perfmodel.report.explain import explain as explained
     from perfmodel.report.text import text_report
     from perfmodel.tasks.simulate import simulate
 
     options.check_figures(no_figures, figures_dir, figure_format)
+    if task == options.DEFAULT_TASK and not files:
+        of_a_job = {"explain": explain, "trace": trace, "chakra": chakra, "emit": emit}
+        of_a_job |= {"cost-model": cost_model not in (None, "calibrated")}
+        drawing = figures_dir != options.DEFAULT_FIGURES_DIR or figure_format != "png"
+        if _answered((model, system), settings or [], of_a_job, calibration, as_json):
+            warn(["no figure is drawn without a task"] * (drawing and not no_figures))
+            return
     configs, measured = load_job(model, system, task, files, settings)
     result = simulate(*configs, cost_model=cost_model, calibration=calibration)
     launch = None if emit is None else report.launch_flags(result, emit)
@@ -72,18 +95,37 @@ def run(
         more |= {"measured": measured} if measured else {}
         print_json(result.to_dict() | more | (_emitted(launch) if launch else {}))
     elif launch:
-        print(launch)
+        print_launch(launch)
     else:
         show(text_report(result))
         for name, value in measured.items():
             if predicted := getattr(result, name, None):
                 show(f"{name}: {number(value)} measured, predicted {predicted / value - 1:+.0%}")
     if explain and not as_json:
-        print(f"\n{result.explain()}", file=sys.stderr if launch else sys.stdout)
+        lines = explained(result, terminal_width())
+        print(f"\n{lines}", file=sys.stderr if launch else sys.stdout)
     for line in (*launch.notes, *result.warnings) if launch else ():
         note(f"note: {line}")
     if not no_figures:
         _draw(result, figures_dir, figure_format)
+
+
+def _answered(
+    names: tuple[str, str],
+    settings: list[str],
+    of_a_job: dict[str, Any],
+    calibration: Path | None,
+    as_json: bool,
+) -> bool:
+    """Give the overview, if that is what the options ask for."""
+    from perfmodel.cli.overview import asks_overview, show_overview
+
+    if (configs := asks_overview(*names, settings)) is None:
+        return False
+    for flag in (flag for flag, given in of_a_job.items() if given):
+        raise ConfigError(f"--{flag} is for one job; give its task with -t, or --batch")
+    show_overview(configs, names, settings, calibration, as_json)
+    return True
 
 
 def _draw(result: "Result", folder: Path, ending: str) -> None:

@@ -11,6 +11,7 @@ from perfmodel.cli.output import (
     note,
     print_frame,
     print_json,
+    print_launch,
     remove_figure,
     show,
     warn,
@@ -147,7 +148,7 @@ def serve(
             | ({"launch_flags": launch.args, "launch_env": launch.env} if launch else {})
         )
     elif launch:
-        print(launch)
+        print_launch(launch)
     else:
         _show(plan)
     for line in (*launch.notes, *plan.warnings) if launch else ():

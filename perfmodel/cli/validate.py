@@ -64,7 +64,7 @@ def validate(
 ) -> None:
     """Predict a table of runs, and score those that were measured."""
     from perfmodel.report.plots.accuracy import plot_accuracy
-    from perfmodel.report.text import facts_table
+    from perfmodel.report.text import Facts
     from perfmodel.validation import accuracy
 
     found = accuracy.validate(
@@ -105,6 +105,6 @@ def validate(
         x: f"  {x.removesuffix(_OF_A_PHASE)}, median" for x in scores if x.endswith(_OF_A_PHASE)
     }
     names = {"error": "", **phases} | _SCORES
-    show(facts_table({text: f"{scores[key]:.1%}" for key, text in names.items() if key in scores}))
+    show(Facts({text: f"{scores[key]:.1%}" for key, text in names.items() if key in scores}))
     for reason in reasons:
         show(reason)

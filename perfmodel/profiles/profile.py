@@ -13,7 +13,7 @@ import pandas as pd
 from perfmodel.config import Config, Count, parse
 from perfmodel.constants import Calibration, load_calibration
 from perfmodel.errors import ConfigError
-from perfmodel.files import Source, as_path, gpu_named
+from perfmodel.files import Source, as_path, some_gpus
 from perfmodel.models.structure import Model
 from perfmodel.profiles.activity import Step
 from perfmodel.profiles.events import NoGpuEventsError
@@ -57,7 +57,8 @@ class Profile(Recording):
 
     def placed(self, system: Source | None, changed: Collection[str] = ()) -> Source:
         """Return a system as given; for none, or a GPU's name, as many of them as the run had."""
-        named = isinstance(system, str) and not os.path.exists(system) and gpu_named(system)  # noqa: PTH110
+        gpus = some_gpus(system) if isinstance(system, str) else None
+        named = gpus.gpu if gpus and gpus.count is None else None
         if system is not None and not named:
             return system
         if not (named or self.gpu or any(key.startswith("gpu") for key in changed)):

@@ -43,11 +43,15 @@ class _Recording(Constants):
         return super().__call__(name, *keys)
 
 
-def explain(result: Result) -> str:
+def explain(result: Result, width: int = _WIDTH) -> str:
     if isinstance(result, RLResult):
-        top = "\n".join(_wrapped(printable(x)) for x in (title(result), "", *derivation(result)))
+        top = "\n".join(
+            _wrapped(printable(x), width) for x in (title(result), "", *derivation(result))
+        )
         cases = {name.upper(): result.cases[name] for name in ("rollout", "update")}
-        return "\n\n".join([top, *(f"A STEP OF {k}\n{explain(x)}" for k, x in cases.items())])
+        return "\n\n".join(
+            [top, *(f"A STEP OF {k}\n{explain(x, width)}" for k, x in cases.items())]
+        )
     details = result.details
     step, entries = details.steps[0].estimate, list(breakdown.entries(details.steps))
     cost = step.alone(step.slowest_stage).cost
@@ -66,13 +70,13 @@ def explain(result: Result) -> str:
         lines += [f"  constants: {', '.join(values)}"] if felt else []
         used |= dict.fromkeys(felt)
     lines += ["", *_datasheet(result, cost.system), *_constants(result, list(used))]
-    return "\n".join(_wrapped(printable(line)) for line in lines)
+    return "\n".join(_wrapped(printable(line), width) for line in lines)
 
 
-def _wrapped(line: str) -> str:
+def _wrapped(line: str, width: int) -> str:
     indent = " " * (len(line) - len(line.lstrip()) + 4)
     return textwrap.fill(
-        line, _WIDTH, subsequent_indent=indent, break_on_hyphens=False, break_long_words=False
+        line, width, subsequent_indent=indent, break_on_hyphens=False, break_long_words=False
     )
 
 

@@ -73,8 +73,15 @@ def facts(result: Result) -> dict[str, str]:
 
 def layout(result: Result) -> str:
     """The layout without the keys that do nothing, and the batch."""
-    keys = dict(result.layout)
-    count, size = keys.pop("microbatches", 1), keys.pop("micro_batch", None)
+    count, size = result.layout.get("microbatches", 1), result.layout.get("micro_batch")
+    batch = f"batch {result.global_batch:,}"
+    if count > 1:
+        batch += f" in {count:,} micro-batches of {size:,}"
+    return f"{degrees(result)}; {batch}"
+
+
+def degrees(result: Result) -> str:
+    keys = {k: x for k, x in result.layout.items() if k not in ("microbatches", "micro_batch")}
     if keys.get("ep", 1) == 1 and keys.get("etp") == keys.get("tp"):
         keys.pop("etp", None)
     idle = {"zero": 0, "recompute": "none", "etp": keys.get("tp")}
@@ -83,10 +90,7 @@ def layout(result: Result) -> str:
         for key, value in keys.items()
         if value is True or value not in (idle.get(key, 1), None, False)
     ]
-    batch = f"batch {result.global_batch:,}"
-    if count > 1:
-        batch += f" in {count:,} micro-batches of {size:,}"
-    return f"{', '.join(shown) or 'one GPU'}; {batch}"
+    return ", ".join(shown) or "one GPU"
 
 
 def _size(result: Result) -> str:

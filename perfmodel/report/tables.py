@@ -1,9 +1,18 @@
-"""DataFrames for a terminal and for a spreadsheet."""
+"""Tables that fit a terminal, and DataFrames for a spreadsheet.
 
+A table that is too wide gives way in this order: its headings and its long texts wrap; its
+optional columns go; and what is still left over continues below, beside its first columns again.
+"""
+
+import re
+import textwrap
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from rich import box
-from rich.table import Table
+from rich.cells import cell_len, chop_cells
+from rich.console import Console, ConsoleOptions
+from rich.measure import Measurement
 from rich.text import Text
 
 from perfmodel.report.formatting import number, shorten
@@ -13,19 +22,126 @@ if TYPE_CHECKING:
 
 _LONGEST_CELL = 160
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_GAP = 2
+_NARROWEST_TEXT = 24  # columns; a longer cell may wrap down to this
+_HEADING_BREAKS = re.compile(r"(?<=[ _./=,])(?=\S)")
 
 
-def frame_table(frame: "pd.DataFrame") -> Table:
-    """Every row and column, without the index. Numbers stand right, and text left."""
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for name, dtype in frame.dtypes.items():
-        table.add_column(Text(_cell(name)), justify="right" if dtype.kind in "iuf" else "left")
-    columns = [
-        _cells(column.astype(object).where(column.notna(), "")) for _, column in frame.items()
-    ]
-    for row in zip(*columns, strict=True):
-        table.add_row(*map(Text, row))
-    return table
+@dataclass(frozen=True)
+class Column:
+    heading: str
+    cells: Sequence[str]
+    right: bool = False
+
+    @property
+    def cell_width(self) -> int:
+        return max(map(cell_len, self.cells), default=0)
+
+    @property
+    def width(self) -> int:
+        return max(self.cell_width, cell_len(self.heading))
+
+    @property
+    def least_width(self) -> int:
+        word = max(cell_len(x.rstrip()) for x in _HEADING_BREAKS.split(self.heading))
+        return min(max(self.cell_width, word), _NARROWEST_TEXT)
+
+
+@dataclass(frozen=True)
+class FittedTable:
+    """A table that rich prints within the width that it is given."""
+
+    columns: Sequence[Column]
+    keys: int = 1  # the first columns, which tell the rows apart; with none, rows get numbers
+    optional: Collection[str] = ()
+    ruled: bool = False
+
+    def __rich_measure__(self, console: Console, options: ConsoleOptions) -> Measurement:
+        width = min(_span([x.width for x in self.columns]), options.max_width)
+        return Measurement(width, width)
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Text]:
+        for index, panel in enumerate(self._panels(options.max_width)):
+            widths = _widths(panel, options.max_width)
+            headings = [_heading(x.heading, width) for x, width in zip(panel, widths, strict=True)]
+            depth = max(map(len, headings))
+            lines = _lines(panel, widths, [[""] * (depth - len(x)) + x for x in headings])
+            yield from [Text()] * bool(index)
+            yield from (Text(line, style="bold" if self.ruled else "cyan") for line in lines)
+            yield from [Text("\u2500-"[options.ascii_only] * _span(widths))] * self.ruled
+            for row in zip(*(x.cells for x in panel), strict=True):
+                yield from map(Text, _lines(panel, widths, list(map(_wrapped, row, widths))))
+
+    def _panels(self, room: int) -> list[list[Column]]:
+        def fit(columns: Sequence[Column]) -> bool:
+            return _span([x.least_width for x in columns]) <= room
+
+        columns = list(self.columns)
+        if not fit(columns):
+            columns = [x for x in columns if x.heading not in self.optional]
+        keys = columns[: self.keys]
+        if fit(columns):
+            return [columns] if columns else []
+        if not keys or _span([x.least_width for x in keys]) > room // 2:
+            keys = [Column("#", [str(n) for n, _ in enumerate(columns[0].cells, 1)], right=True)]
+        panels = [[*keys]]
+        for column in columns[len(keys) * (keys[0] is columns[0]) :]:
+            if len(panels[-1]) > len(keys) and not fit([*panels[-1], column]):
+                panels.append([*keys])
+            panels[-1].append(column)
+        return panels
+
+
+def _span(widths: Sequence[int]) -> int:
+    return sum(widths) + _GAP * (len(widths) - 1)
+
+
+def _widths(columns: Sequence[Column], room: int) -> list[int]:
+    """Spare room goes to cells that wrap, a column at a time in turn; and then to headings."""
+    widths = [x.least_width for x in columns]
+    for wanted in ([x.cell_width for x in columns], [x.width for x in columns]):
+        while short := [index for index, width in enumerate(widths) if width < wanted[index]]:
+            if (spare := room - _span(widths)) <= 0:
+                return widths
+            for index in short[:spare]:
+                widths[index] += 1
+    return widths
+
+
+def _heading(text: str, width: int) -> list[str]:
+    lines = [""]
+    for word in _HEADING_BREAKS.split(text):
+        if lines[-1] and cell_len((lines[-1] + word).rstrip()) > width:
+            lines.append("")
+        lines[-1] += word
+    return [part for line in lines for part in _wrapped(line.rstrip(), width)]
+
+
+def _wrapped(text: str, width: int) -> list[str]:
+    if cell_len(text) <= width:
+        return [text]
+    lines = textwrap.wrap(text, width, break_on_hyphens=False)
+    return [part for line in lines for part in chop_cells(line, width)]
+
+
+def _lines(columns: Sequence[Column], widths: list[int], cells: list[list[str]]) -> Iterator[str]:
+    for depth in range(max(map(len, cells))):
+        parts = []
+        for column, width, cell in zip(columns, widths, cells, strict=True):
+            text = cell[depth] if depth < len(cell) else ""
+            pad = " " * (width - cell_len(text))
+            parts.append(pad + text if column.right else text + pad)
+        yield (" " * _GAP).join(parts).rstrip()
+
+
+def frame_columns(frame: "pd.DataFrame") -> list[Column]:
+    """Every column, without the index. Numbers stand right, and text left."""
+    columns = []
+    for name, column in frame.items():
+        cells = _cells(column.astype(object).where(column.notna(), ""))
+        written = any(cells) and all(re.fullmatch(r"([$+-]?[\d,.]+( ?[%kMB])?)?", x) for x in cells)
+        columns.append(Column(_cell(name), cells, column.dtype.kind in "iuf" or written))
+    return columns
 
 
 def _cells(column: "pd.Series") -> list[str]:

@@ -1,18 +1,24 @@
 """A result on one screen of a terminal."""
 
 import re
+from collections.abc import Iterator
+from dataclasses import dataclass
 
+from rich.cells import cell_len
 from rich.columns import Columns
-from rich.console import Group, RenderableType
+from rich.console import Console, ConsoleOptions, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
 from perfmodel.report import contents, summary
 from perfmodel.report.formatting import printable
+from perfmodel.report.tables import Column, FittedTable
 from perfmodel.results.result import Result
 
-_FACT_WIDTH = 71  # beside its label, on 80 columns
-_VERDICT_STYLES = {"fits:": "green", "marginal:": "yellow", "does not fit:": "red"}
+_VERDICT_STYLES = {
+    **{"fits with offload": "yellow", "fits": "green", "marginal": "yellow"},
+    **{"does not fit": "red", "cannot run": "red"},
+}
 
 
 def text_report(result: Result) -> RenderableType:
@@ -20,7 +26,7 @@ def text_report(result: Result) -> RenderableType:
     time, domains, qos = (grid_table(grid) if grid.rows else None for grid in grids)
     return Group(
         Text(summary.title(result), style="bold"),
-        facts_table(contents.facts(result)),
+        Facts(contents.facts(result)),
         Text(printable(result.bottleneck)),
         Text(),
         Columns([table for table in (time, domains) if table], padding=(0, 5)),
@@ -29,35 +35,58 @@ def text_report(result: Result) -> RenderableType:
     )
 
 
-def facts_table(facts: dict[str, str]) -> Table:
-    table = Table.grid(padding=(0, 2))
-    table.add_column(style="cyan", no_wrap=True)
-    table.add_column(overflow="fold")
-    for label, line in facts.items():
-        text = Text(_wrapped(printable(line)))
-        for verdict, style in _VERDICT_STYLES.items():
-            if line.startswith(verdict):
-                text.stylize(style, 0, len(verdict) - 1)
-        table.add_row(Text(label), text)
-    return table
+@dataclass(frozen=True)
+class Facts:
+    """Lines of text, each beside its label."""
+
+    lines: dict[str, str]
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Table]:
+        room = options.max_width - max(map(cell_len, self.lines), default=0) - 2
+        table = Table.grid(padding=(0, 2))
+        table.add_column(style="cyan", no_wrap=True)
+        table.add_column(overflow="fold")
+        for label, line in self.lines.items():
+            table.add_row(Text(label), verdict_text(_wrapped(line, room)))
+        yield table
 
 
-def _wrapped(line: str) -> str:
+@dataclass(frozen=True)
+class Indented:
+    """A line under a heading. What it has no room for hangs below it."""
+
+    line: str
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Text]:
+        room = options.max_width - 2
+        for index, line in enumerate(_wrapped(self.line, room, hang=2).splitlines()):
+            for part in Text(printable(line)).wrap(console, room - 2 * bool(index)):
+                yield Text("    " if index else "  ") + part
+
+
+def verdict_text(line: str) -> Text:
+    """A line, with the verdict that opens it in colour."""
+    text = Text(printable(line))
+    if found := re.match(rf"({'|'.join(_VERDICT_STYLES)})\b", line):
+        text.stylize(_VERDICT_STYLES[found[1]], 0, found.end())
+    return text
+
+
+def _wrapped(line: str, width: int, hang: int = 0) -> str:
     """Break between the items of a list, so that no number parts from its unit."""
     lines = [""]
     for item in re.split(r"(?<=[,;]) ", line):
-        if lines[-1] and len(lines[-1]) + len(item) >= _FACT_WIDTH:
+        if lines[-1] and len(lines[-1]) + len(item) >= width - hang * (len(lines) > 1):
             lines.append("")
         lines[-1] = f"{lines[-1]} {item}".lstrip()
     return "\n".join(lines)
 
 
-def grid_table(grid: summary.Grid) -> Table:
+def grid_table(grid: summary.Grid) -> FittedTable:
     """Names stand left, and numbers right."""
-    table = Table(box=None, pad_edge=False, header_style="cyan")
+    columns = []
     for index, name in enumerate(grid.header):
-        numbers = index and any(row[index][:1].isdigit() for row in grid.rows)
-        table.add_column(Text(name), justify="right" if numbers else "left", overflow="fold")
-    for row in grid.rows:
-        table.add_row(*(Text(printable(cell)) for cell in row))
-    return table
+        cells = [printable(row[index]) for row in grid.rows]
+        numbers = bool(index) and any(cell.lstrip("$+-")[:1].isdigit() for cell in cells)
+        columns.append(Column(printable(name), cells, numbers))
+    return FittedTable(columns)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from perfmodel.arrays import integer
@@ -122,17 +123,21 @@ def best_row(case: Case, goal: Goal) -> dict[str, Any]:
         return {"reason": str(error)}
 
 
-def fewest_gpus(case: Case, goal: Goal) -> int | None:
-    """Double the GPUs until a layout fits, then try the whole nodes between the last two counts."""
+def fewest_gpus(case: Case, goal: Goal, samples_per_gpu: int | None = None) -> int | None:
+    """Double the GPUs until a layout fits, then try the whole nodes between the last two counts.
+
+    With `samples_per_gpu` the batch grows with them.
+    """
     if isinstance(case.task, Task) and job_of(case).one_at_a_time:
         case = case.having({"micro_batch": 1} if left_out(case, "micro_batch") else {})
     start, node = integer(case.system.num_devices), integer(case.system.node_size)
+    fits_on = partial(_fits_on, case, goal, samples_per_gpu)
     for enough in _doublings(start):
-        if _fits_on(case, goal, enough):
+        if fits_on(enough):
             short = max(enough // 2, start)
             step = 1 if enough <= node else node * max(enough // (2 * _COUNTS_BETWEEN * node), 1)
             between = range((short // step + 1) * step, enough, step)
-            return next((count for count in between if _fits_on(case, goal, count)), enough)
+            return next((count for count in between if fits_on(count)), enough)
     return None
 
 
@@ -143,9 +148,10 @@ def _doublings(start: int) -> Iterator[int]:
     return (count for count in sorted({*powers, *multiples}) if count <= MAX_DEVICES)
 
 
-def _fits_on(case: Case, goal: Goal, count: int) -> bool:
+def _fits_on(case: Case, goal: Goal, samples_per_gpu: int | None, count: int) -> bool:
+    batch = {"task.global_batch": samples_per_gpu * count} if samples_per_gpu else {}
     try:
-        case = case.changed({"system.num_devices": count})
+        case = case.changed({"system.num_devices": count, **batch})
     except ConfigError:  # the fabric cannot grow so far
         return False
     ranking = Ranking(Points.alone(case), goal)

@@ -44,16 +44,24 @@ def legal(deployment: Deployment) -> Array:
     return np.asarray(np.all(np.broadcast_arrays(*holds), axis=0))
 
 
-def smallest_that_fits(deployment: Deployment, constants: Constants) -> str:
-    """In words: the fewest GPUs that hold the model and one request."""
+def requests_held(
+    deployment: Deployment, constants: Constants
+) -> tuple[dict[str, Array], Array, Array]:
+    """Return the usual layouts, the GPUs of each, and its cache's requests: none if illegal."""
     layouts = candidates(deployment.model, _LARGEST_REPLICA, int(deployment.system.node_size))
     unset = dict.fromkeys(("attn_tp", "mlp_tp", "moe_tp")) | {"dp_rank": 0}
     tried = replace(deployment, task=with_arrays(deployment.task, {**layouts, **unset}))
-    fits = legal(tried) & (KVCache(tried, constants).max_requests >= 1)
-    if not fits.any():
+    held = np.where(legal(tried), KVCache(tried, constants).max_requests, 0)
+    return layouts, np.asarray(tried.replica_gpus), held
+
+
+def smallest_that_fits(deployment: Deployment, constants: Constants) -> str:
+    """In words: the fewest GPUs that hold the model and one request."""
+    layouts, gpus, held = requests_held(deployment, constants)
+    if not (fits := held >= 1).any():
         return f"no layout of up to {_LARGEST_REPLICA} GPUs holds one request; shorten it"
     # Of equals, prefer tensor parallelism that stays inside a node.
-    gpus = np.where(fits, tried.replica_gpus, np.inf)
+    gpus = np.where(fits, gpus, np.inf)
     row = int(np.argmin(gpus + 0.5 * (layouts["tp"] > deployment.system.node_size)))
     degrees = [f"{key} {each[row]}" for key, each in layouts.items() if each[row] > 1]
     layout = ", ".join(degrees) or "tp 1"

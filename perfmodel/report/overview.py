@@ -1,0 +1,142 @@
+"""What some GPUs can do with a model, in words and as plain data."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from perfmodel.advice.overview import FITS, NO_FIT, OFFLOADED, Answer, replica_gpus
+from perfmodel.arrays import GIB, integer
+from perfmodel.models.structure import Model
+from perfmodel.report.formatting import duration, gib, number, parameters, shorten
+from perfmodel.report.summary import degrees
+from perfmodel.results.result import Result, ServingResult
+from perfmodel.systems.cluster import System
+from perfmodel.tasks.serving.warnings import TTFT_NOTE
+
+NAMES = {
+    **{"serving": "Serving", "inference": "Inference", "training": "Training"},
+    **{"full_finetuning": "Full fine-tuning", "lora": "LoRA", "qlora": "QLoRA"},
+}
+_NOT_SIZES = ("denoising_steps", "guidance_passes")
+_FIGURES = (
+    *("precision", "layout", "global_batch", "step_time_s", "step_time_range_s", "samples_per_s"),
+    *("tokens_per_s", "peak_memory_bytes", "capacity_bytes", "host_memory_bytes", "replicas"),
+    *("ttft_ms", "tpot_ms", "output_tokens_per_s", "tokens_per_s_per_user", "max_batch"),
+)
+
+
+def heading(model: Model, system: System) -> str:
+    name, gpu = (shorten(x.name, 40) for x in (model, system.gpu))
+    return (
+        f"{name} ({parameters(model.params)} parameters) on {integer(system.num_devices):,} x "
+        f"{gpu} ({gib(system.gpu.memory_bytes)} each)"
+    )
+
+
+def verdict(answer: Answer) -> str:
+    """The answer in one line."""
+    if answer.reason:
+        return f"{answer.verdict}: {answer.reason}"
+    weights = f" in {answer.weights}" if answer.weights else ""
+    if answer.job in ("serving", "inference") and answer.verdict not in (NO_FIT, OFFLOADED):
+        return f"{answer.verdict} on {_gpus(answer.fewest_gpus or 1)}{weights}"
+    if answer.verdict == NO_FIT:
+        needs = f"it needs {_gpus(answer.fewest_gpus)}" if answer.fewest_gpus else ""
+        return f"{NO_FIT}{weights}; {needs or 'nor would any count of GPUs that was tried'}"
+    if answer.verdict == OFFLOADED and answer.fewest_gpus and answer.job != "inference":
+        return f"{OFFLOADED}; without, it needs {_gpus(answer.fewest_gpus)}"
+    return answer.verdict if answer.verdict in (FITS, OFFLOADED) else "marginal; it may not fit"
+
+
+def details(answer: Answer) -> Iterator[str]:
+    """How it runs, a line for each layout."""
+    if not answer.runs:
+        return
+    first, last = answer.runs[0], answer.runs[-1]
+    if isinstance(first, ServingResult):
+        yield from _serving(answer)
+    elif answer.job == "inference":
+        each, each_s = last.global_batch // last.num_devices, duration(first.step_time_s, 3)
+        unit = "denoising step" if last.details.model.denoises else "sample"
+        rate = f"{number(last.samples_per_s, 3)} {unit}s/s in batches of {last.global_batch:,}"
+        yield f"{each_s} a {unit}" + f"; {rate}" * (each > 1 or last.num_devices > 1)
+        yield f"{degrees(last)}: {_memory(last)}"
+    else:
+        tokens = last.tokens_per_s if last.details.model.is_llm else None
+        rate = f"{number(tokens or last.samples_per_s, 3)} {'tokens' if tokens else 'samples'}/s"
+        yield f"{degrees(last)}: {rate}, {_memory(last)}"
+
+
+def _serving(answer: Answer) -> Iterator[str]:
+    alone, smallest, *roomy = (x for x in answer.runs if isinstance(x, ServingResult))
+    narrower = ""
+    if answer.verdict == NO_FIT:
+        narrower = f"in {answer.keys['weights']} it fits on {_gpus(replica_gpus(alone))}, "
+    rates = [f"{number(alone.tokens_per_s_per_user, 3)} tokens/s for one user"]
+    if smallest.global_batch > alone.global_batch:
+        rates.append(_under_load(smallest) + ", which fill its cache" * _is_full(smallest))
+    else:
+        rates.append("its cache holds no more")
+    yield f"{narrower}{_replica(alone)}: {'; '.join(rates)}"
+    for run in roomy:
+        yield f"on {_gpus(replica_gpus(run))}, {_replica(run)}: {_under_load(run, 'tokens/s ')}"
+    if (last := (roomy or [smallest])[0]).replicas > 1:
+        yield f"{last.replicas:,} such replicas: {number(last.output_tokens_per_s, 3)} tokens/s"
+
+
+def _is_full(run: ServingResult) -> bool:
+    return run.global_batch >= run.max_batch
+
+
+def _under_load(run: ServingResult, unit: str = "") -> str:
+    rate, users = run.output_tokens_per_s / run.replicas, run.global_batch // run.replicas
+    return f"{number(rate, 3)} {unit}in all for {users:,} users"
+
+
+def _replica(run: Result) -> str:
+    keys = run.details.task.given()
+    return ", ".join(f"{x} {keys[x]}" for x in ("tp", "dp", "ep", "pp") if keys[x] > 1) or "tp 1"
+
+
+def _memory(run: Result) -> str:
+    host = f" and {gib(run.host_memory_bytes)} of host memory" if run.host_memory_bytes else ""
+    return f"{run.peak_memory_bytes / GIB:,.1f} GiB{host} a GPU"
+
+
+def _gpus(count: int) -> str:
+    return f"{count:,} GPU" + "s" * (count != 1)
+
+
+def assumed(answers: Sequence[Answer], model: Model) -> str:
+    """The jobs' sizes and software, which the question left open."""
+    said, first, last = [], answers[0], answers[-1]
+    if "input_len" in first.keys:
+        lengths = first.keys["input_len"], first.keys["output_len"]
+        said.append("vLLM, with {:,} tokens in and {:,} out".format(*lengths))
+    if last.preset:
+        tokens = last.task["seq_len"]
+        said.append(f"Hugging Face's Trainer, with samples of {tokens:,} tokens")
+    else:
+        sample = {**model.sample, **{x: first.keys[x] for x in ("seq_len",) if x in first.keys}}
+        sizes = [f"{k} {x}" for k, x in sample.items() if x and k not in _NOT_SIZES]
+        said += [f"samples of {', '.join(sizes)}"] if sizes else []
+    if "lora_rank" in last.task:
+        said.append(f"adapters of rank {last.task['lora_rank']}")
+    return f"Assumed: {'; '.join(said)}." if said else ""
+
+
+def warnings(answers: Sequence[Answer]) -> list[str]:
+    """Those of the runs, but for what their lines already say."""
+    found = (line for answer in answers for run in answer.runs for line in run.warnings)
+    return [line for line in dict.fromkeys(found) if line != TTFT_NOTE and "stand idle" not in line]
+
+
+def as_dict(answer: Answer) -> dict[str, Any]:
+    runs = [
+        {"gpus": replica_gpus(run), "task": run.details.task.given()}
+        | {name: value for name, value in run.to_dict().items() if name in _FIGURES}
+        for run in answer.runs
+    ]
+    fits = bool(answer.runs) and answer.verdict != NO_FIT
+    why = {"reason": answer.reason} if answer.reason else {}
+    found = {"fits": fits, "verdict": answer.verdict, "fewest_gpus": answer.fewest_gpus}
+    return {**found, **why, "runs": runs}
