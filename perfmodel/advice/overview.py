@@ -42,7 +42,7 @@ _MOST_LAYOUTS = 8  # of one size that are timed; the plainest come first
 _SEQUENCES_PER_GPU = 4  # where the GPUs do not divide a preset's batch
 # Other models get the batch that keeps a GPU busy: 64 images of ViT-B, or one of a large DiT.
 _FORWARD_FLOPS_PER_GPU, _MOST_SAMPLES_PER_GPU = 4e12, 512
-_LAYOUTS_KEPT = 100
+_LAYOUTS_KEPT, _NEAR = 300, 0.1  # of a search; and how much slower than the best one may be
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,8 @@ def overview(
     load_task(sizes)  # a bad value is an error, and not a job that cannot run
     jobs: dict[str, Callable[[], Answer]] = {}
     if model.is_llm and model.generates and not model.capture:
-        load = _usual_request(model) | {x: keys[x] for x in keys.keys() - sizes.keys()}
+        load = _usual_request(model) | ({} if model.checkpoint else usual)
+        load |= {key: keys[key] for key in keys if key not in sizes}
         jobs["serving"] = partial(_serving, base, serving_task(load, "task").given())
     else:
         for key in keys.keys() - sizes.keys() - narrow.keys():
@@ -85,12 +86,12 @@ def overview(
         load_task(forward := {"type": "inference", **sizes, **usual, **narrow})
         jobs["inference"] = partial(_inference, base, forward)
     for job, preset in _LLM_PRESETS.items():
-        if model.is_llm:
+        if model.is_llm and (job == "full_finetuning" or not model.capture):
             own = _usual_sequence(model) | sizes | usual
             jobs[job] = partial(_training, base, job, preset, own)
         elif job == "full_finetuning":
             jobs["training"] = partial(_training, base, "training", "", sizes | usual)
-        elif not model.has_tables:
+        elif not (model.has_tables or model.capture):
             adapters = {k: x for k, x in _preset(preset).items() if k in _ADAPTER_KEYS}
             jobs[job] = partial(_training, base, job, "", adapters | sizes | usual)
     answers = [_or_refused(job, answer) for job, answer in jobs.items()]
@@ -134,7 +135,7 @@ def _serving(base: Case, load: dict[str, Any]) -> Answer:
         return replace(answer, verdict=FITS, runs=runs, fewest_gpus=replica_gpus(runs[0]))
     if fewest and fewest <= base.system.num_devices:
         _run(base, load | _layout(layouts, int(np.argmax(held >= 1))))  # raises why it is refused
-    for weights in () if "weights" in load else _NARROWER:
+    for weights in _NARROWER:
         keys = load | {"weights": weights}
         narrower = replace(deployment, task=serving_task(keys, "task"))
         if runs := _smallest_replicas(base, keys, *requests_held(narrower, base.constants)):
@@ -153,12 +154,11 @@ def _layout(layouts: Mapping[str, Array], row: int) -> dict[str, int]:
 def _smallest_replicas(
     base: Case, load: dict[str, Any], layouts: Mapping[str, Array], gpus: Array, held: Array
 ) -> tuple[Result, ...]:
-    """Return the smallest replica with one user, and with many; and if its cache is too small for
-    `USERS`, the smallest that holds them."""
+    """Return the smallest replica with one user, and with many; and if it has no room for
+    `USERS` or leaves GPUs idle, the smallest that does neither."""
     devices = integer(base.system.num_devices)
 
-    def loaded(least: int) -> Result | None:
-        able = (held >= least) & (gpus <= devices)
+    def loaded(able: Array) -> Result | None:
         for size in np.unique(gpus[able]):
             runs = []
             for row in np.flatnonzero(able & (gpus == size))[:_MOST_LAYOUTS]:
@@ -169,11 +169,13 @@ def _smallest_replicas(
                 return max(runs, key=lambda run: run.samples_per_s)
         return None
 
-    if (smallest := loaded(1)) is None:
+    if (smallest := loaded((held >= 1) & (gpus <= devices))) is None:
         return ()
     replicas = devices // replica_gpus(smallest)
     alone = _run(base, smallest.details.task.given() | {"batch": replicas})
-    roomy = loaded(USERS) if smallest.global_batch < USERS * replicas else None
+    roomy = None
+    if smallest.global_batch < USERS * replicas or smallest.idle_gpus:
+        roomy = loaded((held >= USERS) & (devices % gpus == 0))
     return (alone, smallest, roomy) if roomy else (alone, smallest)
 
 
@@ -189,19 +191,26 @@ def _searched(case: Case, margin: float) -> Found:
 
 
 def _best(case: Case) -> tuple[str, Result | None]:
-    """Return the verdict, and the quickest layout that earns it."""
+    """Return the verdict, and of the quick layouts that earn it, the plainest and leanest."""
     found = _searched(case, MARGIN)
     if not found.some_legal:
         raise ConfigError(found.best_row()["reason"])
     miss = None if found.fits_plainly else found.nearest_miss()
     if miss and miss["peak_memory_bytes"] <= miss["capacity_bytes"]:
         found = _searched(case, 0.0)
-    tasks = [found.task(place) for place in range(len(found.order))]
-    plain = [task for task in tasks if not any(task.get(key) for key in OFFLOAD_KEYS)]
-    if not tasks:
+    if not (layouts := [found.layout(place) for place in range(len(found.order))]):
         return NO_FIT, None
-    run = _run(case, (plain or tasks)[0])
+    plain = [x for x in layouts if not any(x.keys.get(key) for key in OFFLOAD_KEYS)] or layouts
+    near = [x for x in plain if x.score <= (1 + _NEAR) * plain[0].score]
+    chosen = min(near, key=lambda x: (_intricacy(x.keys), x.figures["peak_memory_bytes"]))
+    run = _run(case, case.task.given() | chosen.keys)
     return OFFLOADED if run.host_memory_bytes else run.verdict, run
+
+
+def _intricacy(keys: Mapping[str, Any]) -> int:
+    """Count what a layout needs beyond plain data parallelism."""
+    degrees = sum((keys.get(key) or 1) > 1 for key in ("tp", "cp", "pp", "vpp", "shard_degree"))
+    return degrees + sum(bool(keys.get(key)) for key in ("zero", "recompute_layers", *OFFLOAD_KEYS))
 
 
 def _sized(base: Case, keys: Mapping[str, Any], gpus: int, batch: int) -> Case:

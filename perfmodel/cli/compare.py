@@ -10,13 +10,13 @@ from perfmodel.cli.output import note, print_json, show, write_figure
 from perfmodel.errors import ConfigError
 
 MAX_RUNS = 12
-_NEXT_CHANGE = re.compile(r"[\s,]+(?=(?:model|system|task)[\w.]*=)")
+_NEXT_CHANGE = re.compile(r"[\s,]+(?=[a-z_][\w.]*=)")
 
 RunsArgument = Annotated[
     list[str],
     Argument(
         metavar="RUN...",
-        help="What a run changes: 'task.tp=8 task.pp=2', or a whole config, as in system=b200-64. "
+        help="What a run changes: 'tp=8 pp=2', or a whole config, as in system=b200-64. "
         "'base' changes nothing.",
     ),
 ]

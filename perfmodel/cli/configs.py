@@ -14,8 +14,9 @@ from perfmodel.models.registry import MADMAX_TYPES, TYPES
 from perfmodel.models.structure import Model
 from perfmodel.systems import madmax_format
 from perfmodel.systems.cluster import System, load_system, with_system_keys
-from perfmodel.tasks.case import AnyTask, load_task
+from perfmodel.tasks.case import AnyTask, load_task, task_schema
 from perfmodel.tasks.serving.config import ALIASES
+from perfmodel.tasks.training.config import Task
 
 T = TypeVar("T")
 
@@ -32,7 +33,7 @@ def whole_key(path: str) -> str:
         kinds = ["task"]  # a model's seq_len or image_size is only the task's default
     if not kinds:
         hint = suggest(first, set().union(*known.values()))
-        raise ConfigError(f"'{first}' is not a key of a model, a system or a task; {hint}")
+        raise ConfigError(f"no model, system or task has the key '{first}'; {hint}")
     if len(kinds) > 1:
         raise ConfigError(f"'{path}' is ambiguous; write {either(f'{x}.{path}' for x in kinds)}")
     return f"{kinds[0]}.{own_key(kinds[0], path)}"
@@ -137,6 +138,14 @@ def load_configs(
                 "flags or --set, as in --batch 8"
             )
         task = ""
+        if task_schema(keys := changes["task"]) is Task and not any(
+            key == "global_batch" or key.startswith("local_") for key in keys
+        ):
+            load_changed(load_task, "task", task, keys)  # a fault in its keys comes first
+            raise ConfigError(
+                "task: 'global_batch' is required, in samples per step; give --batch N to train, "
+                "--input-len N too to serve, or a task with -t"
+            )
     if system == DEFAULT_SYSTEM and not (loaded.has_tables or loaded.madmax_format or quiet):
         note(f"note: the system is the default, {stem(Path(system))}; name yours with -s")
     return (

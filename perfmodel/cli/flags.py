@@ -62,7 +62,7 @@ def as_flags(settings: Iterable[str]) -> list[str]:
     flags, words = {flag.key: _spelled(name) for name, flag in _FLAGS.items()}, []
     for setting in settings:
         key, _, value = setting.partition("=")
-        words += [flags[key], value] if key in flags else ["--set", setting]
+        words += [flags[key], value] if key in flags else ["--set", setting.removeprefix("task.")]
     return words
 
 

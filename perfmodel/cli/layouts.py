@@ -5,13 +5,13 @@ import textwrap
 from typing import TYPE_CHECKING, Any
 
 from perfmodel.arrays import GIB, integer
-from perfmodel.cli.output import print_frame, show, warn
+from perfmodel.cli.output import print_frame, show, terminal_width, warn
 from perfmodel.cli.plans import show_plans
 from perfmodel.explore.limits import parse_limits
 from perfmodel.explore.search.close_calls import CLOSE
 from perfmodel.explore.search.training_candidates import LAYOUT_KEYS, SWITCH_KEYS
 from perfmodel.models.structure import Model
-from perfmodel.report.formatting import duration, gib, part_name
+from perfmodel.report.formatting import dollars, duration, gib, part_name
 from perfmodel.results.chances import SURE
 from perfmodel.results.result import Result
 from perfmodel.systems.cluster import System
@@ -35,6 +35,7 @@ _HEADINGS = {
     "pp_balance": "balance",
     "mfu": "MFU",
     "tokens_per_s": "tokens/s",
+    "samples_per_s": "samples/s",
     "step_time_s": "step_s",
     "dollars_per_step": "$/step",
     "energy_per_step_j": "J/step",
@@ -51,6 +52,7 @@ def show_search(
     by: str,
     margin: float,
     where: list[str] | None,
+    rejected: bool,
 ) -> None:
     if isinstance(configs[2], RLTask):
         devices, asked = integer(configs[1].num_devices), [x.column for x in parse_limits(where)]
@@ -71,7 +73,7 @@ def show_search(
         if len(table):
             show("\nWithout offload:")
         _show_miss(table.attrs, integer(configs[1].num_devices), margin)
-    _show_rejected(table.attrs)
+    _show_rejected(table.attrs, rejected)
     warn(table.attrs["warnings"])
 
 
@@ -88,15 +90,15 @@ def _show_best(best: "pd.DataFrame", results: list[Result], by: str, asked: list
             by, []
         )
     else:
-        figures = [
-            x for x in ("step_time_s", "tokens_per_s", "mfu", "days", "dollars") if x in best
-        ]
+        rate = "tokens_per_s" if "tokens_per_s" in best else "samples_per_s"
+        figures = [x for x in ("step_time_s", rate, "mfu", "days", "dollars") if x in best]
         if by != "time" and not (by == "cost" and "dollars" in best):
             figures.append("dollars_per_step" if by == "cost" else "energy_per_step_j")
     figures += [x for x in dict.fromkeys(asked) if x in best and x not in (*layout, *figures)]
-    table = best[[*(key for key in layout if key not in shared), *figures]].assign(
-        GiB=(best.peak_memory_bytes / GIB).round(1).map("{:.1f}".format)
-    )
+    table = best[figures].assign(GiB=(best.peak_memory_bytes / GIB).round(1).map("{:.1f}".format))
+    table = table.join(best[[key for key in layout if key not in shared]])
+    if "dollars" in table:
+        table["dollars"] = table["dollars"].map(dollars, na_action="ignore")
     if "mfu" in table:
         table["mfu"] = table["mfu"].map("{:.1%}".format)
     table["against the best"] = ["", *(_difference(each, first) for each in results[1:])]
@@ -104,7 +106,7 @@ def _show_best(best: "pd.DataFrame", results: list[Result], by: str, asked: list
         marks = best["too_close_to_call"].map({True: "~", False: ""})
         table.insert(0, "", marks.mask(best["preferred"], "*"))
     show("")
-    print_frame(table.rename(columns=_HEADINGS))
+    print_frame(table.rename(columns=_HEADINGS), keys=0)
 
 
 def _show_close(table: "pd.DataFrame") -> None:
@@ -150,7 +152,8 @@ def _difference(result: Result, best: Result) -> str:
 
 def _show_miss(found: dict[str, Any], devices: int, margin: float) -> None:
     if (miss := found["nearest_miss"]) is None:
-        show(f"No layout is legal on {_gpus(devices)}.")
+        rule = next(iter(found["rejected"]), None)
+        show(f"No layout is legal on {_gpus(devices)}." + f" Most fail on: {rule}." * bool(rule))
     else:
         layout = {key: miss["task"][key] for key in LAYOUT_KEYS if key in miss["task"]}
         close = miss["peak_memory_bytes"] <= miss["capacity_bytes"]
@@ -167,14 +170,18 @@ def _show_miss(found: dict[str, Any], devices: int, margin: float) -> None:
     )
 
 
-def _show_rejected(found: dict[str, Any]) -> None:
+def _show_rejected(found: dict[str, Any], by_reason: bool) -> None:
     kept = found["candidates"] - sum(found["rejected"].values())
+    if not by_reason:
+        counted = f"{found['candidates']:,}, of which {kept:,} kept"
+        show(f"\nCandidates: {counted}; --rejected says why others lost.")
+        return
     counts = {"kept": kept, **found["rejected"]} if kept else found["rejected"]
     show(f"\nCandidates: {found['candidates']:,}")
-    width = len(f"{found['candidates']:,}")
+    width, room = len(f"{found['candidates']:,}"), terminal_width()
     for reason, count in counts.items():
         first = f"  {count:>{width},}  "
-        show(textwrap.fill(reason, 80, initial_indent=first, subsequent_indent=" " * len(first)))
+        show(textwrap.fill(reason, room, initial_indent=first, subsequent_indent=" " * len(first)))
 
 
 def _gpus(count: int) -> str:

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from typer import Argument
 
 from perfmodel.cli.options import JsonOption
-from perfmodel.cli.output import print_json, show
+from perfmodel.cli.output import print_json, show, terminal_width
 from perfmodel.files import Kind, presets, read_data
 
 Topic = Literal["models", "systems", "tasks", "gpus", "model_types"]
@@ -31,11 +31,12 @@ def list_names(
     if as_json:
         print_json({key: [n for g in groups.values() for n in g] for key, groups in chosen.items()})
         return
+    room = max(terminal_width(), 40)
     for key, groups in chosen.items():
         show(key)
         for folder, names in groups.items():
             first = f"  {folder:<18}" if folder else "  "
-            lines = textwrap.wrap(", ".join(names), 80 - len(first), break_on_hyphens=False)
+            lines = textwrap.wrap(", ".join(names), room - len(first), break_on_hyphens=False)
             show(first + f"\n{' ' * len(first)}".join(lines))
 
 

@@ -5,7 +5,7 @@ import json
 import shlex
 import sys
 import textwrap
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -90,18 +90,18 @@ def print_frame(
     as_json: bool = False,
     rows: int | None = None,
     keys: int = 1,
-    optional: Collection[str] = (),
+    break_at: str | None = None,
 ) -> None:
     """Print a table's first `rows` rows, or all of it as a JSON list of objects.
 
-    On a narrow terminal the `optional` columns go, and a second part repeats the first `keys`.
+    On a narrow terminal it continues below, at `break_at`, beside its first `keys` columns.
     """
     from perfmodel.report.tables import FittedTable, frame_columns
 
     if as_json:
         print_json(frame.astype(object).where(frame.notna(), None).to_dict("records"))
         return
-    show(FittedTable(frame_columns(frame[:rows]), keys, optional, ruled=True))
+    show(FittedTable(frame_columns(frame[:rows]), keys, break_at, ruled=True))
     if rows is not None and len(frame) > rows:
         show(f"... and {len(frame) - rows:,} more rows")
 

@@ -22,8 +22,6 @@ def show_plans(table: "pd.DataFrame", heading: str, devices: int, asked: list[st
     best = table.drop_duplicates("GPUs").head(_SHOWN)
     rows = best.to_dict("records")
     shown = best[["GPUs"]].assign(
-        rollout=[_layout(row, "rollout") for row in rows],
-        train=[_layout(row, "train") for row in rows],
         step_s=best["step_time_s"].map(lambda time_s: number(time_s, 3)),
         idle=best["waiting_share"].map("{:.0%}".format),
         GiB=(best["peak_memory_bytes"] / GIB).map("{:.0f}".format),
@@ -33,7 +31,9 @@ def show_plans(table: "pd.DataFrame", heading: str, devices: int, asked: list[st
     for name, label in ("dollars", "cost"), ("dollars_per_step", "$/step"):
         if name in best and "cost" not in shown:
             shown[label] = best[name].map(dollars, na_action="ignore")
-    print_frame(shown.join(best[[x for x in asked if x in best and x not in shown]]))
+    shown = shown.join(best[[x for x in asked if x in best and x not in shown]])
+    layouts = {side: [_layout(row, side) for row in rows] for side in ("rollout", "train")}
+    print_frame(shown.assign(**layouts), break_at="rollout")
     show("\nGPUs are rollout + train. Each row is its split's best; --out has the others.")
 
 

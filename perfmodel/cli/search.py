@@ -29,6 +29,9 @@ def search(
     ] = 1000,
     where: options.WhereOption = None,
     breakdown: options.BreakdownOption = False,
+    rejected: Annotated[
+        bool, Option("--rejected", help="Count the layouts that lost, for each reason.")
+    ] = False,
     save: Annotated[
         Path | None, Option(metavar="FILE", help="Write the winner as a task file.")
     ] = None,
@@ -80,4 +83,4 @@ def search(
         cells = table.astype(object).where(table.notna(), None)
         print_json({**table.attrs, "layouts": cells.to_dict("records")})
     else:
-        show_search(table, configs, engine, by, margin, where)
+        show_search(table, configs, engine, by, margin, where, rejected)

@@ -234,12 +234,12 @@ def _show(plan: "ServingPlan | BatchPlan") -> None:
     if not len(table := plan.best if len(plan.best) else plan.nearest_miss):
         return
     if isinstance(plan, BatchPlan):
-        print_frame(table)
+        print_frame(table, keys=0)
     else:
-        print_frame(short_table(table, sized=bool(plan.request_rate)))
+        print_frame(short_table(table, sized=bool(plan.request_rate)), keys=0, break_at="replicas")
         if plan.caching is not None and len(plan.caching) > 1:
             show("\nEach router and host tier, in one replay of the best layout:")
-            print_frame(caching_table(plan.caching))
+            print_frame(caching_table(plan.caching), keys=0)
         if plan.hourly is not None:
             show(f"\n{hourly_summary(plan.hourly)}")
             hours = plan.hourly.drop(columns=["duration_s", "holds"])

@@ -84,9 +84,12 @@ def _parse_overs(texts: list[str]) -> dict[str, Any]:
 
 
 def _parse_over(text: str) -> tuple[str, Any]:
+    from perfmodel.cli.configs import whole_key
+
     key, equals, values = text.partition("=")
     if not equals or not values.strip():
         raise ConfigError(f"--over {text}: write KEY=VALUES, as in task.tp=1,2,4")
+    key = ",".join(map(whole_key, key.split(",")))
     if isinstance(parsed := options.parse_value(values), list | dict):
         return key.strip(), parsed
     if "," in key:

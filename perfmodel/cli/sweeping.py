@@ -41,7 +41,8 @@ def carry_out(
             _write(plan, out, executor, progress, 2 * count)
             return
         table = collect(plan, executor, progress, 2 * count)
-    print_frame(table if as_json else _brief(table, plan), as_json=as_json, rows=_ROWS_SHOWN)
+    shown = table if as_json else _brief(table, plan)
+    print_frame(shown, as_json=as_json, rows=_ROWS_SHOWN, keys=len(plan.labels))
     note(_summary(_counts(table)) + "; --out writes every row and column")
 
 
@@ -143,7 +144,7 @@ def _summary(counts: Counter[str]) -> str:
 
 
 def _brief(table: "pd.DataFrame", plan: SweepPlan) -> "pd.DataFrame":
-    """Return the columns that fit a terminal."""
+    """Return the columns that are printed: the keys, the deciding figures, and then the layout."""
     switches = table.columns.intersection(["fits", "sequence_parallel"])
     blanked = {
         name: table[name].astype(object).where(table.step_time_s.notna()) for name in switches
@@ -151,5 +152,6 @@ def _brief(table: "pd.DataFrame", plan: SweepPlan) -> "pd.DataFrame":
     table = table.assign(peak_gib=table.peak_memory_bytes / GIB, **blanked)
     figures = _SERVING_FIGURES_SHOWN if "tpot_ms" in table else _FIGURES_SHOWN
     asked = (*(limit.column for limit in plan.limits), "bottleneck")
-    names = dict.fromkeys((*plan.labels, *LAYOUT_KEYS, *figures[:-1], *asked, "reason"))
-    return table[[name for name in names if name in table]]
+    names = dict.fromkeys((*plan.labels, *figures[:-1], *asked, *LAYOUT_KEYS, "reason"))
+    table = table[[name for name in names if name in table]]
+    return table.loc[:, table.columns.isin(plan.labels) | (table.notna() & table.ne("")).any()]

@@ -1,41 +1,18 @@
 """`perfmodel validate`: predictions against measured runs."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 from perfmodel.cli.options import CalibrationOption, FormatOption, JsonOption, OutOption
-from perfmodel.cli.output import note, print_frame, print_json, show, write_figure, write_table
-from perfmodel.report.formatting import shorten
+from perfmodel.cli.output import note, print_json, show, write_figure, write_table
 
 ModelsOption = Annotated[
     Path | None,
     Option("--models", metavar="DIR", help="The rows' configs. Default: models/ beside the table."),
 ]
-
-_SCORES = {
-    "error": "Error, family mean",
-    "moe_error": "  of MoE rows",
-    "memory_error": "Peak memory error",
-    "power_error": "Error in a GPU's watts",
-    "oom_caught": "Out of memory, foreseen",
-    "completed_fit": "Completed, said to fit",
-    "kv_within_gib": "KV cache within 1 GiB a GPU",
-    "refusals_caught": "Refused to start, foreseen",
-    "started_fit": "Started, said to fit",
-    "regret": "Regret over sweeps",
-    "ttft_within_2x": "Loaded TTFT within 2x",
-    "ttft_p99_within_2x": "p99 TTFT within 2x, unsaturated",
-    **{
-        f"{name}_p{share}_error": f"Error of p{share} {name.upper()}"
-        for name in ("ttft", "tpot", "itl")
-        for share in (50, 99)
-    },
-    "in_range": "Inside the 80% range",
-}
-_REASONS_SHOWN = 5
-_OF_A_PHASE = "_median_error"
 
 
 def validate(
@@ -64,7 +41,8 @@ def validate(
 ) -> None:
     """Predict a table of runs, and score those that were measured."""
     from perfmodel.report.plots.accuracy import plot_accuracy
-    from perfmodel.report.text import Facts
+    from perfmodel.report.scores import not_predicted, validation_page
+    from perfmodel.report.text import page_text
     from perfmodel.validation import accuracy
 
     found = accuracy.validate(
@@ -88,23 +66,10 @@ def validate(
         in_sample = False if leave_one_family_out or leave_one_source_out else fitted
         figure = plot_accuracy(rows[rows["scored"]], unit=unit, in_sample=in_sample)
         write_figure(figure, figures_dir / f"accuracy.{figure_format}")
-    missed = rows[rows["reason"] != ""].head(_REASONS_SHOWN).itertuples()
-    reasons = [shorten(f"Not predicted, {row.id}: {row.reason}", 200) for row in missed]
     if as_json:
         families = found.families.astype(object).where(found.families.notna(), None)
         print_json({"kind": found.kind, **scores, "families": families.to_dict("records")})
-        for reason in reasons:
+        for reason in not_predicted(found):
             note(reason)
         return
-    show(f"Predicted {scores['predicted']:,} of {scores['rows']:,} {found.kind} runs")
-    if len(found.families):
-        shares = found.families.iloc[:, 2:].map("{:.1%}".format, na_action="ignore")
-        print_frame(found.families.iloc[:, :2].join(shares))
-        show("")
-    phases = {
-        x: f"  {x.removesuffix(_OF_A_PHASE)}, median" for x in scores if x.endswith(_OF_A_PHASE)
-    }
-    names = {"error": "", **phases} | _SCORES
-    show(Facts({text: f"{scores[key]:.1%}" for key, text in names.items() if key in scores}))
-    for reason in reasons:
-        show(reason)
+    show(page_text(replace(validation_page(found), warnings=())))

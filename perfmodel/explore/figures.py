@@ -16,6 +16,19 @@ if TYPE_CHECKING:
     import pandas as pd
 
 PART = "breakdown."  # begins the column of each part of a step
+# The figures by which one chooses among a search's rows.
+_STEPPED = ("step_time_s", "tokens_per_s", "mfu", "peak_memory_bytes", "days", "dollars")
+_SERVED = ("tokens_per_s_per_gpu", "ttft_ms", "tpot_ms", "dollars_per_million_tokens")
+_RANKED_BY = {"cost": "dollars_per_step", "energy": "energy_per_step_j"}
+_SERVED_BY = {"cost": "dollars_per_million_tokens", "energy": "energy_per_token_j"}
+
+
+def figures_first(table: "pd.DataFrame", by: str) -> "pd.DataFrame":
+    """Return a search's table with what it is ranked by first, and then what else decides."""
+    ranked_by, usual = (_SERVED_BY, _SERVED) if "tpot_ms" in table else (_RANKED_BY, _STEPPED)
+    names = dict.fromkeys((ranked_by.get(by, by.rpartition(":")[2]), *usual))
+    first = [name for name in names if name in table]
+    return table[[*first, *table.columns.drop(first)]]
 
 
 def checked_switch(breakdown: object) -> bool:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from perfmodel.config import with_key
+from perfmodel.display import Displayed
 from perfmodel.errors import ConfigError
 from perfmodel.files import Source, as_path, own_key
 from perfmodel.launch.combining import combined, differences, joined
@@ -41,7 +42,7 @@ _WAYS_OUT = {"model": "-m", "system": "-s or --set", "task": "--set"}
 
 
 @dataclass(frozen=True)
-class ImportedJob:
+class ImportedJob(Displayed):
     """In perfmodel's keys, as far as the files tell. A `model` with only a name is a checkpoint."""
 
     model: dict[str, Any]

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias, cast
 import numpy as np
 
 from perfmodel.arrays import Num, floor, minimum, some
+from perfmodel.display import Displayed
 from perfmodel.errors import ConfigError
 from perfmodel.files import as_path, replacing
 from perfmodel.models.parts import Lengths, Part, Scan, Scores, Stacked, Tables
@@ -215,7 +216,7 @@ class Capture(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Model:
+class Model(Displayed):
     """What a model type's function returns."""
 
     blocks: tuple[Block, ...]

@@ -69,7 +69,8 @@ def _doubt_rows(runs: list[dict[str, Against]]) -> Iterator[tuple[str, ...]]:
 def comparison(results: Mapping[str, Result]) -> summary.Grid:
     """A column for each result, and a row for each figure that any of them has."""
     runs = list(results.values())
-    rows: list[tuple[str, ...]] = []
+    speedups = (f"{run.samples_per_s / runs[0].samples_per_s:.2f}x" for run in runs)
+    rows = [("relative rate", *speedups), *_doubt_rows(against_first(runs))]
     for label, (field, write) in _ROWS.items():
         values = [getattr(run, field, None) for run in runs]
         if any(value is not None for value in values):
@@ -78,7 +79,4 @@ def comparison(results: Mapping[str, Result]) -> summary.Grid:
     for name in style.in_order(name for run in runs for name in run.breakdown_s):
         times = (duration(run.breakdown_s.get(name, 0.0), 3) for run in runs)
         rows.append((f"  {part_name(name, domains)}", *times))
-    speedups = (f"{run.samples_per_s / runs[0].samples_per_s:.2f}x" for run in runs)
-    rows.append(("relative rate", *speedups))
-    rows += _doubt_rows(against_first(runs))
     return summary.Grid(("", *(shorten(label, 80) for label in results)), rows)

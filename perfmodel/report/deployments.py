@@ -100,20 +100,17 @@ def plot_hourly(plan: ServingPlan, ax: "Axes | None" = None) -> "Axes":
 def short_table(table: "pd.DataFrame", sized: bool = False) -> "pd.DataFrame":
     """One of a plan's tables, with each pool's layout in one cell. Rows that are `sized` for a
     rate differ in their GPUs and their bill, and not in their throughput."""
-    rows, headings = table.to_dict("records"), dict(_HEADINGS)
+    rows, headings = table.to_dict("records"), {_Y: "", _COST: ""} | _HEADINGS
     if sized:
         del headings["requests_per_s"], headings[_Y]
-        headings = {"max_request_rate": "most req/s", **headings, "dollars_per_hour": "$/h"}
-    figures = [key for key in headings if key in table]
-    short = table[["batch", *figures]].rename(columns=headings)
-    short.insert(0, "replicas", [replicas(row) for row in rows])
+        first = {"gpus": "GPUs", "dollars_per_hour": "$/h", "max_request_rate": "most req/s"}
+        headings = first | headings
+    short = table[[key for key in headings if key in table]].rename(columns=headings)
+    short["replicas"] = [replicas(row) for row in rows]
     if (table["pools"] == "separate").any():
         apart = [replicas(row, "prefill_") if row["pools"] == "separate" else "" for row in rows]
-        short.insert(1, "separate prefill pool", apart)
-    for name, cells in _cache_columns(table).items():
-        short.insert(list(short.columns).index("batch"), name, cells)
-    if sized:
-        short.insert(0, "GPUs", table["gpus"])
+        short["separate prefill pool"] = apart
+    short = short.assign(**_cache_columns(table), batch=table["batch"])
     if table["system"].nunique() > 1:
         short.insert(0, "system", table["system"])
     return short

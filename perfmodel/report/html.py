@@ -1,40 +1,47 @@
-"""A result as tables in a notebook."""
+"""A page as tables in a notebook."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from html import escape
 
-from perfmodel.report import contents, summary
+from perfmodel.display import FRAME
 from perfmodel.report.formatting import printable
+from perfmodel.report.page import Page
+from perfmodel.report.tables import Column
+from perfmodel.report.text import result_page
 from perfmodel.results.result import Result
 
-# These classes keep MathJax from reading what lies between two prices as a formula.
-_FRAME = '<div class="tex2jax_ignore mathjax_ignore">{}</div>'
 _SIDE_BY_SIDE = '<div style="display:flex;flex-wrap:wrap;gap:2em;align-items:start">{}</div>'
 
 
 def html_report(result: Result) -> str:
-    facts = (
-        f"<tr>{_cells('th', [label], 'left')}{_cells('td', [line], 'left')}</tr>"
-        for label, line in contents.facts(result).items()
+    return page_html(result_page(result))
+
+
+def page_html(page: Page) -> str:
+    facts = "".join(
+        f"<tr>{_cell('th', label.strip())}{_cell('td', line)}</tr>"
+        for label, line in page.facts.items()
+        if line
     )
-    grids = contents.grids(result)
     parts = [
-        f"<p><b>{_text(summary.title(result))}</b></p>",
-        f"<table>{''.join(facts)}</table>",
-        f"<p>{_text(result.bottleneck)}</p>",
-        _SIDE_BY_SIDE.format("".join(_table(grid) for grid in grids if grid.rows)),
-        *(f"<p><b>Warning:</b> {_text(warning)}</p>" for warning in result.warnings),
+        f"<p><b>{_text(page.title)}</b></p>",
+        facts and f"<table>{facts}</table>",
+        *(f"<p>{_text(line)}</p>" for line in page.summary.splitlines()),
+        _SIDE_BY_SIDE.format("".join(map(_table, page.tables))),
+        *(f"<p><b>Warning:</b> {_text(warning)}</p>" for warning in page.warnings),
     ]
-    return _FRAME.format("".join(parts))
+    return FRAME.format("".join(parts))
 
 
-def _table(grid: summary.Grid) -> str:
-    rows = "".join(f"<tr>{_cells('td', row)}</tr>" for row in grid.rows)
-    return f"<table><thead><tr>{_cells('th', grid.header)}</tr></thead>{rows}</table>"
+def _table(columns: Sequence[Column]) -> str:
+    header = "".join(_cell("th", x.heading, x.right) for x in columns)
+    cells = ([_cell("td", text, x.right) for text in x.cells] for x in columns)
+    rows = "".join(f"<tr>{''.join(row)}</tr>" for row in zip(*cells, strict=True))
+    return f"<table><thead><tr>{header}</tr></thead>{rows}</table>"
 
 
-def _cells(tag: str, texts: Iterable[str], align: str = "right") -> str:
-    return "".join(f'<{tag} style="text-align:{align}">{_text(text)}</{tag}>' for text in texts)
+def _cell(tag: str, text: str, right: bool = False) -> str:
+    return f'<{tag} style="text-align:{"right" if right else "left"}">{_text(text)}</{tag}>'
 
 
 def _text(text: str) -> str:

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from perfmodel.advice.overview import FITS, NO_FIT, OFFLOADED, Answer, replica_gpus
-from perfmodel.arrays import GIB, integer
+from perfmodel.arrays import integer
 from perfmodel.models.structure import Model
-from perfmodel.report.formatting import duration, gib, number, parameters, shorten
+from perfmodel.report.formatting import amount, duration, gib, parameters, shorten
 from perfmodel.report.summary import degrees
 from perfmodel.results.result import Result, ServingResult
 from perfmodel.systems.cluster import System
@@ -57,13 +57,13 @@ def details(answer: Answer) -> Iterator[str]:
     elif answer.job == "inference":
         each, each_s = last.global_batch // last.num_devices, duration(first.step_time_s, 3)
         unit = "denoising step" if last.details.model.denoises else "sample"
-        rate = f"{number(last.samples_per_s, 3)} {unit}s/s in batches of {last.global_batch:,}"
-        yield f"{each_s} a {unit}" + f"; {rate}" * (each > 1 or last.num_devices > 1)
-        yield f"{degrees(last)}: {_memory(last)}"
+        rate = f"{amount(last.samples_per_s)} {unit}s/s in batches of {last.global_batch:,}"
+        many = each > 1 or last.num_devices > 1
+        yield f"{each_s} a {unit}{f'; {rate}' * many}, {_placed(last)}"
     else:
         tokens = last.tokens_per_s if last.details.model.is_llm else None
-        rate = f"{number(tokens or last.samples_per_s, 3)} {'tokens' if tokens else 'samples'}/s"
-        yield f"{degrees(last)}: {rate}, {_memory(last)}"
+        rate = f"{amount(tokens or last.samples_per_s)} {'tokens' if tokens else 'samples'}/s"
+        yield f"{rate}, {_placed(last)}"
 
 
 def _serving(answer: Answer) -> Iterator[str]:
@@ -71,7 +71,7 @@ def _serving(answer: Answer) -> Iterator[str]:
     narrower = ""
     if answer.verdict == NO_FIT:
         narrower = f"in {answer.keys['weights']} it fits on {_gpus(replica_gpus(alone))}, "
-    rates = [f"{number(alone.tokens_per_s_per_user, 3)} tokens/s for one user"]
+    rates = [f"{amount(alone.tokens_per_s_per_user)} tokens/s for one user"]
     if smallest.global_batch > alone.global_batch:
         rates.append(_under_load(smallest) + ", which fill its cache" * _is_full(smallest))
     else:
@@ -80,7 +80,7 @@ def _serving(answer: Answer) -> Iterator[str]:
     for run in roomy:
         yield f"on {_gpus(replica_gpus(run))}, {_replica(run)}: {_under_load(run, 'tokens/s ')}"
     if (last := (roomy or [smallest])[0]).replicas > 1:
-        yield f"{last.replicas:,} such replicas: {number(last.output_tokens_per_s, 3)} tokens/s"
+        yield f"{last.replicas:,} such replicas: {amount(last.output_tokens_per_s)} tokens/s"
 
 
 def _is_full(run: ServingResult) -> bool:
@@ -89,7 +89,7 @@ def _is_full(run: ServingResult) -> bool:
 
 def _under_load(run: ServingResult, unit: str = "") -> str:
     rate, users = run.output_tokens_per_s / run.replicas, run.global_batch // run.replicas
-    return f"{number(rate, 3)} {unit}in all for {users:,} users"
+    return f"{amount(rate)} {unit}in all for {users:,} users"
 
 
 def _replica(run: Result) -> str:
@@ -97,9 +97,11 @@ def _replica(run: Result) -> str:
     return ", ".join(f"{x} {keys[x]}" for x in ("tp", "dp", "ep", "pp") if keys[x] > 1) or "tp 1"
 
 
-def _memory(run: Result) -> str:
-    host = f" and {gib(run.host_memory_bytes)} of host memory" if run.host_memory_bytes else ""
-    return f"{run.peak_memory_bytes / GIB:,.1f} GiB{host} a GPU"
+def _placed(run: Result) -> str:
+    """Its memory, and its layout."""
+    host = f" and {gib(run.host_memory_bytes)} on its host" if run.host_memory_bytes else ""
+    keys = [x for x in degrees(run).split(", ") if not x.startswith(("offload", "one GPU"))]
+    return f"{gib(run.peak_memory_bytes)} a GPU{host}" + f"; {', '.join(keys)}" * bool(keys)
 
 
 def _gpus(count: int) -> str:

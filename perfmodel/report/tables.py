@@ -1,13 +1,14 @@
 """Tables that fit a terminal, and DataFrames for a spreadsheet.
 
-A table that is too wide gives way in this order: its headings and its long texts wrap; its
-optional columns go; and what is still left over continues below, beside its first columns again.
+In a table that is too wide, headings and long texts wrap. Columns that still have no room continue
+below, beside the first columns again, so nothing is cut off.
 """
 
 import re
 import textwrap
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 from rich.cells import cell_len, chop_cells
@@ -24,6 +25,7 @@ _LONGEST_CELL = 160
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _GAP = 2
 _NARROWEST_TEXT = 24  # columns; a longer cell may wrap down to this
+_NARROWEST_HEADING = 8
 _HEADING_BREAKS = re.compile(r"(?<=[ _./=,])(?=\S)")
 
 
@@ -44,6 +46,7 @@ class Column:
     @property
     def least_width(self) -> int:
         word = max(cell_len(x.rstrip()) for x in _HEADING_BREAKS.split(self.heading))
+        word = max(word, min(cell_len(self.heading), _NARROWEST_HEADING))
         return min(max(self.cell_width, word), _NARROWEST_TEXT)
 
 
@@ -53,7 +56,7 @@ class FittedTable:
 
     columns: Sequence[Column]
     keys: int = 1  # the first columns, which tell the rows apart; with none, rows get numbers
-    optional: Collection[str] = ()
+    break_at: str | None = None  # a heading that starts a part, if the table has to be split
     ruled: bool = False
 
     def __rich_measure__(self, console: Console, options: ConsoleOptions) -> Measurement:
@@ -76,20 +79,25 @@ class FittedTable:
         def fit(columns: Sequence[Column]) -> bool:
             return _span([x.least_width for x in columns]) <= room
 
-        columns = list(self.columns)
-        if not fit(columns):
-            columns = [x for x in columns if x.heading not in self.optional]
-        keys = columns[: self.keys]
-        if fit(columns):
-            return [columns] if columns else []
+        if fit(self.columns):
+            return [list(self.columns)] if self.columns else []
+        keys, rest = self.columns[: self.keys], self.columns[self.keys :]
         if not keys or _span([x.least_width for x in keys]) > room // 2:
-            keys = [Column("#", [str(n) for n, _ in enumerate(columns[0].cells, 1)], right=True)]
+            numbers = [str(number) for number, _ in enumerate(self.columns[0].cells, 1)]
+            keys, rest = [Column("#", numbers, right=True)], self.columns
         panels = [[*keys]]
-        for column in columns[len(keys) * (keys[0] is columns[0]) :]:
-            if len(panels[-1]) > len(keys) and not fit([*panels[-1], column]):
+        for column in rest:
+            is_full = column.heading == self.break_at or not fit([*panels[-1], column])
+            if is_full and len(panels[-1]) > len(keys):
                 panels.append([*keys])
             panels[-1].append(column)
-        return panels
+        return [panels[0], *(_without_blanks(panel, len(keys)) for panel in panels[1:])]
+
+
+def _without_blanks(columns: list[Column], keys: int) -> list[Column]:
+    """Leave out the rows that have only their keys."""
+    said = [any(row) for row in zip(*(x.cells for x in columns[keys:]), strict=True)]
+    return [replace(x, cells=list(compress(x.cells, said))) for x in columns]
 
 
 def _span(widths: Sequence[int]) -> int:

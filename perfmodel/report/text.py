@@ -1,4 +1,4 @@
-"""A result on one screen of a terminal."""
+"""A result, or any other page, on one screen of a terminal."""
 
 import re
 from collections.abc import Iterator
@@ -12,6 +12,7 @@ from rich.text import Text
 
 from perfmodel.report import contents, summary
 from perfmodel.report.formatting import printable
+from perfmodel.report.page import Page
 from perfmodel.report.tables import Column, FittedTable
 from perfmodel.results.result import Result
 
@@ -22,16 +23,25 @@ _VERDICT_STYLES = {
 
 
 def text_report(result: Result) -> RenderableType:
-    grids = contents.grids(result)
-    time, domains, qos = (grid_table(grid) if grid.rows else None for grid in grids)
+    return page_text(result_page(result))
+
+
+def result_page(result: Result) -> Page:
+    tables = [grid_table(grid).columns for grid in contents.grids(result) if grid.rows]
+    facts = contents.facts(result)
+    return Page(summary.title(result), facts, tables, result.bottleneck, result.warnings)
+
+
+def page_text(page: Page) -> RenderableType:
+    """The tables stand side by side where there is room."""
+    facts = {printable(label): line for label, line in page.facts.items() if line}
+    tables = [FittedTable(columns) for columns in page.tables]
     return Group(
-        Text(summary.title(result), style="bold"),
-        Facts(contents.facts(result)),
-        Text(printable(result.bottleneck)),
-        Text(),
-        Columns([table for table in (time, domains) if table], padding=(0, 5)),
-        *([qos] if qos else []),
-        *(Text(f"warning: {printable(line)}", style="yellow") for line in result.warnings),
+        Text(printable(page.title), style="bold"),
+        *([Facts(facts)] if facts else []),
+        *([Text(printable(page.summary))] if page.summary else []),
+        *([Text(), Columns(tables, padding=(0, 5))] if tables else []),
+        *(Text(f"warning: {printable(line)}", style="yellow") for line in page.warnings),
     )
 
 

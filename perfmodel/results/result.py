@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field, fields, is_dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
+from perfmodel.display import Displayed, Lines
 from perfmodel.engine.timeline import Timeline
 from perfmodel.parallel.qos import ParallelCommDomain
 from perfmodel.results.assumptions import Assumption, assumptions
@@ -39,7 +40,7 @@ class _Warnings:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Result:
+class Result(Displayed):
     """One prediction. Times and bytes are one GPU's, on the slowest or the fullest stage."""
 
     model: str
@@ -171,12 +172,7 @@ class Result:
         """Each large part of the step, followed back to the datasheet and the constants."""
         from perfmodel.report.explain import explain
 
-        return explain(self)
-
-    def _repr_html_(self) -> str:
-        from perfmodel.report.html import html_report
-
-        return html_report(self)
+        return Lines(explain(self))
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ from perfmodel.config import (
     with_key,
     without_key,
 )
+from perfmodel.display import Displayed
 from perfmodel.errors import ConfigError
 from perfmodel.files import Source, mark_input, read_config
 from perfmodel.systems import madmax_format
@@ -52,7 +53,7 @@ class Utilisation(Config):
     that was one way already."""
 
 
-class System(Config):
+class System(Displayed, Config):
     """A cluster."""
 
     name: str = ""

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, model_validator
 
 from perfmodel.config import Config, Number, Word
+from perfmodel.display import Displayed
 from perfmodel.errors import suggest
 from perfmodel.frameworks.conventions import conventions, frameworks
 from perfmodel.lowering.data_parallel import POLICIES
@@ -17,7 +18,7 @@ Year = Annotated[int, Field(ge=2015, le=2100), Number]
 _SYSTEM_KEYS = {*System.model_fields, "num_gpus"} - {"name", "note", "type"}
 
 
-class TaskKeys(Config):
+class TaskKeys(Displayed, Config):
     untried = (*Config.untried, "tp", "cp", "pp", "ep", "dp", "qos")
     untried += ("global_batch", "micro_batch", "batch", "input_len", "mode")
 

@@ -18,6 +18,7 @@ from perfmodel.constants import (
     save_calibration,
     shipped,
 )
+from perfmodel.display import Displayed
 from perfmodel.errors import ConfigError
 from perfmodel.files import Source
 from perfmodel.models.structure import Model
@@ -44,7 +45,7 @@ _QUEUED_UNIT = 300.0  # the same for a wait, which is long if a full cache was w
 
 
 @dataclass(frozen=True, eq=False)
-class Fit(Constants):
+class Fit(Displayed, Constants):
     """Constants to pass as any function's `calibration`, and what fitting them gained."""
 
     errors: pd.DataFrame  # each table's rows, and its error before and after

@@ -9,6 +9,7 @@ import pandas as pd
 
 from perfmodel.arrays import Array
 from perfmodel.constants import Constants
+from perfmodel.display import Displayed
 from perfmodel.validation.rl_steps import PHASE
 from perfmodel.validation.runs import CAPACITY, WATTS, Runs
 
@@ -16,7 +17,7 @@ Label = Callable[[Runs], Array]
 
 
 @dataclass(frozen=True, eq=False)
-class Validation:
+class Validation(Displayed):
     """How a table of runs was predicted."""
 
     kind: str  # training, serving, dlrm, vit, rl, capacity, or mixed

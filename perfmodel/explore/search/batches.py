@@ -9,6 +9,7 @@ import numpy as np
 from perfmodel.arrays import Array, divisors, integer
 from perfmodel.config import Config, Count, Positive, parse
 from perfmodel.constants import Constants
+from perfmodel.display import Displayed
 from perfmodel.errors import ConfigError
 from perfmodel.explore.batch import batching, broken
 from perfmodel.explore.search.candidates import TooManyCandidatesError
@@ -45,7 +46,7 @@ class BatchTargets(Config):
 
 
 @dataclass(frozen=True, eq=False)
-class BatchPlan:
+class BatchPlan(Displayed):
     """Deployments of a one-pass model. In a row, each replica takes `batch` samples at a time."""
 
     best: "pd.DataFrame"  # each size of replica at its largest batch; the fewest GPUs first

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from perfmodel.arrays import integer
 from perfmodel.config import Config
+from perfmodel.display import Displayed
 from perfmodel.errors import ConfigError
 from perfmodel.explore.search.sizing import choice_keys, deployment_keys, layout_keys, resized
 from perfmodel.systems.cluster import System, load_system
@@ -22,7 +23,7 @@ PoolName: TypeAlias = Literal["prefill", "decode"]
 
 
 @dataclass(frozen=True, eq=False)
-class ServingPlan:
+class ServingPlan(Displayed):
     """Each table has a row for a deployment. `pools` is "together" or "separate"; in separate
     pools the plain layout columns are the decode pool's, beside `prefill_tp` and the like."""
 

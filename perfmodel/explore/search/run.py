@@ -11,7 +11,7 @@ from perfmodel.config import MAX_DEVICES
 from perfmodel.constants import Calibration
 from perfmodel.errors import ConfigError
 from perfmodel.explore.batch import batching
-from perfmodel.explore.figures import checked_switch, with_bottleneck
+from perfmodel.explore.figures import checked_switch, figures_first, with_bottleneck
 from perfmodel.explore.limits import Where, parse_limits, spelled
 from perfmodel.explore.search.branch_and_bound import fits_any
 from perfmodel.explore.search.candidates import TooManyCandidatesError, left_out
@@ -86,7 +86,7 @@ def search(
     table = _table(result)
     leaders = [result.layout(place) for place in range(min(len(table), MOST_CLOSE))]
     close = close_calls(result.case, leaders, goal.by)
-    table = table.assign(**close.columns(len(table)))
+    table = figures_first(table.assign(**close.columns(len(table))), goal.by)
     warnings = hints(result)
     table.attrs = {"candidates": sum(result.rejected.values()) + len(table)}
     table.attrs |= {"rejected": result.rejected, "warnings": warnings}
@@ -103,7 +103,7 @@ def search(
 
 
 def _table(result: Found) -> "pd.DataFrame":
-    """Return a search's rows with the layout's keys first, as whole numbers."""
+    """Return a search's rows with the layout's keys before the figures, as whole numbers."""
     table = with_bottleneck(result.rows().frame({}))
     layout = [key for key in LAYOUT_KEYS if key in table]
     table = table[[*layout, *table.columns.drop(layout)]]

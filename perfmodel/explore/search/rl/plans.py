@@ -15,7 +15,7 @@ import numpy as np
 from perfmodel.arrays import integer, scalar
 from perfmodel.errors import ConfigError, either
 from perfmodel.explore.batch import batching, broken
-from perfmodel.explore.figures import bottleneck, case_columns, figures
+from perfmodel.explore.figures import bottleneck, case_columns, figures, figures_first
 from perfmodel.explore.limits import check_columns
 from perfmodel.explore.search.close_calls import CLOSE, MOST_CLOSE
 from perfmodel.explore.search.progress import Meter, Progress
@@ -182,6 +182,7 @@ class Planner:
         near = table[score] <= (1 + CLOSE) * table[score].min()
         table["too_close_to_call"] = near | (table["chance_better"] > 1 - chances.SURE)
         table["preferred"] = table.index == 0
+        table = figures_first(table, self.goal.by)
         fitting = sum(plan.fits for plan in self.plans)
         losers = Counter({NO_ROOM: len(self.plans) - fitting, SLOWER: fitting - len(best)})
         rejected = dict((self.rejected + losers).most_common())
