@@ -227,14 +227,14 @@ def _as_json(plan: "ServingPlan | BatchPlan") -> dict[str, Any]:
 
 def _show(plan: "ServingPlan | BatchPlan") -> None:
     from perfmodel.explore.search.batches import BatchPlan
-    from perfmodel.report.deployments import caching_table, hourly_summary, short_table
+    from perfmodel.report.deployments import batch_table, caching_table, hourly_summary, short_table
 
     if plan.limit:
         show(f"{plan.limit[0].upper()}{plan.limit[1:]}.")
     if not len(table := plan.best if len(plan.best) else plan.nearest_miss):
         return
     if isinstance(plan, BatchPlan):
-        print_frame(table, keys=0)
+        print_frame(batch_table(table), keys=0)
     else:
         print_frame(short_table(table, sized=bool(plan.request_rate)), keys=0, break_at="replicas")
         if plan.caching is not None and len(plan.caching) > 1:

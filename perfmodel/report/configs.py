@@ -1,6 +1,7 @@
 """Models, systems and tasks, in words."""
 
 import json
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -27,11 +28,12 @@ def model_facts(counts: Mapping[str, Any]) -> dict[str, str]:
     sample = ", ".join(f"{key} {value}" for key, value in counts["sample"].items())
     flops, unmasked = (amount(counts[f"forward_flops{end}"], "FLOP") for end in ("", "_unmasked"))
     halves = counts["lm_params"], counts["vision_params"]
+    kv_bytes = counts["kv_bytes_per_token"]
     facts = {
         "Parameters": f"{parameters(counts['params'])} ({counts['params']:,})",
         "Active": f"{parameters(counts['active_params'])} ({counts['active_params']:,})",
         "Of these": all(halves) and "{} language, {} vision".format(*map(parameters, halves)),
-        "KV cache": f"{counts['kv_bytes_per_token']:,} bytes a token, in bf16",
+        "KV cache": kv_bytes and f"{kv_bytes:,} bytes a token, in bf16",
         "State": counts["state_elements"] and f"{counts['state_elements']:,} elements a sequence",
         "Sample": sample,
         "Forward": f"{flops} a sample; {unmasked} with attention unmasked",
@@ -40,18 +42,23 @@ def model_facts(counts: Mapping[str, Any]) -> dict[str, str]:
 
 
 def model_page(model: Model) -> Page:
-    blocks = model.deployed[:_MOST_BLOCKS]
-    sizes = (x.repeat * sum(y.count_params(y.experts) for y in x.layers) for x in blocks)
+    params: Counter[str] = Counter()
+    layers: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for block in model.deployed:
+        for layer in block.layers:
+            params[block.name] += round(scalar(block.repeat * layer.count_params(layer.experts)))
+            layers[block.name][layer.kind] += block.repeat
+    names = list(params)[:_MOST_BLOCKS]
+    kinds = [", ".join(f"{n:,} {kind}" for kind, n in layers[name].items()) for name in names]
     columns = [
-        Column("block", [shorten(x.name, 40) for x in blocks]),
-        Column("repeats", [f"{x.repeat:,}" for x in blocks], right=True),
-        Column("parameters", [parameters(scalar(size)) for size in sizes], right=True),
-        Column("layers", [", ".join(dict.fromkeys(y.kind for y in x.layers)) for x in blocks]),
+        Column("block", [shorten(name, 40) for name in names]),
+        Column("parameters", [parameters(params[name]) for name in names], right=True),
+        Column("layers", kinds),
     ]
     facts = {"Note": model.config.get("note") or "", **model_facts(inspect_model(model))}
     if model.checkpoint:
         facts["Weights"] = f"quantised by {model.checkpoint.method}"
-    more = len(model.deployed) - len(blocks)
+    more = len(params) - len(names)
     title = f"{model.name or 'A model'}" + f" ({model.type})" * bool(model.type)
     return Page(title, facts, [columns], f"It has {more:,} more blocks." * bool(more))
 
@@ -64,7 +71,7 @@ def system_page(system: System) -> Page:
         "Note": system.note,
         "GPUs": f"{count:,} x {gpu.name}" + f", {node:,} in a node" * (count > node),
         "Compute": f"{number(scalar(gpu.peak_flops('bf16')) / 1e12, 3)} TFLOP/s each, in 16 bits",
-        "Memory": f"{gib(gpu.memory_bytes)} each, at {amount(gpu.hbm_bytes_per_s, 'B/s')}",
+        "Memory": f"{gib(gpu.memory_bytes)} each, at {amount(gpu.hbm_gbytes_per_s * 1e9, 'B/s')}",
         "Scale-up": f"{gpu.scaleup_kind}, {link:g} GB/s a GPU, one way" if link else "",
         "Network": f"{system.topology}, {nic_gbps:g} Gbit/s a GPU" * (count > node),
         "Price": "" if price is None else f"{dollars(price)} a GPU-hour",

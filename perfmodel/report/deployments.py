@@ -26,6 +26,10 @@ _HEADINGS = {
     _Y: "tok/s/GPU",
     _COST: "$/M tok",
 }
+_BATCH_HEADINGS = {
+    **{"system": "system", "gpus": "GPUs", "dollars_per_hour": "$/h", "latency_ms": "latency ms"},
+    **{"samples_per_s": "samples/s", "samples_per_s_per_gpu": "a GPU"},
+}
 
 
 def degrees(row: Mapping[Any, Any], prefix: str = "") -> str:
@@ -114,6 +118,12 @@ def short_table(table: "pd.DataFrame", sized: bool = False) -> "pd.DataFrame":
     if table["system"].nunique() > 1:
         short.insert(0, "system", table["system"])
     return short
+
+
+def batch_table(table: "pd.DataFrame") -> "pd.DataFrame":
+    """One of a `BatchPlan`'s tables, under short headings."""
+    names = [key for key in _BATCH_HEADINGS if key in table]
+    return table[[*names, *table.columns.drop(names)]].rename(columns=_BATCH_HEADINGS)
 
 
 def _plot_batches(plan: BatchPlan, ax: "Axes") -> "Axes":

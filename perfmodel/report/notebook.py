@@ -10,7 +10,7 @@ from perfmodel.explore.search.plan import ServingPlan
 from perfmodel.launch.importing import ImportedJob
 from perfmodel.models.structure import Model
 from perfmodel.report import configs, html, scores, text
-from perfmodel.report.deployments import hourly_summary, short_table
+from perfmodel.report.deployments import batch_table, hourly_summary, short_table
 from perfmodel.report.page import Page
 from perfmodel.report.tables import frame_columns
 from perfmodel.results.result import Result
@@ -39,7 +39,9 @@ page.register(Fit, scores.fit_page)
 def _plan_page(plan: ServingPlan | BatchPlan) -> Page:
     table = plan.best if len(plan.best) else plan.nearest_miss
     said = f"{plan.limit[0].upper()}{plan.limit[1:]}." if plan.limit else ""
-    if isinstance(plan, ServingPlan) and len(table):
+    if isinstance(plan, BatchPlan):
+        table = batch_table(table)
+    elif len(table):
         table = short_table(table, sized=bool(plan.request_rate))
         said = said if plan.hourly is None else hourly_summary(plan.hourly)
     title = "Deployments, the best first" if len(plan.best) else "No deployment"

@@ -40,7 +40,7 @@ def page_text(page: Page) -> RenderableType:
         Text(printable(page.title), style="bold"),
         *([Facts(facts)] if facts else []),
         *([Text(printable(page.summary))] if page.summary else []),
-        *([Text(), Columns(tables, padding=(0, 5))] if tables else []),
+        *([Text(), Columns(tables, padding=(1, 5))] if tables else []),
         *(Text(f"warning: {printable(line)}", style="yellow") for line in page.warnings),
     )
 
