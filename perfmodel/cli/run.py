@@ -39,7 +39,7 @@ EmitOption = Annotated[
         "--emit",
         metavar="FRAMEWORK",
         help="Print launch flags for megatron, torchtitan, deepspeed, torchrec, vllm, sglang, "
-        "lmdeploy.",
+        "lmdeploy, verl.",
     ),
 ]
 

@@ -21,6 +21,7 @@ from perfmodel.tasks.training.objectives import WithFrozenModel
 
 _LONGEST_NAME = 40
 _SMALLEST_SHARE = 0.0005  # of a step; less is not listed
+_MOST_PARTS, _MINOR_SHARE = 6, 0.02  # past so many rows, the parts under this share are summed
 
 
 class Grid(NamedTuple):
@@ -345,10 +346,16 @@ def time_grid(result: Result) -> Grid:
     """What the step is made of, largest first."""
     size, unit = time_unit(result.step_time_s)
     whole_s = sum(result.breakdown_s.values())
-    rows: list[tuple[str, ...]] = [
-        (part_name(name, result.domains), _in(time_s, size, whole_s), f"{time_s / whole_s:.1%}")
+    parts = [
+        (part_name(name, result.domains), time_s)
         for name, time_s in sorted(result.breakdown_s.items(), key=lambda part: -part[1])
         if time_s >= _SMALLEST_SHARE * whole_s
+    ]
+    named = max(_MOST_PARTS - 1, sum(time_s >= _MINOR_SHARE * whole_s for _, time_s in parts))
+    if len(minor := parts[named:]) > 1:
+        parts[named:] = [(f"{len(minor)} others", sum(time_s for _, time_s in minor))]
+    rows: list[tuple[str, ...]] = [
+        (name, _in(time_s, size, whole_s), f"{time_s / whole_s:.1%}") for name, time_s in parts
     ]
     return Grid(("mean step" if isinstance(result, ServingResult) else "time", unit, "share"), rows)
 

@@ -5,7 +5,6 @@ below, beside the first columns again, so nothing is cut off.
 """
 
 import re
-import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
@@ -26,6 +25,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _GAP = 2
 _NARROWEST_TEXT = 24  # columns; a longer cell may wrap down to this
 _NARROWEST_HEADING = 8
+_TEXT_BREAKS = re.compile(r"(?<= )(?=\S)")
 _HEADING_BREAKS = re.compile(r"(?<=[ _./=,])(?=\S)")
 
 
@@ -59,14 +59,21 @@ class FittedTable:
     break_at: str | None = None  # a heading that starts a part, if the table has to be split
     ruled: bool = False
 
+    @property
+    def width(self) -> int:
+        """That at which nothing wraps."""
+        return _span([x.width for x in self.columns])
+
     def __rich_measure__(self, console: Console, options: ConsoleOptions) -> Measurement:
-        width = min(_span([x.width for x in self.columns]), options.max_width)
+        width = min(self.width, options.max_width)
         return Measurement(width, width)
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Text]:
         for index, panel in enumerate(self._panels(options.max_width)):
             widths = _widths(panel, options.max_width)
-            headings = [_heading(x.heading, width) for x, width in zip(panel, widths, strict=True)]
+            headings = [
+                _wrapped(x.heading, n, _HEADING_BREAKS) for x, n in zip(panel, widths, strict=True)
+            ]
             depth = max(map(len, headings))
             lines = _lines(panel, widths, [[""] * (depth - len(x)) + x for x in headings])
             yield from [Text()] * bool(index)
@@ -116,20 +123,15 @@ def _widths(columns: Sequence[Column], room: int) -> list[int]:
     return widths
 
 
-def _heading(text: str, width: int) -> list[str]:
+def _wrapped(text: str, width: int, breaks: re.Pattern[str] = _TEXT_BREAKS) -> list[str]:
+    if cell_len(text) <= width:
+        return [text]
     lines = [""]
-    for word in _HEADING_BREAKS.split(text):
+    for word in breaks.split(text):
         if lines[-1] and cell_len((lines[-1] + word).rstrip()) > width:
             lines.append("")
         lines[-1] += word
-    return [part for line in lines for part in _wrapped(line.rstrip(), width)]
-
-
-def _wrapped(text: str, width: int) -> list[str]:
-    if cell_len(text) <= width:
-        return [text]
-    lines = textwrap.wrap(text, width, break_on_hyphens=False)
-    return [part for line in lines for part in chop_cells(line, width)]
+    return [part for line in lines for part in chop_cells(line.rstrip(), width)] or [""]
 
 
 def _lines(columns: Sequence[Column], widths: list[int], cells: list[list[str]]) -> Iterator[str]:

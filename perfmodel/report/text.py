@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from rich.cells import cell_len
-from rich.columns import Columns
 from rich.console import Console, ConsoleOptions, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
@@ -16,6 +15,7 @@ from perfmodel.report.page import Page
 from perfmodel.report.tables import Column, FittedTable
 from perfmodel.results.result import Result
 
+_APART = 5  # columns between two tables
 _VERDICT_STYLES = {
     **{"fits with offload": "yellow", "fits": "green", "marginal": "yellow"},
     **{"does not fit": "red", "cannot run": "red"},
@@ -33,16 +33,38 @@ def result_page(result: Result) -> Page:
 
 
 def page_text(page: Page) -> RenderableType:
-    """The tables stand side by side where there is room."""
     facts = {printable(label): line for label, line in page.facts.items() if line}
     tables = [FittedTable(columns) for columns in page.tables]
     return Group(
         Text(printable(page.title), style="bold"),
         *([Facts(facts)] if facts else []),
         *([Text(printable(page.summary))] if page.summary else []),
-        *([Text(), Columns(tables, padding=(1, 5))] if tables else []),
+        _SideBySide(tables),
         *(Text(f"warning: {printable(line)}", style="yellow") for line in page.warnings),
     )
+
+
+@dataclass(frozen=True)
+class _SideBySide:
+    """Tables, with as many in a row as there is room for."""
+
+    tables: list[FittedTable]
+
+    def __rich_console__(
+        self, console: Console, options: ConsoleOptions
+    ) -> Iterator[RenderableType]:
+        rows: list[list[FittedTable]] = []
+        for table in self.tables:
+            if (
+                not rows
+                or sum(x.width + _APART for x in rows[-1]) + table.width > options.max_width
+            ):
+                rows.append([])
+            rows[-1].append(table)
+        for row in rows:
+            grid = Table.grid(padding=(0, _APART))
+            grid.add_row(*row)
+            yield from (Text(), grid)
 
 
 @dataclass(frozen=True)
@@ -85,7 +107,8 @@ def verdict_text(line: str) -> Text:
 def _wrapped(line: str, width: int, hang: int = 0) -> str:
     """Break between the items of a list, so that no number parts from its unit."""
     lines = [""]
-    for item in re.split(r"(?<=[,;]) ", line):
+    items = re.split(r"(?<=[,;]) ", line)
+    for item in (x for each in items for x in (each.split(" ") if len(each) > width else [each])):
         if lines[-1] and len(lines[-1]) + len(item) >= width - hang * (len(lines) > 1):
             lines.append("")
         lines[-1] = f"{lines[-1]} {item}".lstrip()

@@ -93,8 +93,11 @@ def test_set_is_the_same_as_editing_the_file(run, tmp_path):
     ("args", "message"),
     [
         (("-m", "lama3-70b"), "did you mean 'llama3-70b'"),
-        (("-m", "llama3-70b"), "give a task with -t"),
-        (("--set", "tp=8"), "as in task.tp=8"),
+        (("-m", "llama3-70b", "--explain"), "give its task with -t"),
+        (("-m", "llama3-70b", "--tp", "8"), "give --batch"),
+        (("--set", "tp"), "as in tp=8"),
+        (("--set", "tpp=8"), "did you mean 'tp'"),
+        (("--set", "name=mine"), "model.name, system.name or task.name"),
         ((*LLAMA, "--set", "task.tpp=8"), "llama3-70b-pretrain with --set: unknown key 'tpp'"),
         (("--cost-model", "madmix"), "did you mean 'madmax'"),
         (("--calibration", "none.json"), "none.json"),

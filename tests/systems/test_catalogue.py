@@ -55,9 +55,13 @@ def test_a_sweep_takes_drivers_names():
     ],
 )
 def test_an_unknown_gpu_gets_a_way_out(name, hint):
-    for system in (name, {"gpu": name, "num_devices": 1}):
-        with pytest.raises(ConfigError, match=hint):
-            pm.load_system(system)
+    with pytest.raises(ConfigError, match=hint):
+        pm.load_system({"gpu": name, "num_devices": 1})
+    if name in ("4090", "NVIDIA A100"):  # as a whole system, it means the usual part
+        assert hint in pm.load_system(name).gpu.name
+        return
+    with pytest.raises(ConfigError, match=hint):
+        pm.load_system(name)
 
 
 def test_rtx_blackwell_takes_nothing_from_the_data_centre_part():

@@ -12,7 +12,7 @@ from perfmodel.tasks.serving.kv_cache import KVCache
 from perfmodel.tasks.serving.layouts import smallest_that_fits
 from perfmodel.tasks.serving.steady_state import SteadyState
 
-TTFT_NOTE = "TTFT under load is a factor-of-two estimate: it depends on how requests arrive"
+TTFT_NOTE = "TTFT under load is a factor-of-two estimate: it depends on the arrivals"
 
 
 def warnings(state: SteadyState, figures: Mapping[str, Any]) -> Iterator[str]:
