@@ -10,7 +10,7 @@ RUNS := $(foreach folder,$(FIELD) $(COMMUNITY),$(folder)/training.csv $(folder)/
 .PHONY: run test test-extras lint notebooks figures schemas benchmark accuracy left-out calibrate conformance
 
 run: .venv/.ready
-	$(BIN)/perfmodel run -m llama3-70b -s h100-512 -t llama3-70b-pretrain
+	$(BIN)/perfmodel run -m llama3-70b -s 4xh100
 
 test: .venv/.ready
 	$(BIN)/pytest -n auto

@@ -59,7 +59,7 @@ def test_the_readme_quotes_its_first_command(cli):
     text = (ROOT / "README.md").read_text(encoding="utf-8")
     command = re.search(r"^perfmodel (run .*)", text, re.MULTILINE)[1]
     quoted = re.search(r"^```text\n(.*?)^```", text, re.MULTILINE | re.DOTALL)[1]
-    assert cli(*command.split(), "--no-figures").out.startswith(quoted)
+    assert cli(*command.split()).out == quoted
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
