@@ -1,7 +1,7 @@
 """Work that any release can do, through the public interface alone.
 
 `python cases.py NAME` prints its least CPU-seconds, its rows and its peak bytes. speed.py runs this
-once for each release, in a process of its own.
+once for each commit, in a process of its own.
 """
 
 import resource
@@ -58,7 +58,7 @@ AGENTS |= {"turns": 20, "turn_input_len": 1900, "think_time_s": 10}
 GRPO = {"type": "rl", "samples_per_step": 3840, "samples_per_prompt": 16, "input_len": 200}
 GRPO |= {"output_len": 4000, "max_output_len": 16384, "reference": True, "max_staleness": 1}
 GRPO |= {"train": {"global_batch": 960}}
-_ENOUGH_S, _MOST_RUNS = 2.0, 50
+_ENOUGH_S, _MOST_RUNS = 1.0, 50
 
 
 def design_space(nic_rates: int) -> dict[str, Any]:
