@@ -110,7 +110,8 @@ def test_hits_that_a_router_loses_are_named_with_a_way_out():
 
 def test_the_least_loaded_router_shortens_the_tail_of_unequal_requests():
     """Long answers pile up on some replicas. Long prompts would not show it: they soon pass."""
-    load = {"turns": 1, "input_len": 500, "output_len": 2000, "length_spread": 1, "request_rate": 8}
+    load = {"turns": 1, "input_len": 100, "output_len": 4000, "length_spread": 1.5}
+    load |= {"request_rate": 1.5, "num_requests": 600}
     turn, least = (replay(4, router=x, **load).measured for x in ("round_robin", "least_loaded"))
     assert least["tpot_p99_ms"] < turn["tpot_p99_ms"]
 
