@@ -16,6 +16,8 @@ _SCORES = {
     "moe_error": "  of MoE rows",
     "memory_error": "Peak memory error",
     "power_error": "Error in a GPU's watts",
+    "cap_error": "Error in a cap's effect on speed",
+    "cap_power_error": "Error in its effect on watts",
     "oom_caught": "Out of memory, foreseen",
     "completed_fit": "Completed, said to fit",
     "kv_within_gib": "KV cache within 1 GiB a GPU",

@@ -116,6 +116,18 @@ class Runs:
         return self.column(name, np.nan).astype(float)
 
     @cached_property
+    def uncapped(self) -> Array:
+        """The place of the row that each one's `uncapped` names; -1 where there is none."""
+        places = {str(x): at for at, x in enumerate(self.column("id")) if x is not None}
+        return np.array([places.get(str(x), -1) for x in self.column("uncapped", "")])
+
+    @property
+    def only_in_ratio(self) -> Array:
+        """Which rows name an uncapped run, or are one. Only their ratios are to be trusted."""
+        named = np.isin(np.arange(len(self.table)), self.uncapped)
+        return np.asarray(named | (self.column("uncapped", "") != ""))
+
+    @cached_property
     def _nearby(self) -> dict[int, NearbyReplays]:
         return {rows[0]: NearbyReplays(case) for rows, case in self.batches if case.replayed}
 
@@ -230,6 +242,12 @@ def assembled(
         cases[index] = case
         if (metric := row["metric"]) in kind.measured and row[metric] is None:
             warnings.append(f"row {index + 1} is not scored: its metric, {metric}, is empty")
+    ids = {str(row.get("id")) for row in rows}
+    warnings += [
+        f"row {index + 1} is not scored: no run of its kind has the id {name!r}, its uncapped one"
+        for index, row in enumerate(rows)
+        if (name := row.get("uncapped")) is not None and str(name) not in ids
+    ]
     batches, failures = in_batches(cases)
     reasons |= failures
     return Runs(

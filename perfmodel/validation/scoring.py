@@ -41,7 +41,7 @@ def sources(runs: Runs) -> Array:
 
 
 def scored(runs: Runs) -> Array:
-    return runs.column("scored").astype(bool)
+    return np.asarray(runs.column("scored").astype(bool) & ~runs.only_in_ratio)
 
 
 def metric(runs: Runs, columns: Mapping[str, Array]) -> Array:
@@ -104,6 +104,7 @@ def score(runs: Runs, predicted: Mapping[str, Array]) -> Validation:
     if WATTS in predicted and np.isfinite(watts := runs.numbers(WATTS)).any():
         rows["power_error"] = error(predicted[WATTS], watts)
         scores["power_error"] = family_mean(rows, "power_error")
+    scores |= _cap_scores(runs, rows, predicted)
     if "starts" in predicted:
         rows["predicted_starts"] = [None if np.isnan(x) else bool(x) for x in predicted["starts"]]
     if runs.kind is CAPACITY:
@@ -131,10 +132,25 @@ def joined(tables: Sequence[Runs], parts: Sequence[Validation]) -> Validation:
     scores = {name: value for each in parts for name, value in each.scores.items()}
     scores |= {name: sum(each.scores[name] for each in parts) for name in ("rows", "predicted")}
     scores |= {name: family_mean(rows, name) for name in ("error", "power_error") if name in scores}
+    for name in scores.keys() & {"cap_error", "cap_power_error"}:
+        scores[name] = float(np.mean([each.scores[name] for each in parts if name in each.scores]))
     shares = [each.scores["in_range"] for each in parts if "in_range" in each.scores]
     scores |= {"in_range": float(np.mean(shares))} if shares else {}
     warnings = list(dict.fromkeys(text for each in parts for text in each.warnings))
     return Validation("mixed", rows, _by_family(rows), scores, warnings)
+
+
+def _cap_scores(runs: Runs, rows: pd.DataFrame, predicted: Mapping[str, Array]) -> dict[str, float]:
+    """Score capped runs by their figures over those of their uncapped ones."""
+    if not (paired := runs.uncapped >= 0).any():
+        return {}
+    pairs = {"cap_error": (rows["predicted"].to_numpy(), rows["measured"].to_numpy())}
+    if WATTS in predicted:
+        pairs["cap_power_error"] = predicted[WATTS], runs.numbers(WATTS)
+    for name, both in pairs.items():
+        rows[name] = np.where(paired, error(*(x / x[runs.uncapped] for x in both)), np.nan)
+    counted = rows.assign(scored=runs.column("scored").astype(bool))
+    return {name: family_mean(counted, name) for name in pairs}
 
 
 def _capacity_scores(

@@ -16,7 +16,7 @@ from perfmodel.spreadsheets import cell_value, column_names, read_cells
 
 Table: TypeAlias = "str | os.PathLike[str] | pd.DataFrame"
 
-LABELS = ("id", "family", "sweep", "source", "assumed", "note")
+LABELS = ("id", "family", "sweep", "source", "assumed", "note", "uncapped")
 
 _LISTS = ("pp_layers", "bottom_mlp", "top_mlp", "table_rows", "table_lookups")
 _TEXT_COLUMNS = (*LABELS, *_LISTS, "model", "name", "system")

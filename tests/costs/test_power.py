@@ -175,3 +175,20 @@ def test_carbon_can_be_compared():
     task = TRAIN | {"train_tokens": 1e9}
     clean, dirty = (run(task, carbon_g_per_kwh=x) for x in (100, 400))
     assert pm.chance_better(clean, dirty, by="carbon_kg") == 1
+
+
+def test_a_run_that_names_its_uncapped_one_is_scored_by_their_ratio_alone(tmp_path):
+    def line(name, cap_w, slower, hotter, **keys):
+        system = {"gpu": "h100-sxm", "num_devices": 8, "power_limit_w": cap_w}
+        own = pm.simulate("llama3-8b", system, TRAIN)
+        found = {"step_time_s": own.step_time_s * slower, "gpu_power_w": own.gpu_power_w * hotter}
+        job = {"model": "llama3-8b", "system": system, "task": TRAIN}
+        return json.dumps({"id": name, **job, "measured": found, **keys})
+
+    lines = [line("free", None, 3, 0.5), line("capped", 400, 3 / 1.1, 0.5 / 1.2, uncapped="free")]
+    lines += [line("plain", None, 1, 1), line("stray", 400, 9, 9, uncapped="gone")]
+    (path := tmp_path / "runs.jsonl").write_text("\n".join(lines))
+    found = pm.validate(path)
+    wanted = {"error": 0, "power_error": 0, "cap_error": 0.1, "cap_power_error": 0.2}
+    assert {name: found.scores[name] for name in wanted} == pytest.approx(wanted, abs=1e-9)
+    assert len(found.warnings) == 1 and "'gone'" in found.warnings[0]
