@@ -1,6 +1,7 @@
 """The trainer's side of a step: the cases that score and update, and what each model keeps."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from perfmodel.costs.base import CostModel
 from perfmodel.models.structure import Model
 from perfmodel.tasks.rl.job import RLJob
 from perfmodel.tasks.training.config import Task
+from perfmodel.tasks.training.job import Job, make_job
 from perfmodel.tasks.training.metrics import Training
 
 _OF_BACKWARD = {
@@ -26,8 +28,19 @@ class Kept(NamedTuple):
     optimizer_bytes: Num = 0.0  # with the gradients, where their buffers stay
 
 
+@dataclass(eq=False)
 class TrainerCase(Training):
     """A forward pass or an optimizer step, with what its neighbours in a graph ask of it."""
+
+    losses: Mapping[str, str]  # by trainer, where the RL framework brings its own kernel
+
+    @cached_property
+    def asked(self) -> Job:
+        job = make_job(self.model, self.system, self.given, self.cost_model.framework)
+        rules = job.conventions
+        loss = self.losses.get(rules.name, rules.kernels.loss)
+        kernels = rules.kernels.model_copy(update={"loss": loss})
+        return replace(job, conventions=rules.model_copy(update={"kernels": kernels}))
 
     @cached_property
     def kept(self) -> Kept:
@@ -66,7 +79,8 @@ class Trainer:
     constants: Constants
 
     def _case(self, model: Model, task: Task) -> TrainerCase:
-        return TrainerCase(model, self.job.pools[1].system, task, self.cost_model, self.constants)
+        system, losses = self.job.pools[1].system, self.job.habits["losses"]
+        return TrainerCase(model, system, task, self.cost_model, self.constants, losses)
 
     def _scoring(self, update: TrainerCase) -> TrainerCase:
         """Return a forward pass over all the step's samples, as a trained model runs it."""

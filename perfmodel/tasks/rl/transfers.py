@@ -16,8 +16,8 @@ _WEIGHT_BYTES = 2  # as they are sent; an engine that quantises does so itself
 
 def host_copy_s(job: RLJob, size_bytes: Num, constants: Constants) -> Num:
     """Return the time to move so much of each GPU's state one way, while all the others do too."""
-    share = constants("rl.host_copy", job.task.framework)
-    return size_bytes / (job.system.host_bytes_per_s * share)
+    byte_s = constants("rl.host_byte_s", job.task.framework)
+    return size_bytes * (1 / job.system.host_bytes_per_s + byte_s)
 
 
 @dataclass(frozen=True, eq=False)

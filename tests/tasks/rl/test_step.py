@@ -19,7 +19,7 @@ EQUAL = {"max_output_len": 384, "train": {"micro_batch": 2, "global_batch": 32}}
 BARE = {
     name: 1.0 if prior.unit == "ratio" else prior.low
     for name, prior in priors().items()
-    if name.startswith("rl.") and prior.unit != "share"
+    if name.startswith("rl.")
 }
 
 
@@ -31,6 +31,7 @@ def test_equal_lengths_give_the_training_and_serving_tasks_own_answers():
     phase_s = run(**EQUAL).phase_s
     layout = {"framework": "fsdp", "zero": 3, "seq_len": 512, "micro_batch": 2}
     update = layout | {"global_batch": 32, "recompute": "full", "grad_dtype": "fp32"}
+    update["framework"] = {"base": "fsdp", "loss": "fused"}
     forward = layout | {"type": "inference", "global_batch": 64}
     served = {"type": "inference", "mode": "offline", "input_len": 128, "output_len": 384}
     served |= {"batch": 64, "num_requests": 64}
@@ -227,3 +228,19 @@ def test_padding_is_paid_for():
     assert share("max_length") == pytest.approx(1 - 512 / (128 + 2048))
     extra = 1.03 * 0.2 * 384  # the longest of four normal draws is 1.03 deviations up
     assert share("longest") == pytest.approx(extra / (512 + extra), rel=0.1)
+
+
+def test_verl_keeps_one_16_bit_copy_of_the_logits():
+    train = {"micro_batch": 32, "recompute": "none"}  # so that the peak is at the loss
+    memory = run(samples_per_step=256, max_output_len=384, train=train).cases["update"].memory_bytes
+    assert memory["logits"] == pytest.approx(32 * 512 * 128256 * 2, rel=0.05)
+
+
+def test_a_quick_host_link_does_not_make_an_offload_quick():
+    def offload_s(rate):
+        system = NODE | {"host_gbytes_per_s": rate}
+        return run(system=system, calibration=None, framework="nemo-rl").phase_s["offload"]
+
+    state_bytes = 8.03e9 * (2 + 4 + 12 / 8)
+    assert 3.5e9 < state_bytes / offload_s(64) < 14e9  # within twice miles' 7 GB/s
+    assert 0.8 < offload_s(450) / offload_s(64) < 1
