@@ -7,7 +7,7 @@ COMMUNITY ?= ../shared/community
 MIXERS := $(foreach table,mamba2 gdn kda dsa dsv4,$(FIELD)/kernels/$(table).csv)
 RUNS := $(foreach folder,$(FIELD) $(COMMUNITY),$(folder)/training.csv $(folder)/inference.csv)
 
-.PHONY: run test test-extras lint notebooks figures schemas benchmark accuracy left-out calibrate conformance
+.PHONY: run test test-extras test-browser lint notebooks figures schemas benchmark accuracy left-out calibrate conformance
 
 run: .venv/.ready
 	$(BIN)/perfmodel run -m llama3-70b -s 4xh100
@@ -22,6 +22,11 @@ test-extras:
 	.venv/extras/bin/pip install -q -e ".[torch,chakra]" pytest transformers
 	.venv/extras/bin/pip install -q --no-deps mlc-chakra
 	.venv/extras/bin/pytest tests/capture/test_from_torch.py tests/report/test_chakra.py -k "test_from_torch or own_reader"
+
+# It needs Chromium on the PATH.
+test-browser: .venv/.ready
+	$(BIN)/pip install -q -e ".[browser]"
+	PERFMODEL_BROWSER=required $(BIN)/pytest tests/report/test_page_in_browser.py
 
 notebooks: .venv/.ready
 	$(BIN)/pip install -q -e ".[notebooks]"

@@ -28,3 +28,5 @@ from .tasks.case import load_task as load_task
 from .tasks.simulate import simulate as simulate
 from .validation.accuracy import validate as validate
 from .validation.calibration import calibrate as calibrate
+
+__version__: str

@@ -2,6 +2,8 @@
 
 import re
 import reprlib
+from functools import lru_cache
+from pathlib import PureWindowsPath
 
 HIDDEN = "***"
 
@@ -28,6 +30,11 @@ _SECRETS = tuple(
 # A number or a few short words, such as 0.9, 5e8, FLASH_ATTN, w8a8_int8 or flash_attention_2.
 _PIECE = r"(?:[A-Za-z]{1,24}\d{0,3}|[A-Za-z]\d{1,2}[A-Za-z]\d{1,2}|\d{1,3}[A-Za-z]{0,4})"
 _PLAIN = re.compile(rf"-?\d[\d.,]{{0,15}}(?:[eE][-+]?\d+)?|{_PIECE}(?:[_.,+-]{_PIECE}){{0,7}}")
+# The folders of a path within a sentence. One that is no file's name may have spaces.
+_FOLDERS = re.compile(
+    r"(?<![\w.:/\\$)%<*-])(?:file://|~\w*|\.\.|[A-Za-z]:|\\)?[/\\]"
+    r"(?:(?:[^\s/\\'\",;]{1,255}|[\w-]{1,64}(?: [\w.-]{1,64}){1,3})[/\\])+"
+)
 
 
 def redacted(text: str) -> str:
@@ -37,6 +44,19 @@ def redacted(text: str) -> str:
     return text
 
 
+def file_name(path: str) -> str:
+    """Return a path without its folders, but for the one that names a config.json."""
+    parts = PureWindowsPath(redacted(path)).parts  # which splits at either slash
+    return "/".join(parts[-2:] if parts[-1:] == ("config.json",) else parts[-1:])
+
+
+@lru_cache(2**12)
+def publishable(text: str) -> str:
+    """Return text without its secrets, or the folders that tell of the user's machine."""
+    return _FOLDERS.sub("", redacted(text))
+
+
+@lru_cache(2**12)
 def is_secret(name: str) -> bool:
     """Say whether a flag, a key or a variable is named as secrets are."""
     return bool(re.search(rf"(?:{_SECRET_NAME})$", name[-100:], re.IGNORECASE))

@@ -1,5 +1,6 @@
 """Redraw the gallery from the presets: one of each figure, then MAD-Max's four studies."""
 
+import runpy
 from pathlib import Path
 
 import pandas as pd
@@ -13,14 +14,7 @@ LLAMA = "llama3-70b", "h100-512", "llama3-70b-pretrain"
 LLAMA_JOB = {"seq_len": 8192, "global_batch": 512}
 
 # For MAD-Max's studies: each model's system, layer groups and batch.
-WORKLOADS = {
-    "dlrm_a": ("zionex_128", ["mlp"], 65536),
-    "dlrm_a_transformer": ("zionex_128", ["mlp", "transformer"], 65536),
-    "dlrm_a_moe": ("zionex_128", ["mlp"], 65536),
-    "gpt3-175b": ("a100-1024", ["transformer"], 1024),
-    "mixtral-8x7b": ("a100-1024", ["transformer"], 1024),
-    "dinov2-giant": ("a100-1024", ["transformer"], 4096),
-}
+WORKLOADS = runpy.run_path(HERE.parents[1] / "benchmarks" / "madmax_gains.py")["WORKLOADS"]
 BEST_OF_ROW = {"better": "higher", "best_of": "row"}
 STRATEGIES = [["fsdp"], ["ddp"], ["tp", "ddp"], ["tp", "fsdp"], ["fsdp", "ddp"], ["ddp", "tp"]]
 
@@ -69,7 +63,7 @@ def job_of(model, strategy):
     gpus = pm.load_system(system).num_devices
     tables = "mp" if "mlp" in groups else "ddp"
     task = {"global_batch": batch, "emb_parallel": [tables], "emb_parallel_degree": [gpus]}
-    if model == "gpt3-175b":  # its activations fit under no strategy unless they are recomputed
+    if "mlp" not in groups:  # an LLM's activations do not fit unless they are recomputed
         task["recompute"] = "full"
     for group in groups:
         task[f"{group}_parallel"] = strategy

@@ -20,6 +20,7 @@ from perfmodel.results.changes import Variant, as_given, neighbours, ways_to_fit
 from perfmodel.systems.cluster import System
 from perfmodel.tasks.case import AnyTask, Costs, load_case
 from perfmodel.tasks.effects import without_effect
+from perfmodel.tasks.provenance import of_case
 from perfmodel.tasks.rl.config import RLTask
 
 if TYPE_CHECKING:
@@ -99,7 +100,7 @@ def advise(
     table = pd.DataFrame(rows, columns=_COLUMNS)
     figures = ("step_time_s", "peak_memory_bytes")
     table.attrs = {name: scalar(start.columns[name]) for name in figures} | {"fits": start.fits}
-    table.attrs["cost_model"] = case.cost_model.name
+    table.attrs |= {"cost_model": case.cost_model.name, "provenance": of_case(case)}
     table.attrs |= seen | {"warnings": seen["warnings"] + without_effect([case], {})}
     if measured is not None:
         table.attrs.update(explanations(case, measured, asked.experiment))

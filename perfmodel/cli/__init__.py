@@ -10,6 +10,7 @@ from typing import Annotated
 
 import typer
 
+from perfmodel import __version__
 from perfmodel.cli.advise import advise
 from perfmodel.cli.calibrate import calibrate
 from perfmodel.cli.compare import compare
@@ -55,9 +56,7 @@ app.command()(schema)
 
 def _print_version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import version
-
-        print(f"perfmodel {version('perfmodel')}")
+        print(f"perfmodel {__version__}")
         raise typer.Exit
 
 

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument
 
 from perfmodel.cli import options
-from perfmodel.cli.output import note, print_json, show, write_figure
+from perfmodel.cli.output import note, print_json, show, write_figure, write_html
 from perfmodel.errors import ConfigError
 
 MAX_RUNS = 12
@@ -31,6 +31,7 @@ def compare(
     cost_model: options.CostModelOption = None,
     calibration: options.CalibrationOption = None,
     as_json: options.JsonOption = False,
+    html: options.HtmlOption = None,
     figures_dir: options.FiguresDirOption = options.DEFAULT_FIGURES_DIR,
     no_figures: options.NoFiguresOption = False,
     figure_format: options.FormatOption = "png",
@@ -59,6 +60,7 @@ def compare(
     short = dict(zip(labels, results.values(), strict=True))
     named = short if len(short) == len(results) else results
     ratios = against_first(list(results.values()))
+    write_html(named, html)
     if as_json:
         doubts = [{by: x._asdict() for by, x in each.items()} for each in ratios]
         rows = zip(results.items(), doubts, strict=True)

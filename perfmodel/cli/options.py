@@ -27,6 +27,12 @@ def _table_name(path: Path | None) -> Path | None:
     return path
 
 
+def _page_name(path: Path | None) -> Path | None:
+    if path is not None and path.suffix.lower() not in (".html", ".htm"):
+        raise ConfigError(f"--html {path}: a page's name must end in .html")
+    return path
+
+
 def count(text: str) -> int:
     """A whole number as typed: 1000, 1e3 or 1000.0."""
     if not (number := float(text)).is_integer():
@@ -70,6 +76,10 @@ OutOption = Annotated[
     Option(
         "--out", metavar="FILE", callback=_table_name, help="Write the table, as .csv or .parquet."
     ),
+]
+HtmlOption = Annotated[
+    Path | None,
+    Option("--html", metavar="FILE", callback=_page_name, help="Write a page that works offline."),
 ]
 WhereOption = Annotated[
     list[str] | None,

@@ -123,12 +123,24 @@ def writing(path: Path) -> Iterator[Path]:
 def write_table(frame: "pd.DataFrame", path: Path) -> None:
     """Write Parquet for a name that ends in .parquet, else CSV that no spreadsheet will run."""
     from perfmodel.report.tables import spreadsheet_safe
+    from perfmodel.tasks.provenance import KEY, provenance, published
 
     with writing(path), replacing(path) as draft:
         if path.suffix.lower() == ".parquet":
+            frame = frame.copy(deep=False)
+            frame.attrs = published({KEY: provenance(), **frame.attrs})
             frame.to_parquet(draft, index=False)
         else:
             spreadsheet_safe(frame).to_csv(draft, index=False)
+
+
+def write_html(subject: Any, path: Path | None, framework: str | None = None) -> None:
+    """Write the page that --html asks for, if it does."""
+    if path is not None:
+        from perfmodel.report.web import write_page
+
+        with writing(path):
+            write_page(subject, path, framework=framework)
 
 
 def write_folder(folder: Path, texts: Mapping[str, str | None]) -> None:

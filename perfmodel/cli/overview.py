@@ -10,7 +10,8 @@ from perfmodel.arrays import integer
 from perfmodel.cli import options
 from perfmodel.cli.configs import load_changed, parse_settings, whole_key
 from perfmodel.cli.flags import FromFlag, as_flags
-from perfmodel.cli.output import note, print_json, show, show_command, warn
+from perfmodel.cli.output import note, print_json, show, show_command, warn, write_html
+from perfmodel.constants import load_calibration
 from perfmodel.files import some_gpus, stem
 from perfmodel.models.loading import load_model
 from perfmodel.models.structure import Model
@@ -45,12 +46,19 @@ def show_overview(
     settings: list[str],
     calibration: Path | None,
     as_json: bool,
+    html: Path | None,
 ) -> None:
     model, system = configs
-    answers = overview(model, system, parse_settings(settings, quiet=True)["task"], calibration)
+    keys = parse_settings(settings, quiet=True)["task"]
+    answers = overview(model, system, keys, calibration)
     kept = [x for x in settings if not whole_key(x.partition("=")[0]).startswith("task")]
     more = ["--calibration", str(calibration)] if calibration else []
     commands = {x.job: [*_command(x, system, names, kept), *more] for x in answers if not x.reason}
+    if html is not None:
+        from perfmodel.report.web.overview import overview_page
+
+        asked = {"task": keys, "calibration": load_calibration(calibration)}
+        write_html(overview_page(model, system, answers, commands, **asked), html)
     if as_json:
         jobs = {x.job: words.as_dict(x) for x in answers}
         for job, command in commands.items():

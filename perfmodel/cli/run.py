@@ -18,6 +18,7 @@ from perfmodel.cli.output import (
     terminal_width,
     warn,
     write_figure,
+    write_html,
     writing,
 )
 from perfmodel.errors import ConfigError
@@ -53,6 +54,7 @@ def run(
     cost_model: options.CostModelOption = None,
     calibration: options.CalibrationOption = None,
     as_json: options.JsonOption = False,
+    html: options.HtmlOption = None,
     explain: Annotated[
         bool, Option("--explain", help="Follow the step back to the datasheet and the constants.")
     ] = False,
@@ -78,7 +80,7 @@ def run(
         of_a_job = {"explain": explain, "trace": trace, "chakra": chakra, "emit": emit}
         of_a_job |= {"cost-model": cost_model not in (None, "calibrated")}
         drawing = figures_dir != options.DEFAULT_FIGURES_DIR or figure_format != "png"
-        if _answered((model, system), settings or [], of_a_job, calibration, as_json):
+        if _answered((model, system), settings or [], of_a_job, calibration, as_json, html):
             warn(["no figure is drawn without a task"] * (drawing and not no_figures))
             return
     configs, measured = load_job(model, system, task, files, settings)
@@ -90,6 +92,7 @@ def run(
     if trace is not None:
         with writing(trace):
             report.write_trace(result, trace)
+    write_html(result, html, emit)
     if as_json:
         more: dict[str, object] = {"explanation": result.explain()} if explain else {}
         more |= {"measured": measured} if measured else {}
@@ -116,6 +119,7 @@ def _answered(
     of_a_job: dict[str, Any],
     calibration: Path | None,
     as_json: bool,
+    html: Path | None,
 ) -> bool:
     """Give the overview, if that is what the options ask for."""
     from perfmodel.cli.overview import asks_overview, show_overview
@@ -124,7 +128,7 @@ def _answered(
         return False
     for flag in (flag for flag, given in of_a_job.items() if given):
         raise ConfigError(f"--{flag} is for one job; give its task with -t, or --batch")
-    show_overview(configs, names, settings, calibration, as_json)
+    show_overview(configs, names, settings, calibration, as_json, html)
     return True
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from typer import Option
 
 from perfmodel.cli import options
-from perfmodel.cli.output import note, print_json, warn, write_table, writing
+from perfmodel.cli.output import note, print_json, warn, write_html, write_table, writing
 from perfmodel.cli.progress import search_progress
 from perfmodel.errors import ConfigError
 from perfmodel.files import replacing
@@ -43,6 +43,7 @@ def search(
     cost_model: options.CostModelOption = None,
     calibration: options.CalibrationOption = None,
     as_json: options.JsonOption = False,
+    html: options.HtmlOption = None,
 ) -> None:
     """Find the best values of the layout keys that a task leaves out.
 
@@ -79,6 +80,7 @@ def search(
             draft.write_text(json.dumps(chosen, indent=2) + "\n", encoding="utf-8")
     elif save:
         note(f"{save} was not written, since no layout fits" + " and meets --where" * bool(where))
+    write_html(table, html)
     if as_json:
         cells = table.astype(object).where(table.notna(), None)
         print_json({**table.attrs, "layouts": cells.to_dict("records")})

@@ -16,6 +16,7 @@ from perfmodel.cli.output import (
     show,
     warn,
     write_figure,
+    write_html,
     write_table,
     writing,
 )
@@ -97,6 +98,7 @@ def serve(
     top: Annotated[int, Option(metavar="N", help="How many deployments to give.")] = 10,
     calibration: options.CalibrationOption = None,
     as_json: options.JsonOption = False,
+    html: options.HtmlOption = None,
     out: options.OutOption = None,
     save: Annotated[
         Path | None, Option(metavar="FILE", help="Write the best deployment's task, as JSON.")
@@ -142,6 +144,7 @@ def serve(
     if save is not None:
         _save(plan, save)
     launch = _launch(plan, served, emit, calibration) if emit else None
+    write_html(plan, html, emit)
     if as_json:
         print_json(
             _as_json(plan)

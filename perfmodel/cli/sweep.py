@@ -44,6 +44,7 @@ def sweep(
     cost_model: options.CostModelOption = None,
     calibration: options.CalibrationOption = None,
     as_json: options.JsonOption = False,
+    html: options.HtmlOption = None,
 ) -> None:
     """Predict every combination of some keys' values. With --out, a stopped sweep resumes."""
     from perfmodel.cli.sweeping import carry_out
@@ -71,7 +72,7 @@ def sweep(
         where=parse_limits(spec.where) + parse_limits(where),
         breakdown=breakdown or spec.breakdown,
     )
-    carry_out(plan, out, workers, scheduler, as_json)
+    carry_out(plan, out, workers, scheduler, as_json, html)
 
 
 def _parse_overs(texts: list[str]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from typer import Exit
 
 from perfmodel.arrays import GIB
-from perfmodel.cli.output import note, print_frame, warn, writing
+from perfmodel.cli.output import note, print_frame, warn, write_html, writing
 from perfmodel.cli.progress import progress_bar
 from perfmodel.errors import ConfigError
 from perfmodel.explore.search.progress import Progress
@@ -32,15 +32,27 @@ _SERVING_FIGURES_SHOWN = ("ttft_ms", "tpot_ms", "tokens_per_s_per_gpu", "fits", 
 
 
 def carry_out(
-    plan: SweepPlan, out: Path | None, workers: int | None, scheduler: str | None, as_json: bool
+    plan: SweepPlan,
+    out: Path | None,
+    workers: int | None,
+    scheduler: str | None,
+    as_json: bool,
+    html: Path | None,
 ) -> None:
-    warn(plan.warnings())
+    warn(warnings := plan.warnings())
     bar = progress_bar(f"{len(plan.space):,} points", "points" if len(plan.chunks) > 1 else "")
     with _executor(plan, workers, scheduler) as (executor, count), bar as progress:
         if out:
-            _write(plan, out, executor, progress, 2 * count)
-            return
-        table = collect(plan, executor, progress, 2 * count)
+            table = _write(plan, out, executor, progress, 2 * count, paged=html is not None)
+        else:
+            table = collect(plan, executor, progress, 2 * count)
+    if html is not None:
+        from perfmodel.report.web.tables import table_page
+
+        table.attrs = {"warnings": warnings, "provenance": plan.provenance()}
+        write_html(table_page(table, None, len(plan.space)), html)
+    if out:
+        return
     shown = table if as_json else _brief(table, plan)
     print_frame(shown, as_json=as_json, rows=_ROWS_SHOWN, keys=len(plan.labels))
     note(_summary(_counts(table)) + "; --out writes every row and column")
@@ -107,13 +119,24 @@ def _follow_parent() -> None:
 
 
 def _write(
-    plan: SweepPlan, out: Path, executor: Executor | None, progress: Progress | None, in_flight: int
-) -> None:
+    plan: SweepPlan,
+    out: Path,
+    executor: Executor | None,
+    progress: Progress | None,
+    in_flight: int,
+    paged: bool,
+) -> "pd.DataFrame":
+    """Write the table. Return the rows that a page holds, if there is to be one."""
+    import pandas as pd
+
     counts: Counter[str] = Counter()
+    best = [pd.DataFrame()]
 
     def write(frames: Iterator["pd.DataFrame"], path: Path) -> None:
         def counted() -> Iterator["pd.DataFrame"]:
             for frame in frames:
+                if paged:
+                    best[0] = _with_leading(best[0], frame, counts["points"])
                 counts.update(_counts(frame))
                 yield frame
 
@@ -126,6 +149,16 @@ def _write(
         note("stopped; run the same command again to resume")
         raise Exit(130) from None
     note(_summary(counts))
+    return best[0]
+
+
+def _with_leading(best: "pd.DataFrame", frame: "pd.DataFrame", start: int) -> "pd.DataFrame":
+    import pandas as pd
+
+    from perfmodel.report.web.tables import leading
+
+    numbered = frame.set_axis(range(start, start + len(frame)))
+    return leading(pd.concat([best, numbered]) if len(best) else numbered)
 
 
 def _write_csv(frames: Iterator["pd.DataFrame"], path: Path) -> None:

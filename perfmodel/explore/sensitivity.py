@@ -13,6 +13,7 @@ from perfmodel.files import Source
 from perfmodel.models.structure import Model
 from perfmodel.systems.cluster import System
 from perfmodel.tasks.case import AnyTask, Costs, load_case
+from perfmodel.tasks.provenance import of_case
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -54,7 +55,9 @@ def sensitivity(
         slower_s, faster_s = time_s(key, 1 / factor), time_s(key, factor)
         elasticity = math.log(slower_s / faster_s) / (2 * math.log(factor))
         rows.append((resource, elasticity, slower_s, scalar(base[figure]), faster_s))
-    return pd.DataFrame(rows, columns=["resource", "elasticity", "slower_s", figure, "faster_s"])
+    table = pd.DataFrame(rows, columns=["resource", "elasticity", "slower_s", figure, "faster_s"])
+    table.attrs["provenance"] = of_case(case, factor=factor)
+    return table
 
 
 def _resources(system: System) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 import copy
 import reprlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
@@ -16,9 +16,11 @@ from perfmodel.models.quantization import as_stored
 from perfmodel.models.registry import MADMAX_TYPES, TYPES, is_built_in, model_types
 from perfmodel.models.structure import Model
 from perfmodel.models.types.llm.towers import TowerConfig
+from perfmodel.redaction import shown
 
 # Every format allows these keys, and a type's function does not get them.
 _LABELS = ("type", "name", "note", "quantization_config")
+_SECTIONS = ("text_config", "vision_config")
 _MADMAX_ONLY = {"bytes_per_nonemb_param", "bytes_per_emb_param", "entries_per_table", "mlp_dim"}
 
 
@@ -75,6 +77,35 @@ def check_read(config: Mapping[str, Any], path: str, origin: str) -> None:
         raise UnknownKeyError(
             f"{origin}: '{key}' is not read, so changes nothing; {suggest(key, read)}"
         )
+
+
+def without_unread_text(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return a Hugging Face config without the free text that other tools left in it, which may
+    hold anything. Other mappings stay as they are."""
+    if "type" in config or config.keys().isdisjoint(huggingface.NAMING_KEYS):
+        return config
+    try:
+        file = huggingface.read(config, "model")
+        paths = {*file.keys_read(_keys_of), *file.tower.reads, *_keys_of("tower")}
+    except ConfigError:  # a section of another config, which has been through here
+        return config
+    read = {key for path in (*paths, *_LABELS) for key in path.split(".")}
+
+    def kept(keys: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+        for key, value in keys.items():
+            if isinstance(value, Mapping) and (key not in read or key in _SECTIONS):
+                yield key, dict(kept(value))
+            elif key in read or not _holds_text(value):
+                yield key, value
+
+    return dict(kept(config))
+
+
+def _holds_text(value: Any) -> bool:
+    """Whether there is more in it than numbers and plain words, such as fp8."""
+    if isinstance(value, Mapping | list | tuple):
+        return any(map(_holds_text, value.values() if isinstance(value, Mapping) else value))
+    return isinstance(value, str) and shown("", value) != value
 
 
 def _keys_of(name: str) -> Collection[str]:

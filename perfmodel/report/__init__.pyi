@@ -21,3 +21,4 @@ from .timeline import plot_timeline as plot_timeline
 from .trace import write_trace as write_trace
 from .traffic import plot_fabric as plot_fabric
 from .traffic import plot_traffic as plot_traffic
+from .web import write_page as write_page

@@ -1,5 +1,6 @@
 """What the columns of sweeps and searches mean: their names in words, and which way is better."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from perfmodel.arrays import GIB
@@ -160,6 +161,15 @@ def value_text(column: str, value: Any) -> str:
         return str(value)
     value = float(value / unit_size(column))
     return f"{value:,.0f}" if value.is_integer() or abs(value) >= 100 else f"{value:.3g}"
+
+
+def distinct_texts(column: str, values: Sequence[Any]) -> list[str]:
+    """Some distinct values, with as many digits as tell them apart."""
+    texts = [value_text(column, value) for value in values]
+    for digits in range(4, 18):
+        if len(set(texts)) < len(texts) and all(isinstance(x, int | float) for x in values):
+            texts = [f"{value / unit_size(column):,.{digits}g}" for value in values]
+    return texts
 
 
 def setting(column: str, value: Any) -> str:

@@ -9,6 +9,8 @@ from perfmodel.explore.search.plan import ServingPlan
 from perfmodel.report import style
 from perfmodel.report.formatting import dollars, number
 from perfmodel.report.plots.marks import band
+from perfmodel.report.plots.names import Name, name_points
+from perfmodel.report.stamps import stamped
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -84,6 +86,7 @@ def hourly_summary(table: "pd.DataFrame") -> str:
     return " ".join(said)
 
 
+@stamped
 def plot_hourly(plan: ServingPlan, ax: "Axes | None" = None) -> "Axes":
     """The GPUs that each hour of a trace needs, beside the fixed fleet."""
     if (table := getattr(plan, "hourly", None)) is None:
@@ -149,9 +152,10 @@ def _plot_batches(plan: BatchPlan, ax: "Axes") -> "Axes":
     return style.finish(ax, "latency (ms)", "samples/s per GPU", grid="both")
 
 
+@stamped
 def plot_front(plan: ServingPlan | BatchPlan, ax: "Axes | None" = None, by: str = "gpus") -> "Axes":
     """Throughput per GPU against speed per user, with the TPOT target and the best deployment; or
-    `by` cost, dollars a million tokens. The layouts that hold most of each front are named."""
+    `by` cost, dollars a million tokens. The layouts that hold most of a front are named once."""
     if plan.front.empty:
         raise ConfigError(f"there is no front to draw: the model {plan.limit}")
     if by not in ("gpus", "cost"):
@@ -174,8 +178,8 @@ def plot_front(plan: ServingPlan | BatchPlan, ax: "Axes | None" = None, by: str 
         layouts = [degrees(row) for row in rows.to_dict("records")]
         longest = sorted(rows.groupby(layouts), key=lambda each: -len(each[1]))
         for layout, own in longest[: max(_MOST_NAMES // len(fronts), 1)]:
-            middle = own.iloc[len(own) // 2]
-            names.append(style.Name(str(layout), (middle[_X], middle[y]), line["color"], len(own)))
+            middle, text = own.iloc[len(own) // 2], f"{layout}{' decode' * apart}"
+            names.append(Name(text, (middle[_X], middle[y]), line["color"], len(own)))
     if tpot_ms := plan.tpot_ms or plan.tpot_p99_ms:
         target = f"TPOT target, {tpot_ms:g} ms"
         ax.axvline(1e3 / tpot_ms, color=style.MUTED, ls="--", linewidth=0.8, label=target)
@@ -195,5 +199,5 @@ def plot_front(plan: ServingPlan | BatchPlan, ax: "Axes | None" = None, by: str 
     title = f"TTFT within {plan.ttft_ms:g} ms (good to a factor of two)" if timely else ""
     measure = "$ a million output tokens" if by == "cost" else "output tokens/s per GPU"
     style.finish(ax, "tokens/s per user", measure, title, grid="both")
-    style.name_points(ax, names)
+    name_points(ax, names)
     return ax

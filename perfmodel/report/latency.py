@@ -9,6 +9,7 @@ from perfmodel.errors import ConfigError
 from perfmodel.report import style
 from perfmodel.report.formatting import number
 from perfmodel.report.plots.marks import RANGE
+from perfmodel.report.stamps import stamped
 from perfmodel.report.summary import title
 from perfmodel.results.result import Result, ServingResult
 from perfmodel.tasks.serving.replay.evaluation import ReplayedServing
@@ -29,6 +30,7 @@ def knee(rates: Array, latencies: Array) -> int:
     return int(np.argmax(np.interp(rates, rates[[0, -1]], logs[[0, -1]]) - logs))
 
 
+@stamped
 def plot_latency(result: Result, ax: "Axes | None" = None) -> "Axes":
     """Percentiles of TTFT and TPOT, replayed from a tenth of `max_request_rate` to past it."""
     replay = result.details

@@ -9,11 +9,8 @@ import os
 import textwrap
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal
 
-import numpy as np
-
-from perfmodel.arrays import Array
 from perfmodel.errors import ConfigError, either
 from perfmodel.files import replacing
 from perfmodel.report.formatting import amount, shorten
@@ -21,6 +18,7 @@ from perfmodel.report.formatting import amount, shorten
 if TYPE_CHECKING:
     from matplotlib.artist import Artist
     from matplotlib.axes import Axes
+    from matplotlib.axis import Axis
 
 COLUMN_IN, PAGE_IN = 3.33, 7.0  # the widths of a two-column paper
 FONT_PT, SMALL_PT, TINY_PT = 8, 7, 6
@@ -100,16 +98,6 @@ COLOURS = {
 }
 
 _OWN = "perfmodel"  # marks a figure that was made here, and so may be resized
-_CORNERS = ((1, 1), (-1, 1), (1, -1), (-1, -1), (1, 0), (-1, 0), (0, 1), (0, -1))
-_REACHES_PT = (
-    3,
-    8,
-    14,
-    21,
-    30,
-    40,
-    52,
-)  # from a point to its name; past the first, a line joins them
 _KEY: dict[str, Any] = {
     "fontsize": SMALL_PT,
     "frameon": False,
@@ -255,53 +243,6 @@ def annotate(
     ax.annotate(plain(text), at, offset_pt, **how)
 
 
-class Name(NamedTuple):
-    text: str
-    at: tuple[float, float]
-    colour: str = INK
-    weight: float = 0.0  # the heaviest are placed first
-
-
-def name_points(ax: "Axes", names: Iterable[Name], points: Array | None = None) -> None:
-    """Write each name at the nearest place that is clear of other names and of `points`. Call it
-    last: it lays the axes out. A name with no such place is left out."""
-    from matplotlib.transforms import Bbox
-
-    ax.figure.figure.draw_without_rendering()
-    frame, key, pt = ax.get_window_extent(), ax.get_legend(), ax.figure.dpi / 72
-    taken = [key.get_window_extent()] if key else []
-    spots = ax.transData.transform(np.empty((0, 2)) if points is None else points)
-    # Among other points, only a line says which of them a name belongs to.
-    reaches = _REACHES_PT if points is None else _REACHES_PT[1:]
-    for name in sorted(names, key=lambda each: -each.weight):
-        how: dict[str, Any] = {"color": name.colour, "fontsize": TINY_PT, "in_layout": False}
-        annotate(ax, name.text, name.at, (0, 0), annotation_clip=False, **how)
-        size = 1.1 * np.array(ax.texts[-1].get_window_extent().size)  # wider at some dpi
-        ax.texts[-1].remove()
-        for reach, side in ((r, np.array(s)) for r in reaches for s in _CORNERS):
-            corner = ax.transData.transform(name.at) + side * reach * pt + (side - 1) * size / 2
-            box = Bbox([corner, corner + size])
-            inside = frame.contains(*box.p0) and frame.contains(*box.p1)
-            if inside and not (
-                box.count_overlaps(taken) or box.padded(2 * pt).count_contains(spots)
-            ):
-                how |= _placing(side, joined=reach > _REACHES_PT[0])
-                annotate(ax, name.text, name.at, tuple(side * reach), **how)
-                taken.append(box.padded(pt))
-                break
-
-
-def _placing(side: Array, joined: bool) -> dict[str, Any]:
-    """The keywords of a name on one side of its point."""
-    line = {"arrowstyle": "-", "lw": 0.4, "color": "#555555", "shrinkA": 0, "shrinkB": 1.5}
-    return {
-        "ha": ("right", "center", "left")[side[0] + 1],
-        "va": ("top", "center", "bottom")[side[1] + 1],
-        "bbox": {"fc": "white", "alpha": 0.7, "lw": 0, "pad": 0.3},
-        "arrowprops": {**line, "relpos": tuple((1 - side) / 2)} if joined else None,
-    }
-
-
 def some_of(count: int, most: int) -> range:
     """At most `most` of the indices below `count`, a power of two apart, for ticks."""
     return range(0, count, 2 ** max(math.ceil(math.log2(count / most)), 0))
@@ -325,13 +266,29 @@ def tick(value: float) -> str:
     return f"{float(digits.replace(',', '')):g} {prefix}".strip()
 
 
+def short_ticks(axis: "Axis") -> None:
+    """Label an axis 20 k and 1.5 M, or in full where two such ticks would read alike."""
+
+    def written(value: float, _: object) -> str:
+        values = axis.get_majorticklocs()
+        if all(math.isclose(x, float(f"{x:.3g}"), abs_tol=1e-9) for x in values):
+            return tick(value)
+        return f"{value:,.12g}"
+
+    axis.set_major_formatter(written)
+
+
 def save_figure(ax: "Axes", path: str | os.PathLike[str], dpi: int = 200) -> None:
-    """Write the figure that holds `ax` as PNG, PDF or SVG, and close it."""
+    """Write the figure that holds `ax` as PNG, PDF or SVG, and close it. The file's metadata say
+    which version and configs made it."""
     from matplotlib import pyplot, rc_context
 
-    if Path(path).suffix.lower()[1:] not in FORMATS:
+    from perfmodel.report.stamps import stamp
+
+    if (ending := Path(path).suffix.lower()[1:]) not in FORMATS:
         raise ConfigError(f"{path}: a figure's name must end in {either(FORMATS)}")
     figure = ax.figure.figure
+    made = {"Subject" if ending == "pdf" else "Description": stamp(figure)}
     try:
         # Publishers refuse Type 3 fonts.
         with rc_context({"pdf.fonttype": 42}), replacing(path) as draft:
@@ -340,7 +297,7 @@ def save_figure(ax: "Axes", path: str | os.PathLike[str], dpi: int = 200) -> Non
                 dpi=dpi,
                 bbox_inches="tight",
                 pad_inches=0.04,
-                metadata={"Creator": FIGURE_CREATOR},
+                metadata={"Creator": FIGURE_CREATOR, **made},
             )
     finally:
         pyplot.close(figure)

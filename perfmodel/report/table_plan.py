@@ -7,6 +7,7 @@ import numpy as np
 from perfmodel.arrays import GIB
 from perfmodel.errors import ConfigError
 from perfmodel.report import style
+from perfmodel.report.stamps import stamped
 from perfmodel.report.summary import title
 from perfmodel.results.result import Result
 
@@ -20,6 +21,7 @@ _TIERS = {
 }
 
 
+@stamped
 def plot_tables(result: Result, ax: "Axes | None" = None) -> "Axes":
     """The tables' memory on each rank, by tier, and on a second axis the rank's load."""
     if (plan := result.table_plan).empty:

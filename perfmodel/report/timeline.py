@@ -13,6 +13,7 @@ from perfmodel.report import style
 from perfmodel.report.columns import part_label, words
 from perfmodel.report.formatting import time_unit
 from perfmodel.report.plots.phases import plot_phases
+from perfmodel.report.stamps import stamped
 from perfmodel.report.summary import title
 from perfmodel.results.result import Result
 
@@ -28,6 +29,7 @@ _CLOSE_UP_KERNELS = 60
 _LANE = 0.8  # of the distance between rows
 
 
+@stamped
 def plot_timeline(
     result: Result,
     ax: "Axes | None" = None,
@@ -131,6 +133,7 @@ def _elapsed(moments: Array, edges: Array) -> Array:
     return np.asarray(passed * edges - np.concatenate(([0], moments.cumsum()))[passed])
 
 
+@stamped
 def plot_pipeline(result: Result, ax: "Axes | None" = None) -> "Axes":
     """Every stage's passes, numbered by micro-batch where there is room. Later chunks are paler."""
     timeline = result.timeline
@@ -181,6 +184,7 @@ def _number_passes(ax: "Axes", timeline: Timeline, unit_s: float) -> None:
                 ax.text(*at, str(slot.microbatch), color=ink, in_layout=False, **how)
 
 
+@stamped
 def plot_step(result: Result) -> "Axes":
     """A page: the pipeline if there is one, the slowest stage's streams, and a close-up of them.
     Of an RL step, its phases."""

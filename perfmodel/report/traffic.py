@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from perfmodel.operations import Collective, Group
 from perfmodel.report import style
 from perfmodel.report.formatting import amount, time_unit
+from perfmodel.report.stamps import stamped
 from perfmodel.report.summary import title
 from perfmodel.results.result import Result
 from perfmodel.systems.patterns import pattern_of
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 _HIDDEN_ALPHA = 0.35
 
 
+@stamped
 def plot_traffic(result: Result, ax: "Axes | None" = None) -> "Axes":
     """Each domain's time on the links, exposed and hidden, with its bytes and limiting link."""
     from matplotlib.patches import Patch
@@ -41,6 +43,7 @@ def plot_traffic(result: Result, ax: "Axes | None" = None) -> "Axes":
     return style.finish(ax, f"time per step ({unit})", "domain", title(result))
 
 
+@stamped
 def plot_fabric(
     result: Result, ax: "Axes | None" = None, *, highlight: str | None = None
 ) -> "Axes":
@@ -59,8 +62,7 @@ def plot_fabric(
         op = Collective(longest["name"], longest["category"], name, group, 0, ring=name == "cp")
         domains[name] = group, pattern_of(op), result.domains[name].bytes
     system = result.details.placed_system
-    ax = style.axes(ax, *fabric.size_in(system))
-    ax.tick_params(labelsize=9)
+    ax = style.axes(ax, *fabric.SIZE_IN)
     return fabric.plot_fabric(system, domains, highlight, ax)
 
 

@@ -16,7 +16,7 @@ def domains(world):
 
 
 def busiest_ms(ax):
-    return ax.figure.axes[1].get_ylim()[1]
+    return ax.figure.axes[1].get_xlim()[1]
 
 
 def test_one_node_is_drawn_whole():

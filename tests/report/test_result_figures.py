@@ -84,7 +84,7 @@ def test_the_roofline_names_its_longest_kernel(piped):
     kernels = piped.operations.query("flops > 0")
     longest = kernels.loc[kernels["time_s"].idxmax()]
     first = report.plot_roofline(piped, blank()).texts[0]
-    assert first.get_text().startswith(longest["name"])
+    assert first.get_text().split(", ")[0] == longest["name"].removesuffix(" dgrad")
     assert first.xy[0] == pytest.approx(longest["flops"] / longest["bytes"])
 
 

@@ -30,9 +30,11 @@ from perfmodel.explore.search.training_candidates import (
 from perfmodel.files import Source
 from perfmodel.models.structure import Model
 from perfmodel.results.diagnosis import MARGIN
+from perfmodel.results.result import Result
 from perfmodel.systems.cluster import System
 from perfmodel.tasks.case import AnyTask, Case, Costs, load_case, load_task
 from perfmodel.tasks.effects import without_effect
+from perfmodel.tasks.provenance import of_case
 from perfmodel.tasks.rl.config import RLTask
 from perfmodel.tasks.training.config import Task
 
@@ -61,8 +63,8 @@ def search(
     """Return the `top` layouts by time, cost or energy that leave `margin` of memory free.
 
     `top=None` prices and returns all that fit. The table's `attrs` hold `candidates`, the count
-    `rejected` for each reason, `warnings`, and the winner as a `task`. Where none fits without
-    offload, they hold the `nearest_miss` and the `fewest_gpus` that would do.
+    `rejected` for each reason, `warnings`, its `provenance`, and the winner as a `task`. Where none
+    fits without offload, they hold the `nearest_miss` and the `fewest_gpus` that would do.
 
     Layouts that offload, or that leave GPUs idle (`world_size`), are listed where they beat the
     others. `warnings` say so, and name fewer GPUs or a nearby batch that would be 5% better.
@@ -80,8 +82,23 @@ def search(
     case = load_case(model, system, task, cost_model, calibration)
     limits = tuple(spelled(parse_limits(where), {}, case.cost_model.name))
     goal = Goal(by, margin, top, limits, checked_switch(breakdown))
-    if isinstance(case.task, RLTask):
-        return Planner(case, goal).run(progress).table()
+    is_rl = isinstance(case.task, RLTask)
+    table = Planner(case, goal).run(progress).table() if is_rl else _searched(case, goal, progress)
+    winner = table.attrs.get("task")
+
+    def rerun(place: object, _: object) -> Result | None:
+        return _with_task(case, winner).checked().result() if winner and place == 0 else None
+
+    asked = {"by": by, "margin": margin, "top": top, "where": [str(x) for x in limits]}
+    table.attrs["provenance"] = of_case(case, rerun, search=asked)
+    return table
+
+
+def _with_task(case: Case, keys: dict[str, Any]) -> Case:
+    return replace(case, task=load_task(keys))
+
+
+def _searched(case: Case, goal: Goal, progress: Progress | None) -> "pd.DataFrame":
     (result,) = find(Points.alone(case), goal, candidates(case, goal), progress)
     table = _table(result)
     leaders = [result.layout(place) for place in range(min(len(table), MOST_CLOSE))]
@@ -92,7 +109,7 @@ def search(
     table.attrs |= {"rejected": result.rejected, "warnings": warnings}
     if len(table):
         table.attrs |= {"task": result.task(), "preferred": result.task(close.preferred)}
-        best = replace(case, task=load_task(result.task()))
+        best = _with_task(case, result.task())
         warnings += without_effect([best], {}, result.task().keys() - case.task.given())
     elif result.some_fit:
         warnings.append(result.unmet())
@@ -121,6 +138,13 @@ def best_row(case: Case, goal: Goal) -> dict[str, Any]:
         return find(Points.alone(case), goal, candidates(case, goal))[0].best_row()
     except ConfigError as error:
         return {"reason": str(error)}
+
+
+def best_case(case: Case, goal: Goal) -> Case:
+    """Return the case with the winner's layout. There must be a winner."""
+    if isinstance(case.task, RLTask):
+        return Planner(case, goal).run().ranked()[0].case
+    return _with_task(case, find(Points.alone(case), goal, candidates(case, goal))[0].task())
 
 
 def fewest_gpus(case: Case, goal: Goal, samples_per_gpu: int | None = None) -> int | None:

@@ -37,9 +37,11 @@ from perfmodel.models.structure import Model
 from perfmodel.results.bill import bill
 from perfmodel.results.diagnosis import unmeasured_gpu
 from perfmodel.results.ranges import extrapolations
+from perfmodel.results.result import Result
 from perfmodel.systems.cluster import System, load_system
 from perfmodel.tasks.case import Case, serving_task
 from perfmodel.tasks.effects import without_effect
+from perfmodel.tasks.provenance import provenance
 from perfmodel.tasks.serving.config import (
     CONVERSATION_KEYS,
     PREFILL_KEYS,
@@ -55,6 +57,7 @@ from perfmodel.tasks.serving.replay.evaluation import ReplayedServing
 from perfmodel.tasks.serving.replay.pools import steady_task
 from perfmodel.tasks.serving.steady_state import front_s
 from perfmodel.tasks.serving.warnings import TTFT_NOTE, too_long
+from perfmodel.tasks.simulate import simulate
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -110,13 +113,37 @@ def serve(
         traffic = replay_class(task)(
             loaded, next(iter(systems.values())), task, CostModel(), constants
         )
-        return _plan_requests(traffic, systems, prefill, targets, by_cost, meter)
+        plan = _plan_requests(traffic, systems, prefill, targets, by_cost, meter)
+        asked = {key: x for key, x in targets.given().items() if x}
+        return _stamped(plan, loaded, systems, constants, task.given() | dict(prefill), asked)
     if whole_nodes:
         raise ConfigError("serve: whole_nodes is for language models; leave it out")
     for key in (*targets.limits(), *(key for key in load if load[key] is not None)):
         raise ConfigError(f"serve: latency_ms is for one pass, and {key} for generation; keep one")
     own = {"latency_ms": latency_ms, "request_rate": request_rate, "top": top}
-    return plan_batches(loaded, systems, own, keys, constants, by_cost, meter)
+    batches = plan_batches(loaded, systems, own, keys, constants, by_cost, meter)
+    asked = {key: x for key, x in (own | {"by": by}).items() if x}
+    return _stamped(batches, loaded, systems, constants, keys, asked)
+
+
+def _stamped(
+    plan: ServingPlan | BatchPlan,
+    model: Model,
+    systems: Mapping[str, System],
+    constants: Constants,
+    keys: Mapping[str, Any],
+    asked: Mapping[str, Any],
+) -> ServingPlan | BatchPlan:
+    """Return the plan, with its provenance on each table."""
+
+    def rerun(_: object, row: Mapping[str, Any]) -> Result:
+        return simulate(model, plan.system(row), plan.task(row), calibration=constants)
+
+    configs = {"model": model, "systems": systems.values(), "task": keys}
+    made = provenance(rerun, **configs, calibration=constants, serve=asked)
+    for table in (x for x in vars(plan).values() if hasattr(x, "attrs")):
+        table.attrs["provenance"] = made
+    return plan
 
 
 def _plan_requests(

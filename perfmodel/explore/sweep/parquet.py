@@ -1,10 +1,12 @@
 """Long sweeps: each chunk goes to disk as it ends, so that a stopped sweep can resume."""
 
+import json
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -154,9 +156,12 @@ def write_parquet(
     import pyarrow as pa
     import pyarrow.parquet as pq
 
+    attrs = json.dumps((first := next(frames)).attrs)  # where pandas.read_parquet looks for them
+    frames = chain(iter([first]), frames)
+    del first
     tables = (pa.Table.from_pandas(frame, preserve_index=False, nthreads=1) for frame in frames)
     table = next(tables)
-    schema = table.schema
+    schema = table.schema.with_metadata({**table.schema.metadata, b"PANDAS_ATTRS": attrs})
     # Figures seldom repeat, so a dictionary of them would only cost time.
     repeating = [field.name for field in schema if not pa.types.is_floating(field.type)]
     with path.open("wb") as file, pq.ParquetWriter(file, schema, use_dictionary=repeating) as out:
@@ -204,7 +209,7 @@ def _shared(one: Chunk, other: Chunk) -> Chunk:
 def _merged(plan: SweepPlan, parts: Sequence[Path]) -> Iterator["pd.DataFrame"]:
     """Yield the table in order, with every column that some part has. The points that a run
     shares with a part are consecutive there too."""
-    blanks, chunks = blank_row(map(_types, parts)), plan.chunks
+    blanks, chunks, made = blank_row(map(_types, parts)), plan.chunks, plan.provenance()
     starts = np.array([[cut.start for cut in chunk] for chunk in chunks])
     stops = np.array([[cut.stop for cut in chunk] for chunk in chunks])
     for run in _runs(plan):
@@ -216,4 +221,6 @@ def _merged(plan: SweepPlan, parts: Sequence[Path]) -> Iterator["pd.DataFrame"]:
                 start = start * (side.stop - side.start) + cut.start - side.start
             rows.append(plan.space.only(piece).rows)
             frames.append(completed(_read(parts[index], start, len(rows[-1])), blanks))
-        yield in_order(frames, rows)
+        table = in_order(frames, rows)
+        table.attrs = {"provenance": made}
+        yield table

@@ -50,6 +50,7 @@ from perfmodel.models.structure import Model
 from perfmodel.results.diagnosis import MARGIN
 from perfmodel.systems.cluster import System
 from perfmodel.tasks.case import AnyTask, Costs
+from perfmodel.tasks.provenance import Provenance, provenance
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -62,6 +63,7 @@ MAX_GROUPS = 1_000_000  # passes through the engine, of some milliseconds each
 MAX_SEARCHES = 10_000
 CHUNK_POINTS = 2**19
 _CHUNK_PASSES = 256
+_MOST_RECORDED = 64  # values of one key, in a table's provenance
 _USUAL_STACK = 16  # configs that take as long to load as a pass takes
 IN_FLIGHT = 2 * (os.cpu_count() or 1)  # chunks, where the caller does not say
 
@@ -118,6 +120,18 @@ class SweepPlan:
     def warnings(self, table: "pd.DataFrame | None" = None) -> list[str]:
         idle = [] if self.goal or self.margin == MARGIN else ["margin has no effect without best"]
         return [*idle, *self._trials.warnings(table)]
+
+    def provenance(self) -> Provenance:
+        goal, trials = self.goal, self._trials
+        return provenance(
+            lambda row, _: trials.result(row),
+            **{kind: keys or None for kind, keys in self.space.bases.items()},
+            cost_model=getattr(self.cost_model, "name", self.cost_model),
+            calibration=self.constants,
+            over={key.key: _recorded(key) for key in self.space.keys},
+            **({"best": goal.by, "margin": goal.margin} if goal else {}),
+            where=[str(limit) for limit in self.limits],
+        )
 
     def check_limits(self) -> bool:
         """Refuse a limit that suits no column of a few points. False if none of them is legal."""
@@ -179,6 +193,13 @@ class SweepPlan:
         if not self.limits_checked and frame["valid"].any():
             check_columns(self.limits, list(frame))
         return constrained(frame, self.limits)
+
+
+def _recorded(key: SweptKey) -> Any:
+    """Return a key's values; of very many, just the ends, since the table holds them all."""
+    if len(key) <= _MOST_RECORDED:
+        return key.values
+    return {"count": len(key), "first": key.values[0], "last": key.values[-1]}
 
 
 def _tiled(labels: Any, inner: int, outer: int) -> Any:
@@ -286,7 +307,7 @@ def sweep(
 
     The table has a column for each key, `valid`, `reason` and the result's figures. With `best`
     (time, cost, energy or a column), each row holds the layout that `search` finds for that point.
-    Its `attrs` hold `warnings`, of keys that have no effect.
+    Its `attrs` hold `warnings`, of keys that have no effect, and its `provenance`.
 
     `over` may also be a DataFrame or a list of dicts, with a row for each point.
     A tuple of keys, with tuples of values, moves them together. A row that breaks one of `where`,
@@ -296,7 +317,7 @@ def sweep(
     configs = model, system, task
     plan = plan_sweep(configs, over, best, margin, cost_model, calibration, False, where, breakdown)
     table = collect(plan, executor, progress)
-    table.attrs["warnings"] = plan.warnings(table)
+    table.attrs |= {"warnings": plan.warnings(table), "provenance": plan.provenance()}
     return table
 
 

@@ -1,6 +1,6 @@
 """What a few points of a sweep tell of the whole: its columns, and the keys that have no effect."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -13,10 +13,11 @@ from perfmodel.errors import ConfigError
 from perfmodel.explore.batch import Rows
 from perfmodel.explore.figures import case_columns, figures
 from perfmodel.explore.search.ranking import Goal
-from perfmodel.explore.search.run import best_row
+from perfmodel.explore.search.run import best_case, best_row
 from perfmodel.explore.sweep.factors import faults
 from perfmodel.explore.sweep.space import Space, SweptKey
 from perfmodel.explore.sweep.vectorize import grids
+from perfmodel.results.result import Result
 from perfmodel.systems.cluster import with_system_keys
 from perfmodel.tasks.case import Case, Costs
 from perfmodel.tasks.effects import without_effect
@@ -44,10 +45,20 @@ class Trials:
         places = [np.ones(len(axes)), np.zeros(len(axes)), *draw.random((_SAMPLED, len(axes)))]
         sizes = np.array([len(axis) for axis in axes])
         for point in dict.fromkeys(tuple((x * (sizes - 1)).round().astype(int)) for x in places):
-            one = self.space.part([slice(index, index + 1) for index in point])
-            with suppress(ConfigError):
-                for grid in grids(one, self.cost_model, self.constants, Rows(1), arrays=False):
-                    yield grid.spread()
+            yield from self._cases_at(point)
+
+    def _cases_at(self, point: Iterable[int]) -> Iterator[Case]:
+        one = self.space.part([slice(index, index + 1) for index in point])
+        with suppress(ConfigError):
+            for grid in grids(one, self.cost_model, self.constants, Rows(1), arrays=False):
+                yield grid.spread()
+
+    def result(self, row: int) -> Result | None:
+        """Return one row's whole prediction, if its configs load."""
+        point = np.unravel_index(row % len(self.space), [len(axis) for axis in self.space.axes])
+        for case in self._cases_at(map(int, point)):
+            return (best_case(case, self.goal) if self.goal else case).checked().result()
+        return None
 
     def _legal_cases(self) -> Iterator[Case]:
         for case in self.loaded_cases():

@@ -7,15 +7,11 @@ from perfmodel.errors import ConfigError, suggest
 from perfmodel.report.fabric.direct import draw_dragonfly, draw_torus
 from perfmodel.report.fabric.links import Domains, healthy_fabric
 from perfmodel.report.fabric.tiers import draw_tiers
+from perfmodel.report.style import COLUMN_IN
 from perfmodel.systems.cluster import System
 from perfmodel.systems.paths import wiring
 
-
-def size_in(system: System) -> tuple[float, float]:
-    """A direct fabric fits one column of a paper; tiers of switches need a page."""
-    wires = wiring(healthy_fabric(system))
-    direct = (wires.torus or wires.adaptive.any()) and system.network.sites == 1
-    return (3.33, 3.7) if direct else (11, 5.5)
+SIZE_IN = COLUMN_IN, 3.7
 
 
 def plot_fabric(
@@ -28,7 +24,7 @@ def plot_fabric(
             f"highlight = '{highlight}': no such domain; {suggest(highlight, groups)}"
         )
     if ax is None:
-        ax = Figure(figsize=size_in(system), layout="constrained").add_subplot()
+        ax = Figure(figsize=SIZE_IN, layout="constrained").add_subplot()
     wires = wiring(healthy_fabric(system))
     if system.network.sites > 1:
         draw_tiers(ax, system, groups, highlight)

@@ -11,13 +11,13 @@ from matplotlib.lines import Line2D
 
 from perfmodel.arrays import Array, scalar
 from perfmodel.report.fabric.links import (
-    BUSY_LABEL,
     FAULT,
     HELD,
     IDLE,
     INK,
     Domains,
     Line,
+    colour_bar,
     colour_scale,
     fault_key,
     first_group,
@@ -198,9 +198,7 @@ def _draw(ax: Axes, strokes: list[Stroke], points: Array, held: list[bool], room
     )
     ax.set_aspect("equal", adjustable="datalim")
     ax.margins(0.02)
-    bar = ax.figure.colorbar(scale, ax=ax, location="bottom", shrink=0.8, aspect=35, pad=0.02)
-    bar.set_label(BUSY_LABEL, fontsize=SMALL_PT)
-    bar.ax.tick_params(labelsize=SMALL_PT, length=2)
+    colour_bar(ax, scale)
 
 
 def _finish(ax: Axes, system: System, title: str, notes: list[str], highlight: str | None) -> None:

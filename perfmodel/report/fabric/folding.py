@@ -1,4 +1,4 @@
-"""Fold a fabric's equal parts into a few dozen boxes, keeping faults and one group in view."""
+"""Fold a fabric's equal parts into a dozen boxes a tier, keeping faults and one group in view."""
 
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Sequence
@@ -8,11 +8,11 @@ from perfmodel.systems.graphs import Graph
 from perfmodel.systems.paths import Wiring
 
 _NODES_APART = 3  # drawn one by one: the first rank's, then those with faults
-_GPUS_APART = 8  # of a node
+_GPUS_APART = 8  # of the first node, where it alone is drawn
 _SPINES_APART = 4
 _FAULTS_APART = 8
 # The most boxes of each tier, in the order that they are folded.
-_WIDEST = {"board": 24, "switch": 24, "nic": 48, "leaf": 16, "spine": 8, "core": 8, "wan": 8}
+_WIDEST = {"board": 12, "switch": 12, "nic": 16, "leaf": 12, "spine": 8, "core": 8, "wan": 8}
 
 
 class Box(NamedTuple):
@@ -31,18 +31,13 @@ def fold(graph: Graph, wires: Wiring, faulty: Sequence[str], group: Collection[i
     device_of = {name: device for device, name in enumerate(gpus)}
     near = (_gpu_at(graph, name) for name in faulty)
     hurt = [device_of[name] for name in near if name]
-    node_key = _node_keys(node_of, hurt, group)
-    rail_key = _rail_keys(rail_of, hurt, group)
-    seats = {
-        name: (node_key[node], rail_key[rail])
-        for name, node, rail in zip(gpus, node_of, rail_of, strict=True)
-    }
+    seats = dict(zip(gpus, _seats(node_of, rail_of, hurt, group), strict=True))
     key: dict[str, Hashable] = dict(seats)
     boxes = [
         Box("gpu", names, tuple(sorted({node_of[device_of[name]] for name in names})))
         for names in _grouped(sorted(gpus, key=seats.__getitem__), key)
     ]
-    rails = {name: frozenset([rail_key[rail]]) for name, rail in zip(gpus, rail_of, strict=True)}
+    rails = {name: frozenset([seats[name][1]]) for name in gpus}
     for kind in _WIDEST:
         tier = [name for name, its in graph.nodes(data="kind") if its == kind]
         below = {name: [rails[other] for other in graph[name] if other in rails] for name in tier}
@@ -59,23 +54,24 @@ def _gpu_at(graph: Graph, name: str) -> str | None:
     return next((other for other in (name, *graph[name]) if kinds[other]["kind"] == "gpu"), None)
 
 
-def _node_keys(
-    node_of: list[int], hurt: list[int], group: Collection[int]
-) -> dict[int, tuple[int, int]]:
-    nodes = sorted(set(node_of))
-    held = dict.fromkeys(node_of[device] for device in group)
-    wanted = dict.fromkeys([next(iter(held), 0), *(node_of[device] for device in hurt)])
-    apart = nodes if len(nodes) <= _NODES_APART else list(wanted)[:_NODES_APART]
-    return {node: (0, node) if node in apart else (1 if node in held else 2, 0) for node in nodes}
-
-
-def _rail_keys(rail_of: list[int], hurt: list[int], group: Collection[int]) -> dict[int, int]:
-    rails = max(rail_of) + 1
-    if rails <= _GPUS_APART:
-        return {rail: rail for rail in range(rails)}
-    apart = list(dict.fromkeys([0, 1, *(rail_of[device] for device in hurt)]))[: _GPUS_APART - 2]
-    held = {rail_of[device] for device in group}
-    return {rail: rail if rail in apart else rails + (rail not in held) for rail in range(rails)}
+def _seats(
+    node_of: list[int], rail_of: list[int], hurt: list[int], group: Collection[int]
+) -> list[tuple[tuple[int, int], int]]:
+    """Each device's box: a key for its node, and one for its place in the node."""
+    held, held_nodes = set(group), dict.fromkeys(node_of[device] for device in group)
+    wanted = dict.fromkeys([next(iter(held_nodes), 0), *(node_of[device] for device in hurt)])
+    apart, rails = list(wanted)[:_NODES_APART], max(rail_of) + 1
+    alone = set([x for x in dict.fromkeys(hurt) if node_of[x] in apart][:_NODES_APART])
+    if len(apart) == 1:
+        first = [device for device, node in enumerate(node_of) if node == apart[0]]
+        alone.update(first if rails <= _GPUS_APART else first[:2])
+    return [
+        (
+            (0, node) if node in apart else (1 if node in held_nodes else 2, 0),
+            rail if device in alone else rails + (device not in held),
+        )
+        for device, (node, rail) in enumerate(zip(node_of, rail_of, strict=True))
+    ]
 
 
 def _tier_keys(

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from matplotlib import colormaps
+from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import ListedColormap, Normalize
 from matplotlib.lines import Line2D
@@ -12,6 +13,7 @@ from matplotlib.lines import Line2D
 from perfmodel.arrays import Array, Num, scalar
 from perfmodel.errors import ConfigError
 from perfmodel.operations import Group
+from perfmodel.report.style import SMALL_PT
 from perfmodel.systems.cluster import System
 from perfmodel.systems.fabric import Fabric, devices_of_ranks
 from perfmodel.systems.graphs import working_graph
@@ -78,6 +80,13 @@ def colour_scale(lines: Iterable[Line]) -> ScalarMappable:
     colours = ListedColormap(colormaps["viridis_r"](np.linspace(0.1, 1, 128)))
     most_ms = max((line.busy_ms for line in lines), default=0.0)
     return ScalarMappable(Normalize(0, most_ms or 1.0), colours)
+
+
+def colour_bar(ax: Axes, scale: ScalarMappable) -> None:
+    bar = ax.figure.colorbar(scale, ax=ax, location="bottom", shrink=0.8, aspect=35, pad=0.02)
+    bar.set_label(BUSY_LABEL, fontsize=SMALL_PT)
+    bar.ax.tick_params(labelsize=SMALL_PT, length=2)
+    bar.ax.locator_params(axis="x", nbins=5)
 
 
 def fault_key(system: System, width_pt: float) -> list[Line2D]:

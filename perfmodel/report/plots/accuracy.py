@@ -9,6 +9,7 @@ from perfmodel.report import style
 from perfmodel.report.formatting import shorten
 from perfmodel.report.plots import marks
 from perfmodel.report.plots.rows import extent, numbers, usable
+from perfmodel.report.stamps import stamped
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -18,6 +19,7 @@ _MOST_WITH_BARS = 100
 _SAMPLES = {None: "", True: "In-sample: ", False: "Held out: "}
 
 
+@stamped
 def plot_accuracy(
     table: "pd.DataFrame",
     ax: "Axes | None" = None,

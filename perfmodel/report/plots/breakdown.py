@@ -13,6 +13,7 @@ from perfmodel.report.formatting import number, time_unit
 from perfmodel.report.plots import marks
 from perfmodel.report.plots.rows import listed, telling, usable
 from perfmodel.report.plots.steps import Step, merged, of_result, of_rows
+from perfmodel.report.stamps import stamped
 from perfmodel.report.summary import title
 from perfmodel.results.result import Result
 
@@ -27,6 +28,7 @@ _MOST_STEPS = 100
 _NAME_WIDTH = 22  # characters to a line
 
 
+@stamped
 def plot_breakdown(
     results: "Result | Mapping[str, Result] | pd.DataFrame",
     ax: "Axes | None" = None,

@@ -11,6 +11,7 @@ from perfmodel.report import style
 from perfmodel.report.columns import Better, direction, label, value_text
 from perfmodel.report.plots import marks
 from perfmodel.report.plots.rows import best, bounds, fitting, levels, numbers, usable
+from perfmodel.report.stamps import stamped
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -23,6 +24,7 @@ _MOST_NAMES_ACROSS = 20  # in a column's width
 _RATIO = re.compile(r"(?<![a-z])(speedup|slowdown|relative)(?![a-z])", re.IGNORECASE)
 
 
+@stamped
 def plot_heatmap(
     table: "pd.DataFrame",
     x: str,

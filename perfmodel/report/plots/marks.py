@@ -56,5 +56,7 @@ def scale(ax: "Axes", xs: Any, ys: Any) -> None:
         if is_wide(values):
             set_scale("log")
         elif np.max(values) >= 1e4:
-            axis.set_major_formatter(lambda value, _: style.tick(value))
+            style.short_ticks(axis)
+            if np.ptp(values) < 0.05 * np.max(values):  # its ticks may be long
+                ax.locator_params("x" if axis is ax.xaxis else "y", nbins=3)
     style.plain_log_ticks(ax)

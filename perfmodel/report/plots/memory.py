@@ -9,6 +9,7 @@ from perfmodel.errors import ConfigError
 from perfmodel.report import style
 from perfmodel.report.columns import words
 from perfmodel.report.plots.phases import plot_phase_memory
+from perfmodel.report.stamps import stamped
 from perfmodel.report.summary import title
 from perfmodel.results.result import Result, ServingResult
 from perfmodel.tasks.rl.result import RLResult
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 _LASTING = ("runtime", "weights", "optimizer", "reference", "teacher")  # these lie at the bottom
 
 
+@stamped
 def plot_memory(
     result: Result, ax: "Axes | None" = None, by: Literal["time", "stage"] | None = None
 ) -> "Axes":

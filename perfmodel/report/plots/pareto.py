@@ -12,6 +12,7 @@ from perfmodel.explore.pareto import pareto
 from perfmodel.report import style
 from perfmodel.report.columns import Better, direction, label, setting
 from perfmodel.report.plots import marks
+from perfmodel.report.plots.names import Name, name_points
 from perfmodel.report.plots.rows import (
     extent,
     fitting,
@@ -22,6 +23,7 @@ from perfmodel.report.plots.rows import (
     telling,
     usable,
 )
+from perfmodel.report.stamps import stamped
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -35,6 +37,7 @@ _MOST_RANGED = 6  # series; of more, only the joint front shows its ranges
 _MARGIN = 0.14  # of the front's span, on each side
 
 
+@stamped
 def plot_pareto(
     table: "pd.DataFrame",
     x: str,
@@ -81,8 +84,7 @@ def plot_pareto(
     if labels is not None:
         if not named and (named := telling(front, (x, y))[:_MOST_KEYS]) == [by]:
             named = []  # the legend says as much
-        others = np.vstack([_points(drawn, x, y), _along(ax, _points(front, x, y))])
-        style.name_points(ax, _names(ax, front, x, y, named), others)
+        name_points(ax, _names(ax, front, x, y, named))
     return ax
 
 
@@ -122,32 +124,17 @@ def _frame(ax: "Axes", xs: Array, ys: Array) -> None:
     style.plain_log_ticks(ax)
 
 
-def _points(rows: "pd.DataFrame", x: str, y: str) -> Array:
-    return np.column_stack([numbers(rows, x), numbers(rows, y)])
-
-
-def _along(ax: "Axes", points: Array) -> Array:
-    """Places on the line through some points, for names to keep clear of."""
-    drawn = ax.transScale.transform(points)
-    between = np.linspace(drawn[:-1], drawn[1:], 16).reshape(-1, 2)
-    return np.asarray(ax.transScale.inverted().transform(between))
-
-
-def _names(
-    ax: "Axes", front: "pd.DataFrame", x: str, y: str, columns: list[str]
-) -> list[style.Name]:
-    """Names for points spread along the front. Its two ends are placed first."""
+def _names(ax: "Axes", front: "pd.DataFrame", x: str, y: str, columns: list[str]) -> list[Name]:
+    """Distinct names, for points spread along the front. Its two ends are placed first."""
     if not columns:
         return []
-    spread = front
-    if len(front) > _MOST_NAMES:
-        places = (ax.transScale + ax.transLimits).transform(_points(front, x, y))
-        along = np.append(0, np.hypot(*np.diff(places, axis=0).T).cumsum())
-        spread = front.iloc[np.unique(along.searchsorted(np.linspace(0, along[-1], _MOST_NAMES)))]
-    records = spread[columns].to_dict("records")
+    records = front[columns].to_dict("records")
     texts = [", ".join(setting(str(key), value) for key, value in r.items()) for r in records]
-    points = zip(numbers(spread, x), numbers(spread, y), strict=True)
-    return [
-        style.Name(text, at, weight=index in (0, len(texts) - 1))
-        for index, (text, at) in enumerate(zip(texts, points, strict=True))
-    ]
+    points, last = np.column_stack([numbers(front, x), numbers(front, y)]), len(front) - 1
+    firsts = {texts[index]: index for index in (*range(last, -1, -1), last, 0)}
+    chosen = np.sort(list(firsts.values()))
+    if len(chosen) > _MOST_NAMES:
+        places = (ax.transScale + ax.transLimits).transform(points[chosen])
+        along = np.append(0, np.hypot(*np.diff(places, axis=0).T).cumsum())
+        chosen = chosen[np.unique(along.searchsorted(np.linspace(0, along[-1], _MOST_NAMES)))]
+    return [Name(texts[i], tuple(points[i]), weight=i in (0, last)) for i in chosen.tolist()]

@@ -10,6 +10,7 @@ from perfmodel.report import style
 from perfmodel.report.columns import words
 from perfmodel.report.formatting import duration, time_unit
 from perfmodel.report.rl import gpus
+from perfmodel.report.stamps import stamped
 from perfmodel.report.summary import title
 from perfmodel.results.result import Result
 from perfmodel.tasks.rl.metrics import Reinforcement
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 _LEAST_LANE = 0.08  # of the GPUs: the height of the host's lane
 
 
+@stamped
 def plot_phases(result: Result, ax: "Axes | None" = None) -> "Axes":
     """Draw an RL step. A lane's height is its GPUs, so the hatched area is the idle GPU time. A
     line in the rollout is the share of its responses that are not finished."""

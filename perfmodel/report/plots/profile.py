@@ -7,6 +7,7 @@ import numpy as np
 from perfmodel.errors import ConfigError
 from perfmodel.report import style
 from perfmodel.report.formatting import number, time_unit
+from perfmodel.report.stamps import stamped
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from perfmodel.profiles.profile import Profile
 
 
+@stamped
 def plot_profile(profile: "Profile | pd.DataFrame", ax: "Axes | None" = None) -> "Axes":
     """A bar for each part of a profile's step, or a pair for each row of its `compare`."""
     from perfmodel.profiles.profile import Profile

@@ -12,6 +12,7 @@ from perfmodel.report import style
 from perfmodel.report.columns import label
 from perfmodel.report.formatting import odds
 from perfmodel.report.plots import marks
+from perfmodel.report.stamps import stamped
 from perfmodel.results.chances import against
 from perfmodel.results.result import Result
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 _NAME_WIDTH = 24
 
 
+@stamped
 def plot_ratio(
     results: Mapping[Any, Result],
     by: str = "step_time_s",

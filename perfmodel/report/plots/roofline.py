@@ -6,8 +6,10 @@ import numpy as np
 
 from perfmodel.report import style
 from perfmodel.report.columns import part_label, words
+from perfmodel.report.plots.names import Name, name_points
+from perfmodel.report.stamps import stamped
 from perfmodel.report.summary import title
-from perfmodel.results.result import Result
+from perfmodel.results.result import Result, ServingResult
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -15,8 +17,12 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _MOST_NAMES = 14
+_MOST_TOGETHER = 4  # names in one label
+_TOGETHER = 0.05  # of the axes: kernels as near as this share a label
+_OF_A_PASS = r"[ _](?:dgrad|wgrad|decode|prefill)$"
 
 
+@stamped
 def plot_roofline(result: Result, ax: "Axes | None" = None) -> "Axes":
     """Each kernel under the roof, by name. A marker's area grows with its share of the step."""
     ax = style.axes(ax)
@@ -47,17 +53,26 @@ def plot_roofline(result: Result, ax: "Axes | None" = None) -> "Axes":
     style.plain_log_ticks(ax)
     style.legend_below(ax, entries=entries)
     style.finish(ax, "intensity (FLOP/byte)", "rate (TFLOP/s)", title(result), "both")
-    style.name_points(ax, _names(kernels), kernels[["intensity", "tflops"]].to_numpy(float))
+    names = _names(ax, kernels, by_pass=isinstance(result, ServingResult))
+    name_points(ax, names, kernels[["intensity", "tflops"]].to_numpy(float))
     return ax
 
 
-def _names(kernels: "pd.DataFrame") -> list[style.Name]:
-    """The longest kernels by name, with the pass where a name has several."""
-    several = kernels.groupby("name")["pass"].transform("nunique") > 1
-    texts = kernels["name"].map(words)
-    texts = texts.mask(several, texts + " (" + kernels["pass"].map(words) + ")")
-    longest = kernels.assign(text=texts).sort_values("time_s", ascending=False)
-    return [
-        style.Name(row["text"], (row["intensity"], row["tflops"]), weight=row["time_s"])
-        for row in longest.drop_duplicates("text").head(_MOST_NAMES).to_dict("records")
-    ]
+def _names(ax: "Axes", kernels: "pd.DataFrame", by_pass: bool) -> list[Name]:
+    """The longest kernels, with one label for those that lie together. A matrix is named once for
+    all its passes, unless these are as far apart as prefill and decode are."""
+    named = kernels.assign(text=kernels["name"].str.replace(_OF_A_PASS, "", regex=True).map(words))
+    left = named.sort_values("time_s", ascending=False)
+    left = left.drop_duplicates(["text", "pass"] if by_pass else "text").head(_MOST_NAMES)
+    repeated, names = set(left["text"][left["text"].duplicated()]), []
+    while len(left):
+        points = left[["intensity", "tflops"]].to_numpy(float)
+        places = (ax.transScale + ax.transLimits).transform(points)
+        is_near = np.hypot(*(places - places[0]).T) < _TOGETHER
+        is_near &= (left["category"] == left["category"].iloc[0]).to_numpy()
+        near, left = left[is_near], left[~is_near]
+        text = ", ".join(near["text"].unique()[:_MOST_TOGETHER])
+        if near["pass"].nunique() == 1 and repeated.intersection(near["text"]):
+            text += f" ({words(near['pass'].iloc[0])})"
+        names.append(Name(text, tuple(points[0]), weight=near["time_s"].iloc[0]))
+    return names

@@ -8,7 +8,7 @@ import numpy as np
 from perfmodel.arrays import Array
 from perfmodel.errors import ConfigError, suggest
 from perfmodel.report import style
-from perfmodel.report.columns import Better, label, unit_size, value_text
+from perfmodel.report.columns import Better, direction, distinct_texts, label, unit_size
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -91,7 +91,8 @@ def split(rows: "pd.DataFrame", by: str | None) -> list[tuple[str | None, "pd.Da
     if (count := rows[by].nunique()) > style.MOST_SERIES:
         raise ConfigError(f"by = '{by}' has {count} values; keep {style.MOST_SERIES} or fewer")
     values = levels(rows[by]).tolist()
-    return [(style.shown(value_text(by, value)), rows[rows[by] == value]) for value in values]
+    pairs = zip(distinct_texts(by, values), values, strict=True)
+    return [(style.shown(text), rows[rows[by] == value]) for text, value in pairs]
 
 
 def key_title(rows: "pd.DataFrame", by: str | None) -> str:
@@ -108,7 +109,8 @@ def telling(rows: "pd.DataFrame", besides: Iterable[str] = ()) -> list[str]:
     of any other table, they are taken to be the columns of names."""
     names = list(rows.columns)
     if "valid" in names:
-        inputs = names[: names.index("valid")]
+        before = names[: names.index("valid")]  # a search's deciding figures stand there too
+        inputs = [name for name in before if "." in str(name) or direction(name) is None]
     else:
         inputs = [name for name in names if rows[name].dtype.kind == "O"]
     inputs = [name for name in inputs if name not in besides]

@@ -4,16 +4,21 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from perfmodel.arrays import Array
 from perfmodel.report import style
-from perfmodel.report.columns import Better, direction, label, value_text
+from perfmodel.report.columns import Better, direction, distinct_texts, label
 from perfmodel.report.plots import marks
 from perfmodel.report.plots.rows import best, extent, fitting, key_title, numbers, split, usable
+from perfmodel.report.stamps import stamped
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.axes import Axes
 
+_CHARACTERS_ACROSS = 42  # of a tick's size, under a column's axes
 
+
+@stamped
 def plot_scaling(
     table: "pd.DataFrame",
     x: str = "system.num_devices",
@@ -45,10 +50,19 @@ def plot_scaling(
     if x.endswith("num_devices") and y.endswith("_per_s"):
         ax.plot(ticks, max(slopes) * ticks, ":", color=style.INK, lw=0.8, label="linear", zorder=1)
     marks.scale(ax, ticks, extent(rows, y))
-    places = ax.xaxis.get_transform().transform(ticks)
-    if len(ticks) <= 16 and (np.diff(places) > np.ptp(places) / 20).all():  # else labels collide
-        shown = ticks[style.some_of(len(ticks), 7)]
-        ax.set_xticks(shown, [value_text("", v) if v < 1e5 else style.tick(v) for v in shown])
-        ax.set_xticks([], minor=True)
+    _mark_values(ax, ticks)
     style.legend_below(ax, title=key_title(rows, by))
     return style.finish(ax, label(x), label(y), f"shaded: {marks.RANGE}" * ranged, "both")
+
+
+def _mark_values(ax: "Axes", values: Array) -> None:
+    """Put the ticks at the values, or at every second or fourth, if their labels have room."""
+    if not 0 < len(values) <= 16:
+        return
+    places, texts = ax.xaxis.get_transform().transform(values), distinct_texts("", values.tolist())
+    room = np.ptp(places) * (max(map(len, texts)) + 1) / _CHARACTERS_ACROSS
+    for step in (1, 2, 4):
+        if (step == 1 or len(values) > 2 * step) and (np.diff(places[::step]) > room).all():
+            ax.set_xticks(values[::step], texts[::step])
+            ax.set_xticks([], minor=True)
+            return
