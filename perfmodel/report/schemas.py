@@ -25,7 +25,8 @@ from perfmodel.systems.accelerators import catalogue
 from perfmodel.systems.cluster import System
 from perfmodel.tasks.rl.config import ENGINE_KEYS, TRAINER_KEYS, RLTask, RolloutPool
 from perfmodel.tasks.serving.config import ALIASES, ServingTask
-from perfmodel.tasks.training.config import FREEZE_SWITCHES, Task
+from perfmodel.tasks.training.config import Task
+from perfmodel.tasks.training.spellings import FREEZE_SWITCHES
 
 Schema: TypeAlias = dict[str, Any]
 

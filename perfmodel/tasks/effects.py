@@ -19,7 +19,8 @@ from perfmodel.tasks.case import Case
 from perfmodel.tasks.config import TaskKeys
 from perfmodel.tasks.rl.metrics import Reinforcement
 from perfmodel.tasks.serving.config import PREFILL_KEYS, TRAFFIC_KEYS
-from perfmodel.tasks.training.config import FREEZE_SWITCHES, Task
+from perfmodel.tasks.training.config import Task
+from perfmodel.tasks.training.spellings import FREEZE_SWITCHES
 
 _MOST_CASES = 6  # of a sweep or a plan, in which a key is tried before it is given up
 _SPOKEN = {"source": "text", "target": "speech"}  # it runs the modules that the default does not

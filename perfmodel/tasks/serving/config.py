@@ -20,7 +20,8 @@ from perfmodel.config import (
 )
 from perfmodel.systems.accelerators import Accelerator
 from perfmodel.tasks.config import Engine, Priorities, TaskKeys, Year
-from perfmodel.tasks.training.config import Names, Task
+from perfmodel.tasks.training.config import Task
+from perfmodel.tasks.training.spellings import Names
 
 MAX_REQUESTS = 2_000_000  # in one replay: about two minutes, and 0.5 GB
 MAX_TURNS = 2_000

@@ -23,10 +23,11 @@ from perfmodel.models.parts import Scan, Scores, ShortConv
 from perfmodel.operations import Group
 from perfmodel.parallel.stages import total_layers
 from perfmodel.tasks.training.captured import captured_rules
-from perfmodel.tasks.training.config import FREEZE_SWITCHES, LAYER_GROUPS, LENGTH_KEYS
+from perfmodel.tasks.training.config import LAYER_GROUPS, LENGTH_KEYS
 from perfmodel.tasks.training.finetune import matrix_names
 from perfmodel.tasks.training.job import Job
 from perfmodel.tasks.training.pipeline import pipeline_rules
+from perfmodel.tasks.training.spellings import FREEZE_SWITCHES
 
 
 def rules(job: Job) -> Iterator[Rule]:
