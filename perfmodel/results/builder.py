@@ -59,7 +59,7 @@ class ResultBuilder(Evaluation[TaskT]):
 
         def warnings() -> list[str]:
             system, found = self.system, [*self.warnings(figures)]
-            found += ranges.extrapolations(system) if shared["step_time_range_s"] else ()
+            found += ranges.extrapolations(*self.machines) if shared["step_time_range_s"] else ()
             found += power_warnings(self.machines, self.constants)
             found += [*diagnosis.unread_graph(system), *later()]
             found += other_gpus(self.constants, system.gpu)

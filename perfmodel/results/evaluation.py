@@ -297,7 +297,7 @@ class Evaluation(ABC, Generic[TaskT]):
             mean(self.steps, lambda step: step.exposed_comm_s) / step_s,
             maximum(mean(self.steps, lambda step: step.exposed_host_s), 0) / step_s,
             total(1.0 * each.acts for each in self.unstated()),
-            ranges.thinness(self.system.gpu),
+            largest(ranges.thinness(each.gpu) for each in self.machines),
         )
 
     def ranged(self, kind: str, columns: Mapping[str, Num]) -> dict[str, Num]:
@@ -305,7 +305,7 @@ class Evaluation(ABC, Generic[TaskT]):
         if not self.cost_model.has_range:
             return {}
         doubt = ranges.doubt(kind, self._reliance(), self.system.gpu, self.constants)
-        ratios = ranges.likely_ratios(kind, doubt, self.system, self.constants)
+        ratios = ranges.likely_ratios(kind, doubt, self.machines, self.constants)
         return ranges.ends(columns, RANGED, *ratios)
 
     # The rest is for a legal batch of one.

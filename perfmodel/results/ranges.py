@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from perfmodel.arrays import Num, add, maximum, scalar, scale, some, total, where
+from perfmodel.arrays import Num, add, largest, maximum, scalar, scale, some, total, where
 from perfmodel.constants import Constants
 from perfmodel.costs.power import ChipPower
 from perfmodel.files import read_data
@@ -100,20 +100,26 @@ def memory_ends(columns: Mapping[str, Num], constants: Constants) -> dict[str, N
     return ends(columns, ["peak_memory_bytes"], low, high)
 
 
-def likely_ratios(kind: str, doubt: Num, system: System, constants: Constants) -> tuple[Num, Num]:
-    """The 10th and 90th percentiles of measured over predicted time, for a kind of job."""
-    squares = [each.distance**2 for each in reaches(system)]
-    more = scale(total(squares), constants("range_per_distance") ** 2)
-    if some((starving := ChipPower(system, constants).starving) > 1):
-        squares.append(np.log(starving) ** 2)
-        more = add(more, squares[-1])
+def _beyond(system: System, constants: Constants) -> Num:
+    """Return the variance that a system adds by lying beyond the measured ones."""
+    squares = total(each.distance**2 for each in reaches(system))
+    more = scale(squares, constants("range_per_distance") ** 2)
+    starving = ChipPower(system, constants).starving
+    return add(more, np.log(starving) ** 2) if some(starving > 1) else more
 
+
+def likely_ratios(
+    kind: str, doubt: Num, systems: Iterable[System], constants: Constants
+) -> tuple[Num, Num]:
+    """The 10th and 90th percentiles of measured over predicted time, for a kind of job. Of several
+    kinds of GPU, the one that is furthest from the measured ones counts."""
+    more = largest(_beyond(system, constants) for system in systems)
     spread = np.sqrt(doubt)
 
     def ratio(end: str, sign: int) -> Num:
         own = constants.values.get(f"range_{end}.{kind}")  # an older calibration's, for every job
         usual = np.log(constants(f"usual_{end}", kind))
-        if not squares:
+        if not some(more):
             return np.exp(usual * spread) if own is None else own
         variance = usual**2 * doubt if own is None else np.log(own) ** 2
         return np.exp(sign * np.sqrt(add(variance, more)))  # type: ignore[no-any-return]
@@ -121,9 +127,9 @@ def likely_ratios(kind: str, doubt: Num, system: System, constants: Constants) -
     return ratio("low", -1), ratio("high", 1)
 
 
-def extrapolations(system: System) -> Iterator[str]:
+def extrapolations(*systems: System) -> Iterator[str]:
     """For a batch of one."""
-    for name, value, low, high, distance in reaches(system):
+    for name, value, low, high, distance in (x for each in systems for x in reaches(each)):
         if (times := np.exp(scalar(distance))) > _NOTED:
             way, end = ("above", high) if value > high else ("below", low)
             yield (

@@ -45,7 +45,12 @@ def inventory(system: System) -> Inventory:
     """The fabric as built, so faults take nothing from it. A job on several nodes has them whole,
     and its share of the switches above them; a job on one node has no network."""
     if (sites := system.network.sites) > 1:
-        return Inventory(*(sites * amount for amount in inventory(system.one_site)))
+        return Inventory(*(sites * amount for amount in _of_a_site(system.one_site, joined=True)))
+    return _of_a_site(system, joined=False)
+
+
+def _of_a_site(system: System, joined: bool) -> Inventory:
+    """A lone node that is `joined` to other sites has its NICs, cabled to the gateway."""
     fabric = system.fabric
     nic_gbps = system.nic_bytes_per_s * 8e-9
     scaleup_gbps = 8 * (0.0 if (rate := system.gpu.scaleup_gbytes_per_s) is None else rate)
@@ -55,8 +60,8 @@ def inventory(system: System) -> Inventory:
         return Inventory(*(n * unit + own for (n, own), unit in zip(counts, units, strict=True)))
     nodes = ceil(fabric.num_devices / fabric.node_ranks)
     devices = where(nodes > 1, nodes * fabric.node_size, fabric.num_devices)
-    nics = devices * (nodes > 1)
-    injected, trunks = nics * nic_gbps, _trunks(fabric)
+    nics = devices * ((nodes > 1) | joined)
+    injected, trunks = nics * nic_gbps, _trunks(fabric) * (nodes > 1)
     inside = devices * scaleup_gbps * (fabric.node_size > 1)
     between = injected * (1 + 2 * trunks), injected * (1 + trunks)
     return Inventory(nics, injected, *between, *(inside * x for x in _scale_up(system)[:2]))

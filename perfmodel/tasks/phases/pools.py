@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from perfmodel.arrays import Num, maximum, total
+from perfmodel.arrays import Num, maximum, minimum, total, where
 from perfmodel.costs.base import CostModel
 from perfmodel.operations import Axis, Collective, Group
 from perfmodel.results.bill import Bill, bill
 from perfmodel.systems.accelerators import Accelerator
 from perfmodel.systems.cluster import System
+from perfmodel.systems.network import Network
 
 # The keys of a system that hold for the whole cluster, whichever GPU a pool of it has.
 _CLUSTER_KEYS: tuple[str, ...]
@@ -30,10 +31,29 @@ class DevicePool:
         another pool. `cost` is bound to a case on this pool."""
         stride = maximum(self.whole.num_devices // 2, self.system.node_size if self.apart else 1)
         devices = maximum(self.whole.num_devices, 2 * stride)
-        joined = cost.system.model_copy(update={"num_devices": devices})
+        joined = cost.system.model_copy(update={"num_devices": devices, **self._between_sites()})
         pairs = Group((Axis(2, stride),), 2 * stride)
         op = Collective("handover", "send_recv", "kv", pairs, size_bytes)
         return cost.bound(replace(cost.calibrated, system=joined)).transfer(op).time_s
+
+    def _between_sites(self) -> dict[str, Network]:
+        """Return the network on which a whole site's GPUs send as fast as the pools' do: no more
+        of them share its link than the smaller pool has."""
+        network, site = self.whole.network, self.whole.site_devices
+        if network.sites == 1 or network.wan_gbps is None:
+            return {}
+        own, others = self.system.num_devices, self.whole.num_devices - self.system.num_devices
+        sending = where(others > 0, minimum(minimum(own, others), site), site)
+        rate = {"wan_gbps": network.wan_gbps * site / sending}
+        return {"network": network.model_copy(update=rate)}
+
+    def within_sites(self) -> "DevicePool":
+        """Return it as a pool of replicas that each lie in a site, and so never use the WAN."""
+        network = self.system.network
+        if network.sites == 1:
+            return self
+        local = {"network": network.model_copy(update={"sites": 1})}
+        return replace(self, system=self.system.model_copy(update=local))
 
 
 def one_pool(system: System, name: str = "all") -> DevicePool:
@@ -72,8 +92,18 @@ def joint_bill(pools: Sequence[DevicePool]) -> Bill:
     whole = pools[0].whole
     if len(pools) == 1 or (whole.prices is not None and not pools[0].apart):  # one network's parts
         return bill(whole)
-    figures = zip(*(bill(pool.system) for pool in pools), strict=True)
+    figures = zip(*map(_bill_among, pools), strict=True)
     return Bill(*(None if any(x is None for x in each) else total(each) for each in figures))  # type: ignore[arg-type]
+
+
+def _bill_among(pool: DevicePool) -> Bill:
+    """Return a pool's share of a cluster of its GPUs. Even a lone node needs a network."""
+    system, whole = pool.system, pool.whole
+    if system.prices is None:
+        return bill(system)
+    count = maximum(whole.num_devices, 2 * system.node_size)
+    large = bill(system.model_copy(update={"num_devices": count, "network": whole.network}))
+    return Bill(*(None if x is None else x * (system.num_devices / count) for x in large))  # type: ignore[arg-type]
 
 
 def peak_flops(pools: Sequence[DevicePool], dtype: str) -> Num:

@@ -258,7 +258,7 @@ class Reinforcement(ResultBuilder[RLTask]):
 
     def ranged(self, kind: str, columns: Mapping[str, Num]) -> dict[str, Num]:
         """Too few runs are measured to tell one RL job's doubt from another's."""
-        ratios = ranges.likely_ratios(kind, 1.0, self.system, self.constants)
+        ratios = ranges.likely_ratios(kind, 1.0, self.machines, self.constants)
         return ranges.ends(columns, RANGED, *ratios) if self.cost_model.has_range else {}
 
     # The result
@@ -330,7 +330,7 @@ class Reinforcement(ResultBuilder[RLTask]):
         figures |= {"fits": fits, **{x: round(figures[x]) for x in ("global_batch", "idle_gpus")}}
 
         def all_warnings() -> list[str]:
-            found = [*self.warnings(figures), *ranges.extrapolations(self.system)]
+            found = [*self.warnings(figures), *ranges.extrapolations(*self.machines)]
             found += power_warnings(self.machines, self.constants)
             for system in self.machines:
                 found += other_gpus(self.constants, system.gpu)

@@ -58,7 +58,7 @@ class Serving(ResultBuilder[ServingTask]):
         if not task.decodes_apart:
             return [one_pool(self.system)]
         own = task.prefill_gpus or 0, task.prefill_gpu, task.prefill_price_per_gpu_hour
-        return split(self.system, ("prefill", "decode"), *own)
+        return [pool.within_sites() for pool in split(self.system, ("prefill", "decode"), *own)]
 
     @property
     def machines(self) -> Sequence[System]:

@@ -5,10 +5,13 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from perfmodel.arrays import Array, Num, integer, scalar
+from perfmodel.arrays import Array, Num, divides, integer, maximum, scalar, total
+from perfmodel.costs.power import ChipPower
 from perfmodel.lowering.constraints import Rule
 from perfmodel.results.bill import Bill
+from perfmodel.results.breakdown import WeightedStep
 from perfmodel.results.diagnosis import no_effect
+from perfmodel.results.evaluation import step_time_s
 from perfmodel.results.result import Phase, ServingResult
 from perfmodel.tasks.phases.pools import joint_bill, unpriced
 from perfmodel.tasks.serving.config import POOL_KEYS, PREFILL_KEYS, TARGET_KEYS, ServingTask
@@ -74,6 +77,14 @@ class ReplayedServing(Replay):
             own < devices,
             lambda: f"it is {own} of {devices}; lower it, or add GPUs",
         )
+        if self.prefill and self.system.network.sites > 1:
+            site = integer(self.system.site_devices)
+            sizes = [integer(pool.deployment.replica_gpus) for pool in self.pools]
+            yield Rule(
+                "with separate pools, sites must hold whole replicas",
+                all(divides(size, site) for size in sizes),
+                lambda: f"a site has {site} GPUs, and replicas {sizes[0]} and {sizes[1]}",
+            )
         yield from self.graph.rules() if self.graph else super().rules()
 
     def launch_rules(self, given: Collection[str] = ()) -> Iterator[Rule]:
@@ -156,15 +167,22 @@ class ReplayedServing(Replay):
         return max(share * scalar(cache.max_requests), 1)
 
     def power_share(self, step_s: Num) -> Num:
-        """Replicas that wait for requests draw their idle power."""
-        played, idle = self.played, self.chip.share(self.chip.idle_w)
-        busy_s = sum(
-            (prompts.time_s + decodes.time_s) * scalar(pool.deployment.replica_gpus)
-            for pool, (prompts, decodes) in zip(self.pools, played.tallies, strict=True)
-        )
-        own = scalar(self.deployment.replicas * self.deployment.replica_gpus)
-        busy = min(busy_s * self.copies / (float(played.done_s.max()) * own), 1.0)
-        return idle + busy * (super().power_share(step_s) - idle)
+        """Each pool draws the watts of its own steps, and idles while it waits for requests."""
+        steps = [self.steps]
+        if pool := self.prefill:
+            load = self.mean_loads(pool, self.played.tallies[0])["prefill"][0]
+            steps.insert(0, [WeightedStep(pool.estimate("prefill", load), 1.0)])
+        drawn_w, full_w, whole_s = [], [], float(self.played.done_s.max())
+        for pool, own, tallies in zip(self.pools, steps, self.played.tallies, strict=True):
+            replicas, system = pool.deployment.replicas, pool.deployment.system
+            chip = ChipPower(system, self.constants)
+            busy_s = sum(each.time_s for each in tallies) * self.copies / scalar(replicas)
+            joules = total(w * chip.joules(x.step_time_s, x.busy_s, x.work_j) for x, w in own)
+            above_w = (joules / step_time_s(own) - chip.idle_w) * min(busy_s / whole_s, 1.0)
+            ranks = replicas * pool.deployment.replica_gpus
+            drawn_w.append(system.num_devices * chip.idle_w + ranks * above_w)
+            full_w.append(system.num_devices * chip.full_w)
+        return total(drawn_w) / maximum(total(full_w), 1e-30)
 
     def requests(self) -> dict[str, Array]:
         rows = self.scored(self.played)
