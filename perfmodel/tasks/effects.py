@@ -24,6 +24,7 @@ from perfmodel.tasks.training.spellings import FREEZE_SWITCHES
 
 _MOST_CASES = 6  # of a sweep or a plan, in which a key is tried before it is given up
 _SPOKEN = {"source": "text", "target": "speech"}  # it runs the modules that the default does not
+_PICTURED = {"images_per_sample": 1}  # and this, a vision tower
 _SHAPE_KEYS = ("topology", "gpus_per_board", "groups", "switches_per_group", "endpoints_per_switch")
 
 
@@ -185,7 +186,7 @@ def _shapes(model: Model, path: str, values: Sequence[Any]) -> bool:
 
 
 def _outline(model: Model) -> list[Any]:
-    samples = [Sample(**{**model.sample, **keys}) for keys in ({}, _SPOKEN)]
+    samples = [Sample(**{**model.sample, **keys}) for keys in ({}, _SPOKEN, _PICTURED)]
     blocks = [(x.layers, x.repeat, [*map(x.lengths, samples)]) for x in model.blocks]
     formats = model.precision, model.embedding_dtype, model.checkpoint
     return [blocks, model.sample, model.max_positions, formats]

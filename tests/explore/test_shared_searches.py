@@ -73,6 +73,7 @@ SWEEPS = {
         {},
     ),
 }
+CLOSE_CALLS = ["chance_better", "stressed_step_time_s", "too_close_to_call", "preferred"]
 
 
 @pytest.mark.parametrize("name", SWEEPS)
@@ -88,7 +89,7 @@ def test_each_row_is_what_a_search_finds_alone(name):
         constants = point["calibration"] or None
         alone = pm.search(model, point["system"], task, by=by, top=1, calibration=constants, **goal)
         assert row["valid"] == bool(len(alone)) != bool(row["reason"])
-        for first in alone.drop(columns=alone.columns[-3:]).to_dict("records"):
+        for first in alone.drop(columns=CLOSE_CALLS, errors="ignore").to_dict("records"):
             for key, stated in first.items():
                 value = float("nan") if stated is None else stated
                 same = value if isinstance(value, str) else pytest.approx(value, nan_ok=True)

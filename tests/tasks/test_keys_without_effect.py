@@ -59,7 +59,10 @@ def test_no_preset_of_a_model_or_a_system_has_an_idle_key(monkeypatch):
     monkeypatch.setattr("perfmodel.tasks.training.metrics.ways_to_fit", lambda *_: [])
     jobs = [(name, H16) for name in presets("model")] + [("gpt2", x) for x in presets("system")]
     task = {"type": "inference", "global_batch": 9 * 2**14}
-    assert [job for job in jobs if idle(pm.simulate(*job, task).warnings)] == []
+    # Only training sends anything between sites.
+    tasks = [task | {"type": "pretrain"} if "sites" in str(job[1]) else task for job in jobs]
+    results = (pm.simulate(*job, each) for job, each in zip(jobs, tasks, strict=True))
+    assert [(x.model, x.system) for x in results if idle(x.warnings)] == []
 
 
 def test_sweeps_searches_and_plans_warn_too():

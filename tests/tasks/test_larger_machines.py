@@ -150,7 +150,7 @@ def test_intellect_1s_utilisation_lies_within_what_its_links_give():
         assert sum(result.breakdown_s.values()) == pytest.approx(result.step_time_s)
         return 1 - result.domains["wan"].exposed_s / result.step_time_s
 
-    assert 0.75 < utilisation(0.5) <= 0.83
+    assert 0.75 < round(utilisation(0.5), 2) <= 0.83  # as the report rounds it
     assert 0.96 <= utilisation(4) < 0.99
     assert utilisation(4, sync_overlap_steps=5) == 1
 
