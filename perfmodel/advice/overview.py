@@ -37,6 +37,8 @@ REFUSED = "cannot run"
 
 _LLM_PRESETS = {"full_finetuning": "full-finetune", "lora": "lora", "qlora": "qlora"}
 _ADAPTER_KEYS = ("type", "lora_rank", "quantize")
+_FOR_EXPERTS = {"framework": "megatron", "micro_batch": 1}
+_DATA_PARALLEL = {"task.tp": 1, "task.cp": 1, "task.pp": 1}
 _NARROWER = ("fp8", "int4")
 _MOST_LAYOUTS = 8  # of one size that are timed; the plainest come first
 _SEQUENCES_PER_GPU = 4  # where the GPUs do not divide a preset's batch
@@ -88,7 +90,7 @@ def overview(
     for job, preset in _LLM_PRESETS.items():
         if model.is_llm and (job == "full_finetuning" or not model.capture):
             own = _usual_sequence(model) | sizes | usual
-            jobs[job] = partial(_training, base, job, preset, own)
+            jobs[job] = partial(_fine_tuning, base, job, preset, own)
         elif job == "full_finetuning":
             jobs["training"] = partial(_training, base, "training", "", sizes | usual)
         elif not (model.has_tables or model.capture):
@@ -192,7 +194,12 @@ def _searched(case: Case, margin: float) -> Found:
 
 def _best(case: Case) -> tuple[str, Result | None]:
     """Return the verdict, and of the quick layouts that earn it, the plainest and leanest."""
-    found = _searched(case, MARGIN)
+    found = None
+    if not (case.model.is_llm or case.model.has_tables):  # few need more, and it is slow to search
+        with suppress(ConfigError):  # the system may call for stages
+            found = _searched(case.changed(_DATA_PARALLEL), MARGIN)
+    if not (found and found.fits_plainly):
+        found = _searched(case, MARGIN)
     if not found.some_legal:
         raise ConfigError(found.best_row()["reason"])
     miss = None if found.fits_plainly else found.nearest_miss()
@@ -203,7 +210,7 @@ def _best(case: Case) -> tuple[str, Result | None]:
     plain = [x for x in layouts if not any(x.keys.get(key) for key in OFFLOAD_KEYS)] or layouts
     near = [x for x in plain if x.score <= (1 + _NEAR) * plain[0].score]
     chosen = min(near, key=lambda x: (_intricacy(x.keys), x.figures["peak_memory_bytes"]))
-    run = _run(case, case.task.given() | chosen.keys)
+    run = _run(case, found.case.task.given() | chosen.keys)
     return OFFLOADED if run.host_memory_bytes else run.verdict, run
 
 
@@ -216,6 +223,19 @@ def _intricacy(keys: Mapping[str, Any]) -> int:
 def _sized(base: Case, keys: Mapping[str, Any], gpus: int, batch: int) -> Case:
     case = replace(base, task=load_task({**keys, "global_batch": batch}))
     return case if gpus == base.system.num_devices else case.changed({"system.num_devices": gpus})
+
+
+def _fine_tuning(base: Case, job: str, preset: str, keys: Mapping[str, Any]) -> Answer:
+    """Trainer gathers all of a layer's experts on each GPU, so where it has no room for them,
+    a framework with expert parallelism is asked too."""
+    answer = _training(base, job, preset, keys)
+    if answer.verdict in (FITS, MARGINAL) or not base.model.has_experts or job == "qlora":
+        return answer
+    other = _or_refused(job, partial(_training, base, job, preset, {**keys, **_FOR_EXPERTS}))
+    if other.verdict in (FITS, MARGINAL):
+        return other
+    fewer = (other.fewest_gpus or np.inf) < (answer.fewest_gpus or np.inf)
+    return other if fewer and (other.runs or not answer.runs) else answer
 
 
 def _training(base: Case, job: str, preset: str, keys: Mapping[str, Any]) -> Answer:

@@ -36,6 +36,10 @@ def verdict(answer: Answer) -> str:
     """The answer in one line."""
     if answer.reason:
         return f"{answer.verdict}: {answer.reason}"
+    return _fit(answer) + f" (under {answer.keys.get('framework')})" * ("framework" in answer.keys)
+
+
+def _fit(answer: Answer) -> str:
     weights = f" in {answer.weights}" if answer.weights else ""
     if answer.job in ("serving", "inference") and answer.verdict not in (NO_FIT, OFFLOADED):
         return f"{answer.verdict} on {_gpus(answer.fewest_gpus or 1)}{weights}"

@@ -67,6 +67,12 @@ def test_llama_70b_on_two_h100s_is_as_people_find_it(cli):
     assert qlora["verdict"] == "fits"
 
 
+def test_deepseek_v3_can_be_trained_where_it_was(cli):
+    full = ask(cli, "deepseek-v3", "h800-2048")["full_finetuning"]
+    assert full["fits"] and full["runs"][0]["task"]["ep"] > 1
+    assert "framework=megatron" in full["command"]
+
+
 def test_narrower_weights_are_offered_where_the_checkpoints_do_not_fit(cli):
     serving = ask(cli, "qwen3-32b", "4090")["serving"]
     assert not serving["fits"] and serving["fewest_gpus"] >= 3
