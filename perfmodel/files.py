@@ -9,9 +9,10 @@ import tomllib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from perfmodel.errors import ConfigError, suggest
 from perfmodel.hub import hub_config
@@ -255,7 +256,8 @@ def _read_config(kind: Kind, source: Source) -> tuple[dict[str, Any], str]:
     return read_keys(_locate(kind, path, name)), name
 
 
-class SomeGpus(NamedTuple):
+@dataclass(frozen=True)
+class SomeGpus:
     gpu: str  # the catalogue's name
     count: int | None
     short_name: str  # as it was typed, if that stands for the usual one of several parts

@@ -4,7 +4,7 @@ Each job is a usual one of its kind. Its layout is searched, and where none fits
 remedies: narrower weights in serving, offload in training, and more GPUs in both.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -210,7 +210,7 @@ def _best(case: Case) -> tuple[str, Result | None]:
     plain = [x for x in layouts if not any(x.keys.get(key) for key in OFFLOAD_KEYS)] or layouts
     near = [x for x in plain if x.score <= (1 + _NEAR) * plain[0].score]
     chosen = min(near, key=lambda x: (_intricacy(x.keys), x.figures["peak_memory_bytes"]))
-    run = _run(case, found.case.task.given() | chosen.keys)
+    run = _run(case, {**found.case.task.given(), **chosen.keys})
     return OFFLOADED if run.host_memory_bytes else run.verdict, run
 
 
@@ -260,8 +260,13 @@ def _training(base: Case, job: str, preset: str, keys: Mapping[str, Any]) -> Ans
 def _inference(base: Case, keys: Mapping[str, Any]) -> Answer:
     """Find the fewest GPUs that hold a forward pass. A recommender's tables take them all."""
     devices, each = integer(base.system.num_devices), _samples_per_gpu(base.model, keys)
-    for gpus in [devices] if base.model.has_tables else _counts(base):
-        verdict, loaded = _best(case := _sized(base, keys, gpus, each * gpus))
+    for gpus in [devices] if base.model.has_tables else _counts(devices):
+        try:
+            verdict, loaded = _best(case := _sized(base, keys, gpus, each * gpus))
+        except ConfigError:  # too few for the system's stages, perhaps
+            if gpus == devices:
+                raise
+            continue
         if loaded and (verdict != OFFLOADED or gpus == devices):
             alone = _best(_sized(base, keys, gpus, gpus))[1] if each > 1 else None
             further = {**keys, "global_batch": each * devices}
@@ -271,11 +276,5 @@ def _inference(base: Case, keys: Mapping[str, Any]) -> Answer:
     return Answer("inference", NO_FIT, (), fewest, keys=further, gpus=fewest)
 
 
-def _counts(base: Case) -> Iterator[int]:
-    """Yield powers of two that the system can shrink to, and then all of its GPUs."""
-    devices = integer(base.system.num_devices)
-    for power in range((devices - 1).bit_length()):
-        with suppress(ConfigError):
-            base.changed({"system.num_devices": 1 << power})
-            yield 1 << power
-    yield devices
+def _counts(devices: int) -> list[int]:
+    return [*(1 << power for power in range((devices - 1).bit_length())), devices]

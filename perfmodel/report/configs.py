@@ -67,14 +67,15 @@ def system_page(system: System) -> Page:
     gpu, count, node = system.gpu, integer(system.num_devices), integer(system.node_size)
     link = gpu.scaleup_gbytes_per_s if min(count, node) > 1 else None
     nic_gbps, price = scalar(system.nic_bytes_per_s) * 8e-9, system.price_per_gpu_hour
+    hbm_bytes_per_s = scalar(gpu.hbm_gbytes_per_s) * 1e9
     facts = {
         "Note": system.note,
         "GPUs": f"{count:,} x {gpu.name}" + f", {node:,} in a node" * (count > node),
         "Compute": f"{number(scalar(gpu.peak_flops('bf16')) / 1e12, 3)} TFLOP/s each, in 16 bits",
-        "Memory": f"{gib(gpu.memory_bytes)} each, at {amount(gpu.hbm_gbytes_per_s * 1e9, 'B/s')}",
+        "Memory": f"{gib(scalar(gpu.memory_bytes))} each, at {amount(hbm_bytes_per_s, 'B/s')}",
         "Scale-up": f"{gpu.scaleup_kind}, {link:g} GB/s a GPU, one way" if link else "",
         "Network": f"{system.topology}, {nic_gbps:g} Gbit/s a GPU" * (count > node),
-        "Price": "" if price is None else f"{dollars(price)} a GPU-hour",
+        "Price": "" if price is None else f"{dollars(scalar(price))} a GPU-hour",
     }
     keys = {key: x for key, x in system.given().items() if key not in _DESCRIBED}
     return Page(system.name or f"{count:,} x {gpu.name}", facts | key_lines(keys))

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from perfmodel.advice.overview import FITS, NO_FIT, OFFLOADED, Answer, replica_gpus
-from perfmodel.arrays import integer
+from perfmodel.arrays import integer, scalar
 from perfmodel.models.structure import Model
 from perfmodel.report.formatting import amount, duration, gib, parameters, shorten
 from perfmodel.report.summary import degrees
@@ -25,11 +25,10 @@ _FIGURES = (
 
 
 def heading(model: Model, system: System) -> str:
-    name, gpu = (shorten(x.name, 40) for x in (model, system.gpu))
-    return (
-        f"{name} ({parameters(model.params)} parameters) on {integer(system.num_devices):,} x "
-        f"{gpu} ({gib(system.gpu.memory_bytes)} each)"
-    )
+    kinds = {shorten(x.name, 40): x.memory_bytes for x in system.stage_gpus or [system.gpu]}
+    gpus = " and ".join(f"{name} ({gib(scalar(size))} each)" for name, size in kinds.items())
+    name, count = shorten(model.name, 40), integer(system.num_devices)
+    return f"{name} ({parameters(model.params)} parameters) on {count:,} x {gpus}"
 
 
 def verdict(answer: Answer) -> str:
