@@ -31,5 +31,6 @@ class Lines(str):
     def _repr_html_(self) -> str:
         return FRAME.format(f"<pre>{escape(self)}</pre>")
 
-    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
-        return {"text/plain": str(self)}
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """IPython's own printer of a `str` comes before a bundle, and only this before that."""
+        printer.text(str(self))

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
@@ -19,7 +20,6 @@ OBJECTS = {
     "samples/s": lambda: pm.serve("vit-b16", "h100", latency_ms=10),
     "family": lambda: pm.validate("finetuning"),
     "MFU": lambda: pm.simulate("gpt2", "h100", {"global_batch": 8}),
-    "DATASHEET": lambda: pm.simulate("gpt2", "h100", {"global_batch": 8}).explain(),
 }
 
 
@@ -52,5 +52,7 @@ def test_users_text_stays_text():
 
 def test_an_explanation_is_still_a_str():
     text = pm.simulate("gpt2", "h100", {"global_batch": 8}).explain()
-    assert isinstance(text, str)
+    printed = []
+    text._repr_pretty_(SimpleNamespace(text=printed.append), cycle=False)
+    assert isinstance(text, str) and printed == [text_of(text)] == [text]
     assert json.loads(json.dumps(text)) == pickle.loads(pickle.dumps(text)) == text
