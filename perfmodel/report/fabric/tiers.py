@@ -91,7 +91,7 @@ def _places(graph: Graph, boxes: list[Box]) -> Array:
         tier = list(members)
         near = [{x_of[v] for name in box.members for v in graph[name] if v in x_of} for box in tier]
         wanted = np.array([np.mean(list(joined or [0.5])) for joined in near])
-        order = np.lexsort((wanted, [min(joined, default=0.5) for joined in near]))
+        order = np.lexsort(np.array([wanted, [min(joined, default=0.5) for joined in near]]))
         crowded = np.diff(wanted[order]).min(initial=1) < 0.9 * least_gap
         if crowded or kind in ("leaf", "spine", "core", "wan"):
             wanted[order] = _spread([tier[i] for i in order], [0] * (len(tier) - 1))

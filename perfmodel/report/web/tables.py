@@ -53,13 +53,14 @@ def table_page(table: "pd.DataFrame", framework: str | None, count: int | None =
         page = replace(page, answer=[best, *layout, *_close_calls(table)])
     elif is_search:
         page = replace(page, answer=list(_nearest_miss(table.attrs)))
-    rejected = [(why, f"{x:,}") for why, x in table.attrs.get("rejected", {}).items()]
+    rejected = Grid(("layouts left out", "count"), [])
+    rejected.rows.extend((why, f"{x:,}") for why, x in table.attrs.get("rejected", {}).items())
     return replace(
         page,
         kind="Search" if is_search else "Sweep" if "over" in made else "Table",
         warnings=list(dict.fromkeys([*table.attrs.get("warnings", ()), *page.warnings])),
         rows=_explorer(kept, made, count) if len(kept) else None,
-        details=[*page.details, *[Grid(("layouts left out", "count"), rejected)] * bool(rejected)],
+        details=[*page.details, *[rejected] * bool(rejected.rows)],
     )
 
 
