@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 _SIDES = ((1, 1), (-1, 1), (1, -1), (-1, -1), (1, 0), (-1, 0), (0, 1), (0, -1))
 _REACHES_PT = (6, 10, 15, 21, 30, 40, 52)  # from a point to its name
+_BREAK_PT = 12  # a name is broken at a comma to come this much nearer
 
 
 class Name(NamedTuple):
@@ -25,6 +26,7 @@ class Name(NamedTuple):
 
 
 class _Spot(NamedTuple):
+    name: Name
     side: Array
     reach_pt: float
     box: "Bbox"  # in pixels, as is the line from the point to it
@@ -51,21 +53,29 @@ def name_points(ax: "Axes", names: Iterable[Name], points: Array | None = None) 
         )
 
     for name in sorted(names, key=lambda each: -each.weight):
-        spots = () if name.text in written else filter(is_clear, _spots(ax, name))
-        if spot := next(iter(spots), None):
-            _write(ax, name, tuple(spot.side * spot.reach_pt), **_placing(spot.side))
+        if name.text in written:
+            continue
+        forms = dict.fromkeys((name, name._replace(text=name.text.replace(", ", ",\n"))))
+        spots = (spot for form in forms for spot in _spots(ax, form))
+        if spot := next(filter(is_clear, sorted(spots, key=_cost_pt)), None):
+            _write(ax, spot.name, tuple(spot.side * spot.reach_pt), **_placing(spot.side))
             boxes.append(spot.box.padded(pt))
             leaders.append(spot.leader)
             written.add(name.text)
 
 
+def _cost_pt(spot: _Spot) -> float:
+    return spot.reach_pt + _BREAK_PT * spot.name.text.count("\n")
+
+
 def _write(ax: "Axes", name: Name, offset_pt: tuple[float, float], **how: Any) -> None:
     how |= {"color": name.colour, "fontsize": style.TINY_PT, "in_layout": False}
     style.annotate(ax, name.text, name.at, offset_pt, annotation_clip=False, **how)
+    ax.texts[-1].set_text("\n".join(map(style.plain, name.text.splitlines())))
 
 
 def _spots(ax: "Axes", name: Name) -> Iterator[_Spot]:
-    """Yield the spots inside the axes, the nearest first."""
+    """Yield the spots inside the axes."""
     from matplotlib.path import Path
     from matplotlib.transforms import Bbox
 
@@ -78,7 +88,7 @@ def _spots(ax: "Axes", name: Name) -> Iterator[_Spot]:
         corner = end + (side - 1) * size / 2
         box = Bbox([corner, corner + size])
         if frame.contains(*box.p0) and frame.contains(*box.p1):
-            yield _Spot(side, reach_pt, box, Path([point, end]))
+            yield _Spot(name, side, reach_pt, box, Path([point, end]))
 
 
 def _placing(side: Array) -> dict[str, Any]:

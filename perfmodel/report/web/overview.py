@@ -22,6 +22,7 @@ def overview_page(
     commands: Mapping[str, Sequence[str]],
     **asked: Any,
 ) -> Page:
+    assumed = words.assumed(answers, model).removeprefix("Assumed: ")
     tasks = {x.job: [run.details.given for run in x.runs] for x in answers}
     return Page(
         kind="Overview",
@@ -31,7 +32,7 @@ def overview_page(
             Tile(words.NAMES[x.job], x.verdict, "", _TONES.get(x.verdict, "warn")) for x in answers
         ],
         jobs=[_job(answer, commands.get(answer.job, ())) for answer in answers],
-        assumptions=list(filter(None, (RANGES, words.assumed(answers, model)))),
+        assumptions=list(filter(None, (RANGES, assumed))),
         warnings=words.warnings(answers),
     )
 

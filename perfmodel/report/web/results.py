@@ -79,6 +79,8 @@ def pictures(result: Result) -> Iterator[Picture]:
 
 def launch(result: Result, framework: str | None, title: str = "") -> Block:
     """Return a result's flags, or why there are none. A `framework` that was asked for must do."""
+    if not framework and result.framework == result.cost_model:
+        return Block(title, [f"There are none: {result.cost_model} predicts no real framework."])
     faults = []
     for name in [framework] if framework else _frameworks(result):
         try:
