@@ -187,8 +187,8 @@ def find(
                 searches.append((_challenge(best, points, [(x, at) for x in fewer]), fewer))
         fits_plainly = best.some_fit
         for plain, tried in searches:
-            if plain is best or plain.some_fit.any() or not fits_plainly.all():
-                _try_offloads(best, plain, tried)
+            if (at := plain.some_fit | ~fits_plainly).any():
+                _try_offloads(best, plain, tried, at[:, None])
     meter.finish()
     leanest = min((ranking for ranking, _ in searches), key=lambda ranking: ranking.least_bytes)
     best.least_memory, best.least_bytes = leanest.least_memory, leanest.least_bytes
@@ -227,12 +227,16 @@ def _on_fewer(case: Case, count: int) -> list[CandidateGroup]:
     return []
 
 
-def _try_offloads(best: Ranking, plain: Ranking, groups: Sequence[CandidateGroup]) -> None:
-    """Challenge the best with the groups of a `plain` search, under each set of offloads."""
+def _try_offloads(
+    best: Ranking, plain: Ranking, groups: Sequence[CandidateGroup], wanted: Array
+) -> None:
+    """Challenge the best, at the `wanted` points, with the groups of a `plain` search under each
+    set of offloads."""
     tried: list[tuple[Keys, Ranking]] = [({}, plain)]
     for keys in offload.offloads(plain.points.first):
         points, hopeful = offload.with_host_memory(plain.points), list[_GroupAt]()
-        for group, at in offload.promising(groups, keys, tried, best.bar):
+        bar = np.where(wanted, best.bar, -np.inf)
+        for group, at in offload.promising(groups, keys, tried, bar):
             if (unsettled := at & np.isposinf(best.bar)).any():  # memory alone is quick to check
                 at = (at & ~unsettled) | fits_any(Ranking(points, best.goal), group, unsettled)
             if at.any():
