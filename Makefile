@@ -49,9 +49,10 @@ left-out: .venv/.ready
 
 calibrate: .venv/.ready
 	grep -E '"id": "(tfde|madmax-dlrm-a)' $(FIELD)/recommenders.jsonl > .venv/recommenders.jsonl
-	sed -E 's/("gpu_power_w": [0-9.]+)[^}]*/\1/; s/, "uncapped": "[^"]*"//' $(COMMUNITY)/energy.jsonl > .venv/watts.jsonl
+	sed -E 's/("gpu_power_w": [0-9.]+)[^}]*/\1/' $(COMMUNITY)/energy.jsonl > .venv/watts.jsonl
 	ln -sfn $(abspath $(COMMUNITY))/models .venv/models
 	$(BIN)/perfmodel calibrate $(MEASUREMENTS) $(RUNS) $(COMMUNITY)/rl.jsonl .venv/recommenders.jsonl .venv/watts.jsonl $(MIXERS) --from-priors --out perfmodel/data/fitted.json
+	$(BIN)/pytest tests/validation/test_shipped_constants.py
 
 conformance: .venv/.ready
 	$(BIN)/python benchmarks/conformance/run.py

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from perfmodel.arrays import Num, scalar
 from perfmodel.config import with_arrays
-from perfmodel.constants import Constants, priors, shipped
+from perfmodel.constants import Constants, priors, shipped, source_counts
 from perfmodel.costs.base import CostModel
 from perfmodel.engine.op_times import OpTimes
 from perfmodel.operations import (
@@ -250,7 +250,11 @@ def _constants(result: Result, names: list[str]) -> Iterator[str]:
         prior, value = priors()[declared], scalar(result.details.constants(name))
         if value != shipped().values.get(name):
             origin = "from your calibration"
+        elif value == prior.value:
+            origin = "as in its source"
         else:
-            origin = "as in its source" if value == prior.value else f"fitted, from {prior.value:g}"
+            count = source_counts().get(name)
+            to = f" to {count} source{'s' * (count > 1)}" if count else ""
+            origin = f"fitted{to}, from {prior.value:g}"
         yield f"  {name} = {value:.4g} ({prior.unit}; {origin})"
         yield f"    {prior.meaning}. Source: {prior.source}"
