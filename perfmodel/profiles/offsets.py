@@ -1,8 +1,8 @@
 """Fit the offsets of `costs/traced.py` to measured times, by least squares on their logarithms.
 
 In each regime, a kind's offset is its family's times one of its own, and both have a normal prior.
-So kinds that were not measured follow their family, and a regime that no measurement leans on keeps
-the offset that it had.
+So kinds that were not measured follow their family. Half of a family's variance is common to its
+regimes, since a library that is slow in one is often slow in the others.
 """
 
 from collections.abc import Mapping, Sequence
@@ -16,6 +16,7 @@ from perfmodel.constants import OFFSET_BOUNDS, Offsets
 
 # Widths, as logarithms. They are estimates: the curves miss their benchmarks by 10 to 20%.
 _FAMILY_SIGMA, _KIND_SIGMA = 0.3, 0.1
+_ACROSS_REGIMES = np.linalg.cholesky((np.eye(3) + 1) / 2).T  # correlates them by a half
 _NEUTRAL = (1.0, 1.0, 1.0)
 
 
@@ -41,6 +42,7 @@ def fit_offsets(seen: Sequence[Observation], before: Mapping[str, Offsets]) -> d
 
     def offsets(unknowns: Array) -> Array:
         logs = unknowns.reshape(-1, 3) * widths
+        logs[: len(families)] = logs[: len(families)] @ _ACROSS_REGIMES
         logs[len(families) :] += logs[parents]
         return np.asarray(np.clip(start * np.exp(logs), *OFFSET_BOUNDS))
 

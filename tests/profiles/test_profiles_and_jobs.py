@@ -244,7 +244,6 @@ def test_a_job_of_two_pools_is_refused(slow):
 
 
 def test_a_real_prefill_predicts_its_decode(shared):
-    """Before the calibration, each is missed by over 15%."""
     oss = {**pm.load_model("gpt-oss-120b").config, "num_hidden_layers": 24, "n_routed_experts": 32}
     pairs = ("qwen3-8b", "qwen3-8b-sglang", "prefill"), (oss, "gpt-oss-20b-vllm", "mixed")
     for model, stem, phase in pairs:
