@@ -48,8 +48,8 @@ def fit_warnings(fits: Sequence[ProfileFit]) -> Iterator[str]:
     for index, (regime, step) in enumerate(_REGIMES.items()):
         if fits and not fits[0].start.traced and all(index not in x.regimes for x in fits):
             yield (
-                f"no profiled GEMM is bound by {regime}, so those that are follow the others only in "
-                f"part; add a trace of a {step} step"
+                f"no profiled GEMM is bound by {regime}, so those that are follow the others only "
+                f"in part; add a trace of a {step} step"
             )
 
 

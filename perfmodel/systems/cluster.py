@@ -276,7 +276,7 @@ class System(Displayed, Config):
             return float(speeds.min(where=(first <= stage) & (stage <= last), initial=1.0))
 
         speeds = np.vectorize(slowest, [float])(stages, stride, first, last, *arrays.values())
-        return speeds if speeds.ndim else speeds.item()
+        return np.asarray(speeds) if speeds.ndim else float(speeds)
 
     @property
     def fabric(self) -> Fabric:
