@@ -50,7 +50,10 @@ def _slow_input(case: Case, job: Case, size: float) -> Case:
 
 
 def _slow_gpu(case: Case, job: Case, size: float) -> Case:
-    return _scaled(case, ".site_compute", size)  # every step waits for the slowest
+    if case.system.network.sites > 1:  # a system of sites takes no fault on one device
+        return _scaled(case, ".site_compute", size)
+    slow = case.system.network.given().get("slow_gpus") or {}
+    return case.changed({"system.network.slow_gpus": {"0": 1 / size, **slow}})
 
 
 def _uneven_routing(case: Case, job: Case, size: float) -> Case:
@@ -66,6 +69,7 @@ class Cause(NamedTuple):
     extreme: tuple[float, float]
     words: Callable[[float], str]
     check: str
+    steps: tuple[float, ...] = ()  # sizes that have half of the usual ones' weight
 
 
 CAUSES = (
@@ -76,6 +80,7 @@ CAUSES = (
         (1, 100),
         lambda x: f"NICs at {1 / x:.0%} of their rate",
         "run nccl-tests across two nodes",
+        (2, 4, 8),  # a link comes up with half its lanes, or a NIC is shared
     ),
     Cause(
         "no_overlap",
@@ -151,7 +156,11 @@ class _Hypothesis:
     def weights(self, misses: Array) -> Array:
         """Return the weight of each size, given how far it misses each measurement."""
         usual = (self.sizes >= self.cause.usual[0]) & (self.sizes <= self.cause.usual[1])
-        prior = usual / usual.sum() + _RARE / _FINE
+        prior = usual / usual.sum()
+        if steps := self.cause.steps:
+            prior = prior / 2
+            prior[np.searchsorted(self.sizes, steps)] += 1 / (2 * len(steps))
+        prior = prior + _RARE / _FINE
         return np.asarray(prior * np.exp(-((misses / _NOISE) ** 2).sum(axis=0) / 2))
 
 

@@ -56,7 +56,10 @@ class ServingCosts(Calibrated):
 
     def _in_run_s(self, op: Kernel) -> Num:
         if isinstance(op, Gemm):
-            return self._less_hidden_s(op, self._gemm_s(op))
+            # Widening its weights keeps the other units busy, so they hide nothing.
+            return (
+                self._gemm_s(op) if op.weight_dtype else self._less_hidden_s(op, self._gemm_s(op))
+            )
         if isinstance(op, MemoryPass):
             kernels = op.kernels * self._factor("pass_kernels", op.kind)
             if op.kind == "permute":  # picking and counting experts walks over all of them

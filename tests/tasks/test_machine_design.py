@@ -116,4 +116,5 @@ def test_a_matmuls_formula_has_its_sizes_and_the_datasheets_peak(cli):
         "--explain",
         "--no-figures",
     )
-    assert "2 x m 4,096 x n 28,672 x k 4,096 = 962 GFLOP; at 989 TFLOP/s, 972.8 us" in outcome.out
+    text = " ".join(outcome.out.split())  # the terminal wraps it
+    assert "2 x m 4,096 x n 28,672 x k 4,096 = 962 GFLOP; at 989 TFLOP/s, 972.8 us" in text
