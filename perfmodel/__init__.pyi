@@ -9,8 +9,8 @@ from .constants import load_calibration as load_calibration
 from .errors import ConfigError as ConfigError
 from .explore.pareto import pareto as pareto
 from .explore.search.run import search as search
-from .explore.search.serving import serve as serve
 from .explore.sensitivity import sensitivity as sensitivity
+from .explore.serve.run import serve as serve
 from .explore.sweep.parquet import sweep_to_file as sweep_to_file
 from .explore.sweep.run import sweep as sweep
 from .launch.importing import import_job as import_job

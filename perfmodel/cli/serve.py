@@ -24,8 +24,8 @@ from perfmodel.cli.progress import search_progress
 from perfmodel.errors import ConfigError, either
 
 if TYPE_CHECKING:
-    from perfmodel.explore.search.batches import BatchPlan
-    from perfmodel.explore.search.plan import ServingPlan
+    from perfmodel.explore.serve.batches import BatchPlan
+    from perfmodel.explore.serve.plan import ServingPlan
     from perfmodel.launch.flags import LaunchFlags
     from perfmodel.models.structure import Model
 
@@ -115,7 +115,7 @@ def serve(
 ) -> None:
     """Find the GPUs, layout and batch that meet latency targets."""
     from perfmodel.cli.configs import load_changed, parse_settings
-    from perfmodel.explore.search import serving as planning
+    from perfmodel.explore.serve import run as planning
     from perfmodel.models.loading import load_model
     from perfmodel.systems.cluster import load_system
 
@@ -229,7 +229,7 @@ def _as_json(plan: "ServingPlan | BatchPlan") -> dict[str, Any]:
 
 
 def _show(plan: "ServingPlan | BatchPlan") -> None:
-    from perfmodel.explore.search.batches import BatchPlan
+    from perfmodel.explore.serve.batches import BatchPlan
     from perfmodel.report.deployments import batch_table, caching_table, hourly_summary, short_table
 
     if plan.limit:
@@ -251,7 +251,7 @@ def _show(plan: "ServingPlan | BatchPlan") -> None:
 
 
 def _draw(plan: "ServingPlan | BatchPlan", by: str, folder: Path, ending: str) -> None:
-    from perfmodel.explore.search.plan import ServingPlan
+    from perfmodel.explore.serve.plan import ServingPlan
     from perfmodel.report.deployments import plot_front, plot_hourly
 
     if isinstance(plan, ServingPlan) and plan.hourly is not None:

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from perfmodel.errors import ConfigError
-from perfmodel.explore.search.batches import BatchPlan
-from perfmodel.explore.search.plan import ServingPlan
+from perfmodel.explore.serve.batches import BatchPlan
+from perfmodel.explore.serve.plan import ServingPlan
 from perfmodel.report import style
 from perfmodel.report.formatting import dollars, number
 from perfmodel.report.plots.marks import band

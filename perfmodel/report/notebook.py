@@ -5,8 +5,8 @@ from io import StringIO
 
 from rich.console import Console
 
-from perfmodel.explore.search.batches import BatchPlan
-from perfmodel.explore.search.plan import ServingPlan
+from perfmodel.explore.serve.batches import BatchPlan
+from perfmodel.explore.serve.plan import ServingPlan
 from perfmodel.launch.importing import ImportedJob
 from perfmodel.models.structure import Model
 from perfmodel.report import configs, html, scores, text

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from perfmodel.errors import ConfigError
-from perfmodel.explore.search.batches import BatchPlan
-from perfmodel.explore.search.plan import ServingPlan
+from perfmodel.explore.serve.batches import BatchPlan
+from perfmodel.explore.serve.plan import ServingPlan
 from perfmodel.files import as_path, replacing
 from perfmodel.report.web.parts import Page
 from perfmodel.report.web.render import rendered

@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from perfmodel.errors import ConfigError
-from perfmodel.explore.search.batches import BatchPlan
 from perfmodel.explore.search.criteria import CRITERIA, column_of
-from perfmodel.explore.search.plan import ServingPlan
 from perfmodel.explore.search.training_candidates import LAYOUT_KEYS
+from perfmodel.explore.serve.batches import BatchPlan
+from perfmodel.explore.serve.plan import ServingPlan
 from perfmodel.report import deployments
 from perfmodel.report.columns import label, setting, value_text
 from perfmodel.report.formatting import gib

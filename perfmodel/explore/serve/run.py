@@ -16,12 +16,13 @@ from perfmodel.constants import Calibration, Constants, load_calibration
 from perfmodel.costs.base import CostModel
 from perfmodel.errors import ConfigError
 from perfmodel.explore.batch import batching
-from perfmodel.explore.search.batches import BatchPlan, plan_batches
-from perfmodel.explore.search.hourly import MOST_HOURS, hours, trace_hours
-from perfmodel.explore.search.plan import Row, ServingPlan, prefill_system
-from perfmodel.explore.search.pools import POOL_KEYS, Pools
 from perfmodel.explore.search.progress import Meter, Progress
-from perfmodel.explore.search.serving_tables import (
+from perfmodel.explore.serve.batches import BatchPlan, plan_batches
+from perfmodel.explore.serve.hourly import MOST_HOURS, hours, trace_hours
+from perfmodel.explore.serve.plan import Row, ServingPlan, prefill_system
+from perfmodel.explore.serve.pools import POOL_KEYS, Pools
+from perfmodel.explore.serve.sizing import Sizing, resized
+from perfmodel.explore.serve.tables import (
     best_rows,
     dollars_per_hour,
     front_rows,
@@ -29,8 +30,7 @@ from perfmodel.explore.search.serving_tables import (
     ranked,
     tried,
 )
-from perfmodel.explore.search.sizing import Sizing, resized
-from perfmodel.explore.search.targets import Targets
+from perfmodel.explore.serve.targets import Targets
 from perfmodel.files import Source
 from perfmodel.models.loading import load_model
 from perfmodel.models.structure import Model

@@ -7,11 +7,11 @@ import numpy as np
 
 from perfmodel.arrays import Array, scalar
 from perfmodel.explore.pareto import unbeaten
-from perfmodel.explore.search.caching import CHOICE_KEYS
 from perfmodel.explore.search.candidates import Table, length, taken
-from perfmodel.explore.search.pools import POOL_KEYS, SWITCHES, Pools
-from perfmodel.explore.search.targets import Targets
-from perfmodel.explore.search.trials import Row
+from perfmodel.explore.serve.caching import CHOICE_KEYS
+from perfmodel.explore.serve.pools import POOL_KEYS, SWITCHES, Pools
+from perfmodel.explore.serve.targets import Targets
+from perfmodel.explore.serve.trials import Row
 from perfmodel.results.bill import bill
 from perfmodel.systems.cluster import System
 from perfmodel.tasks.serving.layouts import LAYOUT_KEYS

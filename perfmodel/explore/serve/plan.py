@@ -8,7 +8,7 @@ from perfmodel.arrays import integer
 from perfmodel.config import Config
 from perfmodel.display import Displayed
 from perfmodel.errors import ConfigError
-from perfmodel.explore.search.sizing import choice_keys, deployment_keys, layout_keys, resized
+from perfmodel.explore.serve.sizing import choice_keys, deployment_keys, layout_keys, resized
 from perfmodel.systems.cluster import System, load_system
 from perfmodel.tasks.phases.pools import split
 from perfmodel.tasks.serving.config import CONVERSATION_KEYS

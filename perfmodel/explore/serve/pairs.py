@@ -11,7 +11,7 @@ from perfmodel.arrays import Array
 from perfmodel.explore.batch import BATCH_ROWS, blocks
 from perfmodel.explore.pareto import unbeaten
 from perfmodel.explore.search.candidates import Table, joined, length, taken
-from perfmodel.explore.search.targets import Targets
+from perfmodel.explore.serve.targets import Targets
 from perfmodel.tasks.serving.disaggregated import queue_wait_ms, split_gpus, usable_rate
 
 _PAIRED = ("gpus", "requests_per_s", "usable_per_s", "kv_transfer_ms", "ttft_ms", "tpot_ms")

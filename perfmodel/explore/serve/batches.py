@@ -14,7 +14,7 @@ from perfmodel.errors import ConfigError
 from perfmodel.explore.batch import batching, broken
 from perfmodel.explore.search.candidates import TooManyCandidatesError
 from perfmodel.explore.search.progress import Meter
-from perfmodel.explore.search.sizing import resized
+from perfmodel.explore.serve.sizing import resized
 from perfmodel.models.structure import Model
 from perfmodel.systems.cluster import System
 from perfmodel.tasks.case import Case, load_task

@@ -15,11 +15,11 @@ import numpy as np
 
 from perfmodel.arrays import integer, scalar
 from perfmodel.errors import ConfigError
-from perfmodel.explore.search.caching import compared, likeliest
-from perfmodel.explore.search.pools import POOL_KEYS, SWITCHES, Pools
 from perfmodel.explore.search.progress import Meter
-from perfmodel.explore.search.targets import LATENCIES
-from perfmodel.explore.search.trials import Row, Trial, confirmed, least
+from perfmodel.explore.serve.caching import compared, likeliest
+from perfmodel.explore.serve.pools import POOL_KEYS, SWITCHES, Pools
+from perfmodel.explore.serve.targets import LATENCIES
+from perfmodel.explore.serve.trials import Row, Trial, confirmed, least
 from perfmodel.lowering.constraints import enforce
 from perfmodel.systems.cluster import System, load_system
 from perfmodel.tasks.serving.disaggregated import BATCHES_AHEAD, MOST_UTILISATION, usable_rate

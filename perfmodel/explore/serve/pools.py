@@ -21,9 +21,9 @@ from perfmodel.explore.search.candidates import (
     length,
     taken,
 )
-from perfmodel.explore.search.pairs import separate
 from perfmodel.explore.search.progress import Meter
-from perfmodel.explore.search.targets import Targets
+from perfmodel.explore.serve.pairs import separate
+from perfmodel.explore.serve.targets import Targets
 from perfmodel.lowering.constraints import enforce
 from perfmodel.systems.cluster import System
 from perfmodel.tasks.serving.constraints import rules

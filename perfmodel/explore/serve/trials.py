@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from perfmodel.arrays import scalar
-from perfmodel.explore.search.targets import LATENCIES, Targets
+from perfmodel.explore.serve.targets import LATENCIES, Targets
 from perfmodel.tasks.serving.disaggregated import MOST_UTILISATION
 from perfmodel.tasks.serving.metrics import Serving
 from perfmodel.tasks.serving.replay.evaluation import ClosedFormServing, ReplayedServing

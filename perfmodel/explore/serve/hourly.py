@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from perfmodel.explore.search.sizing import Sizing
-from perfmodel.explore.search.trials import Row
+from perfmodel.explore.serve.sizing import Sizing
+from perfmodel.explore.serve.trials import Row
 from perfmodel.tasks.serving.replay.evaluation import ReplayedServing
 
 HOUR_S = 3600

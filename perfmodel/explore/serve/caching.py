@@ -8,8 +8,8 @@ from collections.abc import Callable
 from itertools import product
 
 from perfmodel.arrays import scalar
-from perfmodel.explore.search.targets import LATENCIES, Targets
-from perfmodel.explore.search.trials import Row, Trial
+from perfmodel.explore.serve.targets import LATENCIES, Targets
+from perfmodel.explore.serve.trials import Row, Trial
 from perfmodel.systems.cluster import USUAL_HOST_GIB, System
 from perfmodel.tasks.serving.config import ServingTask
 from perfmodel.tasks.serving.replay.cached import CachedServing

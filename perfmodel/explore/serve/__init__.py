@@ -1,0 +1,1 @@
+"""`serve`: the layouts, pools and replicas that meet a load and its latency targets."""
