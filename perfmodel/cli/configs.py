@@ -144,7 +144,7 @@ def load_configs(
             load_changed(load_task, "task", task, keys)  # a fault in its keys comes first
             raise ConfigError(
                 "task: 'global_batch' is required, in samples per step; give --batch N to train, "
-                "--input-len N too to serve, or a task with -t"
+                "--input-len N to serve, or a task with -t"
             )
     if system == DEFAULT_SYSTEM and not (loaded.has_tables or loaded.madmax_format or quiet):
         note(f"note: the system is the default, {stem(Path(system))}; name yours with -s")

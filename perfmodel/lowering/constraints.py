@@ -77,9 +77,8 @@ def shard_rule(key: str, ranks: Num, model: Model, kind: str, conventions: Conve
         sizes = sorted({shard_units(layer) for layer in headed or layers})
         kv_heads = sorted({_shared_heads(layer) for layer in headed if layer.scores} - {0})
         groups = sorted({_shared_heads(layer) for layer in headed if layer.scan} - {0})
-        legal = [
-            n for n in divisors(sizes[0]) if n <= 2 * ranks and shardable(layers, n, conventions)
-        ]
+        near = [n for n in divisors(sizes[0]) if n <= 2 * ranks or n <= 8]  # 8: a usual node
+        legal = [n for n in near if shardable(layers, n, conventions)]
         return (
             f"{key} is {shown(ranks)}, and the model has {either(sizes)}"
             + (" heads" if headed else "")

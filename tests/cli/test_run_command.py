@@ -95,6 +95,7 @@ def test_set_is_the_same_as_editing_the_file(run, tmp_path):
         (("-m", "lama3-70b"), "did you mean 'llama3-70b'"),
         (("-m", "llama3-70b", "--explain"), "give its task with -t"),
         (("-m", "llama3-70b", "--tp", "8"), "give --batch"),
+        (("-m", "llama3-70b", "--set", "tp=8"), "--input-len N to serve"),
         (("--set", "tp"), "as in tp=8"),
         (("--set", "tpp=8"), "did you mean 'tp'"),
         (("--set", "name=mine"), "model.name, system.name or task.name"),

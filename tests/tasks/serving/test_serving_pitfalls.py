@@ -79,6 +79,7 @@ def test_tp_crosses_nodes_only_past_the_domain():
     ("model", "keys", "message"),
     [
         ("qwen2.5-7b", {"tp": 8}, "28 heads.*vllm can run tp 1, 2 or 4"),
+        ("llama3-70b", {"tp": 3}, "64 heads.*vllm can run tp 1, 2, 4 or 8"),
         ("llama3-8b", {"batch": 0}, "batch = 0"),
         ("llama3-8b", {"input_len": float("nan")}, "input_len = nan"),
         ("llama3-8b", {"output_length": 5}, "did you mean 'output_len'"),
