@@ -1,7 +1,6 @@
 """Print the left-out errors of docs/accuracy.md, from the folders of measurements given."""
 
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +11,9 @@ from perfmodel.validation import scoring
 from perfmodel.validation.accuracy import load_runs, predict
 from perfmodel.validation.objective import Objective
 from perfmodel.validation.sources import SourceFit
-from perfmodel.validation.tables import read_table
 
 FITS = ("training",), ("inference",), ("dlrm", "vit")  # tables that share their constants
 SHIPPED = pm.load_calibration()
-RUNS, DRAWS, FEWEST_ROWS = 2, 3, 8  # for calibrating on a few of a source's runs
 
 
 def markdown(table: pd.DataFrame) -> None:
@@ -55,23 +52,16 @@ def scores(rows: pd.DataFrame) -> dict[str, float]:
         "median bias of the sources": timed(rows).groupby("source")["bias"].median().median(),
         "in range": scoring.in_range(rows),
     }
-    return found | (scoring.training_scores(rows) if "predicted_oom" in rows else {})
-
-
-def after_a_few_runs(fit: SourceFit, rows: pd.DataFrame) -> Iterator[tuple[str, float, float]]:
-    """Fit without a source, calibrate on a few runs of one family, and score its others."""
-    for (source, family, path), own in timed(rows).groupby(["source", "family", "path"]):
-        if len(own) < FEWEST_ROWS:
-            continue
-        table, models = read_table(path).iloc[own["row"]], path.parent / "models"
-        without, after = fit.without(fit.groups == source), []
-        runs = load_runs(table, models)[0]
-        for seed in range(DRAWS):
-            drawn = np.random.default_rng(seed).permutation(len(own)) < RUNS
-            tuned = pm.calibrate(table[drawn], models=models, calibration=without)
-            errors = scoring.score(runs, predict(runs, tuned)).rows["error"].to_numpy()
-            after.append((own["error"].to_numpy()[~drawn].mean(), errors[~drawn].mean()))
-        yield family, *np.mean(after, axis=0)
+    if "predicted_oom" not in rows:
+        return found
+    ratios = rows.loc[rows["scored"], "memory_ratio"].dropna()
+    ends = (SHIPPED(f"usual_{end}", "memory") for end in ("low", "high"))
+    memory = {
+        f"memory in {path.parent.name}": scoring.family_mean(each, "memory_error")
+        for path, each in rows.groupby("path")
+    }
+    memory["memory in range"] = ratios.between(*ends).mean()
+    return found | scoring.training_scores(rows) | memory
 
 
 def report(paths: list[Path]) -> None:
@@ -82,18 +72,12 @@ def report(paths: list[Path]) -> None:
     both = {"fitted": scores(fitted), "left out": scores(left_out)}
     markdown(pd.DataFrame(both).reset_index(names=paths[0].stem))
 
-    after = pd.DataFrame(after_a_few_runs(fit, left_out), columns=["family", "before", "after"])
     by_family = timed(left_out).groupby("family")
     families = by_family.agg(
         rows=("error", "size"), left_out=("error", "mean"), bias=("bias", "median")
     )
     families.insert(1, "fitted", timed(fitted).groupby("family")["error"].mean())
-    markdown(families.reset_index().merge(after, how="left"))
-    worse = after["after"] - after["before"]
-    print(
-        f"After {RUNS} runs: {after['before'].mean():.1%} to {after['after'].mean():.1%}; "
-        f"{(worse > 0.01).sum()} of {len(after)} worse by over a point, at most {worse.max():.1%}\n"
-    )
+    markdown(families.reset_index())
 
 
 if __name__ == "__main__":
