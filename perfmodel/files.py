@@ -79,6 +79,16 @@ def keeping_inputs() -> Iterator[None]:
         _INPUTS.reset(token)
 
 
+def input_stamp(path: Path, named: str) -> tuple[int, int]:
+    """Mark a file as an input, and return what tells a cache that it has changed."""
+    try:
+        stat = path.stat()
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"{named}: cannot be read: {error}") from None
+    mark_input(path)
+    return stat.st_mtime_ns, stat.st_size
+
+
 def mark_input(path: Path) -> None:
     _INPUTS.get(set()).add(path)
 

@@ -11,7 +11,7 @@ import numpy as np
 from perfmodel.arrays import Array
 from perfmodel.config import MAX_COUNT
 from perfmodel.errors import ConfigError, either
-from perfmodel.files import as_path, mark_input, read_text
+from perfmodel.files import as_path, input_stamp, read_text
 
 MAX_BYTES = 2**26
 _COLUMNS = ("length", "lengths", "len", "tokens", "num_tokens", "n_tokens", "seq_len")
@@ -21,16 +21,11 @@ _IN_THOUSANDS = re.compile(r"[1-9]\d{0,2}([.,\u00a0\u202f']\d{3})+")
 def read_lengths(source: str) -> Array:
     """Return the lengths in rising order."""
     path = as_path(source, "lengths is the path of a file")
-    try:
-        stat = path.stat()
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"lengths = {source!r}: cannot be read: {error}") from None
-    mark_input(path)
-    return _read(path, path.absolute(), stat.st_mtime_ns, stat.st_size)
+    return _read(path, path.absolute(), input_stamp(path, f"lengths = {source!r}"))
 
 
 @lru_cache(maxsize=4)
-def _read(path: Path, absolute: Path, changed_ns: int, size_bytes: int) -> Array:
+def _read(path: Path, absolute: Path, stamp: tuple[int, int]) -> Array:
     """The arguments beside `path` make another file, or a changed one, a new entry."""
     cells = _cells(read_text(path, MAX_BYTES).strip(), path)
     if not cells:

@@ -19,7 +19,7 @@ from pandas.tseries.api import guess_datetime_format
 from perfmodel.arrays import Array
 from perfmodel.config import MAX_COUNT
 from perfmodel.errors import ConfigError, either
-from perfmodel.files import as_path, mark_input, read_text
+from perfmodel.files import as_path, input_stamp, read_text
 from perfmodel.spreadsheets import cell_value, column_name, column_names, read_cells
 from perfmodel.tasks.serving.config import MAX_REQUESTS
 from perfmodel.tasks.serving.replay.hashes import HASHES, columns_read, packed, read_prefixes
@@ -68,12 +68,8 @@ class Trace(NamedTuple):
 def read_trace(source: str, hashed: bool = True, block_tokens: int | None = None) -> Trace:
     """Its hash_ids are read if it is to be `hashed`."""
     path = as_path(source, "requests is the path of a trace")
-    try:
-        stat = path.stat()
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"requests = {source!r}: cannot be read: {error}") from None
-    mark_input(path)
-    return _read(path.absolute(), path, (stat.st_mtime_ns, stat.st_size), hashed, block_tokens)
+    stamp = input_stamp(path, f"requests = {source!r}")
+    return _read(path.absolute(), path, stamp, hashed, block_tokens)
 
 
 def unread_warnings(trace: Trace, source: str) -> Iterator[str]:
