@@ -9,7 +9,7 @@ its predecessor made in the tick before, then a backward pass, whose input its s
 A tick is therefore a few array operations, whatever the number of stages and rows.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -35,98 +35,102 @@ def uneven_pipeline_s(
 ) -> Num:
     """Return the pipeline's time in some `rows` of a batch, and zero in the others. `passes` are
     forward's times and backward's."""
-    repeats = [block.repeat for block in partition.blocks]
-    ratio = partition.work_ratio
-    sizes = [partition.pp, partition.vpp, microbatches, rows, 1 if ratio is None else ratio]
-    times = [time_s for x in passes for time_s in (*x.blocks_s, x.chunk_s, *x.slowness)]
-    shape = np.broadcast_shapes(*map(np.shape, (*sizes, *repeats, *times)))
-    stages = np.where(rows, np.broadcast_to(partition.pp, shape), 0).ravel()
-    times_s = np.zeros(stages.size)
-    # Rows that are replayed at once take as many ticks as the longest, so like ones go together.
-    turns = partition.vpp * (_replayed(microbatches / partition.pp) + 1)
-    turns = np.broadcast_to(turns, shape).ravel()
-    for pp in map(int, np.unique(stages[stages > 0])):
-        alike = np.flatnonzero(stages == pp)
-        alike = alike[turns[alike].argsort(kind="stable")]
-        for chosen in np.array_split(alike, min(-(-alike.size * pp // _LANES), alike.size)):
-            times_s[chosen] = _Rows(shape, chosen).pipeline_s(partition, pp, microbatches, passes)
-    return times_s.reshape(shape) if shape else times_s.item()
+    pp, vpp, ratio = partition.pp, partition.vpp, partition.work_ratio
+    rounds = microbatches / pp
+    replayed = np.minimum(np.maximum(np.floor(rounds), 1), _ROUNDS)
+    sizes = [pp, vpp * (replayed + 1), vpp, replayed, 1 if ratio is None else ratio]
+    sizes += [block.repeat for block in partition.blocks]
+    sizes += [time_s for x in passes for time_s in (*x.blocks_s, x.chunk_s, *x.slowness)]
+    table = np.empty((len(sizes), *np.broadcast_shapes(*map(np.shape, (rounds, rows, *sizes)))))
+    for index, size in enumerate(sizes):
+        table[index] = size
+    chosen = np.broadcast_to(rows, table.shape[1:])
+    distinct, places = _distinct(table[:, chosen])
+    ends = [_replay(*_chunks(partition, passes, some)) for some in _alike(distinct)]
+    end_s, round_s = np.zeros((2, *chosen.shape, 1))
+    end_s[chosen, 0], round_s[chosen, 0] = np.hstack(ends)[:, places]
+    times_s = end_s[..., 0] + np.maximum(rounds - replayed, 0) * round_s[..., 0]
+    return times_s if chosen.ndim else float(times_s)
 
 
-class _Rows(NamedTuple):
-    """Some rows of a batch, which have the same number of stages."""
-
-    shape: tuple[int, ...]
-    chosen: Array
-
-    def of(self, value: Num) -> Num:
-        if not isinstance(value, np.ndarray):
-            return value
-        return np.asarray(np.broadcast_to(value, self.shape).flat[self.chosen])
-
-    def _by_stage(self, values: Sequence[Num]) -> Num:
-        rows = [np.broadcast_to(self.of(each), self.chosen.shape) for each in values]
-        return np.array(rows) if rows else 1.0
-
-    def pipeline_s(
-        self, whole: Partition, pp: int, microbatches: Num, passes: Sequence[PassTimes]
-    ) -> Array:
-        ratio = None if whole.work_ratio is None else self.of(whole.work_ratio)
-        blocks = [
-            replace(block, repeat=self.of(block.repeat))
-            if isinstance(block.repeat, np.ndarray)
-            else block
-            for block in whole.blocks
-        ]
-        vpp = np.broadcast_to(self.of(whole.vpp), self.chosen.shape).astype(int)
-        held = replace(whole, blocks=blocks, pp=pp, vpp=vpp, work_ratio=ratio).chunk_repeats()
-        forward_s, backward_s = (
-            np.asarray(
-                sum(n * self.of(block_s) for n, block_s in zip(held, times.blocks_s, strict=True))
-                * self._by_stage(times.slowness)
-                + self.of(times.chunk_s)
-            )
-            for times in passes
-        )
-        return _replay(forward_s, backward_s, vpp, self.of(microbatches) / pp)
+def _distinct(table: Array) -> tuple[Array, Array]:
+    """Return a table's distinct columns, in order of its first two lines, and where each went."""
+    table = table[:, order := np.lexsort([table[2:].sum(axis=0), table[1], table[0]])]
+    new = np.append(True, (table[:, 1:] != table[:, :-1]).any(axis=0))
+    places = np.empty_like(order)
+    places[order] = new.cumsum() - 1
+    return table[:, new], places
 
 
-def _replayed(rounds: Num) -> Array:
-    return np.asarray(np.clip(np.floor(rounds), 1, _ROUNDS), int)
+def _alike(table: Array) -> Iterator[Array]:
+    """Cut a table into pipelines with as many stages. Those that are replayed at once take as many
+    turns as the longest, which is why the table is in order of its turns."""
+    start, stages = 0, table[0]
+    while start < len(stages):
+        count = stages.searchsorted(stages[start], "right") - start
+        pieces = np.ceil(count * stages[start] / _LANES)
+        yield table[:, start : (start := start + int(np.ceil(count / pieces)))]
 
 
-def _replay(forward_s: Array, backward_s: Array, vpp: Array, rounds: Num) -> Array:
-    """Return when the last pass ends. The chunks' times are indexed by chunk, stage and row."""
+def _chunks(
+    whole: Partition, passes: Sequence[PassTimes], table: Array
+) -> tuple[Array, Array, Array, Array]:
+    """Return forward's and backward's times by chunk, stage and row; and each row's chunks in a
+    stage, and the rounds to replay."""
+    pp, _, vpp, replayed, ratio, *others = table
+    lines = iter(others)
+    blocks = [
+        replace(block, repeat=line) if isinstance(block.repeat, np.ndarray) else block
+        for block, line in zip(whole.blocks, lines, strict=False)
+    ]
+    ratio = None if whole.work_ratio is None else ratio
+    held = replace(whole, blocks=blocks, pp=int(pp[0]), vpp=vpp, work_ratio=ratio).chunk_repeats()
+
+    def chunks_s(times: PassTimes) -> Array:
+        blocks_s, chunk_s = sum(repeats * next(lines) for repeats in held), next(lines)
+        slowness = np.array([next(lines) for _ in times.slowness]) if times.slowness else 1.0
+        return np.asarray(blocks_s * slowness + chunk_s)
+
+    forward_s, backward_s = map(chunks_s, passes)
+    return forward_s, backward_s, vpp.astype(int), replayed.astype(int)
+
+
+def _replay(forward_s: Array, backward_s: Array, vpp: Array, replayed: Array) -> Array:
+    """Return when the last pass ends, and how long the last round took."""
     _, pp, count = forward_s.shape
-    replayed = _replayed(rounds)
     # A turn is `pp` passes through one chunk. Backward starts vpp - 1 turns after forward.
-    turns = np.arange(-1, ((replayed + 1) * vpp).max() + 1)[:, None]
-    forward_s = _by_turn(forward_s, turns % vpp, (turns >= 0) & (turns < replayed * vpp))
-    turns = turns - (vpp - 1)
-    backward_s = _by_turn(backward_s, ~turns % vpp, (turns >= 0) & (turns < replayed * vpp))
+    turns = np.arange(((replayed + 1) * vpp).max() + 1)[:, None]
+    forwards = _by_turn(forward_s, turns % vpp, turns < replayed * vpp)
+    turns = turns - vpp
+    backwards = _by_turn(backward_s, ~turns % vpp, (turns >= 0) & (turns < replayed * vpp))
 
-    # A stage runs forward a tick sooner than its successor, and backward a tick later.
-    stage = np.arange(pp)
-    lead, before, after = pp - 1 - stage, stage - 1, (stage + 1) % pp
-    ticks = np.arange(1 - pp, len(turns) * pp - 2 * pp + 1)[:, None]
-    now = [((ticks + shift) // pp + 1).clip(0) * pp + stage for shift in (lead, -lead)]
-    sent, free, turn_ends = np.zeros((pp, count)), np.zeros((pp, count)), []
-    for tick, forward, backward in zip(ticks.ravel().tolist(), *now, strict=True):
-        if tick % pp == 0:
-            turn_ends.append(free)
-        sent = np.maximum(free, sent.take(before, 0)) + forward_s.take(forward, 0)
-        free = np.maximum(sent, free.take(after, 0)) + backward_s.take(backward, 0)
+    # When each stage last sent a forward pass on, and when it is free. One more line closes a ring.
+    sent_ring, free_ring = np.zeros((2, pp + 1, count))
+    sent, from_before, sent_ends = sent_ring[1:], sent_ring[:-1], (sent_ring[0], sent_ring[pp])
+    free, from_after, free_ends = free_ring[:-1], free_ring[1:], (free_ring[pp], free_ring[0])
+    # A stage runs forward a tick sooner than its successor, and backward a tick later. So in each
+    # tick, one more stage moves on to the next turn's chunk.
+    forward, backward, next_forward, next_backward, start = np.zeros((5, pp, count))
+    moves = list(zip(forward, next_forward, backward[::-1], next_backward[::-1], strict=True))
+    ends = []
+    for next_forward[:], next_backward[:] in zip(forwards, backwards, strict=True):
+        ends.append(free.copy())
+        for own_forward, new_forward, own_backward, new_backward in moves:
+            own_backward[...] = new_backward
+            np.add(np.maximum(free, from_before, out=start), forward, out=sent)
+            np.add(np.maximum(sent, from_after, out=start), backward, out=free)
+            sent_ends[0][...], free_ends[0][...] = sent_ends[1], free_ends[1]
+            own_forward[...] = new_forward
 
-    ends, row = np.array(turn_ends), np.arange(count)
+    turn_ends, row = np.array(ends[1:]), np.arange(count)
     last = replayed * vpp - 1  # the last turn in which every stage still runs forward
-    round_s = (ends[last, :, row] - ends[np.maximum(last - vpp, 0), :, row]).max(axis=1)
-    return np.asarray(free.max(axis=0) + np.maximum(rounds - replayed, 0) * round_s)
+    round_s = turn_ends[last, :, row] - turn_ends[np.maximum(last - vpp, 0), :, row]
+    return np.array([free.max(axis=0), round_s.max(axis=1)])
 
 
-def _by_turn(chunks_s: Array, chunk: Array, runs: Array) -> Array:
-    """Return the time of the chunk that each turn takes, with a line for each turn and stage."""
+def _by_turn(chunks_s: Array, chunk: Array, runs: Array) -> Iterator[Array]:
+    """Yield the time of the chunk that each turn takes, by stage and row."""
     chunks, pp, count = chunks_s.shape
     times_s = np.append(chunks_s, np.zeros(pp * count))  # one more chunk, for a turn that has none
-    starts = np.where(runs, chunk, chunks) * (pp * count)
-    cells = starts[:, None, :] + np.arange(pp * count).reshape(pp, count)
-    return np.asarray(times_s.take(cells).reshape(-1, count))
+    cells = np.arange(pp * count).reshape(pp, count)
+    return (times_s.take(cells + start) for start in np.where(runs, chunk, chunks) * cells.size)
