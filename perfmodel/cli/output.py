@@ -1,6 +1,5 @@
 """How commands print and write. Notes go to standard error, so standard output can be piped."""
 
-import hashlib
 import json
 import shlex
 import sys
@@ -173,6 +172,8 @@ def write_folder(folder: Path, texts: Mapping[str, str | None]) -> None:
 
 
 def _digest(content: bytes) -> str:
+    import hashlib  # slow to load, and few commands need it
+
     return hashlib.sha256(content).hexdigest()
 
 

@@ -1,6 +1,7 @@
 """What a new process loads, and that every way in finds what other modules register."""
 
 import inspect
+import json
 import pickle
 import subprocess
 import sys
@@ -24,12 +25,11 @@ def in_a_new_process(script, given=b""):
     return done.stdout.decode()
 
 
-def test_help_loads_no_engine():
+def test_help_and_list_load_no_engine():
     in_a_new_process(f"""
-import sys, typer.main
-from perfmodel.cli import app, main
-helps = [[name, "--help"] for name in typer.main.get_command(app).commands]
-for args in (["--help"], *helps):
+import sys
+from perfmodel.cli import COMMANDS, main
+for args in (["--help"], ["list"], *([name, "--help"] for name in COMMANDS)):
     try:
         main(args)
     except SystemExit as stop:
@@ -43,6 +43,11 @@ def test_help_states_what_the_functions_take(cli):
     ours, theirs = (inspect.signature(x).parameters for x in (search, pm.search))
     for name in ("by", "margin", "top"):
         assert ours[name].default == theirs[name].default
+
+
+def test_list_names_the_built_in_types_without_loading_them():
+    listed = in_a_new_process("from perfmodel.cli import main; main(['list', '--json'])")
+    assert json.loads(listed)["model_types"] == sorted(x.name for x in TYPES.built_in.values())
 
 
 def test_list_names_a_type_that_a_script_added(cli, monkeypatch):

@@ -13,7 +13,7 @@ from pathlib import Path
 import typer.main
 
 import perfmodel as pm
-from perfmodel.cli import app
+from perfmodel.cli import program
 from perfmodel.report.schemas import json_schema
 
 PACKAGES = ("", ".extend", ".models", ".parallel", ".systems", ".report")
@@ -63,7 +63,7 @@ def surface():
         if importlib.util.find_spec(f"perfmodel{package}"):
             module = importlib.import_module(f"perfmodel{package}")
             found |= {f"{module.__name__}.{x}": members(getattr(module, x)) for x in module.__all__}
-    for name, command in typer.main.get_command(app).commands.items():
+    for name, command in typer.main.get_command(program()).commands.items():
         found[f"command {name}"] = [flag for option in command.params for flag in option.opts]
     for kind, job in JOBS.items():
         result = pm.simulate(*job)
