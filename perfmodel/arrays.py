@@ -2,7 +2,8 @@
 
 Every quantity in the engine is a `Num`: a plain number where all rows agree, else an array that
 broadcasts against the others. These helpers keep plain numbers plain, which is what makes a batch
-of one quick.
+of one quick. They run thousands of times in a pass, so they ask for a value's `type`, which takes
+half as long as `isinstance`.
 """
 
 import math
@@ -13,7 +14,7 @@ from operator import attrgetter
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy import ndarray  # np.ndarray is slow to look up, and these run thousands of times
+from numpy import ndarray  # np.ndarray is slow to look up
 from numpy.typing import NDArray
 
 from perfmodel.errors import ConfigError
@@ -24,23 +25,24 @@ Mask: TypeAlias = bool | Array
 
 GIB = 2.0**30
 _SIZE = attrgetter("size")
+_SMALL = 2**10  # elements, below which a call's own cost counts for more than its pass over them
 
 
 def where(condition: Mask, yes: Num, no: Num) -> Num:
-    if isinstance(condition, ndarray):
+    if type(condition) is ndarray:
         return np.where(condition, yes, no)
     return yes if condition else no
 
 
 def maximum(a: Num, b: Num) -> Num:
-    if isinstance(a, ndarray) or isinstance(b, ndarray):
-        return np.asarray(np.maximum(a, b))
+    if type(a) is ndarray or type(b) is ndarray:
+        return np.maximum(a, b)  # type: ignore[no-any-return]
     return a if a > b else b
 
 
 def minimum(a: Num, b: Num) -> Num:
-    if isinstance(a, ndarray) or isinstance(b, ndarray):
-        return np.asarray(np.minimum(a, b))
+    if type(a) is ndarray or type(b) is ndarray:
+        return np.minimum(a, b)  # type: ignore[no-any-return]
     return a if a < b else b
 
 
@@ -49,19 +51,19 @@ def clip(value: Num, low: Num, high: Num) -> Num:
 
 
 def ceil(value: Num) -> Num:
-    return np.ceil(value) if isinstance(value, ndarray) else math.ceil(value)
+    return np.ceil(value) if type(value) is ndarray else math.ceil(value)
 
 
 def floor(value: Num) -> Num:
-    return np.floor(value) if isinstance(value, ndarray) else math.floor(value)
+    return np.floor(value) if type(value) is ndarray else math.floor(value)
 
 
 def log2(value: Num) -> Num:
-    return np.log2(value) if isinstance(value, ndarray) else math.log2(value)
+    return np.log2(value) if type(value) is ndarray else math.log2(value)
 
 
 def exp(value: Num) -> Num:
-    return np.exp(value) if isinstance(value, ndarray) else math.exp(value)
+    return np.exp(value) if type(value) is ndarray else math.exp(value)
 
 
 def divides(divisor: Num, value: Num) -> Mask:
@@ -70,9 +72,16 @@ def divides(divisor: Num, value: Num) -> Mask:
 
 def some(value: Num) -> bool:
     """Whether any row is true, or not zero."""
-    if not isinstance(value, ndarray):
+    if type(value) is not ndarray:
         return bool(value)
-    return bool(value.size and (value.item(0) or value.item(-1) or value.any()))
+    if not value.size or value.item(0) or value.item(-1):
+        return bool(value.size)
+    return bool(np.count_nonzero(value) if value.size < _SMALL else value.any())
+
+
+def every(value: Num) -> bool:
+    """Whether all rows are true, or not zero."""
+    return bool(np.count_nonzero(value) == value.size if type(value) is ndarray else value)
 
 
 def total(values: Iterable[Num]) -> Num:
@@ -80,41 +89,43 @@ def total(values: Iterable[Num]) -> Num:
     plain: float = 0.0
     arrays: list[Array] = []
     for value in values:
-        if isinstance(value, ndarray):
+        if type(value) is ndarray:
             arrays.append(value)
         else:
             plain += value
     if not arrays:
         return plain
-    if len(arrays) == 1:
-        return arrays[0] + plain if plain else arrays[0]
     arrays.sort(key=_SIZE)
-    result = arrays[0] + plain if plain else arrays[0]
+    first = arrays[0]
+    result = first + plain if plain else first
     for array in arrays[1:]:
-        own = result is not arrays[0] and result.shape == array.shape and result.dtype == float
-        result = np.add(result, array, out=result if own and result.ndim else None)
+        large = array.size >= _SMALL and result is not first
+        if large and result.shape == array.shape and result.dtype == float:
+            result += array
+        else:
+            result = result + array
     return result
 
 
 def add(a: Num, b: Num) -> Num:
     """The sum, with no pass over an array to add a plain zero."""
-    if not isinstance(a, ndarray) and a == 0:
+    if type(a) is not ndarray and a == 0:
         return b
-    return a if not isinstance(b, ndarray) and b == 0 else a + b
+    return a if type(b) is not ndarray and b == 0 else a + b
 
 
 def scale(value: Num, factor: Num) -> Num:
     """The product, with no pass over an array to multiply by a plain zero or one."""
-    if not isinstance(value, ndarray) and value in (0, 1):
+    if type(value) is not ndarray and (value == 1.0 or not value):
         return factor if value else 0.0
-    if not isinstance(factor, ndarray) and factor in (0, 1):
+    if type(factor) is not ndarray and (factor == 1.0 or not factor):
         return value if factor else 0.0
     return value * factor
 
 
 def masked(value: Num, mask: Mask) -> Num:
     """Zero in the rows that `mask` leaves out, with no pass over `value` if that is all or none."""
-    if not isinstance(mask, ndarray):
+    if type(mask) is not ndarray:
         return value if mask else 0.0
     kept = np.count_nonzero(mask)
     return value if kept == mask.size else value * mask if kept else 0.0
@@ -122,14 +133,14 @@ def masked(value: Num, mask: Mask) -> Num:
 
 def collapsed(value: Num) -> Num:
     """A plain number in place of an array whose rows all agree."""
-    if isinstance(value, ndarray) and value.size and not some(value != value.item(0)):
-        return float(value.item(0))
-    return value
+    if type(value) is not ndarray or not value.size or value.item(0) != value.item(-1):
+        return value
+    return value if some(value != value.item(0)) else float(value.item(0))
 
 
 def scalar(value: Num) -> float:
     """The number in a batch of one."""
-    return float(value.item() if isinstance(value, ndarray) else value)
+    return float(value.item() if type(value) is ndarray else value)
 
 
 def integer(value: Num) -> int:
@@ -144,8 +155,8 @@ def largest(values: Iterable[Num]) -> Num:
 def checked(value: object, what: str) -> Num:
     """What a user's extension returned, which must be an amount. `what` names the method."""
     if isinstance(value, ndarray) and value.ndim:
-        return value
-    if isinstance(value, float | int | np.number | ndarray) and 0 <= float(value) < math.inf:
+        return np.asarray(value)
+    if isinstance(value, (float, int, np.number, ndarray)) and 0 <= float(value) < math.inf:
         return float(value)
     raise ConfigError(f"{what} returned {reprlib.repr(value)}; it must be a number, zero or more")
 

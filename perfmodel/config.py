@@ -41,7 +41,7 @@ _SYNONYMS = {
 
 
 def _number(value: Any) -> Any:
-    if isinstance(value, bool | np.bool_):
+    if isinstance(value, (bool, np.bool_)):
         raise ValueError("must be a number, not true or false")
     if isinstance(value, np.generic):
         return value.item()
@@ -60,7 +60,7 @@ def _word(value: Any) -> Any:
 
 
 def _items(value: Any) -> Any:
-    if isinstance(value, int | float):
+    if isinstance(value, (int, float)):
         return [value]
     if isinstance(value, str):
         return [item.strip() for item in value.replace(";", ",").split(",") if item.strip()]
@@ -164,7 +164,7 @@ def array_dimensions(config: BaseModel) -> int:
         (
             array_dimensions(x) if isinstance(x, BaseModel) else x.ndim
             for x in values
-            if isinstance(x, BaseModel | np.ndarray)
+            if isinstance(x, (BaseModel, np.ndarray))
         ),
         default=0,
     )

@@ -4,11 +4,12 @@ Every size may be an array. An operation of size zero is absent, and costs nothi
 """
 
 import math
+from abc import abstractmethod
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import ClassVar, Literal, NamedTuple, TypeAlias
 
-from perfmodel.arrays import Num, minimum, where
+from perfmodel.arrays import Num, masked, minimum, scale, where
+from perfmodel.lazy import cached_property
 
 # Block-scaled formats include their scales: a byte for 16 fp4 values, two bytes for 64 nf4 or int4.
 DTYPE_BYTES = {
@@ -58,8 +59,25 @@ class Identified:
     module: str = field(default="", kw_only=True)  # its path inside its block: attention.q
 
 
+class Arithmetic(Identified):
+    """A kernel that multiplies matrices."""
+
+    @cached_property
+    @abstractmethod
+    def flops(self) -> Num: ...
+
+    @property
+    @abstractmethod
+    def moved_bytes(self) -> Num: ...
+
+    @cached_property
+    def touched_bytes(self) -> Num:
+        """Those that it moves if it runs. One with no rows is absent, and reads no weights."""
+        return masked(self.moved_bytes, self.flops > 0)
+
+
 @dataclass(frozen=True, eq=False)
-class Gemm(Identified):
+class Gemm(Arithmetic):
     """`count` products C[m, n] = A[m, k] B[k, n] in one launch. B holds the weights, if any."""
 
     m: Num
@@ -81,17 +99,17 @@ class Gemm(Identified):
 
     @cached_property
     def flops(self) -> Num:
-        return 2.0 * self.k * self.n * self.m * self.count
+        return scale(2.0 * self.k * self.n * self.m, self.count)
 
     @property
     def moved_bytes(self) -> Num:
         width, stored = DTYPE_BYTES[self.dtype], DTYPE_BYTES[self.weight_dtype or self.dtype]
         rows = self.m * (self.k * width + self.n * max(width, 2))
-        return self.count * (rows + self.k * self.n * stored)
+        return scale(rows + self.k * self.n * stored, self.count)
 
 
 @dataclass(frozen=True, eq=False)
-class Attention(Identified):
+class Attention(Arithmetic):
     """A fused attention kernel over `batch` sequences, with this device's heads."""
 
     phase: Literal["prefill", "backward", "decode"]
@@ -181,7 +199,7 @@ def scan_flops(rule: ScanRule, heads: Num, groups: Num, keys: Num, values: Num, 
 
 
 @dataclass(frozen=True, eq=False)
-class Recurrence(Identified):
+class Recurrence(Arithmetic):
     """A scan over `batch` sequences, with this device's heads."""
 
     phase: Literal["prefill", "backward", "decode"]
@@ -228,7 +246,7 @@ class Recurrence(Identified):
 
 
 @dataclass(frozen=True, eq=False)
-class Selection(Identified):
+class Selection(Arithmetic):
     """An indexer's kernels: they score each query's keys, and pick its `top_k`."""
 
     phase: Literal["prefill", "backward", "decode"]
@@ -392,11 +410,11 @@ def category(op: Operation) -> str:
         return op.kind
     if isinstance(op, Gemm):
         return "attention" if op.role == "scores" else "gemm"
-    if isinstance(op, Attention | Recurrence | Selection):
+    if isinstance(op, (Attention, Recurrence, Selection)):
         return "attention"
     if isinstance(op, Lookup):
         return "embedding"
-    if isinstance(op, Host | Offload):
+    if isinstance(op, (Host, Offload)):
         return op.domain
     return {"softmax": "attention", "optimizer": "optimizer"}.get(op.kind, "elementwise")
 

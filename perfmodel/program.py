@@ -4,12 +4,12 @@ A pass has two tracks. The scheduler walks its steps for time, and `engine/memor
 allocations and frees for memory. They are apart because memory depends on no rate.
 """
 
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 from perfmodel.arrays import Num, scale, some
+from perfmodel.lazy import cached_property
 from perfmodel.operations import Collective, Host, Offload, Operation
 
 
@@ -71,7 +71,7 @@ class Work:
 
     @cached_property
     def operations(self) -> list[Run | Launch]:
-        return list(operations(self.steps))
+        return operations(self.steps)
 
 
 Step: TypeAlias = Run | Launch | Wait | Mark | Release | Work
@@ -111,13 +111,15 @@ class Allocations(NamedTuple):
 MemoryStep: TypeAlias = Allocate | Free | Temporary | Allocations
 
 
-def operations(steps: Iterable[Step]) -> Iterator[Run | Launch]:
+def operations(steps: Iterable[Step]) -> list[Run | Launch]:
     """Every operation in some steps, and how often it runs."""
+    runs: list[Run | Launch] = []
     for step in steps:
-        if isinstance(step, Work):
-            yield from step.operations
-        elif isinstance(step, Run | Launch):
-            yield step
+        if isinstance(step, (Run, Launch)):
+            runs.append(step)
+        elif isinstance(step, Work):
+            runs += step.operations
+    return runs
 
 
 def scaled(steps: Iterable[Step], factor: Num) -> list[Step]:
@@ -135,10 +137,6 @@ def _scaled(step: Step, factor: Num) -> Step:
 def without(steps: Iterable[Step], ops: Container[Operation]) -> list[Step]:
     kept = (step for step in steps if not (isinstance(step, Run) and step.op in ops))
     return [Work(tuple(without(x.steps, ops))) if isinstance(x, Work) else x for x in kept]
-
-
-def is_collective(step: Step, domain: str) -> bool:
-    return isinstance(step, Run) and isinstance(step.op, Collective) and step.op.domain == domain
 
 
 def overlapped(steps: Sequence[Step], domain: str, share: Num) -> list[Step]:

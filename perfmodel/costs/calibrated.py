@@ -5,7 +5,7 @@ Whatever the constants, no time goes below the datasheet's.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cache
 
 from perfmodel.arrays import Mask, Num, log2, maximum, minimum, scale, some, total, where
 from perfmodel.constants import Constants, scaled
@@ -22,6 +22,7 @@ from perfmodel.costs.traced import (
     profiled_gpu,
 )
 from perfmodel.costs.wan import Wan
+from perfmodel.lazy import cached_property
 from perfmodel.operations import (
     DTYPE_BYTES,
     Attention,
@@ -180,7 +181,7 @@ class Calibrated:
         return scale(time_s, self.chip.slowdown(scale(arithmetic_j, per_s), memory_w))
 
     def arithmetic(self, op: Kernel) -> str:
-        return "bf16" if isinstance(op, MemoryPass | Lookup) else arithmetic(op, self.system.gpu)
+        return "bf16" if isinstance(op, (MemoryPass, Lookup)) else arithmetic(op, self.system.gpu)
 
     def joules_per_flop(self, dtype: str) -> Num:
         """A long GEMM draws all that a chip has, at whatever share of the peak it sustains."""

@@ -9,10 +9,10 @@ the voltage can follow it down, and in proportion after that.
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 
 from perfmodel.arrays import Num, maximum, minimum, scale, some, total, where
 from perfmodel.constants import Constants
+from perfmodel.lazy import cached_property
 from perfmodel.operations import DTYPE_BYTES
 from perfmodel.systems.accelerators import PEAK_RATIOS, PEAKS, Accelerator
 from perfmodel.systems.cluster import System

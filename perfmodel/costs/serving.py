@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from perfmodel.arrays import Mask, Num, clip, log2, masked, maximum, minimum, scale, some, where
 from perfmodel.constants import Constants
@@ -10,6 +9,7 @@ from perfmodel.costs.calibrated import Calibrated
 from perfmodel.costs.collectives import Transfer
 from perfmodel.costs.kernels import decode_arithmetic_s, gemm_flops, gemm_s, matmul_s, overlapped
 from perfmodel.costs.power import power_load
+from perfmodel.lazy import cached_property
 from perfmodel.operations import (
     DTYPE_BYTES,
     Attention,
@@ -206,7 +206,7 @@ def idle_share(chance: Num, tokens: Num, skew: Num) -> Num:
 
 def compute_share(op: Kernel, gpu: Accelerator) -> Num:
     """How far a kernel is bound by arithmetic rather than by memory, from 0 to 1."""
-    if isinstance(op, Gemm | Recurrence | Selection):
+    if isinstance(op, (Gemm, Recurrence, Selection)):
         moved = op.moved_bytes
     elif isinstance(op, Attention):
         moved = op.key_bytes * minimum(op.keys, op.context + op.queries)

@@ -13,10 +13,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from perfmodel.arrays import Num, add, largest, masked, maximum, minimum, scale, some, total
+from perfmodel.arrays import Num, add, largest, maximum, minimum, scale, some, total
 from perfmodel.costs.collectives import Transfer
+from perfmodel.costs.datasheet import arithmetic
 from perfmodel.engine.op_times import OpTimes, PerLink
-from perfmodel.operations import Collective, Kernel, Lookup, MemoryPass
+from perfmodel.operations import Collective, Host, Lookup, MemoryPass, Offload
 from perfmodel.parallel.qos import overlap_in_time
 from perfmodel.program import Launch, Program, Run, Step, Work, operations
 
@@ -29,6 +30,13 @@ class _Traffic(NamedTuple):
 
     time_s: Num
     busy_s: PerLink  # how long it keeps each kind of link busy
+
+
+class _Load(NamedTuple):
+    """What the kernels of one step compute and move."""
+
+    flops: dict[str, Num]  # by the type of their arithmetic
+    moved_bytes: Num
 
 
 @dataclass(eq=False)
@@ -44,7 +52,7 @@ class Tally:
         counts: dict[Step, list[Num]] = defaultdict(list)
         for steps, times in self.step:
             for step in steps:
-                if isinstance(step, Run | Launch | Work):
+                if isinstance(step, (Run, Launch, Work)):
                     counts[step].append(times)
         self.counts = {step: total(times) for step, times in counts.items()}
         self.sent: dict[str, list[tuple[Collective, Num]]] = defaultdict(list)
@@ -76,32 +84,39 @@ class Tally:
 
     def serial_s(self, step: Step) -> Num:
         """Return the time of its kernels and collectives, but for overlapped data parallelism."""
-        if step not in self._serial_s:
-            self._serial_s[step] = total(
-                scale(self.alone.time_s(run.op), run.times)
+        if (serial_s := self._serial_s.get(step)) is None:
+            time_s = self.alone.time_s
+            times_s = [
+                scale(time_s(run.op), run.times)
                 for run in operations([step])
-                if isinstance(run.op, Kernel | Collective) and not _is_overlapped_dp(run)
-            )
-        return self._serial_s[step]
+                if not isinstance(run.op, (Host, Offload)) and not _is_overlapped_dp(run)
+            ]
+            serial_s = self._serial_s[step] = total(times_s)
+        return serial_s
 
     def work_j(self) -> Num:
-        """Return the energy of the kernels' FLOPs and bytes. Sizes are summed before any rate is
-        applied, since they vary in fewer dimensions."""
-        costs, counts = self.alone.cost.calibrated, defaultdict(list)
+        """Return the energy of the kernels' FLOPs and bytes. Sizes are summed before any count or
+        rate is applied, since they vary in fewer dimensions."""
+        costs, flops, moved = self.alone.cost.calibrated, defaultdict(list), []
         for step, count in self.counts.items():
-            for run in operations([step]):
-                if isinstance(run.op, Kernel):
-                    counts[self.alone.first(run.op)].append(scale(run.times, count))
-        flops, moved = defaultdict(list), []
-        for op, each in counts.items():
-            times = total(each)
-            if not isinstance(op, MemoryPass | Lookup):  # one with no rows reads no weights
-                flops[costs.arithmetic(op)].append(scale(op.flops, times))
-                times = masked(times, op.flops > 0)
-            moved.append(scale(op.moved_bytes, times))
+            load = self._load(step)
+            for dtype, each in load.flops.items():
+                flops[dtype].append(scale(each, count))
+            moved.append(scale(load.moved_bytes, count))
         arithmetic_j = (total(x) * costs.joules_per_flop(dtype) for dtype, x in flops.items())
         chip = costs.chip
         return total(arithmetic_j) * chip.mixed_energy + total(moved) * chip.joules_per_byte
+
+    def _load(self, step: Step) -> _Load:
+        gpu, flops, moved = self.alone.cost.system.gpu, defaultdict(list), []
+        for run in operations([step]):
+            if isinstance(op := run.op, (MemoryPass, Lookup)):
+                moved.append(scale(op.moved_bytes, run.times))
+            elif not isinstance(op, (Collective, Host, Offload)):
+                op = self.alone.first(op)
+                flops[arithmetic(op, gpu)].append(scale(op.flops, run.times))
+                moved.append(scale(op.touched_bytes, run.times))
+        return _Load({dtype: total(each) for dtype, each in flops.items()}, total(moved))
 
     def step_s(self) -> Num:
         return total(scale(self.serial_s(step), count) for step, count in self.counts.items())

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from typing import Generic, NamedTuple, TypeVar
 
 from perfmodel.arrays import (
@@ -26,6 +26,7 @@ from perfmodel.engine.op_times import OpTimes, PerLink
 from perfmodel.engine.pipeline_schedules import PipelineTimes
 from perfmodel.engine.programs import Programs
 from perfmodel.engine.scheduler import Clocks, Scheduler
+from perfmodel.lazy import cached_property
 from perfmodel.parallel.stages import Stage
 from perfmodel.program import Program, Repeat, Run
 

@@ -52,7 +52,7 @@ def bound_parts(estimate: Estimate, *, experts: bool = True) -> dict[str, Num]:
 
 def _blocking(work: BlockWork) -> list[Step]:
     steps = (step for unit in work.units for step in (*unit.forward, *unit.backward))
-    return [step for step in steps if isinstance(step, Run | Work)]
+    return [step for step in steps if isinstance(step, (Run, Work))]
 
 
 def _without_experts(work: BlockWork) -> list[Step]:

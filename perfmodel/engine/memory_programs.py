@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 
 from perfmodel.arrays import Num, largest, masked, maximum, minimum, scale, some, total
 from perfmodel.engine.workload import Workload
+from perfmodel.lazy import cached_property
 from perfmodel.lowering.allocations import BlockAllocations
 from perfmodel.lowering.data_parallel import Unit
 from perfmodel.parallel.stages import Stage

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 
 from perfmodel.arrays import Num, scale, some, total
 from perfmodel.engine.workload import Workload
+from perfmodel.lazy import cached_property
 from perfmodel.lowering.block import BlockWork
 from perfmodel.lowering.data_parallel import GATHERED, Unit
 from perfmodel.lowering.pipeline_parallel import PipelineSends

@@ -87,7 +87,7 @@ class Scheduler:
             if not isinstance(count, np.ndarray) and count == 1:
                 self._walk(steps, clocks)
                 continue
-            if all(isinstance(step, Run | Work) for step in steps):
+            if all(isinstance(step, (Run, Work)) for step in steps):
                 once = self._walk(steps, Clocks.zero())
                 clocks.busy.append(scale(total(once.busy), count))
             else:
@@ -150,7 +150,7 @@ class Scheduler:
             _place_held(events, float(_release(step, clocks)))
         else:
             end_s = float(self._walk([step], clocks).compute_s)
-            if isinstance(step, Run | Work):
+            if isinstance(step, (Run, Work)):
                 what = step if isinstance(step, Work) else step.op
                 events.append(Event(what, getattr(what, "domain", COMPUTE.name), now_s, end_s))
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from perfmodel.arrays import Array, Mask
+from perfmodel.arrays import Array, Mask, every, some
 from perfmodel.lowering.constraints import Rule
 from perfmodel.tasks.case import Case
 
@@ -38,11 +38,10 @@ def broken(rules: Iterable[Rule]) -> tuple[Array, list[tuple[str, Mask]]]:
     """Return the rows that keep every rule, and for each reason the rows that break it first."""
     legal, faults = np.array(True), []
     for reason, holds, _ in rules:
-        if not np.all(holds):
+        if not every(holds):
             faults.append((reason, legal & np.logical_not(holds)))
-            legal = legal & holds
-        if not legal.any():  # later rules may take this one to hold
-            break
+            if not some(legal := legal & holds):  # later rules may take this one to hold
+                break
     return legal, faults
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from perfmodel.arrays import Mask
+from perfmodel.arrays import Mask, some
 from perfmodel.frameworks.conventions import Conventions
 
 
@@ -18,7 +18,8 @@ def refusals(
         if not all(key in given for key in conditions):
             found: Mask = True
             for key, wanted in conditions.items():
-                found = found & matches(settings.get(key), wanted)
+                if not some(found := found & matches(settings.get(key), wanted)):
+                    break
             yield what, found
 
 
@@ -26,6 +27,6 @@ def matches(value: Any, wanted: Any) -> Mask:
     """`wanted` is a value, a list of them, or a floor such as ">1"."""
     if isinstance(wanted, str) and wanted.startswith(">"):
         return value is not None and value > float(wanted[1:])
-    if isinstance(wanted, list | tuple):
+    if isinstance(wanted, (list, tuple)):
         return np.isin(value, wanted) if isinstance(value, np.ndarray) else value in wanted
     return value == wanted  # type: ignore[no-any-return]

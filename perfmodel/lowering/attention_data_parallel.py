@@ -13,7 +13,7 @@ from perfmodel.lowering.options import Batch, Gradients, Options
 from perfmodel.models.structure import Layer
 from perfmodel.operations import Axis, Collective, Group
 from perfmodel.parallel.layout import Plan
-from perfmodel.program import Run, is_collective, overlapped, present, scaled
+from perfmodel.program import Run, Step, overlapped, present, scaled
 
 
 def dispatches(plan: Plan, conventions: Conventions) -> Mask:
@@ -44,8 +44,8 @@ def _shared_expert(
     routed experts' all-reduce if they have one."""
     plan = replace(plan, mlp_tp=_alone(plan.mlp_tp, plan.dp.size > 1))
     lowered = lower_layer(layer, plan, options, gradients, batch)
-    kernels = [step for step in lowered.forward if not is_collective(step, "tp")]
-    sums = [step for step in lowered.forward if is_collective(step, "tp")]
+    kernels = [step for step in lowered.forward if not _is_tp(step)]
+    sums = [step for step in lowered.forward if _is_tp(step)]
     own = 1.0 * dispatches(plan, options.conventions)
     return replace(lowered, forward=kernels + (scaled(sums, own) if some(own) else []))
 
@@ -61,12 +61,16 @@ def _experts(
     lowered = lower_layer(layer, apart, options, gradients, batch)
     if (limit := options.conventions.serving.gather_round_tokens) and some(groups > 1):
         hidden = 1 - 1 / maximum(where(groups > 1, ceil(own * groups / limit), 1), 1)
-        sends = [step for step in lowered.forward if is_collective(step, "tp")]
+        sends = [step for step in lowered.forward if _is_tp(step)]
         rest = [*(step for step in lowered.forward if step not in sends), *scaled(sends, hidden)]
         forward = [*overlapped(rest, "tp", 1), *scaled(sends, 1 - hidden)]
         lowered = replace(lowered, forward=forward) if some(hidden) else lowered
     size_bytes = own * (sent & (own >= tp)) * (layer.outputs * options.activation_bytes)
     return _then(lowered, Collective("rejoin tokens", "all_gather", "tp", plan.tp, size_bytes))
+
+
+def _is_tp(step: Step) -> bool:
+    return isinstance(step, Run) and isinstance(step.op, Collective) and step.op.domain == "tp"
 
 
 def _alone(group: Group, rows: Mask) -> Group:

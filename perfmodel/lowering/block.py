@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 from perfmodel.arrays import Num, some
+from perfmodel.lazy import cached_property
 from perfmodel.lowering.attention_data_parallel import lower_uneven_layer
 from perfmodel.lowering.data_parallel import Unit
 from perfmodel.lowering.launch import Launching, launched
@@ -33,7 +33,7 @@ class BlockWork:
     launching: Launching
     planned: TableShards | None = None  # its tables' shards; by default they are exactly even
     # Shared by the blocks that have this plan, batch and options, as layers often recur in them.
-    lowered: dict[tuple[str, Layer, bool], LoweredLayer] = field(default_factory=dict)
+    lowered: dict[tuple[Layer, bool], LoweredLayer] = field(default_factory=dict)
 
     @cached_property
     def _sparse_tables(self) -> tuple[Table, ...]:
@@ -63,13 +63,15 @@ class BlockWork:
             whole = replace(plan, micro_batch=batch.tokens)
             return [lower_tables(self._sparse_tables, self.tables, whole, options, self.gradients)]
         uneven, layers = batch.mean_tokens is not None, []
-        ends = {cut.stop - 1 for cut in self.block.units} if self.gradients.backward else ()
+        recomputes = self.gradients.backward and options.recomputation.policy != "none"
+        stops_early = recomputes and options.conventions.kernels.recompute_stops_early
+        ends = {cut.stop - 1 for cut in self.block.units} if stops_early else ()
         for index, layer in enumerate(self.block.layers):
-            if (key := (self.block.name, layer, index in ends)) not in self.lowered:
+            if (lowered := self.lowered.get(key := (layer, index in ends))) is None:
                 placed = layer, plan, options, self.gradients, batch
-                lowered = lower_uneven_layer(*placed) if uneven else lower_layer(*placed, key[2])
+                lowered = lower_uneven_layer(*placed) if uneven else lower_layer(*placed, key[1])
                 self.lowered[key] = lowered
-            layers.append(self.lowered[key])
+            layers.append(lowered)
         return layers
 
     @cached_property

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import ClassVar
 
 from perfmodel.arrays import Mask, Num, maximum, minimum, some
 from perfmodel.errors import ConfigError
 from perfmodel.frameworks.conventions import Conventions
+from perfmodel.lazy import cached_property
 from perfmodel.lowering.exchanges import Exchanges
 from perfmodel.lowering.expert_parallel import expert_collectives
 from perfmodel.lowering.lowered import LoweredLayer, Weights

@@ -79,7 +79,7 @@ def module_of(layer: Layer) -> str:
 
 def _collectives(layer: Layer, plan: Plan, options: Options, tokens: Num) -> LayerCollectives:
     """Return how a TP group's `tokens` reach the core of a layer."""
-    matrices = [part for part in layer.core if isinstance(part, Linear | Embedding)]
+    matrices = [part for part in layer.core if isinstance(part, (Linear, Embedding))]
     if not any(part.split not in ("none", False) for part in matrices):
         return LayerCollectives(ALONE, outside_tokens(plan, tokens) * layer.top_k)
     if layer.kind == "experts":

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Literal, NamedTuple
 
 from perfmodel.arrays import Num, ceil
 from perfmodel.frameworks.conventions import Conventions
+from perfmodel.lazy import cached_property
 from perfmodel.lowering.data_parallel import CommPolicy
 from perfmodel.lowering.exchanges import Dispatcher as Dispatcher
 from perfmodel.lowering.exchanges import Exchanges

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 
 from perfmodel.arrays import Num, add, scale, some, total, where
+from perfmodel.lazy import cached_property
 from perfmodel.lowering.block import BlockWork
 from perfmodel.operations import Collective
 from perfmodel.parallel.layout import Layout

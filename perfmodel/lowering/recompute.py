@@ -38,7 +38,7 @@ class Recompute:
             return self.elementwise
         if isinstance(part, Scores):
             return self.attention
-        if isinstance(part, Scan | ShortConv | Indexer):
+        if isinstance(part, (Scan, ShortConv, Indexer)):
             return self.scans
         latent = layer.scores is not None and layer.scores.is_latent
         if latent and isinstance(part, Linear) and part.split == "column":

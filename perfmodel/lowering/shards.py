@@ -43,7 +43,7 @@ def _held(shared_heads: Num, even: Mask, share: Num, ranks: Num) -> Num:
 
 
 def _share(layer: Layer, ranks: Num, rules: ShardingConventions) -> Num:
-    matrix = next((part for part in layer.core if isinstance(part, Linear | Embedding)), None)
+    matrix = next((part for part in layer.core if isinstance(part, (Linear, Embedding))), None)
     if rules.shards == "fractional" or matrix is None:
         return 1 / ranks
     if layer.kind in ("embedding", "head"):

@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property, reduce
+from functools import reduce
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple, TypeAlias, cast
 
@@ -14,6 +14,7 @@ from perfmodel.arrays import Num, floor, minimum, some
 from perfmodel.display import Displayed
 from perfmodel.errors import ConfigError
 from perfmodel.files import as_path, replacing
+from perfmodel.lazy import cached_property
 from perfmodel.models.parts import Lengths, Part, Scan, Scores, Stacked, Tables
 
 LayerKind: TypeAlias = Literal[

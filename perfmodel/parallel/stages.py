@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
-from functools import cached_property
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -25,6 +24,7 @@ from perfmodel.arrays import (
     total,
     where,
 )
+from perfmodel.lazy import cached_property
 from perfmodel.models.structure import Block
 
 

@@ -4,18 +4,20 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 from perfmodel.arrays import Num, integer, maximum, minimum, scalar, scale, total, where
 from perfmodel.costs.base import CostModel
 from perfmodel.engine.estimate import LOCAL_WAITS, Estimate
+from perfmodel.engine.programs import Programs
 from perfmodel.lowering.block import BlockWork
 from perfmodel.lowering.layer import module_of
 from perfmodel.operations import Collective, Host, Offload, Operation, category
 from perfmodel.parallel.layout import ALONE, Layout
 from perfmodel.parallel.qos import DOMAINS, ParallelCommDomain
 from perfmodel.parallel.ranks import rank_lists
-from perfmodel.program import operations
+from perfmodel.program import Step, operations
 
 KERNELS = ("gemm", "attention", "embedding", "elementwise", "optimizer")
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send_recv")
@@ -54,12 +56,17 @@ class Entry(NamedTuple):
 def entries(steps: Iterable[WeightedStep]) -> Iterator[Entry]:
     for estimate, share in steps:
         slowest = estimate.slowest_stage
-        counts: dict[tuple[str, Operation], float] = defaultdict(float)
+        time_s = estimate.times_of(slowest).time_s
+        runs: dict[tuple[str, Step], Num] = defaultdict(float)
         for phase, (program, repeats) in estimate.all_repeats(slowest):
-            for run in operations(program):
-                counts[phase, run.op] += scalar(run.times * repeats * share)
+            for step in program:
+                runs[phase, step] += repeats
+        counts: dict[tuple[str, Operation], Num] = defaultdict(float)
+        for (phase, step), repeats in runs.items():
+            for run in operations([step]):
+                counts[phase, run.op] += run.times * repeats
         for (phase, op), times in counts.items():
-            if times and (each_s := scalar(estimate.times_of(slowest).time_s(op))):
+            if (times := scalar(times * share)) and (each_s := scalar(time_s(op))):
                 yield Entry(phase, op, times, each_s)
 
 
@@ -67,7 +74,7 @@ def serialized_s(counted: Iterable[Entry]) -> dict[str, float]:
     """By category, as if nothing overlapped."""
     found = dict.fromkeys((*KERNELS, *COLLECTIVES), 0.0)
     for _, op, times, each_s in counted:
-        if not isinstance(op, Host | Offload):
+        if not isinstance(op, (Host, Offload)):
             found[category(op)] += each_s * times
     return found
 
@@ -125,12 +132,25 @@ def comm_domains(layout: Layout, found: Mapping[str, Domain]) -> Iterator[Parall
         yield ParallelCommDomain(name, ranks, len(ranks[0]), *sent)
 
 
-def operation_rows(steps: Iterable[WeightedStep], counted: Iterable[Entry]) -> list[dict[str, Any]]:
+def operation_rows(steps: Iterable[WeightedStep]) -> list[dict[str, Any]]:
     """Return the rows of a result's table of operations."""
-    estimates = [estimate for estimate, _ in steps]
-    paths = {op: path for x in estimates for work in x.workload.blocks for op, path in _paths(work)}
-    cost = estimates[0].uncontended.cost
-    return [{**operation_row(x, cost), "module": paths.get(x.op, x.op.module)} for x in counted]
+    steps = [WeightedStep(_by_module(estimate), share) for estimate, share in steps]
+    works = (work for estimate, _ in steps for work in estimate.workload.blocks)
+    paths, cost = dict(chain(*map(_paths, works))), steps[0].estimate.uncontended.cost
+    return [
+        {**operation_row(entry, cost), "module": paths.get(entry.op, entry.op.module)}
+        for entry in entries(steps)
+    ]
+
+
+def _by_module(estimate: Estimate) -> Estimate:
+    """Return the same step, in which blocks of different names share no operation."""
+    lowered: dict[tuple[str, int], Any] = defaultdict(dict)
+    blocks = [
+        replace(work, lowered=lowered[work.block.name, id(work.lowered)])
+        for work in estimate.workload.blocks
+    ]
+    return replace(estimate, programs=Programs(replace(estimate.workload, blocks=blocks)))
 
 
 def _paths(work: BlockWork) -> Iterator[tuple[Operation, str]]:

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -14,6 +13,7 @@ from perfmodel.arrays import (
     add,
     collapsed,
     divides,
+    every,
     integer,
     largest,
     masked,
@@ -35,6 +35,7 @@ from perfmodel.engine.timeline import Timeline, timeline
 from perfmodel.engine.workload import Workload
 from perfmodel.frameworks.conventions import Conventions
 from perfmodel.frameworks.refusals import refusals
+from perfmodel.lazy import cached_property
 from perfmodel.lowering.constraints import Rule, shown
 from perfmodel.models.structure import Model
 from perfmodel.operations import Axis, Group
@@ -129,7 +130,7 @@ class Evaluation(ABC, Generic[TaskT]):
     def reported(self) -> dict[str, Num]:
         """Return the columns as users see them: NaN for the costs of a job that does not fit."""
         columns = self.columns()
-        if np.all(fits := columns["fits"] > 0):
+        if every(fits := columns["fits"] > 0):
             return columns
         return columns | {x: where(fits, columns[x], np.nan) for x in OF_A_RUN if x in columns}
 
@@ -331,7 +332,7 @@ class Evaluation(ABC, Generic[TaskT]):
         return layout.groups | {"dp": within(layout.main.dp, system.site_devices), "wan": across}
 
     def operations(self) -> list[dict[str, Any]]:
-        return breakdown.operation_rows(self.steps, self._entries)
+        return breakdown.operation_rows(self.steps)
 
     def table_plan(self) -> list[Shard]:
         return []

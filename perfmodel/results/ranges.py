@@ -52,7 +52,7 @@ def reaches(system: System) -> Iterator[Reach]:
     }
     for name, (value, used) in own.items():
         low, high = _spans()[name]
-        if value is not None and np.any(outside := (value > high) | (value < low)):
+        if value is not None and some(outside := (value > high) | (value < low)):
             distance = np.log(maximum(value / high, low / value))
             yield Reach(name, value, low, high, where(outside & used, distance, 0.0))
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, fields, is_dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
 from perfmodel.display import Displayed, Lines
 from perfmodel.engine.timeline import Timeline
+from perfmodel.lazy import cached_property
 from perfmodel.parallel.qos import ParallelCommDomain
 from perfmodel.results.assumptions import Assumption, assumptions
 from perfmodel.results.breakdown import Domain

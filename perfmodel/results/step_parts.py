@@ -52,7 +52,7 @@ def _serial_s(estimate: Estimate, stage: Stage) -> dict[str, Num]:
     counts: dict[Operation, list[Num]] = defaultdict(list)
     for _, (program, repeats) in estimate.all_repeats(stage):
         for run in operations(program):
-            if not isinstance(run.op, Host | Offload):
+            if not isinstance(run.op, (Host, Offload)):
                 counts[run.op].append(scale(run.times, repeats))
     times_s: dict[str, list[Num]] = defaultdict(list)
     for op, each in counts.items():

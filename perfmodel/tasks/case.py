@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property, reduce
+from functools import reduce
 from typing import Any
 
 from perfmodel.config import Config, parse, with_arrays, with_key, without_key
@@ -10,6 +10,7 @@ from perfmodel.constants import Calibration, Constants, load_calibration, shippe
 from perfmodel.costs.base import CostModel
 from perfmodel.errors import ConfigError, suggest
 from perfmodel.files import Source, read_config
+from perfmodel.lazy import cached_property
 from perfmodel.lowering.constraints import enforce
 from perfmodel.madmax.costs import MadMax
 from perfmodel.models.loading import load_model

@@ -5,12 +5,13 @@ import json
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, lru_cache, reduce
+from functools import lru_cache, reduce
 from itertools import chain, islice
 from typing import Any, Literal, get_args, get_origin
 
 from perfmodel.config import Config, declared, with_key, without_key
 from perfmodel.errors import ConfigError
+from perfmodel.lazy import cached_property
 from perfmodel.models.loading import load_model, own_config
 from perfmodel.models.structure import Model, Sample
 from perfmodel.results.diagnosis import no_effect

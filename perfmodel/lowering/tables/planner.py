@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 
 import numpy as np
 
 from perfmodel.arrays import Array
 from perfmodel.errors import ConfigError
+from perfmodel.lazy import cached_property
 from perfmodel.lowering.optimizer import OPTIMIZERS
 from perfmodel.models.parts import Table
 from perfmodel.operations import DTYPE_BYTES

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from perfmodel.arrays import Array, Num
+from perfmodel.lazy import cached_property
 from perfmodel.lowering.optimizer import OPTIMIZERS
 from perfmodel.lowering.tables.ids import cache_curve, distinct_rows
 from perfmodel.lowering.tables.planner import Assignment, Cut, TableSet

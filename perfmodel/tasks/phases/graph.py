@@ -6,11 +6,12 @@ and its pools are free: list scheduling, with a clock for each pool. Sizes may b
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property, reduce
+from functools import reduce
 from operator import and_
 from typing import Any, NamedTuple
 
 from perfmodel.arrays import Mask, Num, largest, total
+from perfmodel.lazy import cached_property
 from perfmodel.lowering.constraints import Rule
 from perfmodel.results.bill import Bill
 from perfmodel.results.evaluation import Evaluation, step_time_s

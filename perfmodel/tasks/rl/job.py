@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from perfmodel.arrays import Num, ceil, where
 from perfmodel.config import parse
 from perfmodel.errors import ConfigError
 from perfmodel.files import read_data
+from perfmodel.lazy import cached_property
 from perfmodel.lowering.constraints import Rule
 from perfmodel.models.loading import load_model
 from perfmodel.models.structure import Model

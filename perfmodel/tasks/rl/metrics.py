@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any, Self
 
 from perfmodel.arrays import GIB, Mask, Num, integer, largest, maximum, scalar, total
 from perfmodel.constants import Constants
 from perfmodel.costs.power import ChipPower
 from perfmodel.costs.traced import other_gpus
+from perfmodel.lazy import cached_property
 from perfmodel.lowering.constraints import Rule
 from perfmodel.parallel.stages import Stage
 from perfmodel.results import diagnosis, ranges

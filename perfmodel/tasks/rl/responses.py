@@ -6,12 +6,12 @@ evenly spaced quantiles, not a random draw, so a prediction moves smoothly with 
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 from statistics import NormalDist
 
 import numpy as np
 
 from perfmodel.arrays import Array
+from perfmodel.lazy import cached_property
 
 _GOLDEN = (math.sqrt(5) - 1) / 2  # multiples of it spread any part of a queue over all lengths
 _NORMAL = NormalDist()

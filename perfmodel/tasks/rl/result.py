@@ -1,9 +1,9 @@
 """What the simulation of an RL task returns."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, cast
 
+from perfmodel.lazy import cached_property
 from perfmodel.results.builder import result_of
 from perfmodel.results.result import Result
 

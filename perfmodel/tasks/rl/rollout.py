@@ -2,13 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
 from perfmodel.arrays import Array, Num, integer, largest, scalar
 from perfmodel.constants import Constants
 from perfmodel.costs.base import CostModel
+from perfmodel.lazy import cached_property
 from perfmodel.parallel.stages import Stage
 from perfmodel.tasks.rl.job import RLJob
 from perfmodel.tasks.serving.metrics import Serving

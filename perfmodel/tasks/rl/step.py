@@ -6,10 +6,10 @@ responses while the trainer works, and the two meet only to synchronise weights.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from perfmodel.arrays import GIB, Num, total
 from perfmodel.constants import Constants
+from perfmodel.lazy import cached_property
 from perfmodel.parallel.stages import total_layers
 from perfmodel.results.evaluation import step_time_s
 from perfmodel.tasks.phases.graph import JobPhase, PhaseGraph

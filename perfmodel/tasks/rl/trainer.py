@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import NamedTuple
 
 from perfmodel.arrays import Num, largest, masked, total
 from perfmodel.constants import Constants
 from perfmodel.costs.base import CostModel
+from perfmodel.lazy import cached_property
 from perfmodel.models.structure import Model
 from perfmodel.tasks.rl.job import RLJob
 from perfmodel.tasks.training.config import Task

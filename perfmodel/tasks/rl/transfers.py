@@ -1,10 +1,10 @@
 """What moves between phases: new weights to the engine, and state to the host and back."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 from perfmodel.arrays import Num, clip, maximum, minimum, total, where
 from perfmodel.constants import Constants
+from perfmodel.lazy import cached_property
 from perfmodel.lowering.parts.adapters import adapter_targets
 from perfmodel.models.parts import Linear
 from perfmodel.operations import Axis, Collective, Group

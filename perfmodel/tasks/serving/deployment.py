@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from perfmodel.arrays import Mask, Num, ceil, floor, maximum, minimum, some, where
 from perfmodel.errors import ConfigError
 from perfmodel.frameworks.conventions import Conventions, conventions
+from perfmodel.lazy import cached_property
 from perfmodel.lowering.data_parallel import POLICIES
 from perfmodel.lowering.options import Adapters, Format, Options, serving_options
 from perfmodel.models.counts import state_bytes

@@ -5,7 +5,6 @@ Engines measure these as they start, by running their largest step and sampling 
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from perfmodel.arrays import (
     GIB,
@@ -23,6 +22,7 @@ from perfmodel.arrays import (
     where,
 )
 from perfmodel.constants import Constants
+from perfmodel.lazy import cached_property
 from perfmodel.lowering.block import BlockWork
 from perfmodel.lowering.layer import Weights
 from perfmodel.models.parts import Linear

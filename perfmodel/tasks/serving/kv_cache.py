@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import reduce
 from typing import NamedTuple
 
 from perfmodel.arrays import (
@@ -19,6 +19,7 @@ from perfmodel.arrays import (
     where,
 )
 from perfmodel.constants import Constants
+from perfmodel.lazy import cached_property
 from perfmodel.lowering.layer import Weights
 from perfmodel.models.parts import Lengths
 from perfmodel.operations import DTYPE_BYTES

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 from perfmodel.arrays import Num, integer, log2, maximum, minimum, scalar, some, total, where
@@ -14,6 +13,7 @@ from perfmodel.engine.op_times import OpTimes
 from perfmodel.engine.programs import Programs
 from perfmodel.engine.qos import priorities
 from perfmodel.frameworks.conventions import Conventions
+from perfmodel.lazy import cached_property
 from perfmodel.lowering.constraints import Rule
 from perfmodel.models.counts import block_flops
 from perfmodel.models.structure import Block

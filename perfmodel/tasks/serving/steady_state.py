@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import NamedTuple
 
 from perfmodel.arrays import Num, ceil, clip, masked, maximum, minimum, some, total, where
 from perfmodel.constants import Constants
+from perfmodel.lazy import cached_property
 from perfmodel.tasks.serving.deployment import Deployment
 from perfmodel.tasks.serving.kv_cache import KVCache
 from perfmodel.tasks.serving.step import Load

@@ -1,13 +1,13 @@
 """One engine step, as a workload: prefill, decode or a mix of the two."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from perfmodel.arrays import Num, ceil, clip, masked, maximum, minimum, scale, some, where
 from perfmodel.constants import Constants
 from perfmodel.costs.serving import touched_experts
 from perfmodel.engine.pipeline_schedules import ForwardLoop
 from perfmodel.engine.workload import Workload
+from perfmodel.lazy import cached_property
 from perfmodel.lowering.attention_data_parallel import dispatches
 from perfmodel.lowering.block import BlockWork
 from perfmodel.lowering.launch import Launching

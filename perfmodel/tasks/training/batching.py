@@ -6,10 +6,10 @@ from the fullest micro-batch of a run.
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import NamedTuple
 
 from perfmodel.arrays import Num, ceil, clip, floor, maximum, minimum, where
+from perfmodel.lazy import cached_property
 from perfmodel.models.lengths import (
     LengthDistribution,
     largest_normal,

@@ -2,12 +2,12 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 from perfmodel.arrays import Num, clip, divides, maximum, minimum, scale, some, where
 from perfmodel.engine.pipeline_schedules import SCHEDULES, PipelineSchedule
 from perfmodel.frameworks.conventions import Conventions, conventions
+from perfmodel.lazy import cached_property
 from perfmodel.lowering.data_parallel import POLICIES
 from perfmodel.lowering.optimizer import OPTIMIZERS, Optimizer
 from perfmodel.lowering.options import Gradients

@@ -16,7 +16,7 @@ def launch_settings(job: Job) -> dict[str, Any]:
     length = job.sample.seq_len if job.model.is_llm else 0
     is_split = task.tp * task.cp > 1
     return {
-        **dict(task),
+        **vars(task),
         **job.degrees._asdict(),
         **_model_settings(job),
         "optimizer": job.asked_optimizer,

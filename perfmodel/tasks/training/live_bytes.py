@@ -1,11 +1,11 @@
 """A step's tensors on one device of a stage: the state, and the micro-batch in which they peak."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
 
 from perfmodel.arrays import Mask, Num, collapsed, largest, masked, minimum, scale, some, total
 from perfmodel.engine.memory_programs import MemoryPrograms
 from perfmodel.engine.workload import Workload
+from perfmodel.lazy import cached_property
 from perfmodel.parallel.stages import Stage
 from perfmodel.program import Allocate, Bytes, Free, MemoryStep, Temporary
 from perfmodel.tasks.training.job import Job

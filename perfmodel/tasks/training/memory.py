@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 from perfmodel.arrays import (
     GIB,
@@ -21,6 +20,7 @@ from perfmodel.arrays import (
 from perfmodel.constants import Constants
 from perfmodel.engine.memory_walk import MemoryWalk
 from perfmodel.engine.workload import Workload
+from perfmodel.lazy import cached_property
 from perfmodel.parallel.stages import Stage
 from perfmodel.results import diagnosis
 from perfmodel.systems.runtime import gpu_share, runtime

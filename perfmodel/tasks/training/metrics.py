@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property
 from itertools import zip_longest
 from math import nan
 from typing import Any
@@ -17,6 +16,7 @@ from perfmodel.engine.op_times import OpTimes
 from perfmodel.engine.programs import Programs
 from perfmodel.engine.workload import Workload
 from perfmodel.frameworks.conventions import Conventions
+from perfmodel.lazy import cached_property
 from perfmodel.lowering.block import BlockWork
 from perfmodel.lowering.constraints import Rule
 from perfmodel.lowering.options import Gradients

@@ -7,7 +7,6 @@ has the other's tensors beside its own.
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -16,6 +15,7 @@ from perfmodel.engine.timeline import Timeline, timeline
 from perfmodel.engine.workload import Workload
 from perfmodel.errors import ConfigError
 from perfmodel.frameworks.conventions import conventions
+from perfmodel.lazy import cached_property
 from perfmodel.lowering.constraints import Rule
 from perfmodel.models.loading import load_model
 from perfmodel.models.parts import Embedding

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from perfmodel.arrays import GIB, Array, Num, clip, maximum, minimum
 from perfmodel.config import array_dimensions
 from perfmodel.engine.workload import Workload
+from perfmodel.lazy import cached_property
 from perfmodel.lowering.tables.planner import TableSet, assignments
 from perfmodel.lowering.tables.shards import TablePlan, TableShards, Traffic, coldest, undominated
 from perfmodel.systems.cluster import USUAL_HOST_GIB
