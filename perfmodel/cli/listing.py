@@ -44,7 +44,7 @@ def list_names(
 
 
 def _model_types() -> list[str]:
-    """Loading the types would double this command's time. A script that adds one has loaded them."""
+    """Loading the types would double this command's time. A script that adds one has them."""
     registry = sys.modules.get("perfmodel.models.registry")
     return list(registry.model_types() if registry else _BUILT_IN_TYPES)
 

@@ -1,6 +1,8 @@
 """One engine step, as a workload: prefill, decode or a mix of the two."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from perfmodel.arrays import Num, ceil, clip, masked, maximum, minimum, scale, some, where
 from perfmodel.constants import Constants
@@ -179,8 +181,10 @@ class Load:
             sampled=decoded + ceil(self.prompts),
         )
 
-    def _active_experts(self, local: Num, top_k: int, copies: Num) -> Num:
+    @property
+    def _active_experts(self) -> Callable[[Num, int, Num], Num]:
+        """It holds no load, so that a load and its batch are freed as soon as they are dropped."""
         task = self.deployment.task
         if task.routing == "balanced":
-            return clip(copies, minimum(copies * task.ep, 1), local)
-        return touched_experts(self.constants, task.ep, local, top_k, copies)
+            return lambda local, _, copies: clip(copies, minimum(copies * task.ep, 1), local)
+        return partial(touched_experts, self.constants, task.ep)

@@ -1,6 +1,7 @@
 """The closed form and the replay are two views of one job, and neither beats the hardware."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -144,7 +145,7 @@ def test_sglang_keeps_three_tenths_of_its_reserve_under_attention_dp():
 def test_vllm_preempts_the_newest_and_sglang_the_longest_of_those_that_made_least(
     engine, preempted
 ):
-    rules = scheduler(engine)._replace(room=1400, state_tokens=0, reserve=(0, 0, 1))
+    rules = replace(scheduler(engine), room=1400, state_tokens=0, reserve=(0, 0, 1))
     requests = Requests(None, np.array([100, 900, 100]), np.full(3, 110))
     played = play(requests, [Pool(rules, 1)], Clients(3), np.zeros(3), np.zeros(3))
     assert np.flatnonzero(played.preemptions).tolist() == [preempted]

@@ -3,6 +3,7 @@
 import gzip
 import json
 from collections import OrderedDict
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -57,7 +58,7 @@ def write(path, lists, block=16, short=0, **columns):
 
 def rules(**changes):
     case = load_case("llama3-8b", "h100-sxm", {"request_rate": 1}).checked()
-    return case.schedulers[0]._replace(**{"state_tokens": 0, "cache": CacheRules(), **changes})
+    return replace(case.schedulers[0], **{"state_tokens": 0, "cache": CacheRules(), **changes})
 
 
 def played(requests, rules, clients=1):

@@ -70,7 +70,7 @@ class CachedServing(ReplayedServing):
         """Only the pool that runs the prompts has a prefix cache."""
         (first, *rest), pool = self._schedulers(), self.pools[0]
         own = {"cache": cache_rules(pool), "room": whole_room_tokens(pool)} if self._caches else {}
-        return [first._replace(**own), *rest]  # type: ignore[arg-type]
+        return [replace(first, **own), *rest]  # type: ignore[arg-type]
 
     @property
     def routed(self) -> bool:
@@ -86,7 +86,7 @@ class CachedServing(ReplayedServing):
         """A queue would change what hits, so these are the rates at this load's own hits."""
         task, (first, *rest) = self.served.task, self.schedulers
         shared, own = scalar(task.prefix_hit_rate), scalar(task.history_hit_rate)
-        fixed = first._replace(cache=None, cached=shared, history=own)
+        fixed = replace(first, cache=None, cached=shared, history=own)
         return self._rates_on(self._load, [fixed, *rest])
 
     @property
@@ -171,7 +171,7 @@ class CachedServing(ReplayedServing):
         other, (first, *rest) = self.under(), self.schedulers
         cache = cast(CacheRules, first.cache)
         cache = cache._replace(host_tokens=share * cache.host_tokens)
-        other.schedulers = [first._replace(room=share * first.room, cache=cache), *rest]
+        other.schedulers = [replace(first, room=share * first.room, cache=cache), *rest]
         return other.measured["cache_hit_rate"]
 
     @property

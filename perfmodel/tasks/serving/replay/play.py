@@ -1,6 +1,5 @@
 """The event loop: requests are routed to replicas, and with separate pools from one to the next."""
 
-import math
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ import numpy as np
 
 from perfmodel.arrays import Array
 from perfmodel.tasks.serving.replay.ranks import Rank
-from perfmodel.tasks.serving.replay.records import GAP_BINS, Log, SchedulerRules, Tally
+from perfmodel.tasks.serving.replay.records import Log, SchedulerRules, Tally
 from perfmodel.tasks.serving.replay.requests import Requests
 from perfmodel.tasks.serving.replay.routers import ROUTERS
 from perfmodel.tasks.serving.replay.scheduler import Replica
@@ -20,6 +19,7 @@ from perfmodel.tasks.serving.replay.senders import Clients, Senders
 __all__ = ["Clients", "Played", "Pool", "play", "requests_per_s", "saturated_rate", "settled"]
 
 _ARRIVES, _RECEIVED, _STEP_ENDS = range(3)  # in the order that events of one instant take
+_GAP_BINS = 500  # to a factor of e, in the histogram of times between tokens
 # Of a steady state's requests, the shares that come after the warm-up and before the drain.
 _SETTLED = (0.2, 0.9)
 
@@ -83,17 +83,18 @@ def play(
                 if sent := senders.after_arrival(index):
                     heappush(events, (sent[0], _ARRIVES, sent[1]))
             at, rank = routes[kind](index)
-            if replicas[at].arrive(index, rank, now_s):
-                heappush(events, (replicas[at].end_s or now_s, _STEP_ENDS, at))
+            if (replica := replicas[at]).arrive(index, rank, now_s):
+                heappush(events, (replica.end_s or now_s, _STEP_ENDS, at))
             continue
         if (replica := replicas[index]).end_s != now_s:  # an arrival has brought it forward
             continue
         for request in replica.advance(now_s):
             if index < prefilling:
                 start_s = max(log.first_s[request], link_free_s[index])
-                link_free_s[index] = start_s + transfer_s.item(request) / lanes
-                heappush(events, (start_s + transfer_s.item(request), _RECEIVED, request))
-            else:
+                own_s = transfer_s.item(request)
+                link_free_s[index] = start_s + own_s / lanes
+                heappush(events, (start_s + own_s, _RECEIVED, request))
+            elif senders.awaits_answers:
                 for time_s, following in senders.after_answer(request, log.done_s[request]):
                     heappush(events, (time_s, _ARRIVES, following))
         if replica.end_s is not None:
@@ -121,7 +122,9 @@ def _add_pool(
     own = [Replica(pool.rules, log, tallies, bool(pool.router)) for _ in range(pool.replicas)]
     places = [(at, rank) for at, each in enumerate(own, len(replicas)) for rank in each.ranks]
     replicas += own
-    if pool.router is None or len(places) == 1:
+    if len(places) == 1:
+        return lambda _: places[0]
+    if pool.router is None:
         return lambda request: places[client.get(request, request) % len(places)]
     router = ROUTERS[pool.router]([rank for _, rank in places], log, pool.seed)
     return lambda request: places[router.choose(request)]
@@ -137,7 +140,7 @@ def _played(
     preemptions = np.zeros(len(requests.inputs), np.int32)
     preemptions[list(log.preempted)] = list(log.preempted.values())
     rows = slice(None) if requests.turns is None else np.array(senders.arrived)
-    bins, reuse = sorted(log.gaps), None
+    reuse = None
     if requests.prefixes:
         hits, host_hits = (np.array(each, float)[rows] for each in (log.hits, log.host_hits))
         shared_share = log.shared_tokens / max(hits.sum(), 1)
@@ -150,12 +153,19 @@ def _played(
         np.array(log.first_s)[rows],
         np.array(log.done_s)[rows],
         preemptions[rows],
-        np.array([math.exp(each / GAP_BINS) for each in bins]),
-        np.array([log.gaps[each] for each in bins]),
+        *_histogram(log),
         tallies,
         peak_tokens,
         reuse,
     )
+
+
+def _histogram(log: Log) -> tuple[Array, Array]:
+    """Return the times between tokens, in narrow bins, and the tokens in each."""
+    bins = np.rint(_GAP_BINS * np.log(log.gaps_s)).astype(int)
+    counts = np.bincount(bins - (first := bins.min(initial=0)), log.gap_counts)
+    filled = np.flatnonzero(counts)
+    return np.exp((filled + first) / _GAP_BINS), counts[filled]
 
 
 def settled(count: int, steady: bool) -> slice:

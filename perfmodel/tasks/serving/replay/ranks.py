@@ -166,25 +166,28 @@ class CachingRank(Rank):
         return (self.host or self.gpu).found(path, own)
 
     def found(self, request: int) -> tuple[float, float]:
-        tokens, shared = self.remembered(*self.paths[request])
+        path, own = self.paths[request]
+        tokens, shared = self.remembered(path, own)
         return self._usable(request, tokens), shared
 
     def _usable(self, request: int, tokens: float) -> float:
         """Its last token is always computed, since that gives the next."""
-        tokens = min(tokens, self.log.inputs[request] + self.generated.get(request, 0) - 1)
+        if tokens > (most := self.log.inputs[request] + self.generated.get(request, 0) - 1):
+            tokens = most
         return tokens - tokens % self.cache_rules.block_tokens
 
     def _start(self, prompt: Prompt, shared: float, now_s: float) -> None:
         """What only the host has is loaded while steps go on, one request after another."""
         log, request, from_host = self.log, int(prompt[0]), 0.0
-        runs = self.paths[request]
+        path, own = self.paths[request]
         if self.host:
-            from_host = max(prompt[1] - self._usable(request, self.gpu.found(*runs)[0]), 0)
-            self.host.take(*runs)
-        self.gpu.take(*runs)
+            if (on_gpu := self._usable(request, self.gpu.found(path, own)[0])) < prompt[1]:
+                from_host = prompt[1] - on_gpu
+            self.host.take(path, own)
+        self.gpu.take(path, own)
         if request not in self.generated:
             log.hits[request], log.host_hits[request] = prompt[1], from_host
-            log.shared_tokens += min(shared, prompt[1])
+            log.shared_tokens += shared if shared < prompt[1] else prompt[1]
         if from_host:
             load_s = (from_host + self.gpu.state_tokens) * self.cache_rules.load_token_s
             self.link_free_s = max(self.link_free_s, now_s) + load_s
@@ -194,16 +197,17 @@ class CachingRank(Rank):
 
     def _release(self, request: int, length: float) -> float:
         self._evict()
-        runs = self.paths.pop(request)
+        path, own = self.paths.pop(request)
         if self.host:
-            self.host.release(*runs, length)
-        return self.gpu.release(*runs, length)
+            self.host.release(path, own, length)
+        return self.gpu.release(path, own, length)
 
     def preempt(self, request: int, last_step: int, length: float, step: int) -> None:
         super().preempt(request, last_step, length, step)
         self.paths[request] = self.runs(request)
 
     def _evict(self) -> None:
-        self.gpu.evict_to(self.room - self.held)
-        if self.host:
+        if self.gpu.idle_tokens > self.room - self.held:
+            self.gpu.evict_to(self.room - self.held)
+        if self.host and self.host.idle_tokens > self.host_room - self.held:
             self.host.evict_to(self.host_room - self.held)

@@ -3,16 +3,14 @@
 from array import array
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from perfmodel.tasks.serving.replay.prefix_cache import CacheRules
 from perfmodel.tasks.serving.replay.prefixes import Prefixes
 from perfmodel.tasks.serving.replay.step_times import StepTimes
 
-GAP_BINS = 500  # to a factor of e, in the histogram of times between tokens
 
-
-class SchedulerRules(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class SchedulerRules:
     """Sizes are the whole replica's, but for the budget."""
 
     times: StepTimes  # through all stages
@@ -64,5 +62,7 @@ class Log:
     hits: "array[float]" = field(default_factory=lambda: array("f"))
     host_hits: "array[float]" = field(default_factory=lambda: array("f"))
     shared_tokens: float = 0.0  # of all the hits, those that another request was using
-    gaps: Counter[int] = field(default_factory=Counter)  # tokens, by GAP_BINS x log(seconds)
+    # Times between tokens, and how many tokens had each.
+    gaps_s: "array[float]" = field(default_factory=lambda: array("d"))
+    gap_counts: "array[int]" = field(default_factory=lambda: array("q"))
     preempted: Counter[int] = field(default_factory=Counter)

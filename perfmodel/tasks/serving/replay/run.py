@@ -234,7 +234,7 @@ class Replay(Offered):
         requests, mode = self._requests, self.given.mode
         pools = [
             Pool(
-                rules._replace(stretch=stretch),
+                replace(rules, stretch=stretch),
                 round(scalar(pool.deployment.replicas) / self.copies),
                 self._router(pool),
                 self.given.seed,

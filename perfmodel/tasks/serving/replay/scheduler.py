@@ -2,13 +2,16 @@
 
 A run of decode steps in which no request joins or leaves is one event. Its attention ranks take
 each step together; each admits its own requests.
+
+These methods run several times for each request, so they compare where `min` or `max` would read
+better: a call to one takes as long as five lines here.
 """
 
 import math
 from heapq import heappop, heappush
 
 from perfmodel.tasks.serving.replay.ranks import CachingRank, Rank
-from perfmodel.tasks.serving.replay.records import GAP_BINS, Log, SchedulerRules, Tally
+from perfmodel.tasks.serving.replay.records import Log, SchedulerRules, Tally
 
 _LONGEST_RUN = 256  # decode steps; all of a run's take the time of its middle one
 _RETRY_STEPS = 16  # after which a shrinking reserve may admit another request
@@ -52,8 +55,7 @@ class Replica:
             return True
         if self.steps < 2 or len(rank.waiting) > 1:
             return False
-        steps = max(math.ceil((now_s - self.start_s) / self.each_s), 1)
-        if steps >= self.steps:
+        if (steps := math.ceil((now_s - self.start_s) / self.each_s) or 1) >= self.steps:
             return False
         self.steps, self.end_s = steps, self.start_s + steps * self.each_s
         return True
@@ -67,10 +69,9 @@ class Replica:
             self._end_prompts(now_s, left)
         rules, self.start_s = self.rules, now_s
         for rank in self.ranks:
-            rank.admits = rank.held + rank.count * rules.gain <= rank.room or not self._preempt(
-                rank
-            )
-            while not rules.prefills and rank.admit(math.inf, now_s, self.step):
+            has_room = rank.held + rank.count * rules.gain <= rank.room
+            rank.admits = has_room or not self._preempt(rank)
+            while not rules.prefills and rank.waiting and rank.admit(math.inf, now_s, self.step):
                 self._start_decoding(int(rank.prefilling.pop()[0]), rank, now_s, 0.0, left)
         self.mixed = rules.prefills and self.pending > 0 and self._plan_prompts()
         if not self.mixed:
@@ -102,35 +103,39 @@ class Replica:
         """Time a step whose ranks have `loads` of prompt tokens, beside `count` decodes. `places`
         is the sum of those tokens' positions."""
         rules, lanes = self.rules, len(loads)
-        tokens, together, turns, pieces = max(loads), sum(loads), 1, 1
-        if rules.stages > 1:
+        tokens, together = (loads[0], loads[0]) if lanes == 1 else (max(loads), sum(loads))
+        turns = pieces = 1
+        if (stages := rules.stages) > 1:
             # Beside decodes, a micro-batch takes all the prompts that its budget has room for.
             budgets, on_rank = math.ceil(tokens / rules.budget), math.ceil(prompts / lanes)
-            pieces = budgets if count else max(budgets, on_rank)
-            pieces = min(pieces, rules.stages, pieces if rules.chunks else on_rank)
-            turns = min(max(count, pieces), rules.stages)
+            pieces = budgets if count or budgets > on_rank else on_rank
+            most = stages if rules.chunks or stages < on_rank else on_rank
+            pieces = pieces if pieces < most else most
+            turns = stages if count > stages else count if count > pieces else pieces
         context = self._context(count) if count else 0.0
         position, ranks = places / together, together / tokens
         tokens /= pieces
-        sizes = count / turns, context, tokens, position, ranks
-        time_s = rules.times.prompts_s(*sizes) * rules.stretch
+        decodes = count / turns
+        time_s = rules.times.prompts_s(decodes, context, tokens, position, ranks) * rules.stretch
         self.delay_s = rules.steps_ahead * self.each_s if self.running else 0.0
-        if rules.stages > 1:
-            stage_s = rules.stage_times.prompts_s(*sizes) * rules.stretch
+        if stages > 1:
+            stage_s = rules.stage_times.prompts_s(decodes, context, tokens, position, ranks)
+            stage_s *= rules.stretch
             self.piece_tokens, self.piece_s = tokens, stage_s
             if count:  # the decodes wait for the last piece, unless more prompts fill in behind it
-                more = any(rank.has_more_prompts for rank in self.ranks)
-                drain_s = 0.0 if more else (pieces - 1) * stage_s
-                time_s = max(time_s + drain_s, turns * stage_s)
+                drains = pieces > 1 and not any(rank.has_more_prompts for rank in self.ranks)
+                drain_s = (pieces - 1) * stage_s if drains else 0.0
+                if (time_s := time_s + drain_s) < turns * stage_s:
+                    time_s = turns * stage_s
                 self.delay_s -= drain_s
             else:  # the first stage is free again before the last has finished
                 self.delay_s += time_s - pieces * stage_s
                 time_s = pieces * stage_s
-        self.steps, self.end_s = int(count > 0), self.start_s + time_s
+        self.steps, self.end_s = 1 if count else 0, self.start_s + time_s
         tally = self.prompt_tally
         tally.steps += 1
         tally.time_s += time_s
-        tally.requests += count / turns
+        tally.requests += decodes
         tally.context += context * count / turns
         tally.tokens += tokens
         tally.position += tokens * position
@@ -157,10 +162,11 @@ class Replica:
         steps = to_go if (to_go := endings[0][0] - self.step) < most else most
         turns = count if count < rules.stages else rules.stages
         self.mean_context = self._context(count)
-        sizes = count / turns, self.mean_context + steps * rules.gain / 2
-        time_s = rules.times.decode(*sizes)
+        context = self.mean_context + steps * rules.gain / 2
+        time_s = rules.times.decode(count / turns, context)
         if turns > 1:
-            time_s = max(time_s, turns * rules.stage_times.decode(*sizes))
+            busy_s = turns * rules.stage_times.decode(count / turns, context)
+            time_s = busy_s if busy_s > time_s else time_s
         self.each_s = time_s * rules.stretch
         if loaded_s < self.start_s + steps * self.each_s:
             steps = max(math.ceil((loaded_s - self.start_s) / self.each_s), 1)
@@ -188,14 +194,17 @@ class Replica:
 
     def _end_decodes(self, now_s: float, left: list[int]) -> None:
         running, endings, steps, gain = self.running, self.endings, self.steps, self.rules.gain
-        count, gaps = len(running), self.log.gaps
+        count, log = len(running), self.log
         each_s, stalled = (now_s - self.start_s) / steps, self.stalled and min(self.stalled, count)
-        gaps[round(GAP_BINS * math.log(each_s / gain))] += count * steps - stalled
+        log.gaps_s.append(each_s / gain)
+        log.gap_counts.append(count * steps - stalled)
         if stalled:
-            gaps[round(GAP_BINS * math.log((each_s + self.stall_s) / gain))] += stalled
+            log.gaps_s.append((each_s + self.stall_s) / gain)
+            log.gap_counts.append(stalled)
             self.stall_s, self.stalled = 0.0, 0
         if not self.mixed:
-            tally, turns = self.decode_tally, min(count, self.rules.stages)
+            tally, stages = self.decode_tally, self.rules.stages
+            turns = count if count < stages else stages
             tally.steps += steps
             tally.time_s += now_s - self.start_s
             tally.requests += count * steps / turns
@@ -211,7 +220,7 @@ class Replica:
             if running.get(request, _GONE)[0] == last:
                 _, length, rank = running.pop(request)
                 rank.free(request, last, length)
-                self.log.done_s[request] += now_s
+                log.done_s[request] += now_s
                 left.append(request)
 
     def _end_prompts(self, now_s: float, left: list[int]) -> None:
@@ -222,10 +231,11 @@ class Replica:
             for prompt in prompts:
                 if prompt[1] < prompt[2] - 1e-6:
                     rank.prefilling.append(prompt)
-                else:
-                    pieces_before = max(math.ceil(prompt[3] / self.piece_tokens - 1e-9) - 1, 0)
-                    delay_s = max(self.delay_s + pieces_before * self.piece_s, 0)
-                    self._start_decoding(int(prompt[0]), rank, now_s, delay_s, left)
+                    continue
+                delay_s = self.delay_s
+                if prompt[3] > self.piece_tokens:  # it waits for the pieces before its own
+                    delay_s += (math.ceil(prompt[3] / self.piece_tokens - 1e-9) - 1) * self.piece_s
+                self._start_decoding(int(prompt[0]), rank, now_s, delay_s * (delay_s > 0), left)
 
     def _start_decoding(
         self, request: int, rank: Rank, now_s: float, delay_s: float, left: list[int]
@@ -245,7 +255,8 @@ class Replica:
             self.running[request] = last, length + steps * rules.gain, rank
             heappush(self.endings, (last, request))
         else:
-            self.peak = max(self.peak, rank.held * rank.of)
+            if rank.held * rank.of > self.peak:
+                self.peak = rank.held * rank.of
             rank.free(request, last, length)
             log.done_s[request] += now_s
             left.append(request)

@@ -27,6 +27,7 @@ class Senders:
         count, turns = len(requests.inputs), requests.turns
         self.clients, self.front_s, self.turns = clients, front_s, turns
         self.closed = requests.arrival_s is None
+        self.awaits_answers = self.closed or turns is not None
         self.arrival_s = np.zeros(count) if requests.arrival_s is None else requests.arrival_s + 0.0
         self.openers = np.arange(count) if turns is None else np.flatnonzero(turns.opens)
         self.most, self.until_s = (turns.most, turns.until_s) if turns else (count, math.inf)

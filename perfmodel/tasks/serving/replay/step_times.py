@@ -4,6 +4,7 @@ import math
 from bisect import bisect
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 import numpy as np
 
@@ -11,25 +12,27 @@ from perfmodel.arrays import Array, Num, integer, scalar
 from perfmodel.engine.estimate import Estimate
 from perfmodel.tasks.serving.step import Load
 
-
-class Surface:
-    """A bilinear function on plain lists: a replay reads it at millions of points, one by one."""
-
-    def __init__(self, xs: Array, ys: Array, values: Array) -> None:
-        self.xs, self.ys, self.values = xs.tolist(), ys.tolist(), values.tolist()
-        self.ends = len(xs) - 1, len(ys) - 1
-
-    def __call__(self, x: float, y: float) -> float:
-        xs, ys = self.xs, self.ys
-        i, j = bisect(xs, x, 1, self.ends[0]), bisect(ys, y, 1, self.ends[1])
-        across = (y - ys[j - 1]) / (ys[j] - ys[j - 1])
-        low, high = self.values[i - 1], self.values[i]
-        start = low[j - 1] + across * (low[j] - low[j - 1])
-        end = high[j - 1] + across * (high[j] - high[j - 1])
-        return start + (x - xs[i - 1]) / (xs[i] - xs[i - 1]) * (end - start)  # type: ignore[no-any-return]
+Surface: TypeAlias = Callable[[float, float], float]
 
 
-@dataclass(frozen=True)
+def bilinear(xs: Array, ys: Array, values: Array) -> Surface:
+    """Return a function on plain lists: a replay reads it at millions of points, one by one."""
+    inner_xs, inner_ys, rises = xs[1:-1].tolist(), ys[1:-1].tolist(), np.diff(values)
+    edges = xs[:-1, None], np.diff(xs)[:, None], ys[:-1], np.diff(ys)
+    corners = values[:-1, :-1], rises[:-1], values[1:, :-1], rises[1:]
+    cells: list[list[list[float]]] = np.stack(np.broadcast_arrays(*edges, *corners), -1).tolist()
+
+    def value(x: float, y: float) -> float:
+        cell = cells[bisect(inner_xs, x)][bisect(inner_ys, y)]
+        left, width, bottom, height, low, low_rise, high, high_rise = cell
+        across = (y - bottom) / height
+        start = low + across * low_rise
+        return start + (x - left) / width * (high + across * high_rise - start)
+
+    return value
+
+
+@dataclass(frozen=True, slots=True)
 class StepTimes:
     """The times of one micro-batch. A step with prompts is that at the load's mean context and
     position, corrected for each."""
@@ -88,11 +91,11 @@ def step_times(
         mixed_s, placed_s = np.split(np.broadcast_to(prompts_s, len(sizes)), [cells[0].size])
         mixed_s = mixed_s.reshape(-1, len(beside), len(tokens))
         return StepTimes(
-            Surface(counts, contexts, decode_s),
-            Surface(beside, tokens, mixed_s[0]),
-            Surface(beside, tokens, mixed_s[-1]),
-            Surface(counts, contexts, decode_s - decode_s[:, contexts == context]),
-            Surface(tokens, positions, placed_s.reshape(len(tokens), -1) - mixed_s[0, 0][:, None]),
+            bilinear(counts, contexts, decode_s),
+            bilinear(beside, tokens, mixed_s[0]),
+            bilinear(beside, tokens, mixed_s[-1]),
+            bilinear(counts, contexts, decode_s - decode_s[:, contexts == context]),
+            bilinear(tokens, positions, placed_s.reshape(len(tokens), -1) - mixed_s[0, 0][:, None]),
             ranks,
         )
 
