@@ -3,9 +3,9 @@
 Every size may be an array. An operation of size zero is absent, and costs nothing.
 """
 
-import math
 from abc import abstractmethod
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import ClassVar, Literal, NamedTuple, TypeAlias
 
 from perfmodel.arrays import Num, masked, minimum, scale, where
@@ -42,7 +42,7 @@ class Group:
 
     @cached_property
     def size(self) -> Num:
-        return math.prod(axis.size for axis in self.axes)
+        return reduce(scale, (axis.size for axis in self.axes), 1)
 
 
 Shape: TypeAlias = tuple[Num, ...]

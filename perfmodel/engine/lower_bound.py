@@ -6,11 +6,10 @@ itself. What it leaves out only adds time: data-parallel traffic, sends, content
 
 from collections.abc import Mapping
 from functools import cache, reduce
-from operator import mul
 
 import numpy as np
 
-from perfmodel.arrays import Num, checked, largest, minimum, total, where
+from perfmodel.arrays import Num, checked, largest, masked, minimum, scale, total, where
 from perfmodel.engine.estimate import Estimate
 from perfmodel.engine.op_times import OpTimes
 from perfmodel.engine.pipeline_schedules import PipelineSchedule
@@ -30,20 +29,20 @@ def bound_parts(estimate: Estimate, *, experts: bool = True) -> dict[str, Num]:
     def blocks_s(times: OpTimes) -> tuple[list[Num], list[Num]]:
         """Return each block's time, and that of its kernels alone."""
         pairs = list(zip(map(Scheduler(times).walk, passes), blocks, strict=True))
-        kernels_s = [(x.compute_s - total(x.exposed.values())) * work.passes for x, work in pairs]
-        return [x.compute_s * work.passes for x, work in pairs], kernels_s
+        kernels_s = [scale(x.compute_s - total(x.exposed.values()), y.passes) for x, y in pairs]
+        return [scale(x.compute_s, work.passes) for x, work in pairs], kernels_s
 
     def by_stage(part: int) -> list[tuple[Num, Num]]:
         return [
-            (total(map(mul, blocks_s(estimate.alone(stage))[part], stage.repeats)), stage.weight)
+            (total(map(scale, blocks_s(estimate.alone(stage))[part], stage.repeats)), stage.weight)
             for stage in estimate.representatives
         ]
 
     stages = by_stage(0)
     lightest_s = reduce(minimum, (where(n > 0, t, np.inf) for t, n in by_stage(1)))
     return {
-        "slowest_s": largest(time_s * (count > 0) for time_s, count in stages),
-        "all_stages_s": total(time_s * count for time_s, count in stages),
+        "slowest_s": largest(masked(time_s, count > 0) for time_s, count in stages),
+        "all_stages_s": total(scale(time_s, count) for time_s, count in stages),
         "kernels_s": lightest_s * estimate.microbatches,
         "microbatches": estimate.microbatches,
         "layers": estimate.workload.partition.most_layers,
@@ -51,7 +50,7 @@ def bound_parts(estimate: Estimate, *, experts: bool = True) -> dict[str, Num]:
 
 
 def _blocking(work: BlockWork) -> list[Step]:
-    steps = (step for unit in work.units for step in (*unit.forward, *unit.backward))
+    steps = (step for forward, backward in work.unit_passes for step in (*forward, *backward))
     return [step for step in steps if isinstance(step, (Run, Work))]
 
 

@@ -7,7 +7,7 @@ from perfmodel.arrays import Num, largest, masked, maximum, minimum, scale, some
 from perfmodel.engine.workload import Workload
 from perfmodel.lazy import cached_property
 from perfmodel.lowering.allocations import BlockAllocations
-from perfmodel.lowering.data_parallel import Unit
+from perfmodel.lowering.data_parallel import HeldUnit
 from perfmodel.parallel.stages import Stage
 from perfmodel.program import Allocate, Allocations, Free, MemoryStep
 
@@ -92,14 +92,14 @@ class MemoryPrograms:
         }
 
     def _largest(
-        self, stage: Stage, indices: list[int], size: Callable[[BlockAllocations, Unit], Num]
+        self, stage: Stage, indices: list[int], size: Callable[[BlockAllocations, HeldUnit], Num]
     ) -> Num:
         blocks = ((self.blocks[index], stage.held[index]) for index in indices)
         sizes = [
             masked(size(block, unit), repeats > 0)
             for block, repeats in blocks
             if block.staged and (block.reduces or block.reshards)
-            for unit in block.work.units
+            for unit in block.work.held_units
         ]
         return largest([0.0, *sizes])
 
@@ -113,7 +113,7 @@ class MemoryPrograms:
         whole_bytes = total(
             scale(self.blocks[index].gathered_bytes(unit), stage.held[index])
             for index in fetched
-            for unit in self.blocks[index].work.units
+            for unit in self.blocks[index].work.held_units
         )
         live_bytes = minimum(live_params * policy.activation_bytes, whole_bytes)
         return maximum(unit_bytes, live_bytes - unit_bytes)
@@ -150,7 +150,7 @@ class MemoryPrograms:
         freed, packed, reduced = [], [], list[MemoryStep]()
         for index, block in roots:
             if block.reduces or block.reshards:
-                count, units = self._count(stage, index), block.work.units
+                count, units = self._count(stage, index), block.work.held_units
                 freed.append(scale(total(map(block.gathered_bytes, units)), count))
                 packed.append(scale(total(map(block.reduced_bytes, units)), count))
                 reduced.append(Allocations(block.reduction(units), count))

@@ -37,28 +37,32 @@ class MemoryWalk:
     _itemised: dict[int, tuple[object, ItemisedChange]] = field(default_factory=dict)
 
     def change(self, steps: Sequence[MemoryStep]) -> Change:
-        if id(steps) in self._changes:
-            return self._changes[id(steps)][1]
+        if known := self._changes.get(id(steps)):
+            return known[1]
         live: Num = 0.0
         peak: Num = 0.0
+        rising = False  # `live` may be above `peak`, which is settled only before it falls
         for step in steps:
             if isinstance(step, Allocations):
-                net, rise = self._repeated(step)
-                peak, live = maximum(peak, add(live, rise)), add(live, net)
+                if some(step.times):
+                    net, rise = self._repeated(step)
+                    peak, live, rising = maximum(peak, add(live, rise)), add(live, net), False
+            elif not (step.tensors and some(size := total(step.tensors.values()))):
+                continue
+            elif isinstance(step, Allocate):
+                live, rising = add(live, size), True
             elif isinstance(step, Free):
-                live = live - total(step.tensors.values())
+                peak, live, rising = maximum(peak, live) if rising else peak, live - size, False
             else:
-                reached = add(live, total(step.tensors.values()))
-                peak, live = maximum(peak, reached), reached if type(step) is Allocate else live
-        self._changes[id(steps)] = steps, Change(live, peak)
-        return Change(live, peak)
+                peak, rising = maximum(peak, add(live, size)), False
+        change = Change(live, maximum(peak, live) if rising else peak)
+        self._changes[id(steps)] = steps, change
+        return change
 
     def _repeated(self, step: Allocations) -> Change:
-        if not some(times := step.times):
-            return Change(0.0, 0.0)
-        net, peak = self.change(step.steps)
-        if some(times != 1) and some(net > 0):
-            peak = peak + (times - 1) * maximum(net, 0.0)
+        (net, peak), times = self.change(step.steps), step.times
+        if some(net > 0) and some(later := times - 1):
+            peak = peak + later * maximum(net, 0.0)
         return Change(scale(net, times), masked(peak, times > 0))
 
     def itemised(self, steps: Sequence[MemoryStep]) -> ItemisedChange:

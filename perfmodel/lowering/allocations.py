@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from perfmodel.arrays import Num, add, masked, scale, some, total
 from perfmodel.lowering.block import BlockWork
-from perfmodel.lowering.data_parallel import Unit
+from perfmodel.lowering.data_parallel import HeldUnit
 from perfmodel.lowering.lowered import LayerTensors
 from perfmodel.program import Allocate, Allocations, Free, MemoryStep, Temporary
 
@@ -39,20 +39,20 @@ class BlockAllocations:
         """Whether each unit's gradients are reduced to a shard as soon as they exist."""
         return self.work.plan.zero >= 2
 
-    def whole_bytes(self, unit: Unit) -> Num:
+    def whole_bytes(self, unit: HeldUnit) -> Num:
         """Return the weights of a unit, if they are not all on the device between passes."""
         policy = self.work.options.policy
         if not (self.reshards or policy.shards_weights(unit.zero)):
             return 0.0
         return total(group.weights.stored_bytes for group in unit.params)
 
-    def gathered_bytes(self, unit: Unit) -> Num:
+    def gathered_bytes(self, unit: HeldUnit) -> Num:
         """Return those that each pass fetches. A pipeline keeps its whole stage gathered."""
         options = self.work.options
         fetched = options.offloaded.params | (options.policy.layout.pp.size == 1)
         return masked(self.whole_bytes(unit), fetched)
 
-    def reduced_bytes(self, unit: Unit) -> Num:
+    def reduced_bytes(self, unit: HeldUnit) -> Num:
         """Return the buffer that a unit's reduce-scatter reads."""
         if not (self.reduces and self.staged):
             return 0.0
@@ -60,7 +60,7 @@ class BlockAllocations:
 
     def forward(self) -> list[MemoryStep]:
         steps: list[MemoryStep] = []
-        for unit in self.work.units:
+        for unit in self.work.held_units:
             body = [step for layer in unit.layers for step in _forward(layer.tensors)]
             if self.work.options.offloaded.activations:
                 body.append(Free({"activations": _saved_bytes(unit)}))
@@ -84,7 +84,7 @@ class BlockAllocations:
         if not self.work.gradients.backward:
             return []
         steps: list[MemoryStep] = []
-        for unit in self.work.units[::-1]:
+        for unit in self.work.held_units[::-1]:
             body = self._layers_backward(unit)
             if self.work.options.offloaded.activations:  # the next unit's come while this one runs
                 saved = {"activations": _saved_bytes(unit)}
@@ -96,7 +96,7 @@ class BlockAllocations:
             steps += body if unit.root else [*body, *self.reduction([unit])]
         return steps
 
-    def reduction(self, units: list[Unit]) -> list[MemoryStep]:
+    def reduction(self, units: list[HeldUnit]) -> list[MemoryStep]:
         """Return the steps that turn whole gradients into this rank's shard of the step's sum."""
         if not self.reduces or not some(trained := total(map(_trained, units))):
             return []
@@ -107,7 +107,7 @@ class BlockAllocations:
             steps.append(Temporary({"buffers": shard * (options.policy.gradient_bytes + 4)}))
         return [*steps, Allocate({"gradients": scale(shard, self.adopted_bytes)})]
 
-    def _layers_backward(self, unit: Unit) -> list[MemoryStep]:
+    def _layers_backward(self, unit: HeldUnit) -> list[MemoryStep]:
         layers = [layer.tensors for layer in unit.layers]
         for tensors in layers:
             if tensors not in self._backward:
@@ -147,9 +147,9 @@ def _forward(tensors: LayerTensors) -> list[MemoryStep]:
     )
 
 
-def _trained(unit: Unit) -> Num:
+def _trained(unit: HeldUnit) -> Num:
     return total(group.weights.trained for group in unit.params)
 
 
-def _saved_bytes(unit: Unit) -> Num:
+def _saved_bytes(unit: HeldUnit) -> Num:
     return total(layer.saved_bytes for layer in unit.layers)

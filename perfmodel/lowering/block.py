@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from perfmodel.arrays import Num, some
 from perfmodel.lazy import cached_property
 from perfmodel.lowering.attention_data_parallel import lower_uneven_layer
-from perfmodel.lowering.data_parallel import Unit
+from perfmodel.lowering.data_parallel import HeldUnit, Unit, param_groups
 from perfmodel.lowering.launch import Launching, launched
 from perfmodel.lowering.layer import lower_layer
 from perfmodel.lowering.lowered import LoweredLayer
@@ -19,7 +19,7 @@ from perfmodel.models.parts import Embedding, Linear, Table, Tables
 from perfmodel.models.structure import Block, Layer
 from perfmodel.operations import Collective
 from perfmodel.parallel.layout import Plan, degree
-from perfmodel.program import Run, present
+from perfmodel.program import Run, Step, present
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,12 +75,31 @@ class BlockWork:
         return layers
 
     @cached_property
+    def _cuts(self) -> list[slice]:
+        if self.options.policy.joins_layers:
+            return [cut for cut in self.block.units if self.layers[cut]]
+        return [slice(index, index + 1) for index in range(len(self.layers))]
+
+    @cached_property
+    def held_units(self) -> list[HeldUnit]:
+        plan, root = self.plan, self.in_root_unit and self.options.policy.joins_layers
+        layers = (self.layers[cut] for cut in self._cuts)
+        return [HeldUnit(each, param_groups(plan, each), plan.zero, root) for each in layers]
+
+    @cached_property
+    def unit_passes(self) -> list[tuple[Sequence[Step], Sequence[Step]]]:
+        """Each unit's forward and backward, without data parallelism."""
+        if self.options.policy.joins_layers:
+            return [self._launched(cut) for cut in self._cuts]
+        return [(layer.forward, layer.backward) for layer in self.layers]
+
+    @cached_property
     def units(self) -> list[Unit]:
         policy = self.options.policy
-        if policy.joins_layers:
-            units = [self._launched(cut) for cut in self.block.units if self.layers[cut]]
-        else:
-            units = [policy.unit(self.plan, [x], x.forward, x.backward, False) for x in self.layers]
+        units = [
+            policy.unit(self.plan, held.layers, *passes, held.root)
+            for held, passes in zip(self.held_units, self.unit_passes, strict=True)
+        ]
         if self.tables and self.gradients.weights:
             size_bytes = self.tables.replicated_params * policy.activation_bytes
             op = Collective("replicated tables", "all_reduce", "dp", self.plan.mp, size_bytes)
@@ -88,8 +107,8 @@ class BlockWork:
             units[0].after_update += averaging(self.tables, self.plan, self.options)
         return units
 
-    def _launched(self, cut: slice) -> Unit:
-        """Return some of its layers as one unit, with the host's work of launching them."""
+    def _launched(self, cut: slice) -> tuple[Sequence[Step], Sequence[Step]]:
+        """Return the passes of some of its layers, with the host's work of launching them."""
         layers, options = self.layers[cut], self.options
         forward = [step for layer in layers for step in layer.forward]
         backward = [step for layer in layers[::-1] for step in layer.backward]
@@ -102,8 +121,7 @@ class BlockWork:
             _hooks(self.block.layers[cut], self.plan) if hooked else 0,
             options.kernels.launched_share,
         )
-        passes = launched(forward, *how), launched(backward, *how)
-        return options.policy.unit(self.plan, layers, *passes, self.in_root_unit)
+        return launched(forward, *how), launched(backward, *how)
 
     @property
     def in_root_unit(self) -> bool:

@@ -44,21 +44,37 @@ class ParamGroup:
     levels: tuple[Level, ...]
     zero: int
 
-    @property
+    @cached_property
     def shards(self) -> Num:
         return degree(self.levels, "fsdp")
 
 
+def param_groups(plan: Plan, layers: Sequence[LoweredLayer]) -> list[ParamGroup]:
+    """Return some layers' weights: the experts' apart, if other ranks share them."""
+    dense = sum((layer.dense for layer in layers[1:]), layers[0].dense)
+    experts = sum((layer.experts for layer in layers[1:]), layers[0].experts)
+    if plan.expert_levels is plan.levels:
+        dense, experts = dense + experts, Weights()
+    pairs = (dense, plan.levels), (experts, plan.expert_levels)
+    return [ParamGroup(*pair, plan.zero) for pair in pairs if some(pair[0].params)]
+
+
 @dataclass(eq=False)
-class Unit:
-    """Layers that the host launches, and that ZeRO gathers and reduces, as one."""
+class HeldUnit:
+    """Layers that ZeRO gathers and reduces as one. This is all that memory needs of them."""
 
     layers: Sequence[LoweredLayer]
-    forward: Sequence[Step]
-    backward: Sequence[Step]
     params: Sequence[ParamGroup]
     zero: int
-    root: bool = False  # FSDP's outermost unit, which stays gathered from forward to backward
+    root: bool  # FSDP's outermost unit, which stays gathered from forward to backward
+
+
+@dataclass(eq=False)
+class Unit(HeldUnit):
+    """The same with their steps, which the host launches as one."""
+
+    forward: Sequence[Step]
+    backward: Sequence[Step]
     gathers: list[Run] = field(default_factory=list)  # before forward
     regathers: list[Run] = field(default_factory=list)  # before backward
     reductions: list[Run] = field(default_factory=list)  # after backward
@@ -124,14 +140,8 @@ class CommPolicy:
         root: bool,
     ) -> Unit:
         """Return some layers' passes, with their data-parallel collectives."""
-        dense = sum((layer.dense for layer in layers[1:]), layers[0].dense)
-        experts = sum((layer.experts for layer in layers[1:]), layers[0].experts)
-        if plan.expert_levels is plan.levels:
-            dense, experts = dense + experts, Weights()
-        pairs = (dense, plan.levels), (experts, plan.expert_levels)
-        groups = [ParamGroup(*pair, plan.zero) for pair in pairs if some(pair[0].params)]
-        unit = Unit(layers, forward, backward, groups, plan.zero, root)
-        for params in groups:
+        unit = Unit(layers, param_groups(plan, layers), plan.zero, root, forward, backward)
+        for params in unit.params:
             self._add_gathers(unit, params)
             if some(params.weights.trained):
                 self._add_reductions(unit, params)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from perfmodel.arrays import Num
+from perfmodel.arrays import Num, add
 from perfmodel.operations import Collective
 from perfmodel.program import Bytes, Step
 
@@ -20,9 +20,9 @@ class Weights:
 
     def __add__(self, other: "Weights") -> "Weights":
         return Weights(
-            self.params + other.params,
-            self.stored_bytes + other.stored_bytes,
-            self.trained + other.trained,
+            add(self.params, other.params),
+            add(self.stored_bytes, other.stored_bytes),
+            add(self.trained, other.trained),
             self.trained_tensors + other.trained_tensors,
         )
 

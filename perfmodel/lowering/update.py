@@ -62,7 +62,7 @@ class Update:
 
 
 def _owned(work: BlockWork) -> Num:
-    return total(x.weights.trained / x.shards for unit in work.units for x in unit.params)
+    return total(x.weights.trained / x.shards for unit in work.held_units for x in unit.params)
 
 
 def _newton_schulz(work: BlockWork, params: Num) -> list[Step]:

@@ -1,9 +1,11 @@
 """Load a model: tell its config's format, and hand its keys to the type that it names."""
 
 import copy
+import pickle
 import reprlib
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, cast
 
@@ -34,6 +36,15 @@ def load_model(source: Source | Model) -> Model:
     for label in ("name", "note"):
         if not isinstance(data.get(label), str | None):
             raise ConfigError(f"{origin}: {label} = {reprlib.repr(data[label])}: must be text")
+    filed = "" if isinstance(source, Mapping) else stem(Path(source))
+    users_type = "type" in data and str(data["type"]).strip().lower() not in TYPES.built_in
+    model = _built(data, origin) if users_type or not filed else _filed(pickle.dumps(data), origin)
+    named = (data.get(key) for key in huggingface.NAMING_KEYS)
+    name = data.get("name") or filed or next(filter(None, named), model.type)
+    return replace(model, name=name, config=_copied({**data, "name": name}))
+
+
+def _built(data: Mapping[str, Any], origin: str) -> Model:
     keys = {key: value for key, value in data.items() if key not in _LABELS}
     if "type" in data:
         model = _from_type(data["type"], keys, origin)
@@ -44,11 +55,13 @@ def load_model(source: Source | Model) -> Model:
             f"{origin}: needs 'type' (one of {', '.join(model_types())}) "
             "or Hugging Face's 'model_type'"
         )
-    filed = "" if isinstance(source, Mapping) else stem(Path(source))
-    named = (data.get(key) for key in huggingface.NAMING_KEYS)
-    name = data.get("name") or filed or next(filter(None, named), model.type)
-    model = as_stored(model, data, origin)
-    return replace(model, name=name, config=_copied({**data, "name": name}))
+    return as_stored(model, data, origin)
+
+
+@lru_cache(maxsize=16)
+def _filed(keys: bytes, origin: str) -> Model:
+    """A script that names one file in a loop builds its layers once, unless the file changes."""
+    return _built(pickle.loads(keys), origin)
 
 
 def _copied(keys: Mapping[str, Any]) -> dict[str, Any]:

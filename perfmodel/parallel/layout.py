@@ -7,9 +7,10 @@ to `Layout`, and nothing after this module knows which was used.
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import NamedTuple
 
-from perfmodel.arrays import Num, clip, maximum, where
+from perfmodel.arrays import Num, clip, maximum, scale, some, where
 from perfmodel.operations import Axis, Group
 from perfmodel.parallel.ranks import grid_axes
 
@@ -72,11 +73,13 @@ class Layout:
 
 
 def degree(levels: Sequence[Level], *strategies: str) -> Num:
-    return math.prod(level.group.size for level in levels if level.strategy in strategies)
+    return reduce(scale, (x.group.size for x in levels if x.strategy in strategies), 1)
 
 
 def split(group: Group, size: Num) -> tuple[Group, Group]:
     """Runs of `size` neighbours within a group, and the groups that join one rank of each run."""
+    if not some(size > 1):
+        return Group(tuple(Axis(1, axis.stride) for axis in group.axes), group.world), group
     inner, outer = [], []
     for axis in group.axes:
         taken = clip(size, 1, axis.size)

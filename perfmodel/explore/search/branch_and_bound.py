@@ -139,6 +139,8 @@ class _Trial:
     def __init__(self, bases: _Bases, variant: Keys) -> None:
         self.bases, self.ranking, self.group = bases, bases.ranking, bases.group
         self.variant, self.points = variant, bases.ranking.points.having(variant)
+        # The rows that have just kept the rules, whose layout is worked out already.
+        self._checked: tuple[Table, Evaluation[Any]] | None = None
 
     def run(self) -> None:
         if not self.group.bounded:  # too few to screen
@@ -281,8 +283,9 @@ class _Trial:
     def _obeying(self, rows: Table, rules: Rules) -> Table:
         if not (count := length(rows)):
             return rows
-        legal, faults = broken(rules(self._evaluation(rows)))
+        legal, faults = broken(rules(evaluation := self._evaluation(rows)))
         if not faults:
+            self._checked = rows, evaluation
             return rows
         counts = self._counts(rows)
         for reason, where in faults:
@@ -351,8 +354,9 @@ class _Trial:
     def _asked(
         self, rows: Table, ask: _Question, together: bool = True
     ) -> Iterator[tuple[Table, dict[str, Num]]]:
-        for (cut,) in blocks([length(rows)], self.points.batch_rows if together else 1):
-            yield from self._answered(taken(rows, cut), ask)
+        cuts = list(blocks([length(rows)], self.points.batch_rows if together else 1))
+        for (cut,) in cuts:
+            yield from self._answered(taken(rows, cut) if cuts[1:] else rows, ask)
 
     def _answered(self, rows: Table, ask: _Question) -> Iterator[tuple[Table, dict[str, Num]]]:
         try:
@@ -373,6 +377,9 @@ class _Trial:
         return {name: self.points.by_point(value, length(rows)) for name, value in answers.items()}
 
     def _evaluation(self, rows: Table, **more: bool) -> Evaluation[Any]:
+        checked, self._checked = self._checked, None
+        if checked and checked[0] is rows and not more:
+            return checked[1]
         keys = self.group.row_keys(rows, 0) if length(rows) == 1 else self.group.batch_keys(rows)
         return self.points.case.having({**keys, **more}).evaluation
 

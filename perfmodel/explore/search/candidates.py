@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from perfmodel.arrays import Array
+from perfmodel.arrays import Array, collapsed
 from perfmodel.errors import ConfigError
 from perfmodel.explore.batch import BATCH_ROWS, blocks, broken
 from perfmodel.lowering.constraints import Rule
@@ -77,8 +77,9 @@ class CandidateGroup:
         return {key: rows[key] for key in (*self.free, "vpp", "shard_degree") if key in rows}
 
     def batch_keys(self, rows: Table) -> Keys:
-        """Return the task keys of some rows, as the engine takes them in one pass."""
-        return self.keys(rows)
+        """Return the task keys of some rows, as the engine takes them in one pass. A value that
+        they share is a plain number, which is quicker."""
+        return {key: collapsed(column) for key, column in self.keys(rows).items()}
 
     def row_keys(self, rows: Table, row: int) -> Keys:
         """Return the task keys of one row, as a file would hold them."""

@@ -232,11 +232,11 @@ def _try_offloads(
 ) -> None:
     """Challenge the best, at the `wanted` points, with the groups of a `plain` search under each
     set of offloads."""
-    tried: list[tuple[Keys, Ranking]] = [({}, plain)]
+    costs, tried = offload.OffloadCosts(plain), list[tuple[Keys, Ranking]]()
     for keys in offload.offloads(plain.points.first):
         points, hopeful = offload.with_host_memory(plain.points), list[_GroupAt]()
         bar = np.where(wanted, best.bar, -np.inf)
-        for group, at in offload.promising(groups, keys, tried, bar):
+        for group, at in offload.promising(groups, keys, costs, tried, bar):
             if (unsettled := at & np.isposinf(best.bar)).any():  # memory alone is quick to check
                 at = (at & ~unsettled) | fits_any(Ranking(points, best.goal), group, unsettled)
             if at.any():

@@ -6,8 +6,8 @@ offload adds, still beats the best so far.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from functools import cache
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from perfmodel.explore.search.candidates import CandidateGroup, Keys, left_out
 from perfmodel.explore.search.points import Points
 from perfmodel.explore.search.ranking import Ranking
 from perfmodel.explore.search.training_candidates import job_of
-from perfmodel.results.evaluation import step_time_s
+from perfmodel.results.evaluation import Evaluation, step_time_s
 from perfmodel.systems.cluster import USUAL_HOST_GIB
 from perfmodel.tasks.case import Case
 from perfmodel.tasks.training.config import Task
@@ -49,24 +49,23 @@ def with_host_memory(points: Points) -> Points:
 
 
 def promising(
-    groups: Sequence[CandidateGroup], keys: Keys, tried: Sequence[tuple[Keys, Ranking]], bar: Array
+    groups: Sequence[CandidateGroup],
+    keys: Keys,
+    costs: "OffloadCosts",
+    tried: Sequence[tuple[Keys, Ranking]],
+    bar: Array,
 ) -> Iterator[tuple[CandidateGroup, Array]]:
     """Yield each group with the variants that offloading `keys` may bring under the `bar`, and the
-    points where it may. `tried` has the searches of these groups so far, the plain one first."""
-    plain = tried[0][1]
-
+    points where it may. `tried` has the searches of these groups under other offloads."""
+    plain = costs.plain
     by_policy = _ACTIVATIONS in keys  # what else is offloaded does not depend on recomputation
     if by_policy and plain.points.first.system.host_memory_gib is None:
         # Activations grow to fill the host, so only need, and not speed, may rest on a guess at it.
         bar = np.where(np.isposinf(bar), bar, -np.inf)
 
-    @cache
-    def added_s(policy: str | None) -> Array:
-        return _added_s(plain, keys, {"recompute": policy} if policy else {})
-
     def hopeful(variant: Keys) -> Array:
         least_s = plain.too_large(variant)
-        for fewer, ranking in tried[1:]:  # what fitted with less offload needs no more
+        for fewer, ranking in tried:  # what fitted with less offload needs no more
             if fewer.keys() < keys.keys():
                 still_s = ranking.too_large({**variant, **fewer})
                 least_s = np.where(ranking.some_fit[:, None], np.maximum(least_s, still_s), least_s)
@@ -74,7 +73,8 @@ def promising(
             return np.zeros(bar.shape, bool)
         if np.isposinf(bar).all() or plain.goal.column:  # for a column, only need calls for it
             return np.asarray((least_s < bar) & np.isposinf(bar))
-        more_s = added_s(variant.get("recompute") if by_policy else None)
+        policy = variant.get("recompute") if by_policy else None
+        more_s = costs.added_s(keys, {"recompute": policy} if policy else {})
         if plain.goal.by == "energy":  # a GPU that waits draws little
             more_s = np.where(np.isinf(more_s), np.inf, 0.0)
         return np.asarray(least_s + np.where(np.isposinf(bar), 0.0, more_s) < bar)
@@ -91,21 +91,31 @@ def _can_offload(case: Case, variant: Keys, keys: Keys) -> bool:
     return all(True in runs.get(key, [True]) for key in keys)
 
 
-def _added_s(plain: Ranking, keys: Keys, policy: Keys) -> Array:
-    """Estimate the least time that an offload adds to a step, at each point; infinite where it
-    frees too little to matter. It is priced on the layout that needs least memory, which has the
-    least to move and the most time to hide it."""
-    leanest = plain.points.having({**plain.least_memory, **policy})
-    before, after = (leanest.case.having(switches).evaluation for switches in ({}, keys))
-    try:
-        if _OPTIMIZER in keys:
-            state = leanest.case.having({_OPTIMIZER: True}).evaluation
-            freed_bytes = leanest.by_point(before.peak_memory_bytes - state.peak_memory_bytes, 1)
-            if not (worth := freed_bytes > _LEAST_FREED * leanest.capacity_bytes).any():
-                return np.full(worth.shape, np.inf)
-        else:
-            worth = np.array(True)
-        added_s = step_time_s(after.plain_steps) - step_time_s(before.plain_steps)
-    except ConfigError:  # such as a failed link that cuts this layout in two
-        return np.zeros((len(leanest), 1))
-    return np.where(worth, leanest.by_point(added_s, 1), np.inf)
+@dataclass(eq=False)
+class OffloadCosts:
+    """What offload adds to the steps of a `plain` search. It is priced on the layout that needs
+    least memory, which has the least to move and the most time to hide it."""
+
+    plain: Ranking
+    _jobs: dict[frozenset[Any], Evaluation[Any]] = field(default_factory=dict)
+
+    def added_s(self, keys: Keys, policy: Keys) -> Array:
+        """Estimate the least time at each point; infinite where it frees too little to matter."""
+        points, before, worth = self.plain.points, self._job(policy), np.array(True)
+        try:
+            if _OPTIMIZER in keys:
+                state = self._job({**policy, _OPTIMIZER: True})
+                freed_bytes = points.by_point(before.peak_memory_bytes - state.peak_memory_bytes, 1)
+                if not (worth := freed_bytes > _LEAST_FREED * points.capacity_bytes).any():
+                    return np.full(worth.shape, np.inf)
+            after = self._job({**policy, **keys})
+            added_s = step_time_s(after.plain_steps) - step_time_s(before.plain_steps)
+        except ConfigError:  # such as a failed link that cuts this layout in two
+            return np.zeros((len(points), 1))
+        return np.where(worth, points.by_point(added_s, 1), np.inf)
+
+    def _job(self, switches: Keys) -> Evaluation[Any]:
+        keys = {**self.plain.least_memory, **switches}
+        if (known := frozenset(keys.items())) not in self._jobs:
+            self._jobs[known] = self.plain.points.case.having(keys).evaluation
+        return self._jobs[known]

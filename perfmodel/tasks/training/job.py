@@ -203,8 +203,11 @@ class Job:
         if self.syncs_rarely:
             alone = {x: reducing_within(x, self.system.site_devices) for x in plans.values()}
             plans = {group: alone[each] for group, each in plans.items()}
-        vpp = where(task.pp > 1, task.vpp, 1)
-        return Layout(plans, plans[self.main_group], world, dp, microbatches, pipeline, vpp)
+        return Layout(plans, plans[self.main_group], world, dp, microbatches, pipeline, self.vpp)
+
+    @property
+    def vpp(self) -> Num:
+        return where(self.task.pp > 1, self.task.vpp, 1)
 
     @property
     def syncs_rarely(self) -> bool:

@@ -20,7 +20,7 @@ def launch_settings(job: Job) -> dict[str, Any]:
         **job.degrees._asdict(),
         **_model_settings(job),
         "optimizer": job.asked_optimizer,
-        "vpp": job.layout.vpp,
+        "vpp": job.vpp,
         "gpu_lacks_bf16": gpu.is_of(_WITHOUT_BF16),
         "gpu_has_free_queues": gpu.is_of(_WITH_FREE_QUEUES),
         "ragged_sequence": is_split & (length % (2 * task.tp * task.cp) > 0),

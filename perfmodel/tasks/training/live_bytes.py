@@ -115,7 +115,7 @@ class StepTensors:
         recomputed = [
             masked(total(x.tensors.recomputed.get("activations", 0.0) for x in unit.layers), n > 0)
             for work, n in zip(self.workload.blocks, stage.held, strict=True)
-            for unit in work.units
+            for unit in work.held_units
         ]
         saved_bytes = 0.0 if self.job.task.offload_activations else self.saved_bytes(stage)
         return saved_bytes + largest(recomputed)

@@ -45,7 +45,7 @@ def bytes_per_param(job: Job, width: float, gradient: float) -> BytesPerParam:
 
 
 def block_state(work: BlockWork, job: Job, sizes: BytesPerParam) -> State:
-    groups = [group for unit in work.units for group in unit.params]
+    groups = [group for unit in work.held_units for group in unit.params]
     apart = (job.layout.pp.size > 1) & (work.block.is_head and not job.partition.folded)
     if some(tied := masked(work.tied_params, apart)):  # a later stage has a copy of tied weights
         copy = Weights(tied, tied * work.options.activation_bytes, tied * work.gradients.weights)
@@ -116,7 +116,7 @@ def _data_parallel_copies(work: BlockWork, job: Job) -> dict[str, Num]:
         whole = layout.dp * layout.main.cp.size > 1
     elif job.conventions.kernels.plans_memory or not some(whole := layout.pp.size > 1):
         return {}
-    weights = [group.weights for unit in work.units for group in unit.params]
+    weights = [group.weights for unit in work.held_units for group in unit.params]
     copies = {"buffers": masked(total(x.trained for x in weights) * policy.gradient_bytes, whole)}
     if policy.shards_weights(zero) and not work.options.offloaded.params:
         copies["gathered"] = masked(total(x.stored_bytes for x in weights), whole)

@@ -51,7 +51,7 @@ def _checkpoint_bytes(job: Job, work: BlockWork) -> Num:
     task, layout = job.task, job.layout
     width = 4.0 if task.master_weights else 2.0
     each = width + job.optimizer.state_bytes(width, work.block.depth > 0)
-    groups = (group for unit in work.units for group in unit.params)
+    groups = (group for unit in work.held_units for group in unit.params)
     own = total(x.weights.trained / degree(x.levels, "ddp", "fsdp") for x in groups)
     size = own * (each * layout.world / layout.pp.size)
     if work.tables and work.gradients.weights:
