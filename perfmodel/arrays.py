@@ -154,6 +154,8 @@ def largest(values: Iterable[Num]) -> Num:
 
 def checked(value: object, what: str) -> Num:
     """What a user's extension returned, which must be an amount. `what` names the method."""
+    if type(value) is float and 0 <= value < math.inf:
+        return value
     if isinstance(value, ndarray) and value.ndim:
         return np.asarray(value)
     if isinstance(value, (float, int, np.number, ndarray)) and 0 <= float(value) < math.inf:

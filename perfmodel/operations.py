@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import reduce
 from typing import ClassVar, Literal, NamedTuple, TypeAlias
 
-from perfmodel.arrays import Num, masked, minimum, scale, where
+from perfmodel.arrays import Mask, Num, every, masked, minimum, scale, where
 from perfmodel.lazy import cached_property
 
 # Block-scaled formats include their scales: a byte for 16 fp4 values, two bytes for 64 nf4 or int4.
@@ -71,9 +71,13 @@ class Arithmetic(Identified):
     def moved_bytes(self) -> Num: ...
 
     @cached_property
+    def runs(self) -> Mask:
+        """One with no rows is absent, and reads no weights."""
+        return every(rows := self.flops > 0) or rows
+
+    @cached_property
     def touched_bytes(self) -> Num:
-        """Those that it moves if it runs. One with no rows is absent, and reads no weights."""
-        return masked(self.moved_bytes, self.flops > 0)
+        return masked(self.moved_bytes, self.runs)
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,7 +5,7 @@ allocations and frees for memory. They are apart because memory depends on no ra
 """
 
 from collections.abc import Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from perfmodel.arrays import Num, scale, some
@@ -130,7 +130,8 @@ def _scaled(step: Step, factor: Num) -> Step:
     if isinstance(step, Run):
         return Run(step.op, scale(step.times, factor))
     if isinstance(step, Launch):
-        return replace(step, times=scale(step.times, factor))
+        waits = step.after, step.signal, step.held, step.in_bubble
+        return Launch(step.op, step.stream, scale(step.times, factor), *waits)
     return Work(tuple(scaled(step.steps, factor))) if isinstance(step, Work) else step
 
 

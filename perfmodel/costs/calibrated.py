@@ -232,6 +232,22 @@ class Calibrated:
 
     def _slowdown(self, op: Kernel) -> Num:
         """Return a kernel's time in a whole run over its time alone."""
+        if isinstance(op, MemoryPass):
+            kind: object = op.kind
+        elif isinstance(op, Gemm) and op.role != "scores":
+            kind = op.dtype, op.role
+        else:
+            return self._kernel_slowdown(op)
+        if (slowdown := self._slowdowns.get(kind)) is None:
+            slowdown = self._slowdowns[kind] = self._kernel_slowdown(op)
+        return slowdown
+
+    @cached_property
+    def _slowdowns(self) -> dict[object, Num]:
+        """Those that depend on no size, by the kind of kernel."""
+        return {}
+
+    def _kernel_slowdown(self, op: Kernel) -> Num:
         gpu = self.system.gpu
         if isinstance(op, Gemm):
             factor = scale(self._sustained(op.dtype), self._precision(op.dtype))
@@ -339,7 +355,7 @@ class Calibrated:
         if self.software.negotiates:
             rounds = 1 + log2(self.collectives.routes(op.group).spread.nodes) / 2
             time_s = time_s + self.constants("negotiation_s") * rounds * (time_s > 0)
-        return replace(alone, time_s=time_s)
+        return Transfer(time_s, alone.crosses_nodes, alone.scale_up_s, alone.scale_out_s)
 
     def stall(self, domain: str) -> Num:
         if domain == "wan":  # the hosts make a rare exchange between sites, from their own copy

@@ -8,8 +8,10 @@ import numpy as np
 from perfmodel.arrays import Mask, Num, add, masked, minimum, scalar, scale, some
 from perfmodel.constants import Constants
 from perfmodel.costs.algorithms import Algorithms, Curve
+from perfmodel.lazy import cached_property
 from perfmodel.operations import Collective, Group
 from perfmodel.systems.cluster import System
+from perfmodel.systems.fabric import Fabric
 from perfmodel.systems.routing import Routes, busiest_link
 
 
@@ -31,9 +33,14 @@ class Collectives:
         self._algorithms: dict[Group, Algorithms] = {}
         self._curves: dict[tuple[object, ...], list[Curve]] = {}
 
+    @cached_property
+    def _fabric(self) -> Fabric:
+        return self.system.fabric
+
     def routes(self, group: Group) -> Routes:
         if group not in self._algorithms:
-            self._algorithms[group] = Algorithms(Routes(group, self.system), self.constants)
+            routes = Routes(group, self.system, self._fabric)
+            self._algorithms[group] = Algorithms(routes, self.constants)
         return self._algorithms[group].route
 
     def transfer(self, op: Collective) -> Transfer:

@@ -12,7 +12,7 @@ from perfmodel.arrays import Mask, Num, some, where
 from perfmodel.config import Config, Count, Positive, Word, parse
 from perfmodel.constants import Constants
 from perfmodel.costs import kernels, mixers, power
-from perfmodel.operations import Attention, Gemm, Kernel, Lookup, Mixer
+from perfmodel.operations import Attention, Gemm, Kernel, MemoryPass, Mixer
 from perfmodel.systems.accelerators import Accelerator
 
 
@@ -37,15 +37,15 @@ class Curves:
 
     def time_s(self, op: Kernel) -> Num:
         gpu, constants = self.gpu, self.constants
+        if isinstance(op, MemoryPass):
+            return kernels.memory_pass_s(op, gpu, constants)
         if isinstance(op, Gemm):
             return kernels.gemm_s(op, gpu, constants, self.throttling(op.dtype))
         if isinstance(op, Mixer):
             return mixers.mixer_s(op, gpu, constants)
         if isinstance(op, Attention):
             return kernels.attention_s(op, gpu, constants)
-        if isinstance(op, Lookup):
-            return kernels.lookup_s(op, gpu, constants)
-        return kernels.memory_pass_s(op, gpu, constants)
+        return kernels.lookup_s(op, gpu, constants)
 
 
 class KernelSource:

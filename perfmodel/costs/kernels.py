@@ -34,7 +34,7 @@ def gemm_s(op: Gemm, gpu: Accelerator, constants: Constants, throttled: Num | No
         keys = gpu.curve_keys
         rate = gpu.memory_bytes_per_s * constants("quantise_efficiency", *keys)
         cast_s = (2 + width) / rate * op.k * op.count * op.m
-        time_s = time_s + masked(constants("kernel_floor_s", *keys) + cast_s, op.flops > 0)
+        time_s = time_s + masked(constants("kernel_floor_s", *keys) + cast_s, op.runs)
     return time_s
 
 
@@ -77,13 +77,13 @@ def matmul_s(op: Gemm, gpu: Accelerator, constants: Constants, throttled: Num | 
     )
     traffic = (weight_bytes * op.count * op.n + width * rows) * op.k + output_bytes
     memory_s = traffic / (bandwidth * constants("hbm_efficiency", *keys))
-    return masked(floor_s + overlapped(compute_s, memory_s), (outputs > 0) & (op.k > 0))
+    return masked(floor_s + overlapped(compute_s, memory_s), op.runs)
 
 
 def attention_s(op: Attention, gpu: Accelerator, constants: Constants) -> Num:
     """A fused attention kernel. Writing new keys and values to the cache is not part of it."""
     time_s = (_decode_s if op.phase == "decode" else _tiled_s)(op, gpu, constants)
-    return masked(time_s, op.flops > 0)
+    return masked(time_s, op.runs)
 
 
 def _tiled_s(op: Attention, gpu: Accelerator, constants: Constants) -> Num:

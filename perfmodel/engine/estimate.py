@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
+from itertools import takewhile
+from operator import is_
 from typing import Generic, NamedTuple, TypeVar
 
 from perfmodel.arrays import (
@@ -67,9 +69,12 @@ class Estimate:
         programs = self.programs
         forward = programs.forward(stage, False)
         first = programs.forward(stage, True) if programs.gathers else forward
-        steady, last = (
-            programs.backward(stage, x) + programs.finish(stage, x) for x in (False, True)
-        )
+        steady = programs.backward(stage, False)
+        if programs.reduces_late(stage):
+            last = steady + programs.late_reductions(stage)
+        else:
+            last = programs.backward(stage, True)
+        steady, last = steady + programs.finish(stage, False), last + programs.finish(stage, True)
         self._programs[stage] = Passes(first, forward, steady, last, programs.update(stage))
         return self._programs[stage]
 
@@ -137,10 +142,16 @@ class Estimate:
         return self.scheduler_of(stage).run(program(stage)).compute_s
 
     def clocks(self, stage: Stage) -> Passes[Clocks]:
-        (first, forward, *others), scheduler = self._passes(stage), self.scheduler_of(stage)
-        steady = scheduler.run(forward)
-        start = steady if first is forward else scheduler.run(first)
-        return Passes(start, steady, *map(scheduler.run, others))
+        programs, run = self._passes(stage), self.scheduler_of(stage).run
+        forward = run(programs.forward).ended()
+        first = programs.first_forward
+        start = forward if first is programs.forward else run(first).ended()
+        # A step's last backward may differ from the others only in how it ends.
+        backwards = programs.backward, programs.last_backward
+        alike = sum(takewhile(bool, map(is_, *backwards)))
+        shared = run(programs.backward[:alike])
+        steady, last = (run(program[alike:], shared).ended() for program in backwards)
+        return Passes(start, forward, steady, last, run(programs.update).ended())
 
     @cached_property
     def _clocks(self) -> list[Passes[Clocks]]:

@@ -6,7 +6,7 @@ from functools import cache, reduce
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
+from numpy import ndarray
 
 from perfmodel.arrays import Num, checked, maximum, some
 from perfmodel.costs.base import CostModel
@@ -31,11 +31,14 @@ class _Duplicates:
 
     def first(self, op: Op) -> Op:
         if (first := self._first.get(op)) is None:
-            sizes = (read := _sizes(type(op)))(op)  # type: ignore[arg-type]
-            outline = [(v.shape, v.item(-1)) if type(v) is np.ndarray else v for v in sizes]
-            other = self._by_outline.setdefault((type(op), *outline), op)
-            same = other is op or all(map(_equal, sizes, read(other)))
-            first = self._first[op] = other if same else op
+            sizes = (read := _sizes(kind := type(op)))(op)  # type: ignore[arg-type]
+            if ndarray in map(type, sizes):
+                outline = [(v.shape, v.item(-1)) if type(v) is ndarray else v for v in sizes]
+                first = self._by_outline.setdefault((kind, *outline), op)
+                first = first if first is op or all(map(_equal, sizes, read(first))) else op
+            else:
+                first = self._by_outline.setdefault((kind, sizes), op)
+            self._first[op] = first
         return first  # type: ignore[return-value]
 
 
@@ -71,10 +74,11 @@ class OpTimes:
         return self._transfers[op]
 
     def time_s(self, op: Operation) -> Num:
+        if (time_s := self._alone.get(op)) is not None:
+            return time_s
         if not isinstance(op, Collective):
-            if (time_s := self._alone.get(op)) is None:
-                first = self._duplicates.first(op)
-                time_s = self._alone[op] = self._local_s(op) if first is op else self.time_s(first)
+            first = self._duplicates.first(op)
+            time_s = self._alone[op] = self._local_s(op) if first is op else self.time_s(first)
             return time_s
         if (op := self._duplicates.first(op)) not in self._times:
             alone = self.transfer(op)

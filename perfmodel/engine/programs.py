@@ -62,7 +62,7 @@ class Programs:
         if not self.workload.has_backward:
             return []
         program, reductions = [Repeat(self.sends.steps(stage, True, whole))], []
-        if edge and some(stage.index):
+        if edge and self.reduces_late(stage):
             reductions, edge = self.late_reductions(stage), False
         for index in reversed(self._used):
             work = self.blocks[index]
@@ -73,6 +73,10 @@ class Programs:
             if work.block.repeats:
                 program.append(Repeat(self._returns(index)))
         return [*program, Repeat([Wait(STREAMS["pp"], "pp")]), *reductions]
+
+    def reduces_late(self, stage: Stage) -> bool:
+        """Whether a stage's last backward is like its others, and then reduces in the bubble."""
+        return self.workload.has_backward and some(stage.index)
 
     def late_reductions(self, stage: Stage) -> Program:
         return self._each_unit(stage, partial(self.policy.in_bubble, backward=True))

@@ -34,6 +34,10 @@ class Clocks:
         at = self.at | {COMPUTE: self.compute_s}
         return Clocks(at, self.held.copy(), self.waited.copy(), [], [])
 
+    def ended(self) -> "Clocks":
+        """Return them without the other streams, which in a batch take much memory."""
+        return Clocks({COMPUTE: self.compute_s}, {}, self.waited, [], self.lost)
+
     @property
     def compute_s(self) -> Num:
         if self.busy:
@@ -78,9 +82,11 @@ class Scheduler:
     _times: dict[Run | Launch, Num] = field(default_factory=dict)
     _stalls: dict[Launch, Num] = field(default_factory=dict)
 
-    def run(self, program: Program) -> Clocks:
-        """The clocks at the end of a program. Its cost does not grow with the repeat counts."""
-        clocks = Clocks.zero()
+    def run(self, program: Program, after: Clocks | None = None) -> Clocks:
+        """The clocks at the end of a program, which may come `after` another. Its cost does not
+        grow with the repeat counts."""
+        clocks = after.resumed() if after else Clocks.zero()
+        clocks.lost += after.lost if after else ()
         for steps, count in program:
             if not steps or not some(count := collapsed(count)):
                 continue

@@ -28,10 +28,7 @@ class ResultBuilder(Evaluation[TaskT]):
         figures = {k: x for k, x in figures.items() if not (k in OF_A_RUN and np.isnan(x))}
         figures |= {"fits": bool(figures["fits"]), "global_batch": round(figures["global_batch"])}
         figures["idle_gpus"] = integer(self.idle_gpus)
-        serialized_s, idle_s = breakdown.serialized_s(self._entries), breakdown.idle_s(self.steps)
-        parts_s = {name: serialized_s[name] for name in breakdown.KERNELS}
-        parts_s |= {name: each.exposed_s for name, each in self._domains.items()} | idle_s
-        fullest, memory = self.fullest
+        idle_s = breakdown.idle_s(self.steps)
         layers = (x for work in self.workload.blocks if work.block.depth for x in work.layers)
         shared: dict[str, Any] = {
             "model": self.model.name,
@@ -43,17 +40,17 @@ class ResultBuilder(Evaluation[TaskT]):
             "mfu_peak_flops": scalar(self.system.peak_flops(self.mfu_precision)),
             "params": self.model.params,
             "active_params": self.model.active_params,
-            "params_per_device": scalar(self.params(fullest)),
-            "serialized_s": serialized_s | idle_s,
-            "breakdown_s": (parts_s := {name: x for name, x in parts_s.items() if x > 0}),
-            "bottleneck": diagnosis.bottleneck(parts_s, self._domains),
-            "modules_s": breakdown.modules_s(self.steps),
-            "domains": self._domains,
+            "params_per_device": lambda: scalar(self.params(self.fullest[0])),
+            "serialized_s": lambda: breakdown.serialized_s(self._entries) | idle_s,
+            "breakdown_s": self._breakdown_s,
+            "bottleneck": lambda: diagnosis.bottleneck(self._breakdown_s(), self._domains),
+            "modules_s": lambda: breakdown.modules_s(self.steps),
+            "domains": lambda: self._domains,
             "bubble_s": idle_s.get("bubble", 0.0),
             "input_stall_s": idle_s.get("input", 0.0),
             "shard_imbalance": round(max([0.0, *(scalar(x.imbalance) for x in layers)]), 9),
             "qos": self._qos_report(),
-            "memory_bytes": {name: scalar(size) for name, size in memory.items()},
+            "memory_bytes": self.memory_bytes,
         }
         shared["step_time_range_s"] = likely_range(figures, "step_time_s")
 
@@ -66,6 +63,15 @@ class ResultBuilder(Evaluation[TaskT]):
             return list(dict.fromkeys(found))
 
         return self.finish({**shared, **figures, "warnings": warnings, "details": self})
+
+    def memory_bytes(self) -> dict[str, float]:
+        return {name: scalar(size) for name, size in self.fullest[1].items()}
+
+    def _breakdown_s(self) -> dict[str, float]:
+        serialized_s = breakdown.serialized_s(self._entries)
+        parts_s = {name: serialized_s[name] for name in breakdown.KERNELS}
+        parts_s |= {name: each.exposed_s for name, each in self._domains.items()}
+        return {name: x for name, x in (parts_s | breakdown.idle_s(self.steps)).items() if x > 0}
 
     def _qos_report(self) -> dict[str, Any] | None:
         if not (qos := self.qos):

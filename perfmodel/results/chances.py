@@ -9,7 +9,7 @@ import math
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -163,7 +163,7 @@ class _Drawn(Constants):
             return value
         factor = f"{name}.{keys[0]}"
         sigma = factor_sigma(factor) * self.spreads[offset_of(factor)]
-        return np.clip(value * np.exp(sigma * _draws(factor)), *_bounds(name))
+        return _moved(scalar(value), sigma, factor, name)
 
 
 def _drawn(job: Evaluation[Any]) -> Constants:
@@ -174,7 +174,7 @@ def _drawn(job: Evaluation[Any]) -> Constants:
         if cause := cause_of(name):
             spreads[name] = _spread_left(job, name.partition(".")[0], cause)
             sigma = factor_sigma(name) * spreads[name]
-        values[name] = np.clip(values[name] * np.exp(sigma * _draws(name)), *_bounds(name))
+        values[name] = _moved(scalar(values[name]), sigma, name, name)
     return _Drawn(values, spreads, traced=constants.traced)
 
 
@@ -185,8 +185,11 @@ def _spread_left(job: Evaluation[Any], workload: str, cause: str) -> float:
     return math.sqrt(scalar(now / shipped()(f"doubt_{term}", workload)))
 
 
-def _bounds(name: str) -> tuple[float, float]:
-    return priors()[name].low, priors()[name].high
+@lru_cache(maxsize=2**12)
+def _moved(value: float, sigma: float, name: str, declared_as: str) -> Array:
+    """Return a constant under each draw, within its prior's bounds."""
+    prior = priors()[declared_as]
+    return np.asarray(np.clip(value * np.exp(sigma * _draws(name)), prior.low, prior.high))
 
 
 @cache

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, fields, is_dataclass
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 from perfmodel.display import Displayed, Lines
 from perfmodel.engine.timeline import Timeline
@@ -22,21 +22,25 @@ _OPERATION_COLUMNS = (
     *("domain", "ranks", "algorithm", "link", "module", "shape", "kernels", "source"),
 )
 
+T = TypeVar("T")
 
-class _Warnings:
-    """A field that may be given as a function: finding them takes longer than the prediction."""
 
-    def __get__(self, result: object, owner: type) -> list[str]:
+class _Deferred(Generic[T]):
+    """A field that may be given as a function, which is called when the field is first read. A loop
+    over many jobs then pays only for what it reads."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, result: object, owner: type) -> T:
         if result is None:
             raise AttributeError  # so the field has no default
-        held = vars(result)
-        held["warnings"] = found = (
-            held["warnings"]() if callable(held["warnings"]) else held["warnings"]
-        )
-        return cast(list[str], found)
+        if callable(value := vars(result)[self.name]):
+            value = vars(result)[self.name] = value()
+        return cast(T, value)
 
-    def __set__(self, result: object, value: list[str] | Callable[[], list[str]]) -> None:
-        vars(result)["warnings"] = value
+    def __set__(self, result: object, value: T | Callable[[], T]) -> None:
+        vars(result)[self.name] = value
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -53,7 +57,7 @@ class Result(Displayed):
     layout: dict[str, Any]
     params: int
     active_params: int
-    params_per_device: float
+    params_per_device: _Deferred[float] = _Deferred()
     global_batch: int
 
     step_time_s: float
@@ -64,12 +68,12 @@ class Result(Displayed):
     mfu_precision: str
     mfu_peak_flops: float  # one GPU's, dense
     flop_convention: str = FLOP_CONVENTION
-    bottleneck: str
+    bottleneck: _Deferred[str] = _Deferred()
 
-    serialized_s: dict[str, float]  # by category, as if nothing overlapped
-    breakdown_s: dict[str, float]  # what the step is made of: these add up to it
-    modules_s: dict[str, float] = field(default_factory=dict)  # serialized, by part of the model
-    domains: dict[str, Domain]
+    serialized_s: _Deferred[dict[str, float]] = _Deferred()  # by category, as if none overlapped
+    breakdown_s: _Deferred[dict[str, float]] = _Deferred()  # the parts that add up to the step
+    modules_s: _Deferred[dict[str, float]] = _Deferred()  # serialized, by part of the model
+    domains: _Deferred[dict[str, Domain]] = _Deferred()
     exposed_comm_s: float
     bubble_s: float = 0.0
     input_stall_s: float = 0.0
@@ -84,7 +88,7 @@ class Result(Displayed):
     fits: bool
     verdict: str  # fits, marginal or does not fit
     peak_memory_bytes: float  # what must fit: the sum of `memory_bytes`
-    memory_bytes: dict[str, float]
+    memory_bytes: _Deferred[dict[str, float]] = _Deferred()
     allocated_bytes: float
     reserved_bytes: float
     capacity_bytes: float
@@ -98,7 +102,7 @@ class Result(Displayed):
     dollars: float | None = None
     energy_kwh: float | None = None
 
-    warnings: _Warnings = _Warnings()
+    warnings: _Deferred[list[str]] = _Deferred()
     details: Evaluation[Any] = field(repr=False)  # the inputs, and what is found only on request
 
     idle_gpus: int = 0  # left out of its racks to keep groups whole, or of `num_devices`

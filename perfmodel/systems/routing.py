@@ -38,8 +38,9 @@ class Busy(NamedTuple):
 class Routes:
     """The groups of one domain on one system."""
 
-    def __init__(self, group: Group, system: System) -> None:
-        self.system, self.fabric = system, system.fabric.without_idle
+    def __init__(self, group: Group, system: System, fabric: Fabric | None = None) -> None:
+        """A caller with many groups to route gives the system's `fabric`."""
+        self.system, self.fabric = system, (fabric or system.fabric).without_idle
         # Illegal rows of a batch may hold zeros.
         self.axes = [Axis(maximum(size, 1), maximum(stride, 1)) for size, stride in group.axes]
         self.world = group.world

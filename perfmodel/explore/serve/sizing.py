@@ -98,8 +98,7 @@ class Sizing:
             if self.load.offered_rate:
                 rows += self._grown(kind, required=not rows)
             else:
-                of_kind = proposed[proposed["pools"] == kind].to_dict("records")
-                rows += self._loaded(cast(list[Row], of_kind), kind, _held_rates(rows))
+                rows += self._loaded(proposed, kind, _held_rates(rows))
         return rows
 
     def _evaluation(
@@ -147,7 +146,7 @@ class Sizing:
 
     # Without a rate: the most that the system's GPUs serve.
 
-    def _loaded(self, proposed: list[Row], kind: str, rivals: list[float]) -> Iterator[Row]:
+    def _loaded(self, proposed: "pd.DataFrame", kind: str, rivals: list[float]) -> Iterator[Row]:
         """Try the likeliest layouts that could be shown, and as many again while the next could
         still be the best. `rivals` are the rates of the other kind's rows that hold.
 
@@ -157,7 +156,8 @@ class Sizing:
         targets, held = self.pools.targets, list[float]()
         closed_loop = self._closed_loop(kind)
         tries = max(_TRIED[kind], targets.top if closed_loop else 0)
-        for place, row in enumerate(proposed[: 2 * tries]):
+        likeliest_rows = proposed.take(np.flatnonzero(proposed["pools"] == kind)[: 2 * tries])
+        for place, row in enumerate(cast(list[Row], likeliest_rows.to_dict("records"))):
             ahead = sum(rate >= row["requests_per_s"] for rate in held)
             others = sum(rate >= row["requests_per_s"] for rate in rivals)
             if ahead and (place >= tries or ahead + others >= targets.top):

@@ -367,6 +367,7 @@ class Reinforcement(ResultBuilder[RLTask]):
             mfu_peak_flops=scalar(self.system.gpu.peak_flops(self.mfu_precision)),
             bottleneck=bottleneck(graph, path_s, self.rollout),
             serialized_s=phase_s,
+            modules_s={},
             breakdown_s=path_s,
             domains=self._traffic,
             exposed_comm_s=sum(each.exposed_s for each in self._traffic.values()),

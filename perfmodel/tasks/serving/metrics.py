@@ -240,7 +240,7 @@ class Serving(ResultBuilder[ServingTask]):
         yield Switch("enable_eplb", task.enable_eplb, (task.ep > 1) & (task.routing == "real"))
 
     def finish(self, shared: dict[str, Any]) -> ServingResult:
-        deployment, task, memory = self.deployment, self.deployment.task, shared["memory_bytes"]
+        deployment, task, memory = self.deployment, self.deployment.task, self.memory_bytes()
         shared |= {name: round(shared[name]) for name in ("replicas", "max_batch")}
         allocated = sum(memory.values()) - memory["runtime"]
         room = scalar(self.state.cache.cache_bytes(self.fullest[0])[0])
