@@ -36,13 +36,13 @@ def where(condition: Mask, yes: Num, no: Num) -> Num:
 
 def maximum(a: Num, b: Num) -> Num:
     if type(a) is ndarray or type(b) is ndarray:
-        return np.maximum(a, b)  # type: ignore[no-any-return]
+        return np.maximum(a, b)
     return a if a > b else b
 
 
 def minimum(a: Num, b: Num) -> Num:
     if type(a) is ndarray or type(b) is ndarray:
-        return np.minimum(a, b)  # type: ignore[no-any-return]
+        return np.minimum(a, b)
     return a if a < b else b
 
 
@@ -86,7 +86,7 @@ def every(value: Num) -> bool:
 
 def total(values: Iterable[Num]) -> Num:
     """The sum, with plain numbers added first so that each costs no pass over an array."""
-    plain: float = 0.0
+    plain: Num = 0.0
     arrays: list[Array] = []
     for value in values:
         if type(value) is ndarray:
@@ -104,6 +104,14 @@ def total(values: Iterable[Num]) -> Num:
             result += array
         else:
             result = result + array
+    return result
+
+
+def product(values: Iterable[Num]) -> Num:
+    """The product, with no pass over an array to multiply by a plain one."""
+    result: Num = 1
+    for value in values:
+        result = scale(result, value)
     return result
 
 

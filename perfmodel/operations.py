@@ -5,10 +5,9 @@ Every size may be an array. An operation of size zero is absent, and costs nothi
 
 from abc import abstractmethod
 from dataclasses import dataclass, field
-from functools import reduce
 from typing import ClassVar, Literal, NamedTuple, TypeAlias
 
-from perfmodel.arrays import Mask, Num, every, masked, minimum, scale, where
+from perfmodel.arrays import Mask, Num, every, masked, minimum, product, scale, where
 from perfmodel.lazy import cached_property
 
 # Block-scaled formats include their scales: a byte for 16 fp4 values, two bytes for 64 nf4 or int4.
@@ -42,7 +41,7 @@ class Group:
 
     @cached_property
     def size(self) -> Num:
-        return reduce(scale, (axis.size for axis in self.axes), 1)
+        return product(axis.size for axis in self.axes)
 
 
 Shape: TypeAlias = tuple[Num, ...]

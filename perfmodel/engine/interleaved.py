@@ -19,7 +19,7 @@ from perfmodel.arrays import Array, Mask, Num
 from perfmodel.parallel.stages import Partition
 
 _ROUNDS = 3  # of `pp` micro-batches are replayed; each further one takes as long as the last did
-_LANES = 2**12  # stages times rows, replayed at once
+_LANES = 2**13  # stages times rows, replayed at once
 
 
 class PassTimes(NamedTuple):
@@ -41,7 +41,8 @@ def uneven_pipeline_s(
     sizes = [pp, vpp * (replayed + 1), vpp, replayed, 1 if ratio is None else ratio]
     sizes += [block.repeat for block in partition.blocks]
     sizes += [time_s for x in passes for time_s in (*x.blocks_s, x.chunk_s, *x.slowness)]
-    table = np.empty((len(sizes), *np.broadcast_shapes(*map(np.shape, (rounds, rows, *sizes)))))
+    shapes = {x.shape for x in (rounds, rows, *sizes) if isinstance(x, np.ndarray)}
+    table = np.empty((len(sizes), *np.broadcast_shapes(*shapes)))
     for index, size in enumerate(sizes):
         table[index] = size
     chosen = np.broadcast_to(rows, table.shape[1:])
@@ -106,20 +107,21 @@ def _replay(forward_s: Array, backward_s: Array, vpp: Array, replayed: Array) ->
 
     # When each stage last sent a forward pass on, and when it is free. One more line closes a ring.
     sent_ring, free_ring = np.zeros((2, pp + 1, count))
-    sent, from_before, sent_ends = sent_ring[1:], sent_ring[:-1], (sent_ring[0], sent_ring[pp])
-    free, from_after, free_ends = free_ring[:-1], free_ring[1:], (free_ring[pp], free_ring[0])
+    sent, from_before = sent_ring[1:], sent_ring[:-1]
+    free, from_after = free_ring[:-1], free_ring[1:]
+    last_sent, to_first, first_free, to_last = sent[-1], from_before[0], free[0], from_after[-1]
     # A stage runs forward a tick sooner than its successor, and backward a tick later. So in each
     # tick, one more stage moves on to the next turn's chunk.
     forward, backward, next_forward, next_backward, start = np.zeros((5, pp, count))
     moves = list(zip(forward, next_forward, backward[::-1], next_backward[::-1], strict=True))
-    ends = []
+    ends, add, later = [], np.add, np.maximum
     for next_forward[:], next_backward[:] in zip(forwards, backwards, strict=True):
         ends.append(free.copy())
         for own_forward, new_forward, own_backward, new_backward in moves:
             own_backward[...] = new_backward
-            np.add(np.maximum(free, from_before, out=start), forward, out=sent)
-            np.add(np.maximum(sent, from_after, out=start), backward, out=free)
-            sent_ends[0][...], free_ends[0][...] = sent_ends[1], free_ends[1]
+            add(later(free, from_before, out=start), forward, sent)
+            add(later(sent, from_after, out=start), backward, free)
+            to_first[...], to_last[...] = last_sent, first_free
             own_forward[...] = new_forward
 
     turn_ends, row = np.array(ends[1:]), np.arange(count)

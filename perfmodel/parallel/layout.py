@@ -7,10 +7,9 @@ to `Layout`, and nothing after this module knows which was used.
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
 from typing import NamedTuple
 
-from perfmodel.arrays import Num, clip, maximum, scale, some, where
+from perfmodel.arrays import Num, clip, maximum, product, some, where
 from perfmodel.operations import Axis, Group
 from perfmodel.parallel.ranks import grid_axes
 
@@ -73,7 +72,7 @@ class Layout:
 
 
 def degree(levels: Sequence[Level], *strategies: str) -> Num:
-    return reduce(scale, (x.group.size for x in levels if x.strategy in strategies), 1)
+    return product(level.group.size for level in levels if level.strategy in strategies)
 
 
 def split(group: Group, size: Num) -> tuple[Group, Group]:

@@ -234,7 +234,8 @@ class Partition:
             return np.asarray(np.reshape(self.given, (-1, pp, 1)) * np.ones_like(vpp))
         # A stage's thin chunks are its last; but a short first stage's is beside the embedding.
         thickens = (stage == 0) & (held[0] < held.max(axis=0))
-        return np.asarray((held + where(thickens, chunk, vpp - 1 - chunk)) // vpp * (chunk < vpp))
+        sizes = np.floor((held + where(thickens, chunk, vpp - 1 - chunk)) / vpp)
+        return np.asarray(sizes * (chunk < vpp))
 
     def chunk_repeats(self) -> tuple[Num, ...]:
         """Return each block's repeats by chunk, stage and row, as `_looped_layers` does layers."""

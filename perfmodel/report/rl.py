@@ -1,13 +1,15 @@
 """What a report says of an RL step: its layouts, its samples and its phases."""
 
 from collections.abc import Iterator
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from perfmodel.arrays import GIB
 from perfmodel.report import summary
 from perfmodel.report.formatting import duration, number, time_unit
-from perfmodel.tasks.rl.metrics import Reinforcement
 from perfmodel.tasks.rl.result import RLResult
+
+if TYPE_CHECKING:
+    from perfmodel.tasks.rl.metrics import Reinforcement
 
 _UNSAID = {"recompute": "none", "zero": 0}
 
@@ -44,7 +46,7 @@ def facts(result: RLResult) -> dict[str, str]:
 
 
 def _sides(result: RLResult) -> dict[str, str]:
-    step = cast(Reinforcement, result.details)
+    step = cast("Reinforcement", result.details)
     task, responses, keys = step.given, step.job.responses, result.layout
     capped = responses.capped_share
     tail = f"{capped:.0%} at the cap of {responses.cap:,}"
@@ -82,8 +84,9 @@ def phase_grid(result: RLResult) -> summary.Grid:
 
 def derivation(result: RLResult) -> Iterator[str]:
     """Yield the step as a sum of phases, and each phase from its case."""
-    step = cast(Reinforcement, result.details)
-    terms = " + ".join(f"{name} {duration(time_s)}" for name, time_s in result.breakdown_s.items())
+    step = cast("Reinforcement", result.details)
+    parts_s = cast(dict[str, float], result.breakdown_s)
+    terms = " + ".join(f"{name} {duration(time_s)}" for name, time_s in parts_s.items())
     yield from (f"step {duration(result.step_time_s)} = {terms}", "")
     for phase in step.graph.phases:
         if phase.case is None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any
 
-from perfmodel.config import Config, parse, with_arrays, with_key, without_key
+from perfmodel.config import parse, with_arrays, with_key, without_key
 from perfmodel.constants import Calibration, Constants, load_calibration, shipped
 from perfmodel.costs.base import CostModel
 from perfmodel.errors import ConfigError, suggest
@@ -18,10 +18,7 @@ from perfmodel.models.structure import Model
 from perfmodel.results.builder import ResultBuilder
 from perfmodel.systems.cluster import System, load_system, with_system_keys
 from perfmodel.tasks.rl.config import RLTask
-from perfmodel.tasks.rl.metrics import Reinforcement
 from perfmodel.tasks.serving.config import ALIASES, SERVING_KEYS, ServingTask
-from perfmodel.tasks.serving.replay.conversations import replay_class
-from perfmodel.tasks.serving.replay.evaluation import ClosedFormServing
 from perfmodel.tasks.training.config import Task
 from perfmodel.tasks.training.metrics import Training
 from perfmodel.tasks.training.objectives import WithFrozenModel
@@ -29,11 +26,6 @@ from perfmodel.tasks.training.objectives import WithFrozenModel
 AnyTask = Task | ServingTask | RLTask
 Costs = str | CostModel | None
 COST_MODELS = {each.name: each for each in (CostModel(), MadMax())}
-_EVALUATIONS: dict[type[Config], type[ResultBuilder[Any]]] = {
-    Task: Training,
-    ServingTask: ClosedFormServing,
-    RLTask: Reinforcement,
-}
 _STEPPED_KEYS = frozenset(Task.model_fields).difference(ServingTask.model_fields, ALIASES)
 
 
@@ -140,17 +132,26 @@ class Case:
 
     @cached_property
     def evaluation(self) -> ResultBuilder[Any]:
-        kind = _EVALUATIONS[type(self.task)]
-        if isinstance(self.task, ServingTask) and self.replayed:
-            kind = replay_class(self.task)
-        if isinstance(self.task, Task) and self.task.has_frozen_model:
-            kind = WithFrozenModel
+        kind = _evaluation_class(self.task)
         return kind(self.model, self.system, self.task, self.cost_model, self.constants)
 
     def checked(self) -> ResultBuilder[Any]:
         """The evaluation of a batch of one, which must be legal."""
         enforce(self.evaluation.rules())
         return self.evaluation
+
+
+def _evaluation_class(task: AnyTask) -> type[ResultBuilder[Any]]:
+    """Serving and RL are loaded only for their own tasks, since a command would wait for them."""
+    if isinstance(task, Task):
+        return WithFrozenModel if task.has_frozen_model else Training
+    if isinstance(task, RLTask):
+        from perfmodel.tasks.rl.metrics import Reinforcement
+
+        return Reinforcement
+    from perfmodel.tasks.serving.replay import conversations, evaluation
+
+    return conversations.replay_class(task) if task.replayed else evaluation.ClosedFormServing
 
 
 def _with_keys(data: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

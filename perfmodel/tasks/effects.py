@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, reduce
 from itertools import chain, islice
-from typing import Any, Literal, get_args, get_origin
+from typing import TYPE_CHECKING, Any, Literal, cast, get_args, get_origin
 
 from perfmodel.config import Config, declared, with_key, without_key
 from perfmodel.errors import ConfigError
@@ -18,10 +18,13 @@ from perfmodel.results.diagnosis import no_effect
 from perfmodel.results.evaluation import Evaluation
 from perfmodel.tasks.case import Case
 from perfmodel.tasks.config import TaskKeys
-from perfmodel.tasks.rl.metrics import Reinforcement
+from perfmodel.tasks.rl.config import RLTask
 from perfmodel.tasks.serving.config import PREFILL_KEYS, TRAFFIC_KEYS
 from perfmodel.tasks.training.config import Task
 from perfmodel.tasks.training.spellings import FREEZE_SWITCHES
+
+if TYPE_CHECKING:
+    from perfmodel.tasks.rl.metrics import Reinforcement
 
 _MOST_CASES = 6  # of a sweep or a plan, in which a key is tried before it is given up
 _SPOKEN = {"source": "text", "target": "speech"}  # it runs the modules that the default does not
@@ -54,8 +57,9 @@ def without_effect(
 
 def _in_sections(case: Case) -> Iterator[str]:
     """Yield the warnings for the keys of an RL task's two sections, each tried on its own case."""
-    if not isinstance(step := case.evaluation, Reinforcement):
+    if not isinstance(case.task, RLTask):
         return
+    step = cast("Reinforcement", case.evaluation)
     for name, own in ("rollout", step.rollout.engines), ("train", step.trainer.update):
         part, given = replace(case, system=own.system, task=own.given), getattr(step.given, name)
         derived = set(_stated(part)).difference(f"task.{key}" for key in given)
