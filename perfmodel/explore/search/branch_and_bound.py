@@ -17,11 +17,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from perfmodel.arrays import Array, Mask, Num, scalar
-from perfmodel.engine.lower_bound import bound_parts, lower_bound_s
+from perfmodel.engine.lower_bound import lower_bound_s
 from perfmodel.engine.pipeline_schedules import SCHEDULES
 from perfmodel.errors import ConfigError
-from perfmodel.explore.batch import BATCH_ROWS, blocks, broken
-from perfmodel.explore.figures import bottleneck, figures
+from perfmodel.explore.batch import BATCH_ROWS, blocks
+from perfmodel.explore.figures import bottleneck
 from perfmodel.explore.limits import OF_MACHINE, check_columns
 from perfmodel.explore.search.candidates import (
     CandidateGroup,
@@ -34,18 +34,17 @@ from perfmodel.explore.search.candidates import (
     taken,
 )
 from perfmodel.explore.search.energy import least_energy_s
+from perfmodel.explore.search.questions import MEMORY, Questions
 from perfmodel.explore.search.ranking import SPACES, Priced, Ranking, rounded, table_row
 from perfmodel.explore.search.strategies import written
 from perfmodel.explore.search.training_candidates import job_of
 from perfmodel.lowering.constraints import Rule
 from perfmodel.results.evaluation import Evaluation
-from perfmodel.tasks.training.metrics import Training
 
 TOO_LARGE = "does not fit in memory"
 HOST_TOO_SMALL = "does not fit in host memory"
 TOO_CLOSE = "fits, but not with the margin"
 _PARTS = ("slowest_s", "all_stages_s", "kernels_s", "microbatches", "layers")
-_MEMORY = ("peak_memory_bytes", "fits")
 _Question: TypeAlias = Callable[[Table], dict[str, Num]]
 
 
@@ -139,8 +138,7 @@ class _Trial:
     def __init__(self, bases: _Bases, variant: Keys) -> None:
         self.bases, self.ranking, self.group = bases, bases.ranking, bases.group
         self.variant, self.points = variant, bases.ranking.points.having(variant)
-        # The rows that have just kept the rules, whose layout is worked out already.
-        self._checked: tuple[Table, Evaluation[Any]] | None = None
+        self.ask = Questions(self.points, self.group, self.ranking.goal.breakdown)
 
     def run(self) -> None:
         if not self.group.bounded:  # too few to screen
@@ -165,7 +163,7 @@ class _Trial:
             yield from self._that_fit(self._legal(rows))
 
     def _that_fit(self, bases: Table) -> Iterator[Table]:
-        for part, answers in self._asked(bases, self._memory):
+        for part, answers in self._asked(bases, self.ask.memory):
             yield self.fitting(part | self._by_point(part, answers))
 
     def dense_bounds(self) -> Array:
@@ -173,7 +171,7 @@ class _Trial:
         bounds, dense = self.bases.no_bound.copy(), self.group.dense
         if self.group.experts is not None:
             rows = dense | {"dense": np.arange(length(dense))}
-            for part, answers in self._asked(rows, self._dense_parts):
+            for part, answers in self._asked(rows, self.ask.dense_parts):
                 bound = self._bound(self._by_point(part, answers), part["most_vpp"])
                 bounds[:, part["dense"]] += np.nan_to_num(bound)  # some rows are illegal
         return bounds
@@ -204,7 +202,7 @@ class _Trial:
                 # Perhaps nothing will, and memory is quicker to find than time.
                 rows = joined([*self._that_fit(rows)] or [taken(rows, slice(0))])
             known = bounds.known[rows["base"]].all()
-            for part, answers in self._asked(rows, self._memory if known else self._parts):
+            for part, answers in self._asked(rows, self.ask.memory if known else self.ask.parts):
                 part |= taken(bounds.parts, part["base"]) if known else {}
                 part |= self._by_point(part, answers)
                 if not known:
@@ -231,7 +229,7 @@ class _Trial:
         rows = self.group.with_vpp(bases)
         if "vpp" in rows:
             rows = self._not_pruned(rows | {"bound": self._raised(rows, rows["vpp"])})
-        return {key: column for key, column in rows.items() if key not in (*_PARTS, *_MEMORY)}
+        return {key: column for key, column in rows.items() if key not in (*_PARTS, *MEMORY)}
 
     def _price_best(self, rows: Table) -> None:
         counts = self._counts(rows)
@@ -242,11 +240,11 @@ class _Trial:
     def _price(self, candidates: Table) -> None:
         points, ranking = self.points, self.ranking
         score, chips_w = SPACES[type(points.case.task)].score, points.case.evaluation.bill.chips_w
-        for rows, answers in self._asked(candidates, self._columns, points.first.batchable):
+        for rows, answers in self._asked(candidates, self.ask.columns, points.first.batchable):
             scores = score(answers, ranking.goal.by, 1.0 if chips_w is None else _or_one(chips_w))
             if column := ranking.goal.column:
                 scores = column.score(answers, scores)
-            rows |= self._by_point(rows, self._against_capacity(answers))
+            rows |= self._by_point(rows, self.ask.against_capacity(answers))
             rows["bound"] = 0 * rows["bound"] + points.by_point(
                 rounded(scores), length(rows)
             )  # exact
@@ -283,9 +281,8 @@ class _Trial:
     def _obeying(self, rows: Table, rules: Rules) -> Table:
         if not (count := length(rows)):
             return rows
-        legal, faults = broken(rules(evaluation := self._evaluation(rows)))
+        legal, faults = self.ask.broken(rows, rules)
         if not faults:
-            self._checked = rows, evaluation
             return rows
         counts = self._counts(rows)
         for reason, where in faults:
@@ -367,7 +364,7 @@ class _Trial:
             if half := length(rows) // 2:
                 for cut in (slice(half), slice(half, None)):
                     yield from self._answered(taken(rows, cut), ask)
-            elif ask != self._dense_parts:  # whose rows are tried again in full
+            elif ask != self.ask.dense_parts:  # whose rows are tried again in full
                 self.ranking.reject(str(error), self._counts(rows).sum())
                 self.ranking.failure = str(error)
         else:
@@ -375,44 +372,6 @@ class _Trial:
 
     def _by_point(self, rows: Table, answers: Mapping[str, Num]) -> Table:
         return {name: self.points.by_point(value, length(rows)) for name, value in answers.items()}
-
-    def _evaluation(self, rows: Table, **more: bool) -> Evaluation[Any]:
-        checked, self._checked = self._checked, None
-        if checked and checked[0] is rows and not more:
-            return checked[1]
-        keys = self.group.row_keys(rows, 0) if length(rows) == 1 else self.group.batch_keys(rows)
-        return self.points.case.having({**keys, **more}).evaluation
-
-    def _columns(self, rows: Table) -> dict[str, Num]:
-        return figures(self._evaluation(rows), self.ranking.goal.breakdown)
-
-    def _memory(self, rows: Table, evaluation: Evaluation[Any] | None = None) -> dict[str, Num]:
-        """Return the least memory of each base: with no interleaving, and ZeRO over all ranks."""
-        evaluation = evaluation or self._evaluation(rows)
-        if not isinstance(evaluation, Training):
-            return evaluation.columns()
-        if evaluation.task.ep_overlap and self.group.vpps:  # its extra chunk shrinks with vpp
-            evaluation = self._evaluation(rows, ep_overlap=False)
-        assert isinstance(evaluation, Training)
-        planned = self.group.bounded and evaluation.model.has_tables  # anew for each candidate
-        fits = planned or evaluation.fits_host
-        sizes = evaluation.peak_memory_bytes, fits, evaluation.capacity_bytes
-        return self._against_capacity(dict(zip((*_MEMORY, "capacity_bytes"), sizes, strict=True)))
-
-    def _against_capacity(self, figures: Mapping[str, Num]) -> dict[str, Num]:
-        """Where the stages' GPUs differ, a peak counts as that share of the system's `gpu`."""
-        found, system = {name: figures[name] for name in _MEMORY}, self.points.case.system
-        if system.stage_gpus:
-            share = figures["peak_memory_bytes"] / figures["capacity_bytes"]
-            found["peak_memory_bytes"] = share * system.gpu.memory_bytes
-        return found
-
-    def _parts(self, rows: Table) -> dict[str, Num]:
-        evaluation = self._evaluation(rows)
-        return bound_parts(evaluation.plain_steps[0].estimate) | self._memory(rows, evaluation)
-
-    def _dense_parts(self, rows: Table) -> dict[str, Num]:
-        return bound_parts(self._evaluation(rows).plain_steps[0].estimate, experts=False)
 
     @property
     def _used_share(self) -> float:
