@@ -1,7 +1,7 @@
 """Work that any release can do, through the public interface alone.
 
-`python cases.py NAME` prints its least CPU-seconds, its rows and its peak bytes. speed.py runs this
-once for each commit, in a process of its own.
+`python cases.py NAME` prints its least CPU-seconds, its rows and its peak bytes. With `--turns` it
+does so again for each line that it reads, which is how speed.py runs two commits in turns.
 """
 
 import resource
@@ -58,7 +58,7 @@ AGENTS |= {"turns": 20, "turn_input_len": 1900, "think_time_s": 10}
 GRPO = {"type": "rl", "samples_per_step": 3840, "samples_per_prompt": 16, "input_len": 200}
 GRPO |= {"output_len": 4000, "max_output_len": 16384, "reference": True, "max_staleness": 1}
 GRPO |= {"train": {"global_batch": 960}}
-_ENOUGH_S, _MOST_RUNS = 1.0, 50
+_ENOUGH_S, _TURN_S, _MOST_RUNS = 1.0, 0.05, 50
 
 
 def design_space(nic_rates: int) -> dict[str, Any]:
@@ -151,9 +151,9 @@ def peak_bytes() -> int:
     return peak * (1 if sys.platform == "darwin" else 1024)
 
 
-def main(name: str) -> None:
+def measured(name: str, enough_s: float) -> str:
     times_s, rows = list[float](), 1
-    while sum(times_s) < _ENOUGH_S and len(times_s) < _MOST_RUNS:
+    while sum(times_s) < enough_s and len(times_s) < _MOST_RUNS:
         start_s = time.process_time()
         found = CASES[name]()
         times_s.append(time.process_time() - start_s)
@@ -161,8 +161,12 @@ def main(name: str) -> None:
             rows = len(found)
             assert "valid" not in found or found["valid"].all()
         del found
-    print(min(times_s), rows, peak_bytes())
+    return f"{min(times_s)} {rows} {peak_bytes()}"
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    if sys.argv[2:] == ["--turns"]:
+        for _ in sys.stdin:
+            print(measured(sys.argv[1], _TURN_S), flush=True)
+    else:
+        print(measured(sys.argv[1], _ENOUGH_S))

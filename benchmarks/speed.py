@@ -16,6 +16,7 @@ import time
 import venv
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from itertools import chain, product
 from multiprocessing import get_context
 from pathlib import Path
@@ -55,7 +56,7 @@ COMPARED = {
     "simulate experts": "One `simulate`: deepseek-v3",
 }
 _BESIDE_PEER = "batches", "rates", "gpus", "sizes", "layouts first", "recommenders", "diffusion"
-_TURNS, _ONE_TURN_S = 3, 1.5  # a case that takes longer than this is measured once
+_FEWEST_TURNS, _CASE_S = 3, 8.0
 
 
 def cpu_s(work: Callable[[], object], runs: int = 3) -> float:
@@ -128,13 +129,15 @@ def against_peer(work: Callable[[], object], layouts: int) -> str:
     return f"{rate:,.0f} a second, {rate / peer:,.0f}x the peer's {peer:,.0f}"
 
 
+def in_tree(tree: Path) -> dict[str, Any]:
+    """How to start Python on a source tree, whose bytecode is kept as an installed package's is."""
+    env = os.environ | {"PYTHONPATH": str(tree), "PYTHONDONTWRITEBYTECODE": ""}
+    return {"env": env, "cwd": tree}
+
+
 def run_python(tree: Path, *words: str | Path) -> str:
-    """What a new process prints, with the perfmodel of a source tree."""
-    env = os.environ | {"PYTHONPATH": str(tree)}
-    done = subprocess.run(
-        [sys.executable, *words], check=True, capture_output=True, env=env, cwd=tree
-    )
-    return done.stdout.decode()
+    """What a new process prints."""
+    return subprocess.check_output([sys.executable, *words], text=True, **in_tree(tree))
 
 
 def case_figures(tree: Path, name: str) -> list[float]:
@@ -159,16 +162,27 @@ def beside(what: str, times_s: Sequence[float], rate: str = "") -> Row:
     return what, duration(now_s), rate, *others
 
 
+def in_turns(trees: Sequence[Path], name: str) -> tuple[list[float], float]:
+    """Return a case's least time in each tree, and its rows. The turns are short, so that a busy
+    moment falls on all alike."""
+    words = [sys.executable, ROOT / "benchmarks" / "cases.py", name, "--turns"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+    with ExitStack() as stack:
+        runs = [stack.enter_context(subprocess.Popen(words, **pipes, **in_tree(x))) for x in trees]
+        turns, start_s = [], time.perf_counter()
+        while len(turns) < _FEWEST_TURNS or time.perf_counter() - start_s < _CASE_S:
+            turns.append([])
+            for run in runs:
+                run.stdin.write("\n")
+                turns[-1].append([*map(float, run.stdout.readline().split())])
+    times_s, rows, _ = np.min(turns, axis=0).T
+    return times_s.tolist(), rows[0]
+
+
 def cases(trees: Sequence[Path]) -> Iterator[Row]:
-    """In turns, so that a busy moment falls on all alike."""
     for name, what in COMPARED.items():
-        times_s, peer = [np.inf] * len(trees), 0.0
-        for turn, (place, tree) in product(range(_TURNS), enumerate(trees)):
-            if not turn or times_s[place] < _ONE_TURN_S:
-                time_s, rows, _ = case_figures(tree, name)
-                times_s[place] = min(times_s[place], time_s)
-            if name in _BESIDE_PEER and not place:
-                peer = max(peer, peer_rate())
+        times_s, rows = in_turns(trees, name)
+        peer = max(peer_rate() for _ in range(_FEWEST_TURNS)) if name in _BESIDE_PEER else 0
         rate = rows / times_s[0]
         yield beside(what, times_s, f"{rate:,.0f}, {rate / peer:,.0f}x the peer" if peer else "")
 

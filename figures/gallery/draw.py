@@ -4,6 +4,7 @@ import runpy
 from pathlib import Path
 
 import pandas as pd
+from matplotlib import pyplot
 
 import perfmodel as pm
 from perfmodel import report
@@ -99,9 +100,9 @@ def clouds():
     table = pm.sweep("dlrm_a", names[0], task, over, cost_model="madmax")
     hours = "time for a billion samples (h)"
     table[hours] = 24 * table["days"]
-    return report.plot_pareto(
-        table, hours, "dollars", by="system", labels=list(over), better=("lower", "lower")
-    )
+    ax = pyplot.figure(figsize=(5.5, 4), layout="constrained").add_subplot()  # for long names
+    how = {"by": "system", "labels": list(over), "better": ("lower", "lower")}
+    return report.plot_pareto(table, hours, "dollars", ax, **how)
 
 
 def resources():
