@@ -354,8 +354,11 @@ def _locate(kind: Kind, path: Path, name: str) -> Path:
         return found
     hint = suggest(stem(path), known)
     if kind == "system":
-        uncounted = re.sub(r"^\d+-*x-*", "", _bare(stem(path)))
-        hint = suggest(uncounted, [*known, *read_data("gpus.toml")])
+        counted = re.fullmatch(_COUNTED[1], bare := _bare(stem(path))[:100])
+        gpus = [*read_data("usual_gpus.toml"), *read_data("gpus.toml")]
+        hint = suggest(
+            bare, [f"{counted['count']}x{x}" for x in gpus] if counted else [*gpus, *known]
+        )
     if kind != "model" or not _is_on_hub(name):
         raise ConfigError(
             f"{kind} '{name}' is not a file, a folder with config.json or a preset; {hint}"

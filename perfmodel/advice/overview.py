@@ -15,6 +15,7 @@ import numpy as np
 from perfmodel.arrays import Array, integer, scalar
 from perfmodel.constants import Calibration, load_calibration
 from perfmodel.errors import ConfigError
+from perfmodel.explore.search.close_calls import RankedLayout
 from perfmodel.explore.search.found import Found, candidates, find
 from perfmodel.explore.search.points import Points
 from perfmodel.explore.search.ranking import Goal
@@ -25,7 +26,7 @@ from perfmodel.models.counts import default_sample, forward_flops
 from perfmodel.models.structure import Model
 from perfmodel.results.diagnosis import MARGIN
 from perfmodel.results.result import Result
-from perfmodel.systems.cluster import System
+from perfmodel.systems.cluster import USUAL_HOST_GIB, System
 from perfmodel.tasks.case import Case, load_task, serving_task
 from perfmodel.tasks.serving.deployment import Deployment
 from perfmodel.tasks.serving.layouts import LAYOUT_KEYS, requests_held
@@ -45,11 +46,13 @@ _SEQUENCES_PER_GPU = 4  # where the GPUs do not divide a preset's batch
 # Other models get the batch that keeps a GPU busy: 64 images of ViT-B, or one of a large DiT.
 _FORWARD_FLOPS_PER_GPU, _MOST_SAMPLES_PER_GPU = 4e12, 512
 _LAYOUTS_KEPT, _NEAR = 300, 0.1  # of a search; and how much slower than the best one may be
+_MUCH = 0.25  # quicker, for which a layout with offload is shown beside one without
 
 
 @dataclass(frozen=True)
 class Answer:
-    """Whether one job fits. `runs` show how: for inference, first alone and then under load."""
+    """Whether one job fits. `runs` show how: for inference, first alone and then under load; for
+    training, without offload and then, if that is much quicker, with it."""
 
     job: str  # serving or inference; full_finetuning or training; lora; qlora
     verdict: str
@@ -61,6 +64,7 @@ class Answer:
     preset: str = ""
     keys: Mapping[str, Any] = field(default_factory=dict)
     gpus: int | None = None
+    fewest_with_offload: int | None = None  # where these do not do even with it
 
     @property
     def task(self) -> dict[str, Any]:
@@ -76,6 +80,8 @@ def overview(
     narrow = {key: keys[key] for key in ("precision",) if key in keys}
     usual = {"precision": "fp16"} if system.gpu.lacks_bf16 else {}
     load_task(sizes)  # a bad value is an error, and not a job that cannot run
+    if sizes and "seq_len" not in model.sample:
+        raise ConfigError(f"seq_len is for a model that reads sequences, and not {model.name}")
     jobs: dict[str, Callable[[], Answer]] = {}
     if model.is_llm and model.generates and not model.capture:
         load = _usual_request(model) | ({} if model.checkpoint else usual)
@@ -178,7 +184,8 @@ def _smallest_replicas(
     roomy = None
     if smallest.global_batch < USERS * replicas or smallest.idle_gpus:
         roomy = loaded((held >= USERS) & (devices % gpus == 0))
-    return (alone, smallest, roomy) if roomy else (alone, smallest)
+    gains = roomy is not None and roomy.samples_per_s > smallest.samples_per_s
+    return (alone, smallest, roomy) if roomy and gains else (alone, smallest)
 
 
 def _samples_per_gpu(model: Model, keys: Mapping[str, Any]) -> int:
@@ -192,8 +199,8 @@ def _searched(case: Case, margin: float) -> Found:
     return find(Points.alone(case), goal, candidates(case, goal))[0]
 
 
-def _best(case: Case) -> tuple[str, Result | None]:
-    """Return the verdict, and of the quick layouts that earn it, the plainest and leanest."""
+def _best(case: Case) -> tuple[str, tuple[Result, ...]]:
+    """Return the verdict, a layout that earns it, and any that offload makes much quicker."""
     found = None
     if not (case.model.is_llm or case.model.has_tables):  # few need more, and it is slow to search
         with suppress(ConfigError):  # the system may call for stages
@@ -201,17 +208,32 @@ def _best(case: Case) -> tuple[str, Result | None]:
     if not (found and found.fits_plainly):
         found = _searched(case, MARGIN)
     if not found.some_legal:
-        raise ConfigError(found.best_row()["reason"])
+        reason = found.best_row()["reason"]
+        rules = [] if found.ranking.failure else list(found.rejected)[:1]
+        raise ConfigError(": ".join([reason, *rules]))
     miss = None if found.fits_plainly else found.nearest_miss()
     if miss and miss["peak_memory_bytes"] <= miss["capacity_bytes"]:
         found = _searched(case, 0.0)
-    if not (layouts := [found.layout(place) for place in range(len(found.order))]):
-        return NO_FIT, None
-    plain = [x for x in layouts if not any(x.keys.get(key) for key in OFFLOAD_KEYS)] or layouts
-    near = [x for x in plain if x.score <= (1 + _NEAR) * plain[0].score]
-    chosen = min(near, key=lambda x: (_intricacy(x.keys), x.figures["peak_memory_bytes"]))
-    run = _run(case, {**found.case.task.given(), **chosen.keys})
-    return OFFLOADED if run.host_memory_bytes else run.verdict, run
+    if not (layouts := _layouts(found)):
+        return NO_FIT, ()
+    plain = [x for x in layouts if not any(x.keys.get(key) for key in OFFLOAD_KEYS)]
+    if found.fits_plainly and not plain:  # they are all further down
+        keys = dict.fromkeys(OFFLOAD_KEYS, False)
+        plain = _layouts(_searched(found.case.having(keys), found.ranking.goal.margin))
+    quicker = plain and layouts[0].score * (1 + _MUCH) < plain[0].score
+    chosen = [_plainest(x) for x in ((plain, layouts) if quicker else (plain or layouts,))]
+    runs = tuple(_run(case, {**found.case.task.given(), **x.keys}) for x in chosen)
+    return OFFLOADED if runs[0].host_memory_bytes else runs[0].verdict, runs
+
+
+def _layouts(found: Found) -> list[RankedLayout]:
+    return [found.layout(place) for place in range(len(found.order))]
+
+
+def _plainest(best_first: list[RankedLayout]) -> RankedLayout:
+    """Return, of the layouts that are nearly the quickest, the plainest and leanest."""
+    near = [x for x in best_first if x.score <= (1 + _NEAR) * best_first[0].score]
+    return min(near, key=lambda x: (_intricacy(x.keys), x.figures["peak_memory_bytes"]))
 
 
 def _intricacy(keys: Mapping[str, Any]) -> int:
@@ -247,20 +269,30 @@ def _training(base: Case, job: str, preset: str, keys: Mapping[str, Any]) -> Ans
         return own if own and own % gpus == 0 else each * gpus
 
     case = _sized(base, {**usual, **keys}, devices, batch(devices))
-    verdict, run = _best(case)
-    fewest = None
-    if verdict in (NO_FIT, OFFLOADED) and not (run and base.model.has_tables):
+    verdict, runs = _best(case)
+    fewest = offloaded = None
+    if verdict in (NO_FIT, OFFLOADED) and not (runs and base.model.has_tables):
         fewest = fewest_gpus(case, Goal("time", MARGIN, 1), each)
-    gpus = None if run else fewest
+    if fewest and not runs and not base.model.has_tables:
+        offloaded = _fewest_with_offload(case, each, fewest)
+    gpus = None if runs else fewest
     own = {**keys, "global_batch": batch(gpus or devices)}
     changed = {key: value for key, value in own.items() if usual.get(key) != value}
-    return Answer(job, verdict, (run,) if run else (), fewest, "", "", preset, changed, gpus)
+    return Answer(job, verdict, runs, fewest, "", "", preset, changed, gpus, offloaded)
+
+
+def _fewest_with_offload(case: Case, samples_per_gpu: int, without: int) -> int | None:
+    """Return the GPUs that do with weights and optimizer on the hosts, if they are fewer."""
+    keys = {"task.offload_optimizer": True, "task.offload_params": True}
+    host = {"system.host_memory_gib": case.system.host_memory_gib or USUAL_HOST_GIB}
+    count = fewest_gpus(case.changed(keys | host), Goal("time", MARGIN, 1), samples_per_gpu)
+    return count if count and count < without else None
 
 
 def _inference(base: Case, keys: Mapping[str, Any]) -> Answer:
-    """Find the fewest GPUs that hold a forward pass. A recommender's tables take them all."""
+    """Find the fewest GPUs that hold a forward pass."""
     devices, each = integer(base.system.num_devices), _samples_per_gpu(base.model, keys)
-    for gpus in [devices] if base.model.has_tables else _counts(devices):
+    for gpus in _counts(devices):
         try:
             verdict, loaded = _best(case := _sized(base, keys, gpus, each * gpus))
         except ConfigError:  # too few for the system's stages, perhaps
@@ -268,9 +300,11 @@ def _inference(base: Case, keys: Mapping[str, Any]) -> Answer:
                 raise
             continue
         if loaded and (verdict != OFFLOADED or gpus == devices):
-            alone = _best(_sized(base, keys, gpus, gpus))[1] if each > 1 else None
+            alone = _best(_sized(base, keys, gpus, gpus))[1] if each > 1 else ()
             further = {**keys, "global_batch": each * devices}
-            return Answer("inference", verdict, (alone or loaded, loaded), gpus, keys=further)
+            return Answer(
+                "inference", verdict, ((alone or loaded)[0], loaded[0]), gpus, keys=further
+            )
     fewest = fewest_gpus(case, Goal("time", MARGIN, 1), each)
     further = {**keys, "global_batch": each * (fewest or devices)}
     return Answer("inference", NO_FIT, (), fewest, keys=further, gpus=fewest)

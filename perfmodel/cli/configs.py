@@ -67,9 +67,7 @@ def parse_settings(
             own, name = changes[kind], own_key(kind, name)
             for old in [x for x in own if f"{x}.".startswith(f"{name}.")]:
                 if own.pop(old) != each and not quiet:
-                    warn(
-                        [f"--set {kind}.{old} has no effect: the later --set {setting} replaces it"]
-                    )
+                    warn([f"{kind}.{old} is given twice, and --set {setting} replaces it"])
             own[name] = each
     return changes
 

@@ -29,9 +29,7 @@ _MADMAX_ONLY = {"bytes_per_nonemb_param", "bytes_per_emb_param", "entries_per_ta
 def load_model(source: Source | Model) -> Model:
     """A model from a preset name, path or dict, in perfmodel, MAD-Max or Hugging Face format."""
     if isinstance(source, Model):
-        if not source.type:  # put together by hand
-            check_blocks(source.blocks)
-        return source
+        return _as_it_stands(source)
     data, origin = read_config("model", source)
     for label in ("name", "note"):
         if not isinstance(data.get(label), str | None):
@@ -41,7 +39,27 @@ def load_model(source: Source | Model) -> Model:
     model = _built(data, origin) if users_type or not filed else _filed(pickle.dumps(data), origin)
     named = (data.get(key) for key in huggingface.NAMING_KEYS)
     name = data.get("name") or filed or next(filter(None, named), model.type)
-    return replace(model, name=name, config=_copied({**data, "name": name}))
+    keys = {**data, "name": name}
+    loaded = replace(model, name=name, config=_copied(keys))
+    return replace(loaded, sample=dict(model.sample), config=_copied(keys), as_loaded=loaded)
+
+
+def _as_it_stands(model: Model) -> Model:
+    """Return a model whose `config` is true of it, since sweeps and records go by that. One that
+    was edited has none, and one whose `config` was edited is built again."""
+    before = model.as_loaded
+    if model.is_edited:
+        model = replace(model, config={}, as_loaded=None)
+    elif before and model.config and _written(model) != _written(before):
+        renamed = {} if model.name == before.name else {"name": model.name}
+        return load_model({**model.config, **renamed})
+    if model.as_loaded is None:
+        check_blocks(model.blocks)
+    return model
+
+
+def _written(model: Model) -> str:
+    return repr((model.name, model.config))
 
 
 def _built(data: Mapping[str, Any], origin: str) -> Model:

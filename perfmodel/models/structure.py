@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import reduce
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple, TypeAlias, cast
@@ -234,12 +234,20 @@ class Model(Displayed):
     checkpoint: Checkpoint | None = None  # if its config has a quantization_config
     capture: Capture | None = None
     batch_axes: int = 0  # in a stack of models, the dimensions of its sizes
+    as_loaded: "Model | None" = field(default=None, repr=False)  # to tell later edits by
+
+    @property
+    def is_edited(self) -> bool:
+        """Whether it has been changed since it was loaded, so that its `config` is another's."""
+        own = (x.name for x in fields(self) if x.name not in ("name", "config", "as_loaded"))
+        before = self.as_loaded or self
+        return any(getattr(self, name) != getattr(before, name) for name in own)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write its config as JSON, which `load_model` and the command line read."""
         target = as_path(path, "a model is saved to a path")
-        if not self.config or target.suffix.lower() != ".json":
-            raise ConfigError(f"{target}: only a loaded or captured model is saved, and as .json")
+        if not self.config or self.is_edited or target.suffix.lower() != ".json":
+            raise ConfigError(f"{target}: only a model as it was loaded is saved, and as .json")
         with replacing(target) as draft:
             draft.write_text(json.dumps(dict(self.config), default=str) + "\n", encoding="utf-8")
 

@@ -25,7 +25,9 @@ _FIGURES = (
 
 
 def heading(model: Model, system: System) -> str:
-    kinds = {shorten(x.name, 40): x.memory_bytes for x in system.stage_gpus or [system.gpu]}
+    unnamed = {"custom": f"{system.name}'s GPU"} if system.name else {}
+    parts = system.stage_gpus or [system.gpu]
+    kinds = {shorten(unnamed.get(x.name, x.name), 40): x.memory_bytes for x in parts}
     gpus = " and ".join(f"{name} ({gib(scalar(size))} each)" for name, size in kinds.items())
     name, count = shorten(model.name, 40), integer(system.num_devices)
     return f"{name} ({parameters(model.params)} parameters) on {count:,} x {gpus}"
@@ -43,11 +45,20 @@ def _fit(answer: Answer) -> str:
     if answer.job in ("serving", "inference") and answer.verdict not in (NO_FIT, OFFLOADED):
         return f"{answer.verdict} on {_gpus(answer.fewest_gpus or 1)}{weights}"
     if answer.verdict == NO_FIT:
-        needs = f"it needs {_gpus(answer.fewest_gpus)}" if answer.fewest_gpus else ""
-        return f"{NO_FIT}{weights}; {needs or 'nor would any count of GPUs that was tried'}"
+        return f"{NO_FIT}{weights}; {_needs(answer)}"
     if answer.verdict == OFFLOADED and answer.fewest_gpus and answer.job != "inference":
         return f"{OFFLOADED}; without, it needs {_gpus(answer.fewest_gpus)}"
     return answer.verdict if answer.verdict in (FITS, OFFLOADED) else "marginal; it may not fit"
+
+
+def _needs(answer: Answer) -> str:
+    if not answer.fewest_gpus:
+        trainer = answer.preset and "framework" not in answer.keys
+        return "nor would any count of GPUs that was tried" + ", under Trainer" * bool(trainer)
+    fewer = (
+        f", or {answer.fewest_with_offload:,} with offload" if answer.fewest_with_offload else ""
+    )
+    return f"it needs {_gpus(answer.fewest_gpus)}{fewer}"
 
 
 def details(answer: Answer) -> Iterator[str]:
@@ -64,9 +75,10 @@ def details(answer: Answer) -> Iterator[str]:
         many = each > 1 or last.num_devices > 1
         yield f"{each_s} a {unit}{f'; {rate}' * many}, {_placed(last)}"
     else:
-        tokens = last.tokens_per_s if last.details.model.is_llm else None
-        rate = f"{amount(tokens or last.samples_per_s)} {'tokens' if tokens else 'samples'}/s"
-        yield f"{rate}, {_placed(last)}"
+        for run in answer.runs:
+            tokens = run.tokens_per_s if run.details.model.is_llm else None
+            rate = f"{amount(tokens or run.samples_per_s)} {'tokens' if tokens else 'samples'}/s"
+            yield f"{'with offload, ' * (run is not first)}{rate}, {_placed(run)}"
 
 
 def _serving(answer: Answer) -> Iterator[str]:
@@ -144,4 +156,4 @@ def as_dict(answer: Answer) -> dict[str, Any]:
     fits = bool(answer.runs) and answer.verdict != NO_FIT
     why = {"reason": answer.reason} if answer.reason else {}
     found = {"fits": fits, "verdict": answer.verdict, "fewest_gpus": answer.fewest_gpus}
-    return {**found, **why, "runs": runs}
+    return {**found, "fewest_gpus_with_offload": answer.fewest_with_offload, **why, "runs": runs}

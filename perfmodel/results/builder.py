@@ -45,7 +45,7 @@ class ResultBuilder(Evaluation[TaskT]):
             "breakdown_s": self._breakdown_s,
             "bottleneck": lambda: diagnosis.bottleneck(self._breakdown_s(), self._domains),
             "modules_s": lambda: breakdown.modules_s(self.steps),
-            "domains": lambda: self._domains,
+            "domains": lambda: dict(self._domains),
             "bubble_s": idle_s.get("bubble", 0.0),
             "input_stall_s": idle_s.get("input", 0.0),
             "shard_imbalance": round(max([0.0, *(scalar(x.imbalance) for x in layers)]), 9),

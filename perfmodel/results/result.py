@@ -72,7 +72,7 @@ class Result(Displayed):
 
     serialized_s: _Deferred[dict[str, float]] = _Deferred()  # by category, as if none overlapped
     breakdown_s: _Deferred[dict[str, float]] = _Deferred()  # the parts that add up to the step
-    modules_s: _Deferred[dict[str, float]] = _Deferred()  # serialized, by part of the model
+    modules_s: _Deferred[dict[str, float]] = _Deferred()  # by part of the model, over all stages
     domains: _Deferred[dict[str, Domain]] = _Deferred()
     exposed_comm_s: float
     bubble_s: float = 0.0

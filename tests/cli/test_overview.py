@@ -67,6 +67,37 @@ def test_llama_70b_on_two_h100s_is_as_people_find_it(cli):
     assert qlora["verdict"] == "fits"
 
 
+def test_the_counts_that_a_job_needs_do_fit_and_do_not_depend_on_the_start(cli):
+    few, more = (ask(cli, "llama3-70b", f"{n}xh100")["full_finetuning"] for n in (3, 5))
+    assert few["fewest_gpus"] == more["fewest_gpus"]
+    assert (few["fewest_gpus_with_offload"], more["verdict"]) == (5, "fits with offload")
+
+
+def test_a_layout_that_only_just_fits_is_shown_beside_a_quicker_one_with_offload(cli):
+    full = ask(cli, "llama3-8b", "8x4090")["full_finetuning"]
+    plain, offloaded = full["runs"]
+    assert full["verdict"] == "fits" and not plain["host_memory_bytes"]
+    assert offloaded["host_memory_bytes"] and offloaded["tokens_per_s"] > 2 * plain["tokens_per_s"]
+
+
+def test_a_recommender_infers_on_the_fewest_gpus_that_hold_it(cli):
+    alone, many = (ask(cli, "hstu-ranking", x)["inference"] for x in ("h100", "2xh100"))
+    assert alone["fewest_gpus"] == many["fewest_gpus"] == 1
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (("-m", "vit-l16", "-s", "h100", "--seq-len", 4096), "a model that reads sequences"),
+        (("-m", "flux.1-dev", "-s", "h100", "--seq-len", 77), "exceed the prompt's tokens"),
+        (("-m", "llama3-8b", "-s", "4xh1000"), "did you mean '4xh100'"),
+    ],
+)
+def test_a_question_that_cannot_be_answered_names_its_cause(cli, words, message):
+    done = cli("run", *words)
+    assert done.code == 2 and message in done.err
+
+
 def test_deepseek_v3_can_be_trained_where_it_was(cli):
     full = ask(cli, "deepseek-v3", "h800-2048")["full_finetuning"]
     assert full["fits"] and full["runs"][0]["task"]["ep"] > 1

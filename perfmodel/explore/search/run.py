@@ -156,7 +156,7 @@ def fewest_gpus(case: Case, goal: Goal, samples_per_gpu: int | None = None) -> i
         case = case.having({"micro_batch": 1} if left_out(case, "micro_batch") else {})
     start, node = integer(case.system.num_devices), integer(case.system.node_size)
     fits_on = partial(_fits_on, case, goal, samples_per_gpu)
-    for enough in _doublings(start):
+    for enough in _doublings(start, node if samples_per_gpu else 1):
         if fits_on(enough):
             short = max(enough // 2, start)
             step = 1 if enough <= node else node * max(enough // (2 * _COUNTS_BETWEEN * node), 1)
@@ -165,10 +165,11 @@ def fewest_gpus(case: Case, goal: Goal, samples_per_gpu: int | None = None) -> i
     return None
 
 
-def _doublings(start: int) -> Iterator[int]:
-    """Yield powers of two, which most models and batches divide, and multiples of `start`."""
+def _doublings(start: int, unit: int) -> Iterator[int]:
+    """Yield powers of two, which most models and batches divide, and the multiples of `start` that
+    `unit` divides."""
     powers = (1 << start.bit_length() + step for step in range(_MOST_DOUBLINGS))
-    multiples = (start << step + 1 for step in range(_MOST_DOUBLINGS))
+    multiples = (x for step in range(_MOST_DOUBLINGS) if (x := start << step + 1) % unit == 0)
     return (count for count in sorted({*powers, *multiples}) if count <= MAX_DEVICES)
 
 

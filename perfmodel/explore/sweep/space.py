@@ -271,7 +271,9 @@ def _keys(kind: Kind, source: Any, as_written: bool) -> Any:
 def _with(data: Any, axes: Sequence[SweptKey], values: Sequence[Any]) -> Any:
     for axis, value in zip(axes, values, strict=True):
         if isinstance(data, Model) and axis.path:
-            raise ConfigError(f"over: {axis.key}: this model was not loaded from keys")
+            raise ConfigError(
+                f"over: {axis.key}: this model was not loaded from keys, or was edited"
+            )
         if not axis.path:
             data = value
         elif axis.kind == "system":

@@ -39,7 +39,7 @@ _WALKED = (
     "checkpoint",
     *_LENGTHS,
 )
-_LABELS = ("name", "config", "max_positions")  # see `shared_by_models` for the last
+_LABELS = ("name", "config", "as_loaded", "max_positions")  # see `shared_by_models` for the last
 
 
 @dataclass(frozen=True, eq=False)

@@ -39,7 +39,7 @@ def overview_page(
 
 def _job(answer: Answer, command: Sequence[str]) -> Block:
     lines = list(words.details(answer))
-    for run in answer.runs[-1:]:
+    for run in answer.runs[-1:] if answer.job in ("serving", "inference") else answer.runs[:1]:
         rates = (x for x in tiles(cells_of(run)) if x.label.endswith("/s") and x.note)
         lines += [f"Range on all its GPUs: {x.note} {x.label.lower()}" for x in rates]
     return Block(f"{words.NAMES[answer.job]}: {words.verdict(answer)}", lines, shlex.join(command))

@@ -86,9 +86,11 @@ def _judge(table: "pd.DataFrame") -> tuple[str, bool] | None:
     return next((x for x in ways if x[0] in table and table[x[0]].notna().any()), None)
 
 
-def _title(made: Mapping[str, Any]) -> str:
+def _title(made: Mapping[str, Any], counted: bool = True) -> str:
     def named(kind: str, config: Mapping[str, Any]) -> str:
         gpu = config.get("gpu")
+        if not counted and isinstance(gpu, str):
+            return gpu
         plain = f"{config.get('num_devices', '')} {gpu if isinstance(gpu, str) else 'GPUs'}"
         return str(config.get("name") or (plain.strip() if kind == "system" else "a model"))
 
@@ -192,7 +194,8 @@ def plan_page(plan: ServingPlan | BatchPlan, framework: str | None) -> Page:
     import pandas as pd
 
     made = provenance_of(plan)
-    page, answer = Page(kind="", title=_title(made), provenance=made), [sentence(plan.limit)]
+    title = _title(made, counted=not plan.request_rate)  # a rate settles how many GPUs there are
+    page, answer = Page(kind="", title=title, provenance=made), [sentence(plan.limit)]
     for row in plan.best[:1].to_dict("records"):
         page, answer = _of_row(page, row, _rerun(made, 0, row), framework), [_deployment(row)]
     for row in plan.nearest_miss[:1].to_dict("records"):

@@ -24,6 +24,7 @@ from perfmodel.config import (
 from perfmodel.engine.pipeline_schedules import SCHEDULES
 from perfmodel.errors import ConfigError, UnknownKeyError, suggest
 from perfmodel.frameworks.conventions import conventions
+from perfmodel.models.loading import load_model
 from perfmodel.models.structure import Model
 from perfmodel.parallel.ranks import parse_order
 from perfmodel.tasks.config import Framework, Name, Priorities, TaskKeys, Year
@@ -69,7 +70,9 @@ _TRAINING_KEYS = (
 
 def _as_source(model: Any) -> Any:
     if isinstance(model, Model):
-        return dict(model.config)
+        if not (config := load_model(model).config):
+            raise ValueError("must be a model as it was loaded, and not one made or edited by hand")
+        return dict(config)
     return os.fspath(model) if isinstance(model, os.PathLike) else model
 
 
