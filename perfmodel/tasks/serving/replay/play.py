@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
-from heapq import heapify, heappop, heappush
+from heapq import heapify, heappop, heappush, heappushpop
 from typing import NamedTuple
 
 import numpy as np
@@ -74,8 +74,10 @@ def play(
 
     events = [(time_s, _ARRIVES, request) for time_s, request in senders.first()]
     heapify(events)
-    while events:
-        now_s, kind, index = heappop(events)
+    planned = None  # the end of the step that was just planned, which is often the next event
+    while planned or events:
+        now_s, kind, index = heappushpop(events, planned) if planned else heappop(events)
+        planned = None
         if kind != _STEP_ENDS:
             if kind == _ARRIVES:
                 if not senders.arrives(index, now_s):
@@ -84,7 +86,7 @@ def play(
                     heappush(events, (sent[0], _ARRIVES, sent[1]))
             at, rank = routes[kind](index)
             if (replica := replicas[at]).arrive(index, rank, now_s):
-                heappush(events, (replica.end_s or now_s, _STEP_ENDS, at))
+                planned = replica.end_s or now_s, _STEP_ENDS, at
             continue
         if (replica := replicas[index]).end_s != now_s:  # an arrival has brought it forward
             continue
@@ -98,7 +100,7 @@ def play(
                 for time_s, following in senders.after_answer(request, log.done_s[request]):
                     heappush(events, (time_s, _ARRIVES, following))
         if replica.end_s is not None:
-            heappush(events, (replica.end_s, _STEP_ENDS, index))
+            planned = replica.end_s, _STEP_ENDS, index
     peak_tokens = max(replica.peak for replica in replicas[prefilling:])
     return _played(requests, senders, log, tallies, peak_tokens)
 

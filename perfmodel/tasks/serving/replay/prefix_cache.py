@@ -76,9 +76,9 @@ class PrefixCache:
         """Leave the runs that are not in use no more than `room` tokens."""
         idle = self.idle
         while (excess := self.idle_tokens - room) > 1e-6 and idle:
-            run, tokens = idle.popitem(last=False)
+            tokens = idle[run := next(iter(idle))]
             if tokens > excess and not self.state_tokens:
                 idle[run], self.idle_tokens = tokens - excess, room
-                idle.move_to_end(run, last=False)
-            else:
-                self.idle_tokens -= tokens
+                return
+            del idle[run]
+            self.idle_tokens -= tokens

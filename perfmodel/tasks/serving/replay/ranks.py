@@ -23,7 +23,8 @@ class Rank:
     )
 
     def __init__(self, rules: SchedulerRules, log: Log, of: int) -> None:
-        self.rules, self.log, self.of, self.lanes = rules, log, of, rules.times.ranks // of
+        self.rules, self.log, self.lanes = rules, log, rules.times.ranks // of
+        self.of = float(of)
         self.room, self.max_running = rules.room / of, rules.max_running / of
         self.waiting: deque[int] = deque()
         self.loading: deque[tuple[float, Prompt]] = deque()  # from the host, with when each is in
@@ -69,8 +70,8 @@ class Rank:
         length = log.inputs[request] + self.generated.get(request, 0)
         need = length - shared + rules.state_tokens
         spare = self.room - self.held - need - self.count * rules.gain
-        first, last, steps = rules.reserve
-        if first:
+        if rules.reserve[0]:
+            first, last, steps = rules.reserve
             to_come = (self.last_steps - step * self.count) * rules.gain
             share = max(first + (last - first) * (step - self.calm_since) / steps, last)
             admitted = [*self.prefilling, *(prompt for _, prompt in self.loading)]
@@ -94,7 +95,9 @@ class Rank:
         rules, prefilling, loading, lanes = self.rules, self.prefilling, self.loading, self.lanes
         while loading and loading[0][0] <= now_s:
             prefilling.append(loading.popleft()[1])
-        budget = rules.budget * rules.stages - rules.mixes * self.count * rules.queries / lanes
+        budget = rules.budget * rules.stages
+        if rules.mixes:
+            budget -= self.count * rules.queries / lanes
         own, index, places = [0.0] * lanes, 0, 0.0
         while (free := budget - (load := own[index % lanes])) >= 1:
             if index == len(prefilling):

@@ -209,13 +209,13 @@ class Replica:
             tally.time_s += now_s - self.start_s
             tally.requests += count * steps / turns
             tally.context += (self.mean_context + steps * gain / 2) * count * steps / turns
-        self.step += steps
+        self.step = step = self.step + steps
         for rank in self.ranks:
             rank.context += (grown := rank.count * steps * gain)
-            rank.held += grown
-            if rank.held * rank.of > self.peak:
-                self.peak = rank.held * rank.of
-        while endings and endings[0][0] <= self.step:
+            rank.held = held = rank.held + grown
+            if held * rank.of > self.peak:
+                self.peak = held * rank.of
+        while endings and endings[0][0] <= step:
             last, request = heappop(endings)
             if running.get(request, _GONE)[0] == last:
                 _, length, rank = running.pop(request)

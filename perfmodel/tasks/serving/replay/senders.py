@@ -2,7 +2,7 @@
 
 import math
 from array import array
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,15 +25,18 @@ class Senders:
 
     def __init__(self, requests: Requests, clients: Clients, front_s: Array) -> None:
         count, turns = len(requests.inputs), requests.turns
-        self.clients, self.front_s, self.turns = clients, front_s, turns
+        self.clients, self.turns = clients, turns
         self.closed = requests.arrival_s is None
         self.awaits_answers = self.closed or turns is not None
         self.arrival_s = np.zeros(count) if requests.arrival_s is None else requests.arrival_s + 0.0
-        self.openers = np.arange(count) if turns is None else np.flatnonzero(turns.opens)
+        openers = np.arange(count) if turns is None else np.flatnonzero(turns.opens)
         self.most, self.until_s = (turns.most, turns.until_s) if turns else (count, math.inf)
         if not self.closed:
-            ready_s = (self.arrival_s + front_s)[self.openers]
-            self.openers = self.openers[np.argsort(ready_s, kind="stable")]
+            openers = openers[np.argsort((self.arrival_s + front_s)[openers], kind="stable")]
+        # One element of a memoryview is read three times as fast as one of an array.
+        self.openers, self.sent_s, self.front_s = map(_cells, (openers, self.arrival_s, front_s))
+        if turns is not None:
+            self.opens, self.pause_s = _cells(turns.opens), _cells(turns.pause_s)
         self.opened = 0
         self.arrived = array("q")  # the requests, in the order that they reached a router
         self.client: dict[int, int] = {}  # of the later requests in flight; it keeps its replica
@@ -47,13 +50,13 @@ class Senders:
 
     def _open(self, time_s: float | None) -> Sent:
         self.opened += 1
-        return self._send(self.openers.item(self.opened - 1), time_s)
+        return self._send(self.openers[self.opened - 1], time_s)
 
     def _send(self, request: int, time_s: float | None) -> Sent:
         if time_s is None:
-            time_s = self.arrival_s.item(request)
-        self.arrival_s[request] = time_s
-        return time_s + self.front_s.item(request), request
+            time_s = self.sent_s[request]
+        self.sent_s[request] = time_s
+        return time_s + self.front_s[request], request
 
     def arrives(self, request: int, now_s: float) -> bool:
         """Count a request in, unless the load has ended."""
@@ -66,12 +69,12 @@ class Senders:
         """Return the next that comes by the clock. Only one is awaited at a time."""
         if self.closed or self.opened == len(self.openers):
             return None
-        return self._open(None) if request == self.openers.item(self.opened - 1) else None
+        return self._open(None) if request == self.openers[self.opened - 1] else None
 
     def after_answer(self, request: int, done_s: float) -> list[Sent]:
         if (turns := self.turns) is not None:
-            done_s += turns.pause_s.item(request)
-            if request + 1 < len(turns.opens) and not turns.opens.item(request + 1):
+            done_s += self.pause_s[request]
+            if request + 1 < len(self.opens) and not self.opens[request + 1]:
                 return [self._send(request + 1, done_s)]
         if not self.closed or (left := len(self.openers) - self.opened) == 0:
             return []
@@ -85,3 +88,7 @@ class Senders:
                 self.client[sent[-1][1]] = client
         self.idle.clear()
         return sent
+
+
+def _cells(values: Array) -> Any:
+    return values.data
