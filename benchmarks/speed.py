@@ -210,7 +210,7 @@ def preset_search(path: Path) -> Callable[[], object]:
 
 def presets() -> Iterator[Row]:
     paths = sorted(ROOT.glob("task_cfgs/*/*.json"))
-    times_s = sorted((cpu_s(preset_search(path), runs=1), path.stem) for path in paths)
+    times_s = sorted((cpu_s(preset_search(path), runs=2), path.stem) for path in paths)
     median_s = np.median([time_s for time_s, _ in times_s])
     yield f"`search` of each of the {len(paths)} task presets, the median", duration(median_s)
     yield "The slowest", ", ".join(f"{name} {duration(s)}" for s, name in times_s[:-4:-1])

@@ -16,7 +16,7 @@ from perfmodel.models import huggingface
 from perfmodel.models.checks import check_blocks
 from perfmodel.models.quantization import as_stored
 from perfmodel.models.registry import MADMAX_TYPES, TYPES, is_built_in, model_types
-from perfmodel.models.structure import Model
+from perfmodel.models.structure import AsLoaded, Model
 from perfmodel.models.types.llm.towers import TowerConfig
 from perfmodel.redaction import shown
 
@@ -39,9 +39,9 @@ def load_model(source: Source | Model) -> Model:
     model = _built(data, origin) if users_type or not filed else _filed(pickle.dumps(data), origin)
     named = (data.get(key) for key in huggingface.NAMING_KEYS)
     name = data.get("name") or filed or next(filter(None, named), model.type)
-    keys = {**data, "name": name}
-    loaded = replace(model, name=name, config=_copied(keys))
-    return replace(loaded, sample=dict(model.sample), config=_copied(keys), as_loaded=loaded)
+    config = _copied({**data, "name": name})
+    as_loaded = AsLoaded(model, name, repr(config))
+    return replace(model, name=name, sample=dict(model.sample), config=config, as_loaded=as_loaded)
 
 
 def _as_it_stands(model: Model) -> Model:
@@ -50,16 +50,12 @@ def _as_it_stands(model: Model) -> Model:
     before = model.as_loaded
     if model.is_edited:
         model = replace(model, config={}, as_loaded=None)
-    elif before and model.config and _written(model) != _written(before):
+    elif before and model.config and (model.name, repr(model.config)) != before[1:]:
         renamed = {} if model.name == before.name else {"name": model.name}
         return load_model({**model.config, **renamed})
     if model.as_loaded is None:
         check_blocks(model.blocks)
     return model
-
-
-def _written(model: Model) -> str:
-    return repr((model.name, model.config))
 
 
 def _built(data: Mapping[str, Any], origin: str) -> Model:

@@ -216,6 +216,14 @@ class Capture(NamedTuple):
     warnings: tuple[str, ...]
 
 
+class AsLoaded(NamedTuple):
+    """What tells whether a script has edited a model since it was loaded."""
+
+    built: "Model"
+    name: str
+    config_text: str
+
+
 @dataclass(frozen=True, eq=False)
 class Model(Displayed):
     """What a model type's function returns."""
@@ -234,13 +242,13 @@ class Model(Displayed):
     checkpoint: Checkpoint | None = None  # if its config has a quantization_config
     capture: Capture | None = None
     batch_axes: int = 0  # in a stack of models, the dimensions of its sizes
-    as_loaded: "Model | None" = field(default=None, repr=False)  # to tell later edits by
+    as_loaded: AsLoaded | None = field(default=None, repr=False)
 
     @property
     def is_edited(self) -> bool:
         """Whether it has been changed since it was loaded, so that its `config` is another's."""
         own = (x.name for x in fields(self) if x.name not in ("name", "config", "as_loaded"))
-        before = self.as_loaded or self
+        before = self.as_loaded.built if self.as_loaded else self
         return any(getattr(self, name) != getattr(before, name) for name in own)
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -199,7 +199,7 @@ class Training(ResultBuilder[Task]):
 
     @cached_property
     def memory_use(self) -> Memory:
-        return Memory(self.job, self.workload, self.constants)
+        return Memory(self.job, self._planned[0], self.constants)
 
     def memory(self, stage: Stage) -> dict[str, Num]:
         return self.memory_use.parts(stage)

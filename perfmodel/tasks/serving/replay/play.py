@@ -164,8 +164,11 @@ def _played(
 
 def _histogram(log: Log) -> tuple[Array, Array]:
     """Return the times between tokens, in narrow bins, and the tokens in each."""
-    bins = np.rint(_GAP_BINS * np.log(log.gaps_s)).astype(int)
-    counts = np.bincount(bins - (first := bins.min(initial=0)), log.gap_counts)
+    bins = np.log(log.gaps_s)  # there are millions, so the rest is done in place
+    bins *= _GAP_BINS
+    bins = np.rint(bins, out=bins).astype(np.int32)
+    counts = np.zeros(1 + bins.max(initial=0) - (first := bins.min(initial=0)), int)
+    np.add.at(counts, bins - first, log.gap_counts)
     filled = np.flatnonzero(counts)
     return np.exp((filled + first) / _GAP_BINS), counts[filled]
 

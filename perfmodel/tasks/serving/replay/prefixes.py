@@ -43,8 +43,8 @@ class Prefixes:
         each = ("last_run", "owner", "conversation")
         return replace(self, **{name: getattr(self, name)[rows] for name in each})
 
-    def path(self, request: int) -> Path:
-        parents, ends, run, path = self.parents, self.ends, self.last_run.item(request), []
+    def path_to(self, run: int) -> Path:
+        parents, ends, path = self.parents, self.ends, []
         while run != ROOT:
             parent = parents[run]
             path.append((run, ends[run] - ends[parent]))

@@ -2,12 +2,14 @@
 
 import math
 from collections import deque
+from functools import lru_cache
 from typing import TypeAlias, cast
 
 from perfmodel.tasks.serving.replay.prefix_cache import CacheRules, PrefixCache
 from perfmodel.tasks.serving.replay.prefixes import Path, Prefixes
 from perfmodel.tasks.serving.replay.records import Log, SchedulerRules
 
+_PATHS_KEPT = 256  # by a rank: most requests share one of a few prefixes
 # Its request, its tokens done and in all, and its lane's load up to its end.
 Prompt: TypeAlias = list[float]
 
@@ -141,14 +143,16 @@ class CachingRank(Rank):
     """Its cache keeps what requests leave. Room is only made when the cache is read or written,
     since what running requests hold can only have grown in between."""
 
-    __slots__ = ("cache_rules", "gpu", "host", "host_room", "link_free_s", "paths", "prefixes")
+    __slots__ = (
+        *("cache_rules", "gpu", "host", "host_room", "link_free_s", "paths"),
+        *("last_run", "owner", "path_to"),
+    )
 
     def __init__(self, rules: SchedulerRules, log: Log, of: int) -> None:
         super().__init__(rules, log, of)
-        self.cache_rules, self.prefixes = (
-            cast(CacheRules, rules.cache),
-            cast(Prefixes, log.prefixes),
-        )
+        self.cache_rules, prefixes = cast(CacheRules, rules.cache), cast(Prefixes, log.prefixes)
+        self.last_run, self.owner = prefixes.last_run.data, prefixes.owner.data
+        self.path_to = lru_cache(_PATHS_KEPT)(prefixes.path_to)
         self.host_room, self.link_free_s = self.cache_rules.host_tokens / of, 0.0
         self.gpu = PrefixCache(rules.state_tokens)
         # A tier that is written through, and no larger than the GPU's, has nothing to add.
@@ -157,7 +161,7 @@ class CachingRank(Rank):
 
     def runs(self, request: int) -> tuple[Path, int]:
         """Return a request's shared runs, and its own."""
-        return self.prefixes.path(request), ~self.prefixes.owner.item(request)
+        return self.path_to(self.last_run[request]), ~self.owner[request]
 
     def enqueue(self, request: int) -> None:
         super().enqueue(request)
@@ -169,14 +173,15 @@ class CachingRank(Rank):
         return (self.host or self.gpu).found(path, own)
 
     def found(self, request: int) -> tuple[float, float]:
+        self._evict()
         path, own = self.paths[request]
-        tokens, shared = self.remembered(path, own)
+        tokens, shared = (self.host or self.gpu).found(path, own)
         return self._usable(request, tokens), shared
 
     def _usable(self, request: int, tokens: float) -> float:
         """Its last token is always computed, since that gives the next."""
-        if tokens > (most := self.log.inputs[request] + self.generated.get(request, 0) - 1):
-            tokens = most
+        if tokens > (length := self.log.inputs[request]) - 1:
+            tokens = min(tokens, length + self.generated.get(request, 0) - 1)
         return tokens - tokens % self.cache_rules.block_tokens
 
     def _start(self, prompt: Prompt, shared: float, now_s: float) -> None:

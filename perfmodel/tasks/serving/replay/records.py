@@ -64,5 +64,5 @@ class Log:
     shared_tokens: float = 0.0  # of all the hits, those that another request was using
     # Times between tokens, and how many tokens had each.
     gaps_s: "array[float]" = field(default_factory=lambda: array("d"))
-    gap_counts: "array[int]" = field(default_factory=lambda: array("q"))
+    gap_counts: "array[int]" = field(default_factory=lambda: array("I"))
     preempted: Counter[int] = field(default_factory=Counter)
