@@ -242,7 +242,7 @@ def _split(key: str) -> tuple[Kind, str]:
 
 def _as_array(values: Collection[Any]) -> Array:
     if isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind in "iuf":
-        return values
+        return np.asarray(values)  # the engine takes no subclass
     plain = [x.tolist() if isinstance(x, np.generic | np.ndarray) else x for x in values]
     if all(type(x) in (int, float) and abs(x) < 2**53 for x in plain):
         return np.array(plain)
