@@ -65,7 +65,7 @@ def show_overview(
             jobs[job]["command"] = shlex.join(command)
         about = {"model": model.name, "params": model.params, "gpu": system.gpu.name}
         about["num_devices"] = integer(system.num_devices)
-        print_json(about | jobs | {"warnings": words.warnings(answers)})
+        print_json(about | jobs | {"warnings": words.warnings(answers, model)})
         return
     show(Text(words.heading(model, system), style="bold"))
     for answer in answers:
@@ -77,7 +77,7 @@ def show_overview(
             show_command(commands[answer.job], indent="  ")
     if assumed := words.assumed(answers, model):
         show(f"\n{assumed}")
-    warn(words.warnings(answers))
+    warn(words.warnings(answers, model))
 
 
 def _command(answer: Answer, system: System, names: tuple[str, str], kept: list[str]) -> list[str]:

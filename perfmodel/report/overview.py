@@ -8,6 +8,7 @@ from perfmodel.arrays import integer, scalar
 from perfmodel.models.structure import Model
 from perfmodel.report.formatting import amount, duration, gib, parameters, shorten
 from perfmodel.report.summary import degrees
+from perfmodel.results import diagnosis
 from perfmodel.results.result import Result, ServingResult
 from perfmodel.systems.cluster import System
 from perfmodel.tasks.serving.warnings import TTFT_NOTE
@@ -141,10 +142,22 @@ def assumed(answers: Sequence[Answer], model: Model) -> str:
     return f"Assumed: {'; '.join(said)}." if said else ""
 
 
-def warnings(answers: Sequence[Answer]) -> list[str]:
-    """Those of the runs, but for what their lines already say."""
-    found = (line for answer in answers for run in answer.runs for line in run.warnings)
-    return [line for line in dict.fromkeys(found) if line != TTFT_NOTE and "stand idle" not in line]
+def warnings(answers: Sequence[Answer], model: Model) -> list[str]:
+    """Return the jobs' warnings, but for what their lines already say."""
+    lines = dict.fromkeys(line for answer in answers for line in _job_warnings(answer, model))
+    return [line for line in lines if line != TTFT_NOTE and "stand idle" not in line]
+
+
+def _job_warnings(answer: Answer, model: Model) -> list[str]:
+    """A job that does not fit has no run to warn that it is longer than the model allows."""
+    if answer.runs or answer.reason:
+        return [line for run in answer.runs for line in run.warnings]
+    task = answer.task
+    if "input_len" in task:
+        lengths = task["input_len"], task["output_len"]
+        tokens = max(lengths) if model.is_encoder_decoder else sum(lengths)
+        return diagnosis.long_request(tokens, model.max_positions)
+    return diagnosis.long_sample(task.get("seq_len", 0), model.max_positions)
 
 
 def as_dict(answer: Answer) -> dict[str, Any]:

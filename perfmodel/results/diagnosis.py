@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from perfmodel.arrays import GIB
+from perfmodel.arrays import GIB, Num
 from perfmodel.files import read_data
 from perfmodel.results.breakdown import Domain
 from perfmodel.systems.cluster import System
@@ -68,6 +68,18 @@ def bottleneck(breakdown_s: Mapping[str, float], domains: Mapping[str, Domain]) 
     if waits and waits[0] != ranked[0] and breakdown_s[waits[0]] >= 0.02 * step_s:
         sentence += f"; the longest wait is for {named(waits[0])}"
     return sentence + "."
+
+
+def long_sample(seq_len: Num, positions: int | None) -> list[str]:
+    if positions and seq_len > positions:
+        return [f"seq_len {seq_len} exceeds the {positions} model positions"]
+    return []
+
+
+def long_request(tokens: Num, positions: int | None) -> list[str]:
+    if positions and tokens > positions:
+        return [f"a request's {tokens} tokens exceed the {positions} model positions"]
+    return []
 
 
 def unmeasured_gpu(system: System) -> list[str]:

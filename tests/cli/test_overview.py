@@ -181,3 +181,12 @@ def test_flags_change_a_serving_task_in_its_own_words(cli):
     flags = "-t", "llama3-70b-serve", "--no-figures", "--batch", 8, "--weights", "int4"
     result = ask(cli, "llama3-70b", "h100-8", *flags)
     assert (result["global_batch"], result["precision"]) == (8, "int4")
+
+
+def test_a_job_too_long_for_the_model_is_warned_of_though_nothing_fits(cli):
+    answer = ask(cli, "llama3-70b", "l4", "--seq-len", 16384, "--input-len", 9000)
+    assert not any(answer[job]["runs"] for job in LLM_JOBS)
+    assert answer["warnings"] == [
+        "a request's 9256 tokens exceed the 8192 model positions",
+        "seq_len 16384 exceeds the 8192 model positions",
+    ]

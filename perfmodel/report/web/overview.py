@@ -33,7 +33,7 @@ def overview_page(
         ],
         jobs=[_job(answer, commands.get(answer.job, ())) for answer in answers],
         assumptions=list(filter(None, (RANGES, assumed))),
-        warnings=words.warnings(answers),
+        warnings=words.warnings(answers, model),
     )
 
 

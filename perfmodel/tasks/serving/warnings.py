@@ -46,8 +46,7 @@ def too_long(deployment: Deployment) -> Iterator[str]:
     positions, length = deployment.model.max_positions, deployment.longest
     if deployment.model.is_encoder_decoder:  # each side has positions of its own
         length = max(deployment.task.input_len, length - deployment.task.input_len)
-    if positions and length > positions:
-        yield f"a request's {length} tokens exceed the {positions} model positions"
+    yield from diagnosis.long_request(length, positions)
 
 
 def _memory(state: SteadyState, figures: Mapping[str, Any]) -> Iterator[str]:

@@ -26,8 +26,8 @@ def warnings(
         yield diagnosis.shortfall(figures["host_memory_bytes"], room, " in host memory")
     if job.recommender and "cache_hit_rate" in figures:
         yield from job.recommender.host_warnings(step.blocks)
-    if "seq_len" in model.sample and job.sample.seq_len > (model.max_positions or inf):
-        yield f"seq_len {job.sample.seq_len} exceeds the {model.max_positions} model positions"
+    if "seq_len" in model.sample:
+        yield from diagnosis.long_sample(job.sample.seq_len, model.max_positions)
     yield from _length_warnings(job)
     if job.syncs_rarely:
         yield (
