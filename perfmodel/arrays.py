@@ -24,6 +24,7 @@ Num: TypeAlias = float | Array
 Mask: TypeAlias = bool | Array
 
 GIB = 2.0**30
+GOLDEN = (math.sqrt(5) - 1) / 2  # any run of its multiples, modulo one, is evenly spread
 _SIZE = attrgetter("size")
 _SMALL = 2**10  # elements, below which a call's own cost counts for more than its pass over them
 

@@ -97,7 +97,7 @@ class BlockWork:
     def units(self) -> list[Unit]:
         policy = self.options.policy
         units = [
-            policy.unit(self.plan, held.layers, *passes, held.root)
+            policy.unit(held, *passes)
             for held, passes in zip(self.held_units, self.unit_passes, strict=True)
         ]
         if self.tables and self.gradients.weights:

@@ -131,16 +131,9 @@ class CommPolicy:
         shard = params.levels[level].strategy == "ddp" and self._scatters(params)
         return params.weights.trained / params.shards if shard else params.weights.trained
 
-    def unit(
-        self,
-        plan: Plan,
-        layers: Sequence[LoweredLayer],
-        forward: Sequence[Step],
-        backward: Sequence[Step],
-        root: bool,
-    ) -> Unit:
+    def unit(self, held: HeldUnit, forward: Sequence[Step], backward: Sequence[Step]) -> Unit:
         """Return some layers' passes, with their data-parallel collectives."""
-        unit = Unit(layers, param_groups(plan, layers), plan.zero, root, forward, backward)
+        unit = Unit(held.layers, held.params, held.zero, held.root, forward, backward)
         for params in unit.params:
             self._add_gathers(unit, params)
             if some(params.weights.trained):

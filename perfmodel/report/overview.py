@@ -154,9 +154,8 @@ def _job_warnings(answer: Answer, model: Model) -> list[str]:
         return [line for run in answer.runs for line in run.warnings]
     task = answer.task
     if "input_len" in task:
-        lengths = task["input_len"], task["output_len"]
-        tokens = max(lengths) if model.is_encoder_decoder else sum(lengths)
-        return diagnosis.long_request(tokens, model.max_positions)
+        tokens = task["input_len"] + task["output_len"]
+        return diagnosis.long_request(model, task["input_len"], tokens)
     return diagnosis.long_sample(task.get("seq_len", 0), model.max_positions)
 
 

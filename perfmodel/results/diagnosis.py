@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from perfmodel.arrays import GIB, Num
 from perfmodel.files import read_data
+from perfmodel.models.structure import Model
 from perfmodel.results.breakdown import Domain
 from perfmodel.systems.cluster import System
 
@@ -76,8 +77,11 @@ def long_sample(seq_len: Num, positions: int | None) -> list[str]:
     return []
 
 
-def long_request(tokens: Num, positions: int | None) -> list[str]:
-    if positions and tokens > positions:
+def long_request(model: Model, input_len: Num, tokens: Num) -> list[str]:
+    """Warn of a request whose `tokens`, in and out together, pass the model's positions."""
+    if model.is_encoder_decoder:  # each side has positions of its own
+        tokens = max(input_len, tokens - input_len)
+    if (positions := model.max_positions) and tokens > positions:
         return [f"a request's {tokens} tokens exceed the {positions} model positions"]
     return []
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from perfmodel.arrays import GOLDEN
 from perfmodel.constants import Constants
 from perfmodel.errors import ConfigError
 from perfmodel.explore.batch import Rows
@@ -28,7 +29,6 @@ if TYPE_CHECKING:
 _SAMPLED = 30  # points among which some legal ones are looked for
 _TRIED = 6  # of those, where each try is slow
 _COMPARED = 256  # pairs of a table's rows, for each key
-_GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly over a table, in step with no key
 _ROUNDING = 1e-9
 _PRICE = "price_per_gpu_hour"
 
@@ -104,7 +104,7 @@ class Trials:
     def _moves(self, key: SweptKey, table: "pd.DataFrame") -> bool:
         if len(self.space.axes[key.axis].keys) > 1:
             return False
-        rows = (np.arange(_COMPARED) * _GOLDEN % 1 * len(table)).astype(int)
+        rows = (np.arange(_COMPARED) * GOLDEN % 1 * len(table)).astype(int)  # in step with no key
         stride, times_s = key.offsets[1], table["step_time_s"].to_numpy()
         place = rows // stride % len(key)
         others = rows + stride * ((place + 1) % len(key) - place)

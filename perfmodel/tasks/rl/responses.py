@@ -10,10 +10,9 @@ from statistics import NormalDist
 
 import numpy as np
 
-from perfmodel.arrays import Array
+from perfmodel.arrays import GOLDEN, Array
 from perfmodel.lazy import cached_property
 
-_GOLDEN = (math.sqrt(5) - 1) / 2  # multiples of it spread any part of a queue over all lengths
 _NORMAL = NormalDist()
 _SAMPLED = 512  # quantiles that stand for the distribution
 _LONGEST_OF_A_RUN = 10**6  # responses
@@ -66,5 +65,5 @@ class Responses:
         all, but that the longest of those is here, in the middle."""
         lengths = np.rint(self._at((np.arange(count) + 0.5) / count))
         lengths[-1] = self.longest(among)
-        places = (np.arange(1 - count, 1) * _GOLDEN + 0.5) % 1
+        places = (np.arange(1 - count, 1) * GOLDEN + 0.5) % 1  # any part has all lengths
         return np.asarray(lengths[np.argsort(places)], np.int64)

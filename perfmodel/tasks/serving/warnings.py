@@ -42,11 +42,8 @@ def deployment_warnings(cache: KVCache) -> Iterator[str]:
     yield from diagnosis.unmeasured_type(deployment.model.type)
 
 
-def too_long(deployment: Deployment) -> Iterator[str]:
-    positions, length = deployment.model.max_positions, deployment.longest
-    if deployment.model.is_encoder_decoder:  # each side has positions of its own
-        length = max(deployment.task.input_len, length - deployment.task.input_len)
-    yield from diagnosis.long_request(length, positions)
+def too_long(deployment: Deployment) -> list[str]:
+    return diagnosis.long_request(deployment.model, deployment.task.input_len, deployment.longest)
 
 
 def _memory(state: SteadyState, figures: Mapping[str, Any]) -> Iterator[str]:
